@@ -1,0 +1,1 @@
+"""Values, errors and counters. Nothing here waits, and nothing here imports ADK."""

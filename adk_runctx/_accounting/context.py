@@ -1,0 +1,431 @@
+"""The state machine of one run: admission, settlement, and which ending wins."""
+
+from __future__ import annotations
+
+import math
+import threading
+import uuid
+from collections.abc import Callable, Iterable
+from time import monotonic, time
+
+import anyio
+import anyio.lowlevel
+from msgspec import Struct
+
+from . import arguments, endings, normalize
+from .endings import COMPLETED, Ending
+from .errors import ContextAlreadyAttachedError, RunContextMisuseError
+from .normalize import IDENTIFIERS, MODEL_NAMES, NO_COUNTS, STAGES, Counts, token_counts
+from .records import (
+    CallSettled,
+    CallStarted,
+    Observer,
+    RunEnded,
+    RunStarted,
+    checked_observers,
+    notify,
+)
+from .values import (
+    CallStatus,
+    ModelCallEvent,
+    OptimizationBudgets,
+    OptimizationRunSnapshot,
+    TokenBudgetStatus,
+    UsageCoverage,
+    coverage_of,
+)
+
+# Looking a member up on its enum is slow enough to show in the cost of a call.
+_CALL_COMPLETED = CallStatus.COMPLETED
+_VERIFIED = UsageCoverage.VERIFIED
+
+
+class ModelCallHandle(Struct, frozen=True, eq=False, gc=False):
+    """Stands for one admitted call. Give it back to the context that made it, once."""
+
+    _sequence: int
+    _stage: str
+    _model: str | None
+    _start_time: float
+
+
+def _event(handle: ModelCallHandle, *outcome: object) -> ModelCallEvent:
+    opening = (handle._sequence, handle._stage, handle._model, handle._start_time)
+    return ModelCallEvent(*opening, *outcome)  # type: ignore[arg-type]
+
+
+class OptimizationRunContext:
+    """The ledger, limits and cancellation of one optimization run.
+
+    Every method is synchronous and thread-safe. `timeout` requests a cancel that many seconds
+    after attachment. `cancel_grace` is how long an operation in flight may go on after any
+    cancel; by default it may finish.
+    """
+
+    def __init__(
+        self,
+        budgets: OptimizationBudgets | None = None,
+        *,
+        timeout: float | None = None,
+        cancel_grace: float | None = None,
+        observers: Iterable[Observer] = (),
+    ) -> None:
+        if budgets is None:
+            budgets = OptimizationBudgets()
+        elif not isinstance(budgets, OptimizationBudgets):
+            raise TypeError(f"budgets must be OptimizationBudgets; got {type(budgets).__name__}")
+        self._budgets = budgets
+        self._timeout = arguments.seconds("timeout", timeout)
+        self._cancel_grace = arguments.seconds("cancel_grace", cancel_grace)
+        self._observers = checked_observers(observers)
+        self._run_id = uuid.uuid4().hex
+
+        # Re-entrant, because a signal handler can run while its own thread holds the lock.
+        self._lock = threading.RLock()
+        self._attached = False
+        self._slots: anyio.CapacityLimiter | None = None
+        # True while nothing but the call limit could refuse a call or stop the run.
+        self._clear = False
+
+        # An open call's place holds None until a snapshot needs its event.
+        self._events: list[ModelCallEvent | None] = []
+        self._open: set[ModelCallHandle] = set()
+        self._tokens = 0
+        self._unverified = {UsageCoverage.PARTIAL: 0, UsageCoverage.UNREPORTED: 0}
+        self._cut_short = False
+
+        self._deadline = math.inf
+        self._cancel_reason: str | None = None
+        self._grace_deadline = math.inf
+        self._on_grace: Callable[[], object] | None = None
+
+        self._due: Ending | None = None
+        self._ending: Ending | None = None
+        self._sealed = False
+        self._closed_by_seal: frozenset[ModelCallHandle] = frozenset()
+
+    # For callers
+
+    def snapshot(self) -> OptimizationRunSnapshot:
+        """Return the ledger as it stands."""
+        with self._lock:
+            events = self._events
+            for handle in self._open:
+                if events[handle._sequence - 1] is None:
+                    events[handle._sequence - 1] = _event(handle)
+            settled = len(events) - len(self._open)
+            ending = self._ending or COMPLETED  # whose details are all None
+            reason = self._standing_cancel()
+            return OptimizationRunSnapshot(
+                run_id=self._run_id,
+                run_status=None if self._ending is None else ending.status,
+                budgets=self._budgets,
+                events=tuple(events),  # type: ignore[arg-type]
+                started_calls=len(events),
+                settled_calls=settled,
+                verified_total_tokens=self._tokens,
+                usage_coverage=self._coverage(settled),
+                token_budget_status=self._token_budget_status(),
+                exceeded_limit=ending.exceeded_limit,
+                terminal_sequence=ending.sequence,
+                terminal_error_code=ending.error_code,
+                terminal_error_type=ending.error_type,
+                cancel_requested=reason is not None,
+                cancel_reason=reason,
+            )
+
+    def request_cancel(self, reason: str = "requested", *, grace: float | None = None) -> None:
+        """Ask the run to stop. Safe from any thread and from a signal handler.
+
+        The first reason is kept. Of all graces given, here or as `cancel_grace`, the one that
+        runs out first holds. Once the run is over this does nothing.
+        """
+        graces = (arguments.seconds("grace", grace), self._cancel_grace, math.inf)
+        grace_deadline = monotonic() + min(each for each in graces if each is not None)
+        reason = normalize.cancel_reason(reason)
+        with self._lock:
+            if self._sealed:
+                return
+            self._clear = False
+            self._cancel_reason = self._cancel_reason or reason
+            if grace_deadline < self._grace_deadline:
+                self._grace_deadline = grace_deadline
+                if self._on_grace is not None:
+                    self._on_grace()
+
+    @property
+    def cancel_requested(self) -> bool:
+        """Whether a cancel was requested before the run was over."""
+        with self._lock:
+            self._check_deadline()
+            return self._standing_cancel() is not None
+
+    # For optimizer authors
+
+    def attach(self, owner: object = None) -> None:
+        """Claim this context for one run, and start its timeout. Call it in the event loop."""
+        with self._lock:
+            if self._attached:
+                claimant = "another run" if owner is None else type(owner).__name__
+                raise ContextAlreadyAttachedError(
+                    f"this run context is already attached, so {claimant} cannot use it: "
+                    "make a new OptimizationRunContext for each run"
+                )
+            try:
+                anyio.lowlevel.current_token()
+            except RuntimeError:
+                # A limiter built out here would be a lazy adapter that fails in a plain thread.
+                raise RunContextMisuseError("attach() must be called in an event loop") from None
+            if self._budgets.max_model_calls is not None:
+                self._slots = anyio.CapacityLimiter(self._budgets.max_model_calls)
+            self._attached = True
+            if self._timeout is not None:
+                self._deadline = monotonic() + self._timeout
+            elif self._budgets.max_provider_reported_tokens != 0:
+                # In this order, a signal handler's cancel between any two steps still holds.
+                self._clear = True
+                if self._cancel_reason is not None:
+                    self._clear = False
+        notify(self._observers, RunStarted(run_id=self._run_id, budgets=self._budgets))
+
+    def raise_if_stopped(self) -> None:
+        """Raise the stop error if the run has ended badly or a cancel is pending."""
+        with self._lock:
+            self._require_attached()
+            self._raise(self._decide())
+
+    def begin_model_call(self, stage: str, requested_model: str | None = None) -> ModelCallHandle:
+        """Admit one model call, or raise the stop error."""
+        try:
+            stage, model = STAGES[stage], MODEL_NAMES[requested_model]
+        except Exception:
+            stage, model = normalize.stage_name(stage), normalize.model_name(requested_model)
+        with self._lock:
+            if not self._clear:
+                self._raise_if_refused()
+            sequence = len(self._events) + 1
+            if self._slots is not None:
+                try:
+                    # Never released: a slot stands for a call that started, not one in flight.
+                    self._slots.acquire_on_behalf_of_nowait(sequence)
+                except Exception:  # WouldBlock, but trio's own on some versions of anyio
+                    self._raise_if_refused()
+                    raise
+            handle = ModelCallHandle(sequence, stage, model, time())
+            self._events.append(None)
+            self._open.add(handle)
+        if self._observers:
+            notify(self._observers, CallStarted(call=_event(handle), run_id=self._run_id))
+        return handle
+
+    def end_model_call(
+        self,
+        handle: ModelCallHandle,
+        *,
+        usage_metadata: object = None,
+        returned_model_version: object = None,
+        finish_reason: object = None,
+        error_code: object = None,
+        error_type: object = None,
+        cancelled: bool = False,
+    ) -> None:
+        """Settle a call with what the provider sent, then raise the stop error if there is one.
+
+        An `error_code` or `error_type` makes it a provider error. With `cancelled=True` no stop
+        error is raised, so that the caller's own cancellation can go on.
+        """
+        try:
+            version, finish = MODEL_NAMES[returned_model_version], IDENTIFIERS[finish_reason]
+        except Exception:
+            version = normalize.model_name(returned_model_version)
+            finish = normalize.identifier(finish_reason)
+        status, code, kind = _CALL_COMPLETED, None, None
+        if error_code is not None or error_type is not None:
+            code, kind = normalize.identifier(error_code), normalize.identifier(error_type)
+            if code or kind:
+                status = CallStatus.PROVIDER_ERROR
+        if cancelled:
+            status = CallStatus.CANCELLED
+        self._settle(handle, status, token_counts(usage_metadata), version, finish, code, kind)
+
+    def abort_model_call(self, handle: ModelCallHandle, *, error_type: object = None) -> None:
+        """Settle a call that failed on our side, fail the run, and raise the stop error."""
+        kind = normalize.identifier(error_type)
+        self._settle(handle, CallStatus.ABORTED, NO_COUNTS, None, None, None, kind)
+
+    def finalize_success(self) -> None:
+        """End the run as completed, or raise the ending that it has instead."""
+        self._raise(self._seal(None))
+
+    def finalize_cancelled(self, reason: str) -> None:
+        """End the run as cancelled, unless it has an ending already. Raises no stop error."""
+        self._require_attached()
+        self.request_cancel(reason)
+        self._seal(None)
+
+    def finalize_failed(self, *, error_type: object = None) -> None:
+        """End the run as failed, unless it has an ending or a cancel. Raises no stop error."""
+        self._seal(endings.failed(normalize.identifier(error_type)))
+
+    # For the layers above
+
+    def _raise_if_refused(self) -> None:
+        """Raise what `begin_model_call` would, without taking a slot."""
+        with self._lock:
+            self._require_attached()
+            if self._ending is COMPLETED:
+                raise RunContextMisuseError("the run has completed, so it admits no more calls")
+            refusal = None
+            if self._slots is not None and self._slots.available_tokens < 1:
+                refusal = endings.out_of_calls(len(self._events))
+            elif self._budgets.max_provider_reported_tokens == 0:
+                refusal = endings.no_tokens()
+            self._raise(self._decide(self._due or refusal))
+
+    def _record_error(self, error: BaseException) -> None:
+        """Let `error` end the run, without sealing it or raising."""
+        ending = endings.raised(error)
+        with self._lock:
+            self._decide(ending)
+
+    def _settle(
+        self,
+        handle: ModelCallHandle,
+        status: CallStatus,
+        counts: Counts,
+        version: str | None,
+        finish: str | None,
+        code: str | None,
+        kind: str | None,
+        cause: BaseException | None = None,
+    ) -> None:
+        """Settle a call with values that are already normalized."""
+        if type(handle) is not ModelCallHandle:
+            raise RunContextMisuseError(f"expected a ModelCallHandle; got {type(handle).__name__}")
+        prompt, output, reasoning, cached, tool_use, total = counts
+        coverage = _VERIFIED if total else coverage_of(counts)
+        sequence = handle._sequence
+        # Built before the lock is taken: threads queue up badly behind a long hold.
+        event = ModelCallEvent(
+            sequence, handle._stage, handle._model, handle._start_time, time(), status,
+            version, finish, code, kind, coverage,
+            prompt, output, reasoning, cached, tool_use, total,
+        )  # fmt: skip
+        limit = self._budgets.max_provider_reported_tokens
+        ending = None
+        with self._lock:
+            if handle not in self._open:
+                self._refuse_settlement(handle, status)
+                return
+            self._events[sequence - 1] = event
+            if total:
+                self._tokens += total
+            else:
+                self._unverified[coverage] += 1
+            self._open.remove(handle)
+            within = limit is None or self._tokens <= limit
+            if not (self._clear and status is _CALL_COMPLETED and total and within):
+                ending = self._weigh(event, cause)
+        if self._observers:
+            notify(self._observers, CallSettled(call=event, run_id=self._run_id))
+        if ending is not None:
+            self._raise(ending)
+
+    def _seal(self, proposed: Ending | None) -> Ending:
+        """Fix the ending, close the calls still open, and freeze the snapshot."""
+        with self._lock:
+            self._require_attached()
+            if self._sealed and self._ending is not None:
+                return self._ending
+            if proposed is None and self._open:
+                proposed = endings.left_open(len(self._open))
+            ending = self._ending = self._decide(proposed) or COMPLETED
+            self._sealed, self._clear, self._on_grace = True, False, None
+            status = CallStatus.CANCELLED if self._cancel_reason else CallStatus.ABORTED
+            outcome = (time(), status, None, None, None, None, UsageCoverage.UNREPORTED)
+            closed = sorted((_event(h, *outcome) for h in self._open), key=lambda e: e.sequence)
+            for event in closed:
+                self._events[event.sequence - 1] = event
+            self._unverified[UsageCoverage.UNREPORTED] += len(closed)
+            self._closed_by_seal, self._open = frozenset(self._open), set()
+        if self._observers:
+            for event in closed:
+                notify(self._observers, CallSettled(call=event, run_id=self._run_id))
+            notify(self._observers, RunEnded(snapshot=self.snapshot()))
+        return ending
+
+    def _require_attached(self) -> None:
+        if not self._attached:
+            raise RunContextMisuseError("the run context is not attached: call attach() first")
+
+    def _raise(self, ending: Ending | None) -> None:
+        if ending is not None and ending is not COMPLETED:
+            raise ending.error(self.snapshot())
+
+    # The rest runs under the lock.
+
+    def _decide(self, proposed: Ending | None = None) -> Ending | None:
+        """Record and return the ending. This is the only place that knows their precedence."""
+        if self._ending is None:
+            self._check_deadline()
+            reason = self._cancel_reason
+            self._ending = endings.cancelled(reason) if reason else proposed or self._due
+        if self._ending is not None:
+            self._clear = False
+        return self._ending
+
+    def _weigh(self, call: ModelCallEvent, cause: BaseException | None) -> Ending | None:
+        """Return the ending that the caller of a settled call must get, if any."""
+        limit = self._budgets.max_provider_reported_tokens
+        if limit is not None and self._tokens > limit and self._due is None:
+            self._due = endings.out_of_tokens(limit, self._tokens, call.sequence)
+            self._clear = False
+        if call.status is CallStatus.COMPLETED:
+            lacking = self._budgets.require_verified_usage and call.total_tokens is None
+            return self._decide(endings.unverified(call.sequence) if lacking else None)
+        if call.status is not CallStatus.PROVIDER_ERROR:
+            self._cut_short = True
+        if call.status is not CallStatus.CANCELLED:
+            return self._decide(endings.call_failed(call, cause))
+        # A native cancel reaches the call before it reaches the run, and must still outrank
+        # an overshoot. So with no cancel pending, the overshoot waits for the next decision.
+        if self._cancel_reason is not None:
+            self._decide()
+        return None
+
+    def _refuse_settlement(self, handle: ModelCallHandle, status: CallStatus) -> None:
+        self._require_attached()
+        if handle not in self._closed_by_seal:
+            raise RunContextMisuseError(
+                f"the handle of call {handle._sequence} was settled before, "
+                "or belongs to another run context"
+            )
+        if status is not CallStatus.CANCELLED:
+            self._raise(self._ending)
+
+    def _check_deadline(self) -> None:
+        if self._cancel_reason is None and monotonic() >= self._deadline:
+            self.request_cancel("deadline")
+
+    def _standing_cancel(self) -> str | None:
+        # A signal handler can slip a request in between the decision to complete and the seal.
+        return None if self._ending is COMPLETED else self._cancel_reason
+
+    def _coverage(self, settled: int) -> UsageCoverage | None:
+        if not settled:
+            return None
+        if not any(self._unverified.values()):
+            return UsageCoverage.VERIFIED
+        if self._unverified[UsageCoverage.UNREPORTED] == settled:
+            return UsageCoverage.UNREPORTED
+        return UsageCoverage.PARTIAL
+
+    def _token_budget_status(self) -> TokenBudgetStatus | None:
+        limit = self._budgets.max_provider_reported_tokens
+        if limit is None:
+            return None
+        if self._tokens > limit:
+            return TokenBudgetStatus.EXCEEDED
+        if self._open or self._cut_short or any(self._unverified.values()):
+            return TokenBudgetStatus.INDETERMINATE
+        return TokenBudgetStatus.WITHIN_LIMIT

@@ -1,0 +1,101 @@
+"""Every way a run can end, with its message. `context` decides which one wins."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from . import errors
+from .normalize import error_type_of
+from .values import CallStatus, ModelCallEvent, OptimizationRunSnapshot, RunStatus
+
+
+class Ending(Struct, frozen=True):
+    status: RunStatus
+    error_class: type[errors.OptimizationStopped] = errors.OptimizationStopped
+    message: str = ""
+    exceeded_limit: str | None = None
+    sequence: int | None = None
+    error_code: str | None = None
+    error_type: str | None = None
+    cause: BaseException | None = None
+
+    def error(self, snapshot: OptimizationRunSnapshot) -> errors.OptimizationStopped:
+        error = self.error_class(self.message, snapshot)
+        error.__cause__ = self.cause
+        return error
+
+
+COMPLETED = Ending(RunStatus.COMPLETED)
+
+
+def cancelled(reason: str) -> Ending:
+    message = f"the run was cancelled: {reason}"
+    return Ending(RunStatus.CANCELLED, errors.OptimizationCancelledError, message)
+
+
+def _over_budget(
+    limit: str, message: str, sequence: int | None = None, cause: BaseException | None = None
+) -> Ending:
+    error_class = errors.OptimizationBudgetExceeded
+    return Ending(RunStatus.BUDGET_EXCEEDED, error_class, message, limit, sequence, cause=cause)
+
+
+def out_of_calls(limit: int) -> Ending:
+    message = f"call {limit + 1} was refused: max_model_calls is {limit}"
+    return _over_budget("max_model_calls", message)
+
+
+def no_tokens() -> Ending:
+    message = "call 1 was refused: max_provider_reported_tokens is 0"
+    return _over_budget("max_provider_reported_tokens", message)
+
+
+def out_of_tokens(limit: int, total: int, sequence: int) -> Ending:
+    message = (
+        f"call {sequence} brought the reported tokens to {total}: "
+        f"max_provider_reported_tokens is {limit}"
+    )
+    return _over_budget("max_provider_reported_tokens", message, sequence)
+
+
+def unverified(sequence: int) -> Ending:
+    message = f"call {sequence} reported no token total: require_verified_usage is set"
+    return _over_budget("require_verified_usage", message, sequence)
+
+
+def call_failed(call: ModelCallEvent, cause: BaseException | None) -> Ending:
+    """The ending for a call that settled as `provider_error` or `aborted`."""
+    by_provider = call.status is CallStatus.PROVIDER_ERROR
+    what = "failed at the provider" if by_provider else "was aborted"
+    details = " ".join(filter(None, (call.error_type, call.error_code))) or "no details"
+    return Ending(
+        RunStatus.FAILED,
+        errors.OptimizationProviderError if by_provider else errors.OptimizationFailedError,
+        f"call {call.sequence} ({call.stage}) {what}: {details}",
+        sequence=call.sequence,
+        error_code=call.error_code,
+        error_type=call.error_type,
+        cause=cause,
+    )
+
+
+def failed(
+    error_type: str | None, details: str | None = None, cause: BaseException | None = None
+) -> Ending:
+    message = f"the run failed: {details or error_type or 'no details'}"
+    error_class = errors.OptimizationFailedError
+    return Ending(RunStatus.FAILED, error_class, message, error_type=error_type, cause=cause)
+
+
+def left_open(count: int) -> Ending:
+    return failed("OpenModelCall", f"it finished with {count} of its model calls still open")
+
+
+def raised(error: BaseException) -> Ending:
+    """The ending for an exception that did not come from the optimizer's model."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    if refusal := errors.refusal_in(error):
+        return _over_budget("root_budget", str(refusal), cause=refusal)
+    details = str(error) if isinstance(error, errors.Explained) else None
+    return failed(error_type_of(error), details, error)

@@ -1,0 +1,105 @@
+"""How a run stops, how a root refuses, and a caller's mistakes."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+from .values import OptimizationRunSnapshot, RootUsage
+
+
+class OptimizationStopped(Exception):
+    """A governed run ended in some way other than success."""
+
+    def __init__(
+        self, message: str, snapshot: OptimizationRunSnapshot, partial_result: Any = None
+    ) -> None:
+        super().__init__(message)
+        self.snapshot = snapshot
+        self.partial_result = partial_result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = dict(vars(self))
+        try:
+            pickle.dumps(self.partial_result)
+        except Exception:
+            # An agent may hold a lambda or a live client. The ending must still get through.
+            note = "partial_result was left out of this copy: it cannot be pickled"
+            state.update(partial_result=None, __notes__=[*state.get("__notes__", ()), note])
+        return type(self), (str(self), self.snapshot), state
+
+
+class OptimizationBudgetExceeded(OptimizationStopped):
+    """A limit ended the run. `snapshot.exceeded_limit` names it."""
+
+
+class OptimizationCancelledError(OptimizationStopped):
+    """A cancel request, the timeout or GEPA's stop file ended the run."""
+
+
+class OptimizationProviderError(OptimizationStopped):
+    """One of the optimizer's own model calls raised, or answered with an error code."""
+
+    @property
+    def error_code(self) -> str | None:
+        return self.snapshot.terminal_error_code
+
+
+class OptimizationFailedError(OptimizationStopped):
+    """Something other than the optimizer's model failed. `__cause__` is the original error."""
+
+
+class RunContextMisuseError(RuntimeError):
+    """A run context was used against its rules."""
+
+
+class ContextAlreadyAttachedError(RunContextMisuseError):
+    """A run context serves one run."""
+
+
+class UnsupportedOptimizationContextError(RunContextMisuseError):
+    """The optimizer cannot honour the run context. The context is still unused."""
+
+
+class RootBudgetExceeded(Exception):
+    """A root budget refused a model call. No request was sent."""
+
+    def __init__(self, message: str, usage: RootUsage) -> None:
+        super().__init__(message)
+        self.usage = usage
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.usage), vars(self)
+
+
+class Explained(Exception):
+    """Marks errors whose text we wrote, which a stop error may therefore repeat.
+
+    Any other exception's text could quote a prompt.
+    """
+
+
+class RootStoreError(Explained):
+    """A root budget's store failed, so spending cannot be counted."""
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """Yield `error`, and whatever it wraps as a cause or as a member of a group."""
+    seen: set[int] = set()
+    pending = [error]
+    while pending:
+        current = pending.pop()
+        if id(current) in seen:
+            continue
+        seen.add(id(current))
+        yield current
+        if current.__cause__ is not None:
+            pending.append(current.__cause__)
+        if isinstance(current, BaseExceptionGroup):
+            pending.extend(reversed(current.exceptions))
+
+
+def refusal_in(error: BaseException) -> RootBudgetExceeded | None:
+    """Find a root's refusal, which ADK or a task group may have wrapped."""
+    return next((each for each in causes(error) if isinstance(each, RootBudgetExceeded)), None)

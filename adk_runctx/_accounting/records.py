@@ -1,0 +1,78 @@
+"""What observers are told, and how."""
+
+# Annotations are not postponed here: msgspec would look them up in the public module.
+import inspect
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from msgspec import Struct
+
+from .values import ModelCallEvent, OptimizationBudgets, OptimizationRunSnapshot
+
+logger = logging.getLogger("adk_runctx")
+
+
+class RunStarted(Struct, frozen=True, kw_only=True, tag="run_started"):
+    """A run context was attached."""
+
+    run_id: str
+    budgets: OptimizationBudgets
+
+
+class _CallRecord(Struct, frozen=True, kw_only=True):
+    call: ModelCallEvent
+    run_id: str | None
+    """The governed run that the call was made in, if any."""
+    root_id: str | None = None
+    """Set when a root reports the call. `call.sequence` then counts that object's calls."""
+    in_ledger: bool = True
+    """Whether it is the optimizer's own call, which both the run and the root report."""
+
+
+class CallStarted(_CallRecord, frozen=True, kw_only=True, tag="call_started"):
+    """A model call was admitted."""
+
+
+class CallSettled(_CallRecord, frozen=True, kw_only=True, tag="call_settled"):
+    """A model call ended."""
+
+
+class BatchScored(Struct, frozen=True, kw_only=True, tag="batch_scored"):
+    """A governed run's sampler returned scores."""
+
+    run_id: str
+    example_set: str
+    example_ids: tuple[str, ...]
+    mean_score: float | None
+    """`None` if there were no scores, or their mean is not finite."""
+
+
+class RunEnded(Struct, frozen=True, kw_only=True, tag="run_ended"):
+    """A run is over, and this is its final snapshot."""
+
+    snapshot: OptimizationRunSnapshot
+
+
+Record = RunStarted | CallStarted | CallSettled | BatchScored | RunEnded
+Observer = Callable[[Any], object]
+"""Takes `Any`, so that a new kind of record breaks no caller's type check."""
+
+
+def checked_observers(observers: Iterable[Observer]) -> tuple[Observer, ...]:
+    if not isinstance(observers, Iterable):
+        raise TypeError("observers must be a list of callables, such as observers=[print]")
+    checked = tuple(observers)
+    for observer in checked:
+        if not callable(observer) or inspect.iscoroutinefunction(observer):
+            raise TypeError(f"an observer must be a synchronous callable; got {observer!r}")
+    return checked
+
+
+def notify(observers: tuple[Observer, ...], record: Record) -> None:
+    """Tell each observer. The caller must hold no lock."""
+    for observer in observers:
+        try:
+            observer(record)
+        except Exception:
+            logger.exception("observer %r failed on %s", observer, type(record).__name__)

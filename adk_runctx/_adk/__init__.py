@@ -1,0 +1,1 @@
+"""Everything that touches google-adk or gepa."""

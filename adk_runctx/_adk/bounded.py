@@ -1,0 +1,86 @@
+"""`bounded_call`: one auxiliary request with a bound on everything."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import anyio
+from google.adk.models.base_llm import BaseLlm
+from google.adk.models.llm_request import LlmRequest
+from google.adk.models.llm_response import LlmResponse
+from google.genai import types
+
+from .._accounting import arguments
+from .._accounting.normalize import stage_name
+from .._accounting.values import BoundedCallResult, TokenUsage, coverage_of
+from .._concurrency.asyncio_host import AsyncioHost
+from .._concurrency.call import ModelCall
+from . import models
+
+_CUT_OFF = types.FinishReason.MAX_TOKENS.value
+
+
+async def bounded_call(
+    llm: BaseLlm,
+    *,
+    system: str,
+    prompt: str,
+    stage: str,
+    timeout: float | None = 60,
+    max_output_tokens: int = 4096,
+    max_input_bytes: int = 1_000_000,
+) -> BoundedCallResult:
+    """Send one system and one user message, with no tools, and charge the bound root.
+
+    Raises `ValueError` for input above `max_input_bytes` of UTF-8, `TimeoutError` after
+    `timeout` seconds, and `RuntimeError` for an answer that carries an error code.
+    """
+    models.check_model(llm)
+    timeout = arguments.seconds("timeout", timeout)
+    _check_input(system, prompt, arguments.limit("max_input_bytes", max_input_bytes))
+    if not arguments.limit("max_output_tokens", max_output_tokens):
+        raise ValueError(f"max_output_tokens must be at least 1; got {max_output_tokens}")
+    request = LlmRequest(
+        model=llm.model,
+        contents=[types.Content(role="user", parts=[types.Part(text=prompt)])],
+        config=types.GenerateContentConfig(
+            system_instruction=system, max_output_tokens=max_output_tokens
+        ),
+    )
+    call = ModelCall(stage_name(stage), llm.model, distinct=True)
+    collect = partial(call.collect, lambda: llm.generate_content_async(request, False))
+    host = AsyncioHost()
+    try:
+        with anyio.move_on_after(timeout) as scope:
+            responses = await (host.run(collect) if models.needs_asyncio(llm) else collect())
+    finally:
+        await host.aclose()
+    if scope.cancelled_caught:
+        raise TimeoutError(f"the {stage} call had no answer after {timeout:g} seconds")
+    # Some clients mark a cut-off text as an error. Here it is the bound doing its job.
+    if call.error_code not in (None, _CUT_OFF):
+        raise RuntimeError(f"the {stage} call was answered with error code {call.error_code}")
+    return BoundedCallResult(
+        text=_text_of(responses),
+        usage=TokenUsage(coverage_of(call.counts), *call.counts),
+        finish_reason=call.finish_reason or call.error_code,
+    )
+
+
+def _check_input(system: str, prompt: str, limit: int | None) -> None:
+    if not isinstance(system, str) or not isinstance(prompt, str):
+        raise TypeError("system and prompt must be strings")
+    if limit is None:
+        return
+    size = len(system) + len(prompt)  # a lower bound, which spares encoding a huge input
+    if size <= limit:
+        size = len(system.encode()) + len(prompt.encode())
+    if size > limit:
+        raise ValueError(f"system and prompt take {size} bytes or more: max_input_bytes is {limit}")
+
+
+def _text_of(responses: list[LlmResponse]) -> str:
+    # A whole response repeats the partial ones before it.
+    chosen = [each for each in responses if not each.partial and each.content] or responses
+    parts = [part for each in chosen if each.content for part in each.content.parts or ()]
+    return "".join(part.text for part in parts if part.text and not part.thought)

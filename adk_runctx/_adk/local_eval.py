@@ -1,0 +1,88 @@
+"""Meters the judges and simulated users of ADK's `LocalEvalSampler`.
+
+Both build their model from a name. Metering the finished object, as opposed to renaming the
+model for `LLMRegistry`, keeps every choice that ADK makes by that name.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any, TypeVar
+
+from google.adk.models.base_llm import BaseLlm
+
+from . import seams
+from .agents import metered_as, warn_unmetered
+
+T = TypeVar("T")
+
+_HOSTED_METRICS = {
+    "multi_turn_task_success_v1",
+    "multi_turn_tool_use_quality_v1",
+    "multi_turn_trajectory_quality_v1",
+    "response_evaluation_score",
+    "safety_v1",
+}
+
+
+def is_local_eval(sampler: object) -> bool:
+    # The module takes seconds to import and needs extras. If it is not loaded, this is not one.
+    module = sys.modules.get("google.adk.optimization.local_eval_sampler")
+    return isinstance(sampler, getattr(module, "LocalEvalSampler", ()))
+
+
+def with_metered_evaluation(sampler: Any) -> Any:
+    """Return a copy of a `LocalEvalSampler` whose judges and simulated users are metered."""
+    from google.adk.evaluation.simulation.llm_backed_user_simulator import (
+        LlmBackedUserSimulatorConfig,
+    )
+
+    config = seams.local_eval_config(sampler)
+    for metric in sorted(_HOSTED_METRICS.intersection(config.criteria)):
+        warn_unmetered(f"the hosted metric {metric!r}")
+    simulator = config.user_simulator_config or LlmBackedUserSimulatorConfig()
+    if type(simulator) is LlmBackedUserSimulatorConfig:
+        simulator = _metered_simulator_config().model_construct(**dict(simulator))
+        config = config.model_copy(update={"user_simulator_config": simulator})
+    elif type(simulator) is not _metered_simulator_config():
+        warn_unmetered(f"the simulated user of {type(simulator).__name__}")
+    return seams.local_eval_copy(sampler, config, _MeteredJudges)
+
+
+def _meter_models_of(owner: T, stage: str) -> T:
+    for name, value in list(getattr(owner, "__dict__", {}).items()):
+        if isinstance(value, BaseLlm):
+            setattr(owner, name, metered_as(value, stage))
+    return owner
+
+
+class _MeteredJudges:
+    """Wraps a metric registry, which builds a new evaluator for each use."""
+
+    def __init__(self, registry: Any) -> None:
+        self._registry = registry
+
+    def get_evaluator(self, eval_metric: Any) -> Any:
+        return _meter_models_of(self._registry.get_evaluator(eval_metric=eval_metric), "judge")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(super().__getattribute__("_registry"), name)
+
+
+@functools.cache
+def _metered_simulator_config() -> type[Any]:
+    """Register a config class of our own, for which ADK builds a metered simulator."""
+    from google.adk.evaluation.simulation import llm_backed_user_simulator as backed
+    from google.adk.evaluation.simulation.user_simulator import register_user_simulator
+
+    class MeteredConfig(backed.LlmBackedUserSimulatorConfig):
+        pass
+
+    class MeteredSimulator(backed.LlmBackedUserSimulator):
+        def __init__(self, **arguments: Any) -> None:
+            super().__init__(**arguments)
+            _meter_models_of(self, "user_simulator")
+
+    register_user_simulator(MeteredConfig, MeteredSimulator)
+    return MeteredConfig

@@ -1,0 +1,188 @@
+"""ADK's three optimizers, each taking a run context."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from google.adk.agents import LlmAgent
+from google.adk.models.base_llm import BaseLlm
+from google.adk.optimization import gepa_root_agent_optimizer as adk_root
+from google.adk.optimization import gepa_root_agent_prompt_optimizer as adk_prompt
+from google.adk.optimization import simple_prompt_optimizer as adk_simple
+from google.adk.optimization.data_types import (
+    AgentWithScores,
+    OptimizerResult,
+    UnstructuredSamplingResult,
+)
+from google.adk.optimization.sampler import Sampler
+from pydantic import BaseModel
+
+from .._accounting.context import OptimizationRunContext
+from .._accounting.errors import OptimizationStopped
+from .._accounting.values import OptimizerCapabilities
+from . import seams
+from .gepa_driver import GepaDriver
+from .governing import GovernedRun, govern
+
+R = TypeVar("R", bound=OptimizerResult[Any])
+
+_CAPABILITIES = OptimizerCapabilities(
+    accepts_run_context=True,
+    optimizer_calls_observable=True,
+    logical_call_limit_enforced=True,
+    reported_token_limit_enforced=True,
+    cooperative_cancellation=True,
+)
+
+
+class _Governable:
+    @property
+    def capabilities(self) -> OptimizerCapabilities:
+        """What this optimizer does with a run context."""
+        return _CAPABILITIES
+
+
+class SimplePromptOptimizer(_Governable, adk_simple.SimplePromptOptimizer):
+    """ADK's `SimplePromptOptimizer`. `model` takes the place of the config's model name."""
+
+    def __init__(
+        self, config: adk_simple.SimplePromptOptimizerConfig, *, model: BaseLlm | None = None
+    ) -> None:
+        if model is None:
+            super().__init__(config)
+        else:
+            seams.adopt_model(self, config, model)
+
+    async def optimize(
+        self,
+        initial_agent: LlmAgent,
+        sampler: Sampler[UnstructuredSamplingResult],
+        *,
+        run_context: OptimizationRunContext | None = None,
+    ) -> OptimizerResult[AgentWithScores]:
+        """Optimize under `run_context`, or exactly as ADK does without one."""
+        if run_context is None:
+            return await super().optimize(initial_agent, sampler)
+
+        async def body(run: GovernedRun) -> OptimizerResult[AgentWithScores]:
+            worker = seams.simple_worker(
+                self,
+                _own_copy(seams.config_of(self)),
+                govern_model=lambda llm: run.model(llm, stage="candidate_generation"),
+                on_best=lambda agent: run.keep(_unscored(OptimizerResult, agent)),
+            )
+            return await adk_simple.SimplePromptOptimizer.optimize(
+                worker, initial_agent, run._patient_sampler(sampler)
+            )
+
+        return await _govern_from(OptimizerResult, initial_agent, run_context, body)
+
+
+class GEPARootAgentPromptOptimizer(_Governable, adk_prompt.GEPARootAgentPromptOptimizer):
+    """ADK's `GEPARootAgentPromptOptimizer`. `model` takes the place of the config's model name."""
+
+    def __init__(
+        self, config: adk_prompt.GEPARootAgentPromptOptimizerConfig, *, model: BaseLlm | None = None
+    ) -> None:
+        if model is None:
+            super().__init__(config)
+        else:
+            seams.adopt_model(self, config, model)
+
+    async def optimize(
+        self,
+        initial_agent: LlmAgent,
+        sampler: Sampler[UnstructuredSamplingResult],
+        *,
+        run_context: OptimizationRunContext | None = None,
+    ) -> adk_prompt.GEPARootAgentPromptOptimizerResult:
+        """Optimize under `run_context`, or exactly as ADK does without one."""
+        if run_context is None:
+            return await super().optimize(initial_agent, sampler)
+        result_type = adk_prompt.GEPARootAgentPromptOptimizerResult
+        return await _gepa(self, seams.GepaParts, result_type, initial_agent, sampler, run_context)
+
+
+class GEPARootAgentOptimizer(_Governable, adk_root.GEPARootAgentOptimizer):
+    """ADK's `GEPARootAgentOptimizer`. `model` takes the place of the config's model name."""
+
+    def __init__(
+        self, config: adk_root.GEPARootAgentOptimizerConfig, *, model: BaseLlm | None = None
+    ) -> None:
+        if model is None:
+            super().__init__(config)
+        else:
+            seams.adopt_model(self, config, model)
+
+    async def optimize(
+        self,
+        initial_agent: LlmAgent,
+        sampler: Sampler[UnstructuredSamplingResult],
+        *,
+        run_context: OptimizationRunContext | None = None,
+    ) -> adk_root.GEPARootAgentOptimizerResult:
+        """Optimize under `run_context`, or exactly as ADK does without one."""
+        if run_context is None:
+            return await super().optimize(initial_agent, sampler)
+        parts, result_type = seams.GepaRootParts, adk_root.GEPARootAgentOptimizerResult
+        return await _gepa(self, parts, result_type, initial_agent, sampler, run_context)
+
+
+async def _gepa(
+    optimizer: object,
+    parts: type[seams.GepaParts],
+    result_type: type[R],
+    agent: LlmAgent,
+    sampler: Sampler[UnstructuredSamplingResult],
+    context: OptimizationRunContext,
+) -> R:
+    async def body(run: GovernedRun) -> R:
+        config = _own_copy(seams.config_of(optimizer))
+        return await GepaDriver(run, parts(optimizer), config, agent, result_type).optimize(sampler)
+
+    return await _govern_from(result_type, agent, context, body)
+
+
+async def _govern_from(
+    result_type: type[R],
+    agent: LlmAgent,
+    context: OptimizationRunContext,
+    body: Callable[[GovernedRun], Awaitable[R]],
+) -> R:
+    """`govern`, with the initial agent as the partial result until there is a better one."""
+
+    async def keeping(run: GovernedRun) -> R:
+        run.keep(_unscored(result_type, agent))
+        result = await body(run)
+        run.keep(result)
+        return result
+
+    try:
+        return await govern(context, keeping)
+    except OptimizationStopped as stop:
+        if stop.partial_result is None:  # cancelled before the body could start
+            stop.partial_result = _unscored(result_type, agent)
+        raise
+
+
+def _unscored(result_type: type[R], agent: LlmAgent) -> R:
+    # Not validated: this must not fail, even for a run that is about to fail on a bad agent.
+    best = AgentWithScores.model_construct(optimized_agent=agent, overall_score=None)
+    return result_type.model_construct(optimized_agents=[best])
+
+
+def _own_copy(value: Any) -> Any:
+    """Copy a config that ADK and its clients will write to.
+
+    A deep copy would fail on the HTTP clients and SSL contexts that a config can hold.
+    """
+    if isinstance(value, BaseModel):
+        clone = value.model_copy()
+        vars(clone).update({name: _own_copy(item) for name, item in vars(value).items()})
+        return clone
+    if type(value) is dict:
+        return {key: _own_copy(item) for key, item in value.items()}
+    if type(value) is list:
+        return [_own_copy(item) for item in value]
+    return value

@@ -1,0 +1,162 @@
+"""`RootBudgetPlugin`: holds the agents of an ordinary `Runner` to the bound root."""
+
+from __future__ import annotations
+
+import threading
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from google.adk.agents.callback_context import CallbackContext
+from google.adk.agents.invocation_context import InvocationContext
+from google.adk.models.base_llm import BaseLlm
+from google.adk.models.llm_request import LlmRequest
+from google.adk.models.llm_response import LlmResponse
+from google.adk.plugins.base_plugin import BasePlugin
+from google.adk.tools.base_tool import BaseTool
+from google.adk.tools.tool_context import ToolContext
+from google.genai import types
+
+from .._accounting.errors import RootBudgetExceeded, refusal_in
+from .._accounting.root import RootBudget, current_root
+from . import deriving, seams
+from .agents import AGENT_STAGE, warn_unmetered
+from .models import Meter, metered_stage, routed
+
+_ANSWER_TOOL = "set_model_response"
+_REMEMBERED_INVOCATIONS = 10_000
+_STOOD_IN_FOR = "_adk_runctx_agent"
+
+# An AgentTool starts an invocation of its own, which shares its caller's last round.
+_calling_invocation: ContextVar[str | None] = ContextVar("adk_runctx.invocation", default=None)
+
+
+class _StandIn:
+    """Takes an agent's place in its invocation for one model call, and hands ADK a metered model.
+
+    Counting in the callbacks would be wrong: "before" also fires when an agent's callback
+    answers, and "after" does not fire on a cancel. Metering the model has neither fault.
+    """
+
+    __slots__ = ()
+
+    async def canonical_model_async(self, ctx: object) -> BaseLlm:
+        agent, last_round = vars(seams.invocation_of(ctx))[_STOOD_IN_FOR]
+        llm = await agent.canonical_model_async(ctx)
+        metered: BaseLlm = routed(llm, Meter(metered_stage(llm) or AGENT_STAGE, last_round))
+        return metered
+
+
+def _dismiss_stand_in(invocation: Any) -> None:
+    if isinstance(invocation.agent, _StandIn):
+        invocation.agent, _ = vars(invocation).pop(_STOOD_IN_FOR)
+
+
+class RootBudgetPlugin(BasePlugin):
+    """Charges every model call of a `Runner`'s agents to the bound root.
+
+    An agent that finds the tokens spent after a tool round gets one last round, without tools,
+    in which to give its answer. The call limit has no such exception.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(name="adk_runctx_root_budget")
+        self._lock = threading.Lock()
+        # Oldest first. ADK has no hook that fires on every way out of an invocation.
+        self._had_last_round: dict[str, None] = {}
+
+    async def before_run_callback(self, *, invocation_context: InvocationContext) -> None:
+        config = invocation_context.run_config
+        is_live = invocation_context.live_request_queue is not None
+        if current_root() is not None and (is_live or (config and config.support_cfc)):
+            warn_unmetered("a live session")
+
+    async def before_model_callback(
+        self, *, callback_context: CallbackContext, llm_request: LlmRequest
+    ) -> None:
+        invocation = seams.invocation_of(callback_context)
+        _dismiss_stand_in(invocation)
+        if current_root() is not None:
+            last_round = partial(self._grant_last_round, callback_context, llm_request)
+            vars(invocation)[_STOOD_IN_FOR] = (invocation.agent, last_round)
+            invocation.agent = deriving.view(invocation.agent, _StandIn)
+
+    async def after_model_callback(
+        self, *, callback_context: CallbackContext, llm_response: LlmResponse
+    ) -> None:
+        _dismiss_stand_in(seams.invocation_of(callback_context))
+
+    async def before_tool_callback(
+        self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: ToolContext
+    ) -> None:
+        # The stand-in is still there if a callback answered in the model's place.
+        _dismiss_stand_in(seams.invocation_of(tool_context))
+        # ADK runs each tool call in a context of its own, so this needs no undoing.
+        _calling_invocation.set(_outermost(tool_context))
+
+    async def on_tool_error_callback(
+        self,
+        *,
+        tool: BaseTool,
+        tool_args: dict[str, Any],
+        tool_context: ToolContext,
+        error: Exception,
+    ) -> dict[str, Any] | None:
+        """Keep a refused advisor or `AgentTool` from costing its caller the last round."""
+        root, refusal = current_root(), refusal_in(error)
+        if root is None or refusal is None or not _only_tokens_spent(root, refusal):
+            return None
+        if _outermost(tool_context) in self._had_last_round:
+            return None
+        return {"error": "The token budget is spent. Answer with what you have."}
+
+    def _grant_last_round(
+        self,
+        context: CallbackContext,
+        request: LlmRequest,
+        root: RootBudget,
+        refusal: RootBudgetExceeded,
+    ) -> bool:
+        if not _only_tokens_spent(root, refusal) or not _follows_tool_round(context):
+            return False
+        invocation = _outermost(context)
+        with self._lock:
+            if invocation in self._had_last_round:
+                return False
+            self._had_last_round[invocation] = None
+            if len(self._had_last_round) > _REMEMBERED_INVOCATIONS:
+                del self._had_last_round[next(iter(self._had_last_round))]
+        _take_tools_away(request)
+        return True
+
+
+def _outermost(context: CallbackContext) -> str:
+    return _calling_invocation.get() or context.invocation_id
+
+
+def _only_tokens_spent(root: RootBudget, refusal: RootBudgetExceeded) -> bool:
+    terms, usage = root._terms, refusal.usage
+    return terms.tokens_spent(usage.charged_tokens) and not terms.calls_spent(usage.started_calls)
+
+
+def _follows_tool_round(context: CallbackContext) -> bool:
+    for event in reversed(context.session.events):
+        if event.author == context.agent_name and event.content:
+            ours = event.invocation_id == context.invocation_id
+            return ours and bool(event.get_function_responses())
+    return False
+
+
+def _take_tools_away(request: LlmRequest) -> None:
+    kept = [
+        declaration
+        for tool in request.config.tools or ()
+        if isinstance(tool, types.Tool)
+        for declaration in tool.function_declarations or ()
+        if declaration.name == _ANSWER_TOOL
+    ]
+    request.config.tools = [types.Tool(function_declarations=kept)] if kept else None
+    request.config.tool_config = None  # it may insist on a tool that is gone
+    request.tools_dict = {
+        name: tool for name, tool in request.tools_dict.items() if name == _ANSWER_TOOL
+    }

@@ -1,0 +1,80 @@
+"""A private asyncio loop, on which a trio program can run ADK's asyncio-only code."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+import anyio
+
+from .loops import context_for_asyncio, drain, on_asyncio
+
+T = TypeVar("T")
+
+
+class AsyncioHost:
+    """Starts its thread when first needed, and never under asyncio."""
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._closed: Future[None] = Future()
+
+    async def run(self, operation: Callable[[], Awaitable[T]]) -> T:
+        """Await `operation` on asyncio. A cancel crosses over, and waits for it to unwind."""
+        if on_asyncio():
+            return await operation()
+        loop = self._loop or self._start()
+        outcome: Future[T] = Future()
+        scopes: list[anyio.CancelScope] = []
+        tasks: list[asyncio.Task[None]] = []  # the loop keeps only a weak reference
+        interrupted = threading.Event()
+
+        async def hosted() -> None:
+            with anyio.CancelScope() as scope:
+                scopes.append(scope)
+                try:
+                    if interrupted.is_set():
+                        raise asyncio.CancelledError
+                    outcome.set_result(await operation())
+                except BaseException as error:
+                    outcome.set_exception(error)
+
+        def interrupt() -> None:
+            interrupted.set()  # for a task that has no scope yet
+            for scope in scopes:
+                loop.call_soon_threadsafe(scope.cancel)
+
+        loop.call_soon_threadsafe(
+            lambda: tasks.append(loop.create_task(hosted())), context=context_for_asyncio()
+        )
+        if interruption := await drain(outcome, interrupt):
+            raise interruption
+        return outcome.result()
+
+    async def aclose(self) -> None:
+        """Cancel whatever hosted code left running, and wait for the thread to end."""
+        if self._loop is None:
+            return
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        interruption = await drain(self._closed)
+        self._thread.join()
+        if interruption:
+            raise interruption
+
+    def _start(self) -> asyncio.AbstractEventLoop:
+        loop = asyncio.new_event_loop()
+
+        def serve() -> None:
+            try:
+                with asyncio.Runner(loop_factory=lambda: loop):
+                    loop.run_forever()
+            finally:
+                self._closed.set_result(None)
+
+        self._thread = threading.Thread(target=serve, name="adk-runctx-asyncio", daemon=True)
+        self._thread.start()
+        self._loop = loop
+        return loop

@@ -1,0 +1,90 @@
+"""The few things that anyio does not offer in one form for asyncio and trio."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import anyio
+import anyio.lowlevel
+
+CallSoon = Callable[[Callable[[], object]], bool]
+
+
+def on_asyncio() -> bool:
+    return isinstance(anyio.lowlevel.current_token().native_token, asyncio.AbstractEventLoop)
+
+
+def context_for_asyncio() -> contextvars.Context:
+    """Copy the context variables, and tell anyio that what runs in them runs on asyncio.
+
+    Where sniffio is installed anyio asks it, and it recognizes asyncio only inside a task.
+    """
+    context = contextvars.copy_context()
+    if sniffio := sys.modules.get("sniffio"):
+        context.run(sniffio.current_async_library_cvar.set, "asyncio")
+    return context
+
+
+def loop_caller() -> CallSoon:
+    """Return a function that queues a callback on this event loop, and says whether it could.
+
+    The callback sees the context variables as they are now. Unlike `from_thread.run_sync`, the
+    function does not wait, so it is safe in the loop's own thread and in a signal handler.
+    """
+    native: Any = anyio.lowlevel.current_token().native_token
+    if on_asyncio():
+        enqueue, context = native.call_soon_threadsafe, context_for_asyncio()
+    else:
+        enqueue, context = native.run_sync_soon, contextvars.copy_context()
+
+    def call_soon(callback: Callable[[], object]) -> bool:
+        try:
+            enqueue(context.run, callback)
+        except RuntimeError:  # the loop has closed
+            return False
+        return True
+
+    return call_soon
+
+
+def is_cancellation(error: BaseException) -> bool:
+    """Whether `error` means "stop now" as opposed to "something broke"."""
+    kinds = (
+        anyio.get_cancelled_exc_class(),
+        asyncio.CancelledError,
+        KeyboardInterrupt,
+        GeneratorExit,
+    )
+    if isinstance(error, BaseExceptionGroup):
+        return error.subgroup(kinds) is not None
+    return isinstance(error, kinds)
+
+
+async def drain(
+    future: Future[Any], on_interrupt: Callable[[], object] | None = None
+) -> BaseException | None:
+    """Wait for `future` whatever happens, and return the interruption that the caller now owes.
+
+    A shield alone is not enough: `Task.cancel()` and Ctrl-C go straight through one.
+    """
+    done = anyio.Event()
+    call_soon = loop_caller()
+    future.add_done_callback(lambda _: call_soon(done.set))
+    interruption: BaseException | None = None
+    while not done.is_set():
+        try:
+            with anyio.CancelScope(shield=interruption is not None):
+                await done.wait()
+        except GeneratorExit:  # the caller has abandoned the wait
+            raise
+        except BaseException as error:
+            if not isinstance(interruption, KeyboardInterrupt):
+                interruption = error
+            if on_interrupt is not None:
+                on_interrupt()
+    return interruption

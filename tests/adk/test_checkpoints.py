@@ -1,0 +1,78 @@
+import logging
+import sys
+
+import anyio
+import pytest
+from gepa.core.state import GEPAState
+
+from adk_runctx import OptimizationCancelledError, OptimizationFailedError, OptimizationStopped
+from adk_runctx.testing import ScriptedModel, ScriptedSampler
+from support import context
+from support.optimizers import SEED, at_call, optimize, prompts, raising, scored, seed_agent
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.mark.parametrize("stop", ["budget", "provider", "sampler"])
+async def test_a_stop_leaves_a_checkpoint_that_resumes(gepa_kind, stop, tmp_path):
+    run = context(max_model_calls=1 if stop == "budget" else None)
+    model = ScriptedModel(script=["Draft 1", OSError() if stop == "provider" else "Draft 2"])
+    sampler = ScriptedSampler(on_call=at_call(7, raising(OSError())))
+    with pytest.raises(OptimizationStopped):
+        await optimize(gepa_kind, run, model, sampler, run_dir=str(tmp_path))
+    assert GEPAState.load(str(tmp_path)).total_num_evals == 10
+
+    model = ScriptedModel(script=["Draft 2", "Draft 3"])
+    resumed = await optimize(gepa_kind, context(), model, run_dir=str(tmp_path))
+    assert scored(resumed) == scored(await optimize(gepa_kind, context()))
+
+
+async def test_a_stop_while_resuming_still_carries_the_checkpoints_candidates(gepa_kind, tmp_path):
+    await optimize(gepa_kind, context(), run_dir=str(tmp_path), max_metric_calls=10)
+    broken = ScriptedSampler(on_call=raising(OSError()))
+    with pytest.raises(OptimizationFailedError) as stop:
+        await optimize(gepa_kind, context(), sampler=broken, run_dir=str(tmp_path))
+    assert prompts(stop.value.partial_result) == [SEED, "Draft 1"]
+
+
+async def test_a_checkpoint_for_another_seed_is_refused_untouched(gepa_kind, tmp_path):
+    await optimize(gepa_kind, context(), run_dir=str(tmp_path))
+    saved, sampler = (tmp_path / "gepa_state.bin").read_bytes(), ScriptedSampler()
+    other = seed_agent(instruction="Be brief.")
+    with pytest.raises(OptimizationFailedError, match="another seed prompt") as stop:
+        await optimize(gepa_kind, context(), None, sampler, other, run_dir=str(tmp_path))
+    assert (sampler.calls, (tmp_path / "gepa_state.bin").read_bytes()) == ([], saved)
+    assert prompts(stop.value.partial_result) == ["Be brief."]
+
+
+async def test_the_stop_file_cancels_and_a_stale_one_costs_nothing(gepa_kind, tmp_path):
+    sampler = ScriptedSampler(on_call=at_call(3, (tmp_path / "gepa.stop").touch))
+    for _ in range(2):
+        with pytest.raises(OptimizationCancelledError, match="stop_file") as stop:
+            await optimize(gepa_kind, context(), sampler=sampler, run_dir=str(tmp_path))
+        assert (len(sampler.calls), prompts(stop.value.partial_result)) == (4, [SEED, "Draft 1"])
+
+
+async def test_a_stop_file_that_only_gepa_saw_cancels_too(gepa_kind, tmp_path, monkeypatch):
+    from gepa.utils import FileStopper
+
+    monkeypatch.setattr(FileStopper, "__call__", lambda self, state: True)
+    with pytest.raises(OptimizationCancelledError, match="stop_file"):
+        await optimize(gepa_kind, context(), run_dir=str(tmp_path))
+
+
+async def test_the_log_goes_to_logging_and_the_run_dir_alone(gepa_kind, tmp_path, capfd, caplog):
+    caplog.set_level(logging.INFO, "adk_runctx.gepa")
+    stdout, seen = sys.stdout, set()
+
+    async def one(run_dir):
+        sampler = ScriptedSampler(on_call=lambda _: seen.add(sys.stdout))
+        model = ScriptedModel(script=["Draft 1 ✓ 100%s"])
+        await optimize(gepa_kind, context(), model, sampler, run_dir=run_dir)
+
+    async with anyio.create_task_group() as tasks:
+        for run_dir in (None, str(tmp_path / "a"), str(tmp_path / "b")):
+            tasks.start_soon(one, run_dir)
+    assert (seen, sys.stdout, capfd.readouterr().out) == ({stdout}, stdout, "")
+    assert "Draft 1 ✓ 100%s" in (tmp_path / "a" / "run_log.txt").read_text(encoding="utf-8")
+    assert caplog.text.count("Base program full valset score") == 3

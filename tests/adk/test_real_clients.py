@@ -1,0 +1,88 @@
+import threading
+
+import anyio
+import pytest
+
+from adk_runctx import (
+    OptimizationBudgetExceeded,
+    OptimizationCancelledError,
+    OptimizationProviderError,
+)
+from adk_runctx.testing import ScriptedSampler
+from support import context, statuses
+from support.optimizers import optimizer_for, our_threads, scored, seed_agent
+from support.provider import CLIENTS, Answer
+
+pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("client", CLIENTS)]
+
+
+async def optimize(kind, client, run):
+    # This sampler runs on the test's own backend, beside a client that needs asyncio.
+    sampler = ScriptedSampler(on_call=lambda _: anyio.lowlevel.checkpoint())
+    optimizer = optimizer_for(kind, optimizer_model=CLIENTS[client])
+    try:
+        return await optimizer.optimize(seed_agent(), sampler, run_context=run)
+    finally:
+        assert our_threads() == []
+
+
+async def test_the_ledger_equals_the_servers_tally(kind, client, provider):
+    run = context(max_provider_reported_tokens=10**6)
+    result = await optimize(kind, client, run)
+    snapshot = run.snapshot()
+    assert scored(result)[-1] == ("Draft 3", 0.75)
+    assert [e.total_tokens for e in snapshot.events] == [e.tokens for e in provider.exchanges]
+    assert (snapshot.started_calls, snapshot.verified_total_tokens) == provider.tally()
+    assert (snapshot.token_budget_status, snapshot.events[0].finish_reason) == (
+        "within_limit",
+        "STOP",
+    )
+
+
+async def test_the_server_sees_exactly_the_call_limit(kind, client, provider):
+    with pytest.raises(OptimizationBudgetExceeded):
+        await optimize(kind, client, context(max_model_calls=2))
+    assert len(provider.exchanges) == 2
+
+
+async def test_a_403_ends_the_run_after_one_call(kind, client, provider):
+    provider.answer = lambda _: Answer(status=403)
+    run = context()
+    with pytest.raises(OptimizationProviderError) as stop:
+        await optimize(kind, client, run)
+    assert (stop.value.error_code, statuses(run)) == ("403", ["provider_error"])
+    # ADK's Simple turns on retries, and LiteLLM spends them even on a 403, inside the one call.
+    assert len(provider.exchanges) == 1 or (kind, client) == ("simple", "LiteLlm")
+    assert "secret" not in str(stop.value) + repr(run.snapshot())
+
+
+async def test_missing_usage_is_indeterminate(kind, client, provider):
+    provider.answer = lambda exchange: Answer(f"Draft {exchange.number}", report_usage=False)
+    run = context(max_provider_reported_tokens=10**6)
+    await optimize(kind, client, run)
+    snapshot = run.snapshot()
+    assert (snapshot.token_budget_status, snapshot.usage_coverage) == (
+        "indeterminate",
+        "unreported",
+    )
+
+
+@pytest.mark.parametrize("native", [False, True])
+async def test_a_cancel_reaches_a_request_that_hangs(kind, client, provider, native):
+    arrived, release = threading.Event(), threading.Event()
+    provider.answer = lambda _: (arrived.set(), release.wait(), Answer())[-1]
+    run = context(cancel_grace=0)
+
+    async def host():
+        with pytest.raises(OptimizationCancelledError):
+            await optimize(kind, client, run)
+
+    try:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(host)
+            await anyio.to_thread.run_sync(arrived.wait, abandon_on_cancel=True)
+            (tasks.cancel_scope.cancel if native else run.request_cancel)()
+    finally:
+        release.set()
+    assert (statuses(run), run.snapshot().run_status) == (["cancelled"], "cancelled")
+    assert len(provider.exchanges) == 1

@@ -1,0 +1,44 @@
+import os
+
+import pytest
+
+# Before any client is imported: no test may look outside this machine or use a real key.
+for name in [name for name in os.environ if name.startswith(("GOOGLE_", "GEMINI_", "OPENAI_"))]:
+    del os.environ[name]
+os.environ.update(
+    LITELLM_LOCAL_MODEL_COST_MAP="True",
+    NO_GCE_CHECK="true",
+    GOOGLE_API_KEY="dummy",
+    OPENAI_API_KEY="dummy",
+    GOOGLE_GEMINI_BASE_URL="http://127.0.0.1:1",
+    OPENAI_API_BASE="http://127.0.0.1:1",
+    NO_PROXY="127.0.0.1",
+)
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    return request.param
+
+
+@pytest.fixture(params=["simple", "gepa-prompt", "gepa-root"])
+def kind(request):
+    """Each of the three optimizers."""
+    return request.param
+
+
+@pytest.fixture(params=["gepa-prompt", "gepa-root"])
+def gepa_kind(request):
+    return request.param
+
+
+@pytest.fixture
+def provider(monkeypatch):
+    """A loopback server that ADK's real Gemini and LiteLlm clients talk to."""
+    from support.provider import Provider
+
+    with Provider() as server:
+        monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", server.url)
+        monkeypatch.setenv("OPENAI_API_BASE", server.url)
+        yield server

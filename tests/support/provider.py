@@ -1,0 +1,142 @@
+"""A loopback server that speaks Gemini's and OpenAI's protocols, and keeps its own tally."""
+
+import json
+import re
+import threading
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+CLIENTS = {"Gemini": "gemini-2.5-flash", "LiteLlm": "openai/gpt-4o-mini"}
+
+
+@dataclass
+class Answer:
+    text: str = "ok"
+    tool: str | None = None
+    arguments: dict | None = None
+    status: int = 200
+    report_usage: bool = True
+    cut_off: bool = False
+
+
+@dataclass
+class Exchange:
+    number: int
+    model: str
+    raw: bytes
+    tokens: int = 0
+
+    @property
+    def text(self):
+        return self.raw.decode()
+
+    @property
+    def body(self):
+        return json.loads(self.raw)
+
+
+class Provider(ThreadingHTTPServer):
+    """Set `answer` to a function from an `Exchange` to an `Answer`."""
+
+    request_queue_size = 128
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.exchanges = []
+        self.lock = threading.Lock()
+        self.answer = lambda exchange: Answer(f"Draft {exchange.number}")
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        """A cancelled client hangs up, which is no news."""
+
+    def tally(self, model=None):
+        """Return the requests and the tokens billed, for one model or for all."""
+        seen = [each for each in self.exchanges if model in (None, each.model)]
+        return len(seen), sum(each.tokens for each in seen)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_POST(self):
+        raw = self.rfile.read(int(self.headers["Content-Length"]))
+        gemini = re.search(r"/models/([^:]+):", self.path)
+        model = gemini[1] if gemini else json.loads(raw)["model"]
+        with self.server.lock:
+            exchange = Exchange(len(self.server.exchanges) + 1, model, raw)
+            self.server.exchanges.append(exchange)
+        answer = self.server.answer(exchange)
+        if answer.status != 200:
+            error = {"code": answer.status, "message": "secret words", "status": "DENIED"}
+            return self._send(answer.status, "application/json", json.dumps({"error": error}))
+        prompt, output = len(raw) // 4, len(answer.text) // 4 + 1
+        exchange.tokens = prompt + output
+        stream = "streamGenerateContent" in self.path or exchange.body.get("stream")
+        chunks = (_gemini if gemini else _openai)(answer, model, prompt, output, stream)
+        if not stream:
+            return self._send(200, "application/json", json.dumps(chunks[0]))
+        lines = [json.dumps(chunk) for chunk in chunks] + ([] if gemini else ["[DONE]"])
+        return self._send(200, "text/event-stream", "".join(f"data: {x}\n\n" for x in lines))
+
+    def _send(self, status, content_type, text):
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(text.encode())))
+        self.send_header("Connection", "close")
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+
+def _gemini(answer, model, prompt, output, stream):
+    def chunk(part, output, **fields):
+        usage = {
+            "promptTokenCount": prompt,
+            "candidatesTokenCount": output,
+            "totalTokenCount": prompt + output,
+        }
+        return {
+            "candidates": [{"content": {"role": "model", "parts": [part]}, **fields}],
+            "modelVersion": f"{model}-001",
+        } | ({"usageMetadata": usage} if answer.report_usage else {})
+
+    finish = {"finishReason": "MAX_TOKENS" if answer.cut_off else "STOP"}
+    if answer.tool:
+        call = {"name": answer.tool, "args": answer.arguments or {}}
+        return [chunk({"functionCall": call}, output, **finish)]
+    if stream:
+        return [
+            chunk({"text": answer.text[:1]}, 0),
+            chunk({"text": answer.text[1:]}, output, **finish),
+        ]
+    return [chunk({"text": answer.text}, output, **finish)]
+
+
+def _openai(answer, model, prompt, output, stream):
+    message = {"role": "assistant", "content": answer.text}
+    finish = "length" if answer.cut_off else "stop"
+    if answer.tool:
+        function = {"name": answer.tool, "arguments": json.dumps(answer.arguments or {})}
+        call = {"index": 0, "id": "call_1", "type": "function", "function": function}
+        message, finish = {"role": "assistant", "tool_calls": [call]}, "tool_calls"
+    counts = {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
+    usage = {"usage": counts} if answer.report_usage else {}
+    head = {"id": "reply", "created": 1, "model": model}
+    if not stream:
+        choice = {"index": 0, "message": message, "finish_reason": finish}
+        return [{**head, "object": "chat.completion", "choices": [choice], **usage}]
+    head["object"] = "chat.completion.chunk"
+    return [
+        {**head, "choices": [{"index": 0, "delta": message}]},
+        {**head, "choices": [{"index": 0, "delta": {}, "finish_reason": finish}]},
+        {**head, "choices": [], **usage},
+    ]
