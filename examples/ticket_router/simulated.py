@@ -1,0 +1,59 @@
+"""A simulated model, so that the examples run with no key. It is a few rules, not an LLM.
+
+As an agent it obeys the routing rules in its instruction. As an optimizer it writes a new rule
+for each misrouted ticket that it finds in the feedback of its prompt. It is told nothing else.
+"""
+
+import re
+
+from google.adk.models.base_llm import BaseLlm
+from google.adk.models.llm_response import LlmResponse
+from google.adk.models.registry import LLMRegistry
+from google.genai import types
+
+RULE = re.compile(r'Send tickets that mention "(\w+)" to (\w+)\.')
+# GEPA shows feedback as Markdown: a heading for each key, with the value on the next line.
+FIELD = re.compile(r"^#+ (user_prompt|agent_response)\n(.*)$", re.MULTILINE)
+
+
+class SimulatedModel(BaseLlm):
+    model: str = "simulated"
+
+    @classmethod
+    def supported_models(cls):
+        return ["simulated"]
+
+    async def generate_content_async(self, llm_request, stream=False):
+        instruction = llm_request.config.system_instruction or ""
+        message = llm_request.contents[-1].parts[0].text
+        text = route(instruction, message) if instruction else rewrite(message)
+        prompt_tokens, output_tokens = len(f"{instruction} {message}".split()), len(text.split())
+        yield LlmResponse(
+            content=types.Content(role="model", parts=[types.Part(text=text)]),
+            finish_reason=types.FinishReason.STOP,
+            usage_metadata=types.GenerateContentResponseUsageMetadata(
+                prompt_token_count=prompt_tokens,
+                candidates_token_count=output_tokens,
+                total_token_count=prompt_tokens + output_tokens,
+            ),
+        )
+
+
+def route(instruction, ticket):
+    queues = (queue for word, queue in RULE.findall(instruction) if word in ticket.lower())
+    return next(queues, "general")
+
+
+def rewrite(prompt):
+    current = re.search(r"(?:```|<current_prompt>)\n(.*?)\n(?:```|</)", prompt, re.DOTALL)[1]
+    # Each example gives the ticket and the answer, and then the ticket and the right answer.
+    values = [value for _, value in FIELD.findall(prompt)]
+    for ticket, answer, right in zip(values[0::4], values[1::4], values[3::4], strict=True):
+        word = max(re.findall(r"\w+", ticket.lower()), key=len)
+        rule = f'Send tickets that mention "{word}" to {right}.'
+        if answer != right and rule not in current:
+            current += f"\n{rule}"
+    return current
+
+
+LLMRegistry.register(SimulatedModel)
