@@ -42,3 +42,17 @@ def provider(monkeypatch):
         monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", server.url)
         monkeypatch.setenv("OPENAI_API_BASE", server.url)
         yield server
+
+
+@pytest.fixture
+def redis_server():
+    from support.redis_server import RedisServer
+
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture
+async def redis_client(redis_server):
+    async with redis_server.client() as client:
+        yield client

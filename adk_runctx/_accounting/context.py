@@ -173,7 +173,7 @@ class OptimizationRunContext:
                 )
             try:
                 anyio.lowlevel.current_token()
-            except RuntimeError:
+            except Exception:  # its class depends on the version of anyio
                 # A limiter built out here would be a lazy adapter that fails in a plain thread.
                 raise RunContextMisuseError("attach() must be called in an event loop") from None
             if self._budgets.max_model_calls is not None:

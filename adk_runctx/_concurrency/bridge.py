@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
-from .loops import drain, loop_caller
+from .loops import defer_ctrl_c, drain, loop_caller
 from .supervisor import Supervisor
 
 T = TypeVar("T")
@@ -34,6 +34,7 @@ class Bridge:
         self._tasks: TaskGroup
         self._posted: Future[Any] = Future()
         self._escaped: BaseException | None = None
+        defer_ctrl_c(Bridge.run, Bridge._serve)
 
     async def run(self, engine: Callable[[], T]) -> T:
         """Run `engine` to its end, or to its next boundary if this task is cancelled."""
@@ -49,17 +50,13 @@ class Bridge:
         thread = threading.Thread(
             target=contextvars.copy_context().run, args=(work,), name="adk-runctx-gepa", daemon=True
         )
-        failure: BaseException | None = None
         async with anyio.create_task_group() as self._tasks:
             self._supervisor.waiting_task = anyio.get_current_task()
             try:
                 thread.start()
             except RuntimeError as error:  # out of threads
                 outcome.set_exception(error)
-            except KeyboardInterrupt as error:  # while start() waited for the thread to run
-                failure = error
-                self._interrupt()
-            failure = await drain(outcome, self._interrupt) or failure
+            failure = await drain(outcome, self._interrupt)
             self._supervisor.waiting_task = None
             # A fresh cancellation from the group's exit must not replace the one we hold.
             self._tasks.cancel_scope.shield = True

@@ -52,14 +52,9 @@ class ModelCall:
         self._model = normalize.model_name(model)
         self._run: OptimizationRunContext | None = run
         self._last_round = last_round
-        self._root: RootBudget | None = current_root()
-        self._in_flight: bool = False
-        self._wrapped = False
-        outer = None if distinct else _enclosing.get()
-        if outer is not None and outer._in_flight and outer._root is self._root:
-            self._wrapped, self._root = True, None
-            if outer._run is run:
-                self._run = None
+        self._distinct = distinct
+        self._root: RootBudget | None = None
+        self._in_flight = False
         self._handle: ModelCallHandle | None = None
         self._ticket: Any = None
         self._opened: CallStarted | None = None
@@ -78,9 +73,8 @@ class ModelCall:
         is settled. Consumers rarely come back for the end of a stream in time: ADK runs tools
         and sub-agents while the model's generator is suspended, or just closes it.
         """
-        if self._run is None and not self._wrapped:
-            batch.raise_if_pointless()
-        if self._run is None and self._root is None:
+        self._find_budgets()
+        if self._run is None and self._root is None and not self._distinct:
             async with aclosing(send()) as responses:
                 async for response in responses:
                     yield response
@@ -112,6 +106,18 @@ class ModelCall:
     async def collect(self, send: Callable[[], AsyncGenerator[R, None]]) -> list[R]:
         """Make the call, read it to its end, and return its responses."""
         return [response async for response in self.stream(send, hold=lambda _: True)]
+
+    def _find_budgets(self) -> None:
+        """Leave out whichever budget an outer layer of the same model already answers to."""
+        root = current_root()
+        outer = None if self._distinct else _enclosing.get()
+        if outer is not None and outer._in_flight and outer._root is root:
+            if outer._run is self._run:
+                self._run = None
+            return
+        self._root = root
+        if self._run is None:
+            batch.raise_if_pointless()
 
     async def _admit(self) -> None:
         # A refusal by either budget must leave no trace in the other. An event cannot be taken

@@ -52,6 +52,16 @@ def loop_caller() -> CallSoon:
     return call_soon
 
 
+def defer_ctrl_c(*functions: Callable[..., object]) -> None:
+    """Have Ctrl-C in these functions reach the main task at a checkpoint, as it does on asyncio.
+
+    trio otherwise raises `KeyboardInterrupt` at whatever line happens to be running.
+    """
+    if not on_asyncio():
+        for function in functions:
+            sys.modules["trio"].lowlevel.enable_ki_protection(function)
+
+
 def is_cancellation(error: BaseException) -> bool:
     """Whether `error` means "stop now" as opposed to "something broke"."""
     kinds = (

@@ -1,0 +1,107 @@
+import pytest
+from google.adk.agents import BaseAgent, LlmAgent, SequentialAgent
+from google.adk.models.registry import LLMRegistry
+from google.adk.tools.agent_tool import AgentTool
+from google.adk.workflow import Workflow
+
+from adk_runctx import RootBudget, RootBudgetPlugin, bounded_call, metered_sampler
+from adk_runctx.testing import ScriptedModel, ScriptedSampler
+from support import asyncio_only
+from support.agents import RunnerSampler, by_stage, calling, chat
+from support.optimizers import our_threads
+from support.provider import CLIENTS, Answer
+
+pytestmark = pytest.mark.anyio
+
+
+class Delegating(BaseAgent):
+    helper: LlmAgent
+
+    async def _run_async_impl(self, ctx):
+        async for event in self.helper.run_async(ctx):
+            yield event
+
+
+async def sampled(agent):
+    root, sampler = RootBudget(), RunnerSampler()
+    with root.bind():
+        await metered_sampler(sampler).sample_and_score(agent)
+    return sampler.texts, await by_stage(root)
+
+
+@asyncio_only
+async def test_the_whole_tree_is_metered_and_the_original_is_not():
+    script = [
+        calling("nested", request="x"),
+        "from the tool",
+        calling("single", request="x"),
+        "from the single turn",
+        calling("transfer_to_agent", agent_name="steps"),
+        "inherited",
+        "custom",
+    ]
+    llm = ScriptedModel(script=script)
+    custom = Delegating(name="custom", helper=LlmAgent(name="helper", model=llm))
+    steps = SequentialAgent(name="steps", sub_agents=[LlmAgent(name="heir"), custom])
+    tool = AgentTool(LlmAgent(name="nested", model=llm))
+    single = LlmAgent(name="single", mode="single_turn")
+    agent = LlmAgent(name="top", model=llm, tools=[tool], sub_agents=[steps, single])
+
+    texts, stages = await sampled(agent)
+    assert (texts[-2:], stages) == (["inherited", "custom"], {"agent": (7, 70)})
+    assert agent.model is tool.agent.model is custom.helper.model is llm
+    assert (agent.tools[0], steps.parent_agent, type(agent)) == (tool, agent, LlmAgent)
+
+
+@asyncio_only
+async def test_a_model_that_the_agent_picks_for_itself_is_metered():
+    class Picky(LlmAgent):
+        async def canonical_model_async(self, ctx):
+            return ScriptedModel(script=["picked"])
+
+    assert await sampled(Picky(name="picky")) == (["picked"], {"agent": (1, 10)})
+
+
+async def test_what_cannot_be_seen_is_warned_about():
+    flow = Workflow(name="flow", description="d", edges=[("START", LlmAgent(name="node"))])
+    agent = LlmAgent(name="top")
+    agent.tools.append(flow)
+    with pytest.warns(UserWarning, match="cannot see the model calls of Workflow 'flow'"):
+        await metered_sampler(ScriptedSampler()).sample_and_score(agent)
+
+
+@asyncio_only
+@pytest.mark.parametrize("client", CLIENTS)
+@pytest.mark.parametrize("way", ["sampler", "plugin", "streaming plugin"])
+async def test_requests_are_the_same_with_and_without_metering(client, way, provider):
+    def look_up(order: str) -> str:
+        """Looks an order up."""
+        return "shipped"
+
+    def agent():
+        return LlmAgent(name="a", model=CLIENTS[client], instruction="Help.", tools=[look_up])
+
+    tool_call = Answer(tool="look_up", arguments={"order": "7"})
+    provider.answer = lambda exchange: tool_call if exchange.number % 2 else Answer("On its way")
+    stream, root = way == "streaming plugin", RootBudget()
+    plain = await chat(agent(), stream=stream)
+    if way == "sampler":
+        texts, stages = await sampled(agent())
+    else:
+        with root.bind():
+            texts, stages = (
+                await chat(agent(), RootBudgetPlugin(), stream=stream),
+                await by_stage(root),
+            )
+    bodies = [exchange.raw for exchange in provider.exchanges]
+    assert (bodies[2:], texts) == (bodies[:2], plain)
+    assert stages == {"agent": (2, provider.tally()[1] // 2)}
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+async def test_a_bounded_call_works_with_the_real_clients(client, provider):
+    provider.answer = lambda _: Answer("Cut sho", cut_off=True)
+    llm = LLMRegistry.new_llm(CLIENTS[client])
+    result = await bounded_call(llm, system="s", prompt="p", stage="advisor")
+    assert (result.text, result.finish_reason) == ("Cut sho", "MAX_TOKENS")
+    assert ((1, result.usage.total_tokens), our_threads()) == (provider.tally(), [])

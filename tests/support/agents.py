@@ -1,0 +1,54 @@
+"""Running real agents, and samplers that do."""
+
+from google.adk.agents.run_config import RunConfig, StreamingMode
+from google.adk.apps import App
+from google.adk.runners import InMemoryRunner
+from google.genai import types
+
+from adk_runctx.testing import ScriptedSampler, reply
+from support.optimizers import ask
+
+
+def calling(tool, tokens=10, **arguments):
+    part = types.Part.from_function_call(name=tool, args=arguments)
+    return reply(content=types.Content(role="model", parts=[part]), tokens=tokens)
+
+
+async def chat(agent, *plugins, stream=False):
+    """Send one message through ADK's Runner, and return the texts that come back."""
+    runner = InMemoryRunner(app=App(name="app", root_agent=agent, plugins=list(plugins)))
+    await runner.session_service.create_session(app_name="app", user_id="u", session_id="s")
+    events = runner.run_async(
+        user_id="u",
+        session_id="s",
+        new_message=types.Content(role="user", parts=[types.Part(text="Hello")]),
+        run_config=RunConfig(streaming_mode=StreamingMode.SSE if stream else StreamingMode.NONE),
+    )
+    return [part.text async for e in events if e.content for part in e.content.parts if part.text]
+
+
+async def by_stage(root):
+    usage = await root.usage()
+    assert usage.started_calls == usage.settled_calls
+    return {stage.stage: (stage.started_calls, stage.charged_tokens) for stage in usage.stages}
+
+
+class SwallowingSampler(ScriptedSampler):
+    """Calls the candidate's model for each example, and scores any error as 0, as ADK's does."""
+
+    async def sample_and_score(self, candidate, *args, **kwargs):
+        result = await super().sample_and_score(candidate, *args, **kwargs)
+        for example in result.scores:
+            try:
+                await ask(candidate.canonical_model)
+            except Exception:
+                result.scores[example] = 0.0
+        return result
+
+
+class RunnerSampler(ScriptedSampler):
+    """Chats once with the candidate."""
+
+    async def sample_and_score(self, candidate, *args, **kwargs):
+        self.texts = await chat(candidate)
+        return await super().sample_and_score(candidate, *args, **kwargs)
