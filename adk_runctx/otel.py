@@ -1,0 +1,135 @@
+"""Reports runs and model calls to OpenTelemetry, with no content. Needs the `otel` extra."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from opentelemetry import metrics, trace
+
+from ._accounting.records import CallSettled, CallStarted, RunEnded, RunStarted
+from ._accounting.values import CallStatus, ModelCallEvent, OptimizationRunSnapshot, RunStatus
+
+__all__ = ["OpenTelemetryObserver"]
+
+_OPERATION = "generate_content"
+
+
+class OpenTelemetryObserver:
+    """Makes a span for each run and each call, and records token and duration metrics.
+
+    One instance can observe any number of runs and roots. A call that reaches it from both its
+    run and its root is reported once. The providers default to the global ones.
+    """
+
+    def __init__(
+        self,
+        *,
+        tracer_provider: trace.TracerProvider | None = None,
+        meter_provider: metrics.MeterProvider | None = None,
+    ) -> None:
+        self._tracer = trace.get_tracer("adk_runctx", tracer_provider=tracer_provider)
+        meter = metrics.get_meter("adk_runctx", meter_provider=meter_provider)
+        self._tokens = meter.create_histogram(
+            "gen_ai.client.token.usage",
+            unit="{token}",
+            description="Tokens that a model call reported",
+            explicit_bucket_boundaries_advisory=[4**power for power in range(14)],
+        )
+        self._duration = meter.create_histogram(
+            "gen_ai.client.operation.duration",
+            unit="s",
+            description="How long a model call took",
+            explicit_bucket_boundaries_advisory=[0.01 * 2**power for power in range(14)],
+        )
+        # Each key is written by one call or run alone, so plain dicts are safe across threads.
+        self._runs: dict[str | None, trace.Span] = {}
+        self._calls: dict[tuple[str | None, int], trace.Span] = {}
+
+    def __call__(self, record: object) -> None:
+        if isinstance(record, RunStarted):
+            attributes = {"adk_runctx.run.id": record.run_id}
+            self._runs[record.run_id] = self._tracer.start_span("optimize", attributes=attributes)
+        elif isinstance(record, CallStarted):
+            self._start_call(record)
+        elif isinstance(record, CallSettled):
+            if (span := self._calls.pop(_key(record), None)) is not None:
+                self._end_call(span, record.call)
+        elif isinstance(record, RunEnded):
+            _end_run(self._runs.pop(record.snapshot.run_id), record.snapshot)
+
+    def _start_call(self, record: CallStarted) -> None:
+        run = self._runs.get(record.run_id)
+        if run is not None and record.root_id is not None and record.in_ledger:
+            return
+        call = record.call
+        self._calls[_key(record)] = self._tracer.start_span(
+            f"{_OPERATION} {call.requested_model or ''}".strip(),
+            context=None if run is None else trace.set_span_in_context(run),
+            kind=trace.SpanKind.CLIENT,
+            attributes=_dimensions(call),
+            start_time=int(call.start_time * 1e9),
+        )
+
+    def _end_call(self, span: trace.Span, call: ModelCallEvent) -> None:
+        dimensions, end_time = _dimensions(call), call.end_time or call.start_time
+        details = {
+            "gen_ai.response.finish_reasons": call.finish_reason and [call.finish_reason],
+            "gen_ai.usage.input_tokens": call.prompt_tokens,
+            "gen_ai.usage.output_tokens": call.output_tokens,
+            "gen_ai.usage.cache_read.input_tokens": call.cached_tokens,
+            "gen_ai.usage.reasoning.output_tokens": call.reasoning_tokens,
+            "adk_runctx.total_tokens": call.total_tokens,
+            "adk_runctx.usage_coverage": call.usage_coverage,
+            "adk_runctx.call.status": call.status,
+        }
+        span.set_attributes(dimensions | _known(details))
+        if "error.type" in dimensions:
+            span.set_status(trace.StatusCode.ERROR)
+        span.end(int(end_time * 1e9))
+        self._duration.record(max(end_time - call.start_time, 0), dimensions)
+        for token_type, tokens in (("input", call.prompt_tokens), ("output", call.output_tokens)):
+            if tokens is not None:
+                self._tokens.record(tokens, dimensions | {"gen_ai.token.type": token_type})
+
+
+def _key(record: CallStarted | CallSettled) -> tuple[str | None, int]:
+    return record.root_id or record.run_id, record.call.sequence
+
+
+def _dimensions(call: ModelCallEvent) -> dict[str, Any]:
+    failed = call.status in (CallStatus.PROVIDER_ERROR, CallStatus.ABORTED)
+    return _known(
+        {
+            "gen_ai.operation.name": _OPERATION,
+            "gen_ai.request.model": call.requested_model,
+            "gen_ai.response.model": call.returned_model_version,
+            "adk_runctx.stage": call.stage,
+            "error.type": (call.error_code or call.error_type or "_OTHER") if failed else None,
+        }
+    )
+
+
+def _end_run(span: trace.Span, run: OptimizationRunSnapshot) -> None:
+    failed = run.run_status is RunStatus.FAILED
+    attributes = {
+        "adk_runctx.run.status": run.run_status,
+        "adk_runctx.run.started_calls": run.started_calls,
+        "adk_runctx.run.exceeded_limit": run.exceeded_limit,
+        "adk_runctx.run.token_budget_status": run.token_budget_status,
+        "adk_runctx.total_tokens": run.verified_total_tokens,
+        "adk_runctx.usage_coverage": run.usage_coverage,
+        "error.type": (run.terminal_error_type or "_OTHER") if failed else None,
+    }
+    span.set_attributes(_known(attributes))
+    if failed:
+        span.set_status(trace.StatusCode.ERROR)
+    span.end()
+
+
+def _known(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Leave out what is unknown, and turn our string enums into plain strings."""
+    return {
+        name: str(value) if isinstance(value, str) else value
+        for name, value in attributes.items()
+        if value is not None
+    }

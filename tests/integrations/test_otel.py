@@ -1,0 +1,88 @@
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import SpanKind, StatusCode
+
+from adk_runctx import OptimizationProviderError, RootBudget, metered_sampler
+from adk_runctx.otel import OpenTelemetryObserver
+from adk_runctx.testing import ScriptedModel, reply
+from support import context
+from support.agents import SwallowingSampler
+from support.optimizers import SEED, optimize, seed_agent
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def sdk():
+    exporter, reader, tracers = InMemorySpanExporter(), InMemoryMetricReader(), TracerProvider()
+    tracers.add_span_processor(SimpleSpanProcessor(exporter))
+    observer = OpenTelemetryObserver(
+        tracer_provider=tracers, meter_provider=MeterProvider(metric_readers=[reader])
+    )
+
+    def points(name):
+        (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
+        return [
+            p for metric in scope.metrics if metric.name == name for p in metric.data.data_points
+        ]
+
+    tracer = tracers.get_tracer("test")
+    return SimpleNamespace(
+        observers=[observer], spans=exporter.get_finished_spans, points=points, tracer=tracer
+    )
+
+
+async def test_a_run_and_its_root_give_one_span_for_each_call(kind, sdk):
+    run, root = context(observers=sdk.observers), RootBudget(observers=sdk.observers)
+    model = ScriptedModel(script=[reply("Draft 1", tokens=9, finish_reason="STOP")])
+    with root.bind(), sdk.tracer.start_as_current_span("request"):
+        sampler = metered_sampler(SwallowingSampler())
+        await optimize(kind, run, model, sampler, seed_agent(model=ScriptedModel()))
+    *calls, whole, request = sdk.spans()
+    usage = await root.usage()
+    assert whole.parent.span_id == request.context.span_id
+    assert whole.attributes["adk_runctx.run.status"] == "completed"
+    assert {(c.name, c.kind, c.parent.span_id) for c in calls} == {
+        ("generate_content scripted", SpanKind.CLIENT, whole.context.span_id)
+    }
+    stages = Counter(call.attributes["adk_runctx.stage"] for call in calls)
+    assert stages == {stage.stage: stage.started_calls for stage in usage.stages}
+    own = next(call.attributes for call in calls if call.attributes["adk_runctx.stage"] != "agent")
+    assert {name: value for name, value in own.items() if name.startswith("gen_ai")} == {
+        "gen_ai.operation.name": "generate_content",
+        "gen_ai.request.model": "scripted",
+        "gen_ai.response.finish_reasons": ("STOP",),
+        "gen_ai.usage.input_tokens": 5,
+        "gen_ai.usage.output_tokens": 4,
+    }
+    assert (
+        sum(point.sum for point in sdk.points("gen_ai.client.token.usage")) == usage.charged_tokens
+    )
+    assert sum(point.count for point in sdk.points("gen_ai.client.operation.duration")) == len(
+        calls
+    )
+    assert [s for s in sdk.spans() if "Draft" in s.to_json() or SEED in s.to_json()] == []
+
+
+async def test_a_root_alone_reports_the_optimizers_calls(sdk):
+    with RootBudget(observers=sdk.observers).bind():
+        await optimize("simple", context())
+    assert len(sdk.spans()) == 3
+
+
+async def test_a_failure_is_marked_without_its_text_or_made_up_tokens(sdk):
+    model = ScriptedModel(script=[ConnectionError("secret")])
+    with pytest.raises(OptimizationProviderError):
+        await optimize("simple", context(observers=sdk.observers), model)
+    assert [(s.status.status_code, s.attributes["error.type"]) for s in sdk.spans()] == [
+        (StatusCode.ERROR, "ConnectionError")
+    ] * 2
+    assert [span for span in sdk.spans() if "secret" in span.to_json()] == []
+    assert sdk.points("gen_ai.client.token.usage") == []
