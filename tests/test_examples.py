@@ -1,0 +1,114 @@
+import json
+import re
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+
+from support.provider import Answer
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def test_the_main_job_raises_the_score_and_stops_at_its_budget():
+    out = subprocess.check_output([sys.executable, EXAMPLES / "optimize_router.py"], text=True)
+    assert re.findall(r"(Before|After): score (\S+)", out) == [
+        ("Before", "0.00"),
+        ("After", "0.75"),
+    ]
+    assert len(re.findall(r"reflection +completed", out)) == 3
+    assert out.endswith("Ended as budget_exceeded: call 4 was refused: max_model_calls is 3\n")
+
+
+def test_the_main_job_takes_a_real_client(provider):
+    command = [sys.executable, EXAMPLES / "optimize_router.py", "--model", "gemini-2.5-flash"]
+    out = subprocess.check_output([*command, "--max-model-calls", "1"], text=True)
+    counted = [tuple(map(int, row)) for row in re.findall(r"(\d+) calls +(\d+) tokens", out)]
+    assert tuple(map(sum, zip(*counted, strict=True))) == provider.tally()
+
+
+@contextmanager
+def service(tmp_path, *flags):
+    command = [sys.executable, EXAMPLES / "service.py", "--port", "0", "--snapshot-dir", tmp_path]
+    with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            started = (re.search(r"running on (http://127.0.0.1:\d+)", x) for x in process.stderr)
+            url = next(filter(None, started))[1]
+            with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+                yield process, client
+        finally:
+            process.kill()
+
+
+def start(client, tenant, **body):
+    return "/runs/" + client.post(f"/tenants/{tenant}/runs", json=body).json()["id"]
+
+
+def records(lines):
+    return (json.loads(line.removeprefix("data: ")) for line in lines if line)
+
+
+def ending(client, run):
+    *_, last = records(client.get(f"{run}/events").text.splitlines())
+    return last["snapshot"]
+
+
+@pytest.mark.parametrize("store", ["memory", "redis"])
+def test_the_service_holds_each_tenant_to_its_budget(tmp_path, store, request):
+    flags = ["--tenant-calls", "50"]
+    if store == "redis":
+        flags += ["--redis-url", f"unix://{request.getfixturevalue('redis_server').socket}"]
+    with service(tmp_path, *flags) as (_, client):
+        greedy, modest = (
+            [start(client, "a") for _ in range(2)],
+            start(client, "b", max_model_calls=1),
+        )
+        assert [ending(client, run)["exceeded_limit"] for run in greedy] == ["root_budget"] * 2
+        assert ending(client, modest)["exceeded_limit"] == "max_model_calls"
+        assert client.get(modest).json()["best_score"] == 0.25
+        assert client.get("/tenants/a/usage").json()["started_calls"] == 50
+        assert client.post("/tenants/a/runs").status_code == 429
+        assert client.post("/tenants/b/runs", json={"max_model_calls": -1}).status_code == 422
+        assert client.get("/runs/" + "0" * 32).status_code == 404
+
+
+def test_the_service_survives_a_disconnect_and_drains_on_sigterm(tmp_path, provider):
+    reflecting, release = threading.Semaphore(0), threading.Event()
+
+    def answer(exchange):
+        if "systemInstruction" not in exchange.text:
+            reflecting.release()
+            release.wait()
+        return Answer()
+
+    provider.answer = answer
+    flags = "--model", "gemini-2.5-flash", "--cancel-grace", "0"
+    with service(tmp_path, *flags) as (process, client):
+        runs = [start(client, tenant) for tenant in "abc"]
+        with client.stream("GET", f"{runs[0]}/events") as hasty:
+            assert next(records(hasty.iter_lines()))["type"] == "run_started"
+        assert [reflecting.acquire(timeout=120) for _ in runs] == [True] * 3
+        assert client.get(runs[0]).json()["snapshot"]["run_status"] is None
+
+        assert client.post(f"{runs[2]}/cancel").status_code == 202
+        assert ending(client, runs[2])["cancel_reason"] == "requested"
+
+        with client.stream("GET", f"{runs[1]}/events") as patient:
+            sent = len(provider.exchanges)
+            process.send_signal(signal.SIGTERM)
+            *_, last = records(patient.iter_lines())
+        assert last["type"] == "run_ended"
+        assert "Traceback" not in process.communicate()[1]
+    release.set()
+    saved = [json.loads((tmp_path / f"{run[6:]}.json").read_bytes())["snapshot"] for run in runs]
+    assert [(s["cancel_reason"], s["events"][0]["status"]) for s in saved] == [
+        ("shutdown", "cancelled"),
+        ("shutdown", "cancelled"),
+        ("requested", "cancelled"),
+    ]
+    assert len(provider.exchanges) == sent
