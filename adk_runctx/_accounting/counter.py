@@ -9,13 +9,12 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from .errors import RootBudgetExceeded
-from .normalize import MAX_COUNT, Counts
+from .normalize import MAX_COUNT, Count
 from .values import RootUsage, StageUsage
 
 
-def charge_for(counts: Counts) -> int:
+def charge_for(prompt: Count, output: Count, total: Count) -> int:
     """Return the reported total, or else the prompt and output counts that are known."""
-    prompt, output, *_, total = counts
     return total or min((prompt or 0) + (output or 0), MAX_COUNT)
 
 

@@ -50,10 +50,15 @@ def with_metered_evaluation(sampler: Any) -> Any:
     return seams.local_eval_copy(sampler, config, _MeteredJudges)
 
 
+def models_of(owner: object) -> dict[str, BaseLlm]:
+    """Return the models that an evaluator or a simulated user holds, by attribute."""
+    attributes = getattr(owner, "__dict__", {})
+    return {name: value for name, value in attributes.items() if isinstance(value, BaseLlm)}
+
+
 def _meter_models_of(owner: T, stage: str) -> T:
-    for name, value in list(getattr(owner, "__dict__", {}).items()):
-        if isinstance(value, BaseLlm):
-            setattr(owner, name, metered_as(value, stage))
+    for name, llm in models_of(owner).items():
+        setattr(owner, name, metered_as(llm, stage))
     return owner
 
 

@@ -7,6 +7,7 @@ import functools
 import importlib
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import google.adk
@@ -159,17 +160,18 @@ class GepaRootParts(GepaParts):
         return self._adapter_class(agent, blocking_sampler, _InlineLoop(), reflect)
 
     def seed(self, agent: LlmAgent) -> Candidate:
-        toolsets = [tool for tool in agent.tools if isinstance(tool, SkillToolset)]
-        skills = {
-            self._skill_key.format(skill_name=skill.name): skill.instructions
-            for toolset in toolsets
-            for skill in toolset.skills
-        }
+        skills = {self._skill_key.format(skill_name=n): t for n, t in skills_of(agent).items()}
         return skills | super().seed(agent)  # GEPA takes the components in this order
 
     def agent(self, initial: LlmAgent, candidate: Candidate) -> LlmAgent:
         built: LlmAgent = self._build_agent(initial, candidate)
         return built
+
+
+def skills_of(agent: LlmAgent) -> dict[str, str]:
+    """Return each skill's instructions, by its name."""
+    toolsets = [tool for tool in agent.tools if isinstance(tool, SkillToolset)]
+    return {skill.name: skill.instructions for toolset in toolsets for skill in toolset.skills}
 
 
 @functools.cache
@@ -198,3 +200,27 @@ def local_eval_copy(sampler: Any, eval_config: object, wrap_registry: Callable[[
 def invocation_of(callback_context: object) -> Any:
     """Return the live invocation context. The public accessor returns a copy."""
     return _need(callback_context, "_invocation_context")
+
+
+# The command line
+
+
+def eval_storage(agents_dir: str) -> Any:
+    """Return the eval sets manager that `adk optimize` would use."""
+    try:
+        storage = importlib.import_module("google.adk.cli.utils._eval_storage")
+    except ImportError:  # older ADKs read only the agent's folder
+        from google.adk.evaluation.local_eval_sets_manager import LocalEvalSetsManager
+
+        return LocalEvalSetsManager(agents_dir=agents_dir)
+    return _need(storage, "create_eval_managers")(None, agents_dir)[0]
+
+
+def eval_set_path(storage: object, app_name: str, eval_set: str) -> Path | None:
+    """Return where an eval set's file would be, or None for storage that is not local."""
+    locate = getattr(storage, "_get_eval_set_file_path", None)
+    return Path(locate(app_name, eval_set)) if locate else None
+
+
+def litellm_arguments(llm: object) -> dict[str, Any]:
+    return dict(_need(llm, "_additional_args"))

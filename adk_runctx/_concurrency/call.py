@@ -204,8 +204,11 @@ class ModelCall:
         pending: BaseException | None,
     ) -> None:
         counts, ended = self.counts, time()
+        prompt, output, *_, total = counts
         try:
-            await root._counter.charge(self._ticket, charge_for(counts), verified=bool(counts[5]))
+            await root._counter.charge(
+                self._ticket, charge_for(prompt, output, total), verified=bool(total)
+            )
         except Exception as error:
             if pending is None:
                 self._report_fault(error)

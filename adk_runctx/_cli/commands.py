@@ -1,0 +1,111 @@
+"""The commands and their flags."""
+
+from __future__ import annotations
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from . import report as reports
+from . import signals
+from .environment import load_dotenv
+from .options import Options, count, seconds
+from .reading import BadInput
+from .terminal import set_up_logging
+
+_FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_limit = partial(click.option, type=count, metavar="N")
+_duration = partial(click.option, type=seconds, metavar="SECONDS")
+
+
+@click.group(
+    invoke_without_command=True,
+    context_settings={
+        "token_normalize_func": lambda name: name.replace("_", "-"),
+        "help_option_names": ["-h", "--help"],
+    },
+)
+@click.version_option(package_name="adk-runctx")
+@click.pass_context
+def command(context: click.Context) -> None:
+    """Run ADK's optimizers under a budget, and keep a receipt."""
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help())
+
+
+@command.command(
+    epilog="Exit status: 0 completed, 1 failed, 2 bad input (nothing spent), 3 budget exceeded, "
+    "4 deadline or stop file, 130 SIGINT, 143 SIGTERM."
+)
+@click.argument("agent_dir", type=_FOLDER)
+@click.option(
+    "--sampler-config-file-path", type=_FILE, required=True, help="Eval sets and criteria."
+)
+@click.option(
+    "--optimizer-config-file-path", type=_FILE, help="The optimizer's model and settings."
+)
+@click.option(
+    "--optimizer",
+    type=click.Choice(["gepa-prompt", "gepa-root", "simple"]),
+    default="gepa-prompt",
+    help="Which of ADK's optimizers; gepa-prompt by default.",
+)
+@_limit("--max-model-calls", help="Limit the optimizer's own calls.")
+@_limit("--max-provider-reported-tokens", help="Limit the tokens of the optimizer's own calls.")
+@click.option(
+    "--require-verified-usage",
+    is_flag=True,
+    help="Stop if one of the optimizer's own calls reports no token total.",
+)
+@_limit("--max-total-calls", help="Limit all calls: optimizer, agent, judges, simulated users.")
+@_limit("--max-total-tokens", help="Limit the tokens of all calls.")
+@_duration("--timeout", help="Cancel the run after this long.")
+@_duration(
+    "--cancel-grace", default="30", help="How long a step may go on after a cancel; 30 by default."
+)
+@click.option(
+    "--output-dir",
+    type=click.Path(path_type=Path),
+    help="Where the receipt, journal and best prompt go; a new folder by default.",
+)
+@click.option("--print-detailed-results", is_flag=True, help="Also print GEPA's result as JSON.")
+@click.option(
+    "--log-level",
+    type=click.Choice(["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], case_sensitive=False),
+    default="WARNING",
+    help="For the log on stderr; warning by default.",
+)
+def optimize(**arguments: Any) -> int:
+    """Optimize the agent in AGENT_DIR as `adk optimize` does, under limits.
+
+    Flags take hyphens or underscores. A limit N can be written 2_000_000, 500k or 2M.
+    """
+    options = Options(**arguments)
+    signals.exit_on_signal()
+    set_up_logging(options.log_level)
+    load_dotenv(options.agent_dir)
+    try:
+        from .optimize import optimize as run
+    except ImportError as error:
+        missing = error.name or error
+        raise BadInput(
+            f"optimize needs the 'cli' extra of adk-runctx; missing: {missing}"
+        ) from error
+    return run(options)
+
+
+@command.command()
+@click.argument("folder", metavar="DIR", type=_FOLDER)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+def report(folder: Path, as_json: bool) -> None:
+    """Print what the run in DIR spent, and why it ended."""
+    summary = reports.read_report(folder)
+    if as_json:
+        click.echo(json.dumps(msgspec.to_builtins(summary), indent=2))
+    else:
+        click.echo(reports.render(summary))

@@ -1,0 +1,82 @@
+"""Validates JSON as one of ADK's models, without letting a misspelled key pass."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import types
+import typing
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from .reading import BadInput
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    choices = sorted(choices)
+    if close := difflib.get_close_matches(word[:200], choices, n=1):
+        return f"did you mean {close[0]!r}?"
+    return f"expected one of: {', '.join(choices[:20])}" if choices else "there are none"
+
+
+def validated(model: type[M], data: Any, path: Path) -> M:
+    try:
+        return model.model_validate_json(json.dumps(data))  # as JSON, which is how ADK reads it
+    except ValidationError as error:
+        raise BadInput(f"{path}: {first_problem(error)}") from error
+
+
+def first_problem(error: ValidationError) -> str:
+    # A union reports a problem for each of its members. The deepest is the one that was meant.
+    problem = max(error.errors(), key=lambda each: len(each["loc"]))
+    return f"{'.'.join(map(str, problem['loc'])) or 'top level'}: {problem['msg']}"
+
+
+def reject_unknown_keys(data: Any, expected: list[Any], path: Path, where: str = "") -> None:
+    """Raise for a key that none of the `expected` types has. Most of ADK's models ignore them."""
+    options = [option for annotation in expected for option in _members(annotation)]
+    if any(option in (Any, dict, list, object) for option in options):
+        return
+    if isinstance(data, list):
+        items = [typing.get_args(o)[0] for o in options if typing.get_origin(o) is list]
+        for index, item in enumerate(data):
+            reject_unknown_keys(item, items, path, f"{where}{index}.")
+    elif isinstance(data, dict):
+        values = [typing.get_args(o)[1] for o in options if typing.get_origin(o) is dict]
+        fields = _fields([o for o in options if _is_model(o)])
+        for key, value in data.items():
+            if fields and not values and key not in fields:
+                # Suggest a name in the style that the key was written in.
+                names = [name for name in fields if name.islower()] if key.islower() else fields
+                raise BadInput(f"{path}: unknown key {where + key!r}; {suggestion(key, names)}")
+            reject_unknown_keys(value, values + fields.get(key, []), path, f"{where}{key}.")
+
+
+def _is_model(annotation: Any) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, BaseModel)
+
+
+def _members(annotation: Any) -> list[Any]:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return _members(arguments[0])
+    if origin in (typing.Union, types.UnionType):
+        return [member for argument in arguments for member in _members(argument)]
+    # A model that allows extra keys, such as a criterion, is later read as a subclass.
+    if _is_model(annotation) and annotation.model_config.get("extra") == "allow":
+        return [annotation, *(m for cls in annotation.__subclasses__() for m in _members(cls))]
+    return [annotation]
+
+
+def _fields(models: list[type[BaseModel]]) -> dict[str, list[Any]]:
+    fields: dict[str, list[Any]] = {}
+    for model in models:
+        for name, field in model.model_fields.items():
+            for spelling in {name, field.alias or name}:
+                fields.setdefault(spelling, []).append(field.annotation)
+    return fields

@@ -1,0 +1,41 @@
+"""Notices a missing API key before the run does, where that can be told for certain."""
+
+from __future__ import annotations
+
+import importlib
+import os
+
+from google.adk.models.base_llm import BaseLlm
+
+from .._adk import seams
+from .reading import BadInput
+
+_GEMINI_KEYS = ["GOOGLE_API_KEY", "GEMINI_API_KEY"]
+_VERTEX_SWITCHES = ("GOOGLE_GENAI_USE_VERTEXAI", "GOOGLE_GENAI_USE_ENTERPRISE")
+_OWN_ACCESS = ("api_key", "api_base", "base_url", "client", "client_kwargs")
+
+
+def check_key(llm: BaseLlm) -> None:
+    variables = _key_variables(llm)
+    if variables and not any(map(os.environ.get, variables)):
+        raise BadInput(
+            f"model {llm.model!r} has no API key: set {' or '.join(variables)} "
+            "in the environment or in the agent's .env"
+        )
+
+
+def _key_variables(llm: BaseLlm) -> list[str]:
+    """Name the variables of which the client needs one. A user's subclass may need none."""
+    client = type(llm).__name__ if type(llm).__module__.startswith("google.adk.") else None
+    settings = seams.litellm_arguments(llm) if client == "LiteLlm" else vars(llm)
+    if any(map(settings.get, _OWN_ACCESS)):
+        return []
+    if client == "Gemini":
+        on_vertex = any(os.environ.get(s, "").lower() in ("1", "true") for s in _VERTEX_SWITCHES)
+        return [] if on_vertex or llm.model.startswith("projects/") else _GEMINI_KEYS
+    if client == "LiteLlm":
+        litellm = importlib.import_module("litellm")
+        missing: list[str] = litellm.validate_environment(llm.model)["missing_keys"]
+        # Providers that also want a project or a region have other ways to sign in.
+        return missing if all(name.endswith("_API_KEY") for name in missing) else []
+    return ["OPENAI_API_KEY"] if client == "OpenAILlm" else []

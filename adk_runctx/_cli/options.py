@@ -1,0 +1,64 @@
+"""The arguments of `optimize`, and the two kinds of number among them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+
+from .._accounting import arguments
+from .._accounting.values import OptimizationBudgets
+from .formats import RootLimits
+
+_COUNT = re.compile(r"([0-9](?:_?[0-9]){0,18})(?:(\.[0-9]{1,6})?([km]))?", re.IGNORECASE)
+_SCALE = {"": 1, "k": 1000, "m": 1_000_000}
+
+
+def count(text: str) -> int:
+    """Read a limit. A point needs a suffix: "2.000" is two thousand to many, and two to us."""
+    if match := _COUNT.fullmatch(text.strip()):
+        whole, decimals, suffix = match.groups("")
+        value = Fraction(whole.replace("_", "") + decimals) * _SCALE[suffix.lower()]
+        if value.denominator == 1:
+            return int(value)
+    raise ValueError(f"{text!r} is not a whole number such as 2_000_000, 500k or 2M")
+
+
+def seconds(text: str) -> float | None:
+    try:
+        return arguments.seconds("it", float(text))
+    except ValueError:
+        raise ValueError(f"{text!r} is not a number of seconds from 0 up") from None
+
+
+@dataclass(frozen=True)
+class Options:
+    agent_dir: Path
+    sampler_config_file_path: Path
+    optimizer_config_file_path: Path | None
+    print_detailed_results: bool
+    log_level: str
+    optimizer: str
+    max_model_calls: int | None
+    max_provider_reported_tokens: int | None
+    require_verified_usage: bool
+    max_total_calls: int | None
+    max_total_tokens: int | None
+    timeout: float | None
+    cancel_grace: float
+    output_dir: Path | None
+
+    @property
+    def budgets(self) -> OptimizationBudgets:
+        return OptimizationBudgets(
+            max_model_calls=self.max_model_calls,
+            max_provider_reported_tokens=self.max_provider_reported_tokens,
+            require_verified_usage=self.require_verified_usage,
+        )
+
+    @property
+    def root_limits(self) -> RootLimits:
+        return RootLimits(
+            max_total_calls=self.max_total_calls, max_total_tokens=self.max_total_tokens
+        )

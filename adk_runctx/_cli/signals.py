@@ -1,0 +1,36 @@
+"""What Ctrl-C and SIGTERM do."""
+
+from __future__ import annotations
+
+import os
+import signal
+from contextlib import suppress
+
+from .._accounting.context import OptimizationRunContext
+
+EXIT_STATUS = {"SIGINT": 130, "SIGTERM": 143}
+
+
+def exit_on_signal() -> None:
+    """Before the run there is nothing to save. An exception could be swallowed by an import."""
+    for name, status in EXIT_STATUS.items():
+        signal.signal(signal.Signals[name], lambda *_, status=status: os._exit(status))
+
+
+def cancel_on_signal(run: OptimizationRunContext) -> None:
+    """The first signal cancels the run, the second cuts its grace, and the third exits."""
+    received = 0
+
+    def handle(number: int, frame: object) -> None:
+        nonlocal received
+        received += 1
+        name = signal.Signals(number).name
+        if received > 2:
+            os._exit(EXIT_STATUS[name])
+        run.request_cancel(name, grace=None if received == 1 else 0)
+        first = b"\nstopping after the step in flight; signal again to stop it now\n"
+        with suppress(OSError):  # not print(), which this handler may have interrupted
+            os.write(2, first if received == 1 else b"\nstopping now\n")
+
+    for name in EXIT_STATUS:
+        signal.signal(signal.Signals[name], handle)

@@ -1,0 +1,54 @@
+"""Sums up model calls by stage and model."""
+
+from msgspec import Struct, structs
+
+from .._accounting.counter import charge_for
+from .._accounting.values import ModelCallEvent, UsageCoverage
+
+
+class SpendRow(Struct, frozen=True):
+    stage: str
+    model: str | None
+    started_calls: int = 0
+    settled_calls: int = 0
+    charged_tokens: int = 0
+    unverified_calls: int = 0
+
+
+class Spend:
+    """Takes each call twice: as it starts, and as it settles."""
+
+    def __init__(self) -> None:
+        self._rows: dict[tuple[str, str], SpendRow] = {}
+        self._coverages: set[UsageCoverage | None] = set()
+
+    def add(self, call: ModelCallEvent) -> None:
+        key = (call.stage, call.requested_model or "")
+        row = self._rows.get(key) or SpendRow(call.stage, call.requested_model)
+        if call.status is None:
+            self._rows[key] = structs.replace(row, started_calls=row.started_calls + 1)
+            return
+        tokens = charge_for(call.prompt_tokens, call.output_tokens, call.total_tokens)
+        self._coverages.add(call.usage_coverage)
+        self._rows[key] = structs.replace(
+            row,
+            settled_calls=row.settled_calls + 1,
+            charged_tokens=row.charged_tokens + tokens,
+            unverified_calls=row.unverified_calls + (call.total_tokens is None),
+        )
+
+    def rows(self) -> tuple[SpendRow, ...]:
+        return tuple(row for _, row in sorted(self._rows.items()))
+
+    def coverage(self) -> UsageCoverage | None:
+        """As a run's, except that a call that never settled keeps it from being verified."""
+        coverages = set(self._coverages)
+        if any(row.started_calls > row.settled_calls for row in self._rows.values()):
+            coverages.add(UsageCoverage.UNREPORTED)
+        return UsageCoverage.PARTIAL if len(coverages) > 1 else next(iter(coverages), None)
+
+
+def total(rows: tuple[SpendRow, ...]) -> SpendRow:
+    return SpendRow(
+        "total", "", *map(sum, zip(*(structs.astuple(r)[2:] for r in rows), strict=True))
+    )

@@ -1,0 +1,84 @@
+import json
+import logging
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from adk_runctx._cli import main
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "ticket_router"
+
+
+@pytest.fixture
+def cli(capfd, monkeypatch, tmp_path):
+    """Runs the command in this process, which spares each test the import of ADK."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        with (
+            mock.patch.object(sys, "argv", ["adk-runctx", *map(str, arguments)]),
+            mock.patch.dict(os.environ),
+            mock.patch.multiple(logging.root, handlers=[], level=logging.WARNING),
+        ):
+            try:
+                with pytest.raises(SystemExit) as exited:
+                    main()
+            finally:
+                logging.captureWarnings(False)
+                for number, handler in handlers.items():
+                    signal.signal(number, handler)
+                for name in [name for name in sys.modules if name.split(".")[0] == "agent"]:
+                    del sys.modules[name]
+        out, err = capfd.readouterr()
+        return SimpleNamespace(status=exited.value.code or 0, out=out, err=err)
+
+    return run
+
+
+class Project:
+    """A copy of the example's agent folder."""
+
+    def __init__(self, tmp_path):
+        self.dir = shutil.copytree(
+            EXAMPLE, tmp_path / "ticket_router", ignore=shutil.ignore_patterns("__pycache__")
+        )
+        self.out = tmp_path / "out"
+        self.sampler = self.dir / "sampler_config.json"
+        self.optimizer = self.dir / "optimizer_config.json"
+        self.edit(self.optimizer, max_metric_calls=20)
+
+    def arguments(self, *extra):
+        return [
+            *("optimize", self.dir, "--output-dir", self.out),
+            *("--sampler_config_file_path", self.sampler),
+            *("--optimizer_config_file_path", self.optimizer),
+            *extra,
+        ]
+
+    def start(self, *extra, **options):
+        command = [sys.executable, "-m", "adk_runctx", *self.arguments(*extra)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(command, **pipes | options)
+
+    def edit(self, path, **fields):
+        path.write_text(json.dumps(json.loads(path.read_bytes()) | fields))
+
+    def add_to_agent(self, code):
+        with (self.dir / "agent.py").open("a", encoding="utf-8") as file:
+            file.write(f"\n{code}\n")
+
+    def receipt(self):
+        return json.loads((self.out / "receipt.json").read_bytes())
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)

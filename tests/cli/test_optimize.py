@@ -1,0 +1,164 @@
+import json
+import os
+
+import pytest
+
+from support.provider import Answer
+
+SEED = "Route the support ticket. Answer with the name of one queue and nothing else."
+
+
+@pytest.mark.parametrize("optimizer", ["gepa-prompt", "gepa-root"])
+def test_a_completed_run_prints_and_saves_what_it_found(cli, project, optimizer):
+    project.add_to_agent("print('chatter from the agent')")
+    done = cli(*project.arguments("--optimizer", optimizer, "--max_total_tokens", "1.5M"))
+    receipt, best = project.receipt(), (project.out / "best_prompt.txt").read_text()
+    assert (done.status, receipt["run"]["run_status"]) == (0, "completed")
+    assert (receipt["format_version"], receipt["baseline_score"], receipt["best_score"]) == (
+        1,
+        0,
+        0.25,
+    )
+    assert [(s["stage"], s["started_calls"]) for s in receipt["root"]["stages"]] == [
+        ("agent", 30),
+        ("reflection", 1),
+    ]
+    assert (
+        sum(row["charged_tokens"] for row in receipt["spend"]) == receipt["root"]["charged_tokens"]
+    )
+    assert sorted(receipt["versions"]) == ["adk-runctx", "gepa", "google-adk"]
+    assert sorted(os.listdir(project.out)) == ["best_prompt.txt", "calls.jsonl", "receipt.json"]
+    for name in ("receipt.json", "calls.jsonl"):
+        assert "ticket" not in (project.out / name).read_text()
+
+    assert done.out.startswith("Score: 0.000 -> 0.250\n")
+    assert (best.splitlines()[0], f"\n+{best.splitlines()[-1]}\n" in done.out) == (SEED, True)
+    assert cli("report", project.out).out in done.out
+    assert ("chatter" in done.out, "chatter" in done.err) == (False, True)
+    assert "30 evaluations, best 0.250 | optimizer: 1 calls" in done.err.splitlines()[-1]
+    assert "/1,500,000 tokens" in done.err.splitlines()[-1]
+
+
+def test_simple_says_which_scores_it_compares(cli, project):
+    project.optimizer.write_text('{"optimizer_model": "simulated", "num_iterations": 1}')
+    done = cli(*project.arguments("--optimizer", "simple"))
+    assert (done.status, project.receipt()["score_basis"]) == (0, "training_batch")
+    assert "on training batches; 0.000 on validation\n\nno improvement\n" in done.out
+
+
+def test_rewritten_skills_are_shown_and_saved(cli, project, provider):
+    project.add_to_agent("""
+from google.adk.skills import Frontmatter, Skill
+from google.adk.tools.skill_toolset import SkillToolset
+skill = Skill(frontmatter=Frontmatter(name="queues", description="d"), instructions="Guess.")
+root_agent.tools = [SkillToolset(skills=[skill])]
+root_agent.model = "gemini-agent"
+""")
+    project.edit(project.optimizer, optimizer_model="gemini-reflect", reflection_minibatch_size=12)
+
+    def answer(exchange):
+        if exchange.model == "gemini-reflect":
+            return Answer("Say billing.")
+        if "functionResponse" not in exchange.text:
+            return Answer(tool="load_skill", arguments={"skill_name": "queues"})
+        return Answer("billing" if "Say billing." in exchange.text else "general")
+
+    provider.answer = answer
+    done = cli(*project.arguments("--optimizer", "gepa-root"))
+    assert json.loads((project.out / "best_skills.json").read_text()) == {"queues": "Say billing."}
+    assert "-Guess.\n+Say billing." in done.out
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "limit", "calls"),
+    [
+        (["--max-model-calls", "0"], 3, "max_model_calls", 15),
+        (["--max-provider-reported-tokens", "1"], 3, "max_provider_reported_tokens", 16),
+        (["--max-total-calls", "5"], 3, "root_budget", 5),
+        (["--max-total-tokens", "0"], 3, "root_budget", 0),
+        (["--timeout", "0"], 4, None, 0),
+    ],
+)
+def test_a_stop_has_its_own_status_and_still_leaves_the_files(
+    cli, project, flags, status, limit, calls
+):
+    done = cli(*project.arguments(*flags))
+    receipt = project.receipt()
+    assert (done.status, receipt["run"]["exceeded_limit"]) == (status, limit)
+    assert (receipt["root"]["started_calls"], receipt["root"]["settled_calls"]) == (calls, calls)
+    assert (project.out / "best_prompt.txt").read_text() == SEED
+    assert ("no improvement" in done.out, receipt["why"] in done.out) == (True, True)
+    assert "error" not in done.err
+
+
+def test_the_stop_file_exits_with_4(cli, project, tmp_path):
+    (tmp_path / "gepa.stop").touch()
+    project.edit(project.optimizer, run_dir=str(tmp_path))
+    assert cli(*project.arguments()).status == 4
+
+
+def test_unverified_usage_is_said_and_can_stop_the_run(cli, project, provider):
+    provider.answer = lambda _: Answer(report_usage=False)
+    project.edit(project.optimizer, optimizer_model="gemini-reflect")
+    done = cli(*project.arguments("--require-verified-usage"))
+    assert (done.status, "Coverage: partial (1 of 16 calls" in done.out) == (3, True)
+
+
+@pytest.mark.parametrize("stage", ["agent", "judge", "reflection"])
+def test_a_provider_that_is_down_fails_the_run(cli, project, provider, stage):
+    provider.answer = lambda _: Answer(status=403)
+    if stage == "agent":
+        project.add_to_agent("root_agent.model = 'gemini-down'")
+    elif stage == "judge":
+        judge = {
+            "threshold": 1,
+            "judgeModelOptions": {"judgeModel": "gemini-down", "numSamples": 1},
+        }
+        project.edit(project.sampler, eval_config={"criteria": {"final_response_match_v2": judge}})
+    else:
+        project.edit(project.optimizer, optimizer_model="gemini-down")
+    done = cli(*project.arguments())
+    receipt = project.receipt()
+    assert (done.status, receipt["run"]["run_status"]) == (1, "failed")
+    assert (stage in receipt["why"], "403" in receipt["why"]) == (True, True)
+    assert (len(provider.exchanges), receipt["baseline_score"]) == (
+        (1, 0) if stage == "reflection" else (12, None)
+    )
+    assert ("Traceback" in done.err, "secret" in json.dumps(receipt)) == (False, False)
+
+
+def test_agent_code_that_exits_still_leaves_the_files(cli, project):
+    project.add_to_agent("import sys; root_agent.before_agent_callback = lambda **_: sys.exit(0)")
+    assert cli(*project.arguments()).status == 1
+    assert project.receipt()["run"]["terminal_error_type"] == "SystemExit"
+
+
+def test_a_models_text_never_acts_on_the_terminal(cli, project, provider):
+    rule = 'Send tickets that mention "e" to accounts.'
+    text = f"{rule}\n\x1b]0;title\x07[bold red]\x9b2J\r\u202e"
+    provider.answer = lambda _: Answer(f"{text}end")
+    project.edit(project.optimizer, optimizer_model="gemini-reflect", reflection_minibatch_size=12)
+    done = cli(*project.arguments("--log_level", "info", "--print_detailed_results"))
+    assert r"+\x1b]0;title\x07[bold red]\x9b2J\r\u202eend" in done.out
+    assert '"best_idx": 1' in done.out
+    assert "[bold red]" in done.err
+    assert set(done.out + done.err) & set("\x1b\x07\x9b\r\u202e") == set()
+    assert (project.out / "best_prompt.txt").read_bytes() == f"{text}end".encode()
+
+
+def test_each_run_gets_a_new_folder_by_default(cli, project, tmp_path):
+    arguments = project.arguments("--timeout", "0")
+    del arguments[2:4]
+    named = [cli(*arguments).out.split("Files: ")[1].strip() for _ in range(3)]
+    assert [(tmp_path / name / "receipt.json").exists() for name in set(named)] == [True] * 3
+
+
+def test_a_file_that_cannot_be_written_does_not_lose_the_rest(cli, project):
+    blocker = project.out / "receipt.json" / "x"
+    project.add_to_agent(
+        f"import os; root_agent.before_agent_callback = lambda **_: os.makedirs({str(blocker)!r}, "
+        "exist_ok=True)"
+    )
+    done = cli(*project.arguments())
+    assert (done.status, "cannot write" in done.err, "+Send tickets" in done.out) == (1, True, True)
+    assert sorted(os.listdir(project.out)) == ["best_prompt.txt", "calls.jsonl", "receipt.json"]

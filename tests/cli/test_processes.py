@@ -1,0 +1,97 @@
+"""What only a real process shows: signals, a terminal, and what it imports."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from support.provider import Answer
+
+
+@pytest.fixture
+def stalled(project, provider):
+    """The command, with its first reflection waiting at the provider."""
+    arrived, release = threading.Event(), threading.Event()
+    provider.answer = lambda _: (arrived.set(), release.wait(), Answer())[-1]
+    project.edit(project.optimizer, optimizer_model="gemini-reflect")
+    with project.start("--cancel-grace", "999") as process:
+        process.release = release.set
+        try:
+            assert arrived.wait(150)
+            yield process
+        finally:
+            release.set()
+            process.kill()
+
+
+def send(process, number):
+    process.send_signal(number)
+    assert any(line.startswith("stopping") for line in process.stderr)
+
+
+def test_the_first_signal_lets_the_call_finish_and_writes_the_files(stalled, project, provider):
+    send(stalled, signal.SIGTERM)
+    stalled.release()
+    assert "Ended: cancelled (the run was cancelled: SIGTERM)" in stalled.communicate()[0]
+    (event,) = project.receipt()["run"]["events"]
+    assert (stalled.returncode, event["status"]) == (143, "completed")
+    assert (1, event["total_tokens"]) == provider.tally()
+
+
+def test_the_second_signal_cuts_the_grace(stalled, project):
+    send(stalled, signal.SIGINT)
+    send(stalled, signal.SIGINT)
+    assert "Traceback" not in stalled.communicate()[1]
+    (event,) = project.receipt()["run"]["events"]
+    assert (stalled.returncode, event["status"]) == (130, "cancelled")
+    assert (project.out / "best_prompt.txt").exists()
+
+
+def test_after_kill_9_the_journal_still_gives_the_spend(stalled, project, cli):
+    stalled.kill()
+    stalled.wait()
+    report = json.loads(cli("report", project.out, "--json").out)
+    assert (report["source"], report["run_status"]) == ("journal", None)
+    assert [(r["stage"], r["started_calls"], r["settled_calls"]) for r in report["spend"]] == [
+        ("agent", 15, 15),
+        ("reflection", 1, 0),
+    ]
+    assert report["usage_coverage"] == "partial"
+
+
+def test_a_terminal_gets_live_progress_and_stdout_only_the_result(project):
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm"}
+    with project.start("--max-total-calls", "1k", stderr=theirs, env=environment) as process:
+        os.close(theirs)
+        screen = b""
+        with suppress(OSError):  # Linux's way to say that the other side has closed
+            while chunk := os.read(ours, 4096):
+                screen += chunk
+        os.close(ours)
+        out = process.stdout.read()
+    assert (b"in all: 31/1,000 calls" in screen, b"\x1b[2K" in screen) == (True, True)
+    assert b"batch scored" not in screen
+    assert (out.startswith("Score: "), "\x1b" in out) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        [],
+        ["--help"],
+        ["optimize", "--help"],
+        ["report", Path(__file__).parents[1] / "samples/run-v1"],
+    ],
+)
+def test_help_and_report_do_not_import_adk(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "adk_runctx", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert (bool(done.stdout), "google.adk" in done.stderr) == (True, False)

@@ -1,0 +1,143 @@
+import json
+import shutil
+from pathlib import Path
+
+import msgspec
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from adk_runctx._cli import formats, report
+from adk_runctx._cli.reading import BadInput
+
+SAMPLE = Path(__file__).parents[1] / "samples" / "run-v1"
+FILES = {name: (SAMPLE / name).read_bytes() for name in ("receipt.json", "calls.jsonl")}
+LINES = FILES["calls.jsonl"].splitlines(keepends=True)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(SAMPLE, tmp_path / "run")
+
+
+def test_version_1_opens_whole():
+    def covers(read, stored):
+        if isinstance(stored, dict):
+            return all(covers(read[key], value) for key, value in stored.items())
+        if isinstance(stored, list):
+            return all(covers(*pair) for pair in zip(read, stored, strict=True))
+        return read == stored
+
+    documents = [(FILES["receipt.json"], formats.Receipt)]
+    for raw, shape in documents + [(line, formats.JournalLine) for line in LINES]:
+        stored = json.loads(raw)
+        assert covers(msgspec.to_builtins(formats.convert(stored, shape, "sample")), stored)
+
+
+def test_the_journal_tells_what_the_receipt_does(cli, folder):
+    from_receipt = json.loads(cli("report", folder, "--json").out)
+    (folder / "receipt.json").unlink()
+    assert json.loads(cli("report", folder, "--json").out) == from_receipt | {"source": "journal"}
+    root = json.loads(FILES["receipt.json"])["root"]
+    assert from_receipt["total"]["charged_tokens"] == root["charged_tokens"]
+    assert cli("report", folder).out.splitlines()[-2:] == [
+        "Coverage: verified (every call reported its total)",
+        "Ended: budget_exceeded (call 3 was refused: max_model_calls is 2)",
+    ]
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_that_an_editor_saved_reads_the_same(cli, tmp_path, name, encoding):
+    (tmp_path / name).write_bytes(FILES[name].decode().replace("\n", "\r\n\r\n").encode(encoding))
+    assert cli("report", tmp_path) == cli("report", SAMPLE)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_newer_format_is_refused_by_name(cli, folder, name):
+    (folder / "receipt.json").unlink()
+    (folder / name).write_text('{"format_version": 2, "everything": "else has changed"}')
+    done = cli("report", folder)
+    assert (done.status, done.out, "format_version 2" in done.err) == (2, "", True)
+
+
+def test_a_damaged_receipt_gives_way_to_the_journal(cli, folder):
+    (folder / "receipt.json").write_bytes(FILES["receipt.json"][:100])
+    done = cli("report", folder)
+    assert (done.out, "reading the journal" in done.err) == (cli("report", SAMPLE).out, True)
+
+
+@pytest.mark.parametrize("damage", [b"{oops\n", b"x" * 70_000 + b"\n"], ids=["torn", "long"])
+def test_damage_before_the_last_line_is_not_passed_over(cli, tmp_path, damage):
+    (tmp_path / "calls.jsonl").write_bytes(b"".join([LINES[0], damage, *LINES[1:]]))
+    done = cli("report", tmp_path)
+    assert (done.status, "calls.jsonl line 2" in done.err) == (2, True)
+
+
+def test_a_folder_without_a_run_is_named(cli, tmp_path):
+    done = cli("report", tmp_path)
+    assert (done.status, "neither receipt.json nor calls.jsonl" in done.err) == (2, True)
+
+
+def test_stored_text_never_acts_on_the_terminal(cli, folder):
+    (folder / "receipt.json").write_bytes(FILES["receipt.json"].replace(b"simulated", b"\\u009b2J"))
+    for flags in ([], ["--json"]):
+        assert "\x9b" not in cli("report", folder, *flags).out
+
+
+quick = settings(
+    derandomize=True,
+    deadline=None,
+    max_examples=150,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+
+
+@quick
+@given(st.integers(0, len(FILES["calls.jsonl"])))
+def test_a_journal_cut_anywhere_gives_the_spend_up_to_the_cut(tmp_path, size):
+    cut = FILES["calls.jsonl"][:size]
+    (tmp_path / "calls.jsonl").write_bytes(cut)
+    whole = [json.loads(a) for a, b in zip(cut.splitlines(), LINES, strict=False) if a == b.strip()]
+    total = report.read_report(tmp_path).total
+    assert total.started_calls == sum(line["type"] == "call_started" for line in whole)
+    calls = [line["call"] for line in whole if line["type"] == "call_settled"]
+    assert total.charged_tokens == sum(call["total_tokens"] for call in calls)
+
+
+def read_or_refuse(folder):
+    try:
+        summary = report.read_report(folder)
+    except BadInput as problem:
+        return str(problem)
+    json.dumps(msgspec.to_builtins(summary))
+    return report.render(summary)
+
+
+@quick
+@given(st.sampled_from(list(FILES)), st.floats(0, 1), st.integers(0, 30), st.binary(max_size=8))
+def test_damaged_bytes_are_read_or_refused_by_name(tmp_path_factory, name, where, lost, noise):
+    folder, at = tmp_path_factory.mktemp("run"), int(where * len(FILES[name]))
+    (folder / name).write_bytes(FILES[name][:at] + noise + FILES[name][at + lost :])
+    outcome = read_or_refuse(folder)
+    assert name in outcome or "Ended: " in outcome
+
+
+@quick
+@given(
+    st.sampled_from(list(FILES)),
+    st.randoms(),
+    st.sampled_from([None, True, -1, 1.5, 10**400, "", "\ud800", "\x1b", [], {}, [[1]]]),
+)
+def test_a_wrong_value_anywhere_is_read_or_refused_by_name(tmp_path_factory, name, random, value):
+    document = node = json.loads(FILES[name] if name == "receipt.json" else LINES[-2])
+    while True:
+        key = random.choice(list(node) if isinstance(node, dict) else range(len(node)))
+        if not (node[key] and isinstance(node[key], dict | list)):
+            break
+        node = node[key]
+    node[key] = value
+    folder = tmp_path_factory.mktemp("run")
+    (folder / name).write_text(json.dumps(document))
+    outcome = read_or_refuse(folder)
+    assert name in outcome or ("Ended: " in outcome and "\x1b" not in outcome)
