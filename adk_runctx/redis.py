@@ -49,6 +49,14 @@ class RedisStore:
         if not self._timeout:
             raise ValueError(f"timeout must be more than 0 seconds; got {timeout}")
         self._script = client.register_script(_SCRIPT)
+        self._loop: asyncio.AbstractEventLoop | None = None
+        # A full pool raises instead of waiting, and the client may have other users.
+        self._connections = asyncio.Semaphore(
+            min(client.connection_pool.max_connections // 2, 32) or 1
+        )
+        # Charges and releases that Redis has not confirmed, by key. They go before any admission,
+        # and live here because a `RootBudget` may be built for a single request.
+        self._owed: dict[bytes, dict[_Ticket, tuple[str, int, bool]]] = {}
 
     def _open(self, terms: RootTerms) -> Counter:
         if not terms.name:
@@ -79,8 +87,6 @@ class _RedisCounter:
         # The newest epoch, revision and expiry that Redis has shown. If it later shows less,
         # it has lost data, and starting again from zero would overspend.
         self._seen: tuple[str, int, str] = ("", 0, "")
-        # Charges and releases that Redis has not confirmed. They go before any admission.
-        self._owed: dict[_Ticket, tuple[str, int, bool]] = {}
 
     async def admit(self, stage: str, *, overdraft: bool = False) -> _Ticket:
         ticket = _Ticket(uuid.uuid4().hex, stage)
@@ -94,7 +100,7 @@ class _RedisCounter:
             except Explained:
                 raise
             except BaseException:  # it may have gone through, and no request will follow
-                self._owed[ticket] = ("release", 0, False)
+                self._owe(ticket, "release", 0, False)
                 raise
             admitted = status == "ok"
             return None if admitted else self._usage(fields)
@@ -125,32 +131,48 @@ class _RedisCounter:
         return await self._finish(operation)
 
     async def _close(self, ticket: _Ticket, op: str, tokens: int, verified: bool) -> None:
-        async def operation() -> None:
-            try:
-                await self._ask(op, ticket, tokens, verified)
-            except BaseException:
-                self._owed[ticket] = (op, tokens, verified)
-                raise
+        paid = False
 
-        await self._finish(operation)
+        async def operation() -> None:
+            nonlocal paid
+            await self._ask(op, ticket, tokens, verified)
+            paid = True
+
+        try:
+            await self._finish(operation)
+        finally:
+            if not paid:
+                self._owe(ticket, op, tokens, verified)
+
+    def _owe(self, ticket: _Ticket, op: str, tokens: int, verified: bool) -> None:
+        self._store._owed.setdefault(self._key, {})[ticket] = (op, tokens, verified)
 
     async def _pay_up(self) -> None:
-        for ticket, (op, tokens, verified) in list(self._owed.items()):
+        while owed := self._store._owed.get(self._key):
+            ticket, (op, tokens, verified) = next(iter(owed.items()))
             await self._ask(op, ticket, tokens, verified)
-            self._owed.pop(ticket, None)
+            owed.pop(ticket, None)
+        self._store._owed.pop(self._key, None)
 
     async def _finish(self, operation: Callable[[], Awaitable[T]]) -> T:
         """Run `operation` to its end or its timeout. A cancel is put off until then."""
         if not on_asyncio():
             raise RootStoreError("RedisStore works on asyncio only")
-        timeout = self._store._timeout
+        store, timeout = self._store, self._store._timeout
+        store._loop = store._loop or asyncio.get_running_loop()
+        if store._loop is not asyncio.get_running_loop():
+            raise self._failure(
+                "its Redis client belongs to another event loop. Build a client and a RedisStore "
+                "in each loop"
+            )
 
         async def bounded() -> T:
             try:
-                async with asyncio.timeout(timeout):
+                async with asyncio.timeout(timeout), store._connections:
                     return await operation()
             except TimeoutError as error:
-                raise self._failure(f"Redis did not answer in {timeout:g} seconds") from error
+                late = f"Redis did not answer in {timeout:g} seconds, or the event loop was blocked"
+                raise self._failure(late) from error
             except Explained:
                 raise
             except Exception as error:

@@ -16,26 +16,28 @@ class BatchAbandoned(RuntimeError):
     """Refuses a model call from a task that outlived its interrupted sampler call."""
 
 
-class _Batch:
-    def __init__(self) -> None:
+class Batch:
+    def __init__(self, root: object) -> None:
+        self.root = root
+        self.saw_a_call = False
         self.fault: Exception | None = None
         self.abandoned = False
 
 
 # The sampler calls that hear of a refusal, and those whose interruption refuses later calls.
 # They differ in a background job, which binds the root itself and is cancelled by no one else.
-_listeners: ContextVar[tuple[_Batch, ...]] = ContextVar("adk_runctx.listeners", default=())
-_owners: ContextVar[tuple[_Batch, ...]] = ContextVar("adk_runctx.owners", default=())
+_listeners: ContextVar[tuple[Batch, ...]] = ContextVar("adk_runctx.listeners", default=())
+_owners: ContextVar[tuple[Batch, ...]] = ContextVar("adk_runctx.owners", default=())
 
 
 @contextmanager
-def sampler_call() -> Iterator[None]:
+def sampler_call(root: object) -> Iterator[Batch]:
     """Enclose one sampler call, and raise any refusal or store failure that happened in it."""
-    batch = _Batch()
+    batch = Batch(root)
     listeners = _listeners.set((*_listeners.get(), batch))
     owners = _owners.set((*_owners.get(), batch))
     try:
-        yield
+        yield batch
     except BaseException as error:
         batch.abandoned = True
         # After a refusal, another error is most likely the sampler tripping over it.
@@ -59,14 +61,17 @@ def detached() -> Iterator[None]:
         _owners.reset(token)
 
 
-def note(fault: Exception) -> None:
-    """Spoil the enclosing sampler calls."""
+def note(fault: Exception, root: object) -> None:
+    """Spoil the enclosing sampler calls, unless they run under another root than this one."""
     for batch in _listeners.get():
-        batch.fault = batch.fault or fault
+        if batch.root is None or batch.root is root:
+            batch.fault = batch.fault or fault
 
 
 def raise_if_pointless() -> None:
     """Refuse a model call whose sampler call will never be scored."""
+    for batch in _listeners.get():
+        batch.saw_a_call = True
     for batch in _owners.get():
         if batch.fault is not None:
             raise copy.copy(batch.fault)

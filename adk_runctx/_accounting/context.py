@@ -109,6 +109,7 @@ class OptimizationRunContext:
     def snapshot(self) -> OptimizationRunSnapshot:
         """Return the ledger as it stands."""
         with self._lock:
+            self._check_deadline()
             events = self._events
             for handle in self._open:
                 if events[handle._sequence - 1] is None:

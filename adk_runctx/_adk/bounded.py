@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import anyio
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
@@ -48,11 +46,21 @@ async def bounded_call(
         ),
     )
     call = ModelCall(stage_name(stage), llm.model, distinct=True)
-    collect = partial(call.collect, lambda: llm.generate_content_async(request, False))
+
+    async def collect() -> list[LlmResponse]:
+        if not models.is_governed(llm):
+            return await call.collect(lambda: llm.generate_content_async(request))
+        # A governed model is admitted and charged by its run.
+        responses = [response async for response in llm.generate_content_async(request)]
+        for response in responses:
+            call.hear(response)
+        return responses
+
     host = AsyncioHost()
+    hosted = models.needs_asyncio(llm) and not models.is_governed(llm)
     try:
         with anyio.move_on_after(timeout) as scope:
-            responses = await (host.run(collect) if models.needs_asyncio(llm) else collect())
+            responses = await (host.run(collect) if hosted else collect())
     finally:
         await host.aclose()
     if scope.cancelled_caught:

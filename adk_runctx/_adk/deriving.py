@@ -1,7 +1,7 @@
-"""Changes the behaviour of one pydantic object, and leaves its class alone.
+"""Changes the behaviour of one object, and leaves both it and its class alone.
 
-ADK picks behaviour with `isinstance` checks on models and agents, so a plain wrapper would
-change the requests that it sends. An instance of a derived class passes those checks.
+ADK picks behaviour with `isinstance` checks on models, agents and tools, so a plain wrapper
+would change the requests that it sends. An instance of a derived class passes those checks.
 """
 
 from __future__ import annotations
@@ -11,36 +11,67 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
+T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
 
 _STATE = ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
 
 
-@functools.lru_cache(maxsize=256)
-def _derived(base: type[Any], mixin: type) -> type[Any]:
-    namespace = {
-        "__module__": base.__module__,
-        "__qualname__": base.__qualname__,
-        "model_config": {"defer_build": True},
-    }
+def _subclass(*bases: type[Any], **namespace: Any) -> type[Any]:
+    base = bases[-1]
+    namespace.update(__module__=base.__module__, __qualname__=base.__qualname__)
     metaclass: Any = type(base)
-    derived: type[Any] = metaclass(base.__name__, (mixin, base), namespace)
+    derived: type[Any] = metaclass(base.__name__, bases, namespace)
     return derived
 
 
+@functools.lru_cache(maxsize=256)
+def _with_mixin(base: type[Any], mixin: type) -> type[Any]:
+    def reduce(self: BaseModel, protocol: int) -> tuple[Any, ...]:
+        # A derived class cannot be found by its name.
+        return _blank, (base, mixin), self.__getstate__()
+
+    return _subclass(mixin, base, model_config={"defer_build": True}, __reduce_ex__=reduce)
+
+
+def _blank(base: type[M], mixin: type) -> M:
+    blank: M = object.__new__(base if issubclass(base, mixin) else _with_mixin(base, mixin))
+    return blank
+
+
 def view(original: M, mixin: type) -> M:
-    """Return an object that shares all of `original`'s state, with `mixin`'s methods on top."""
-    base = type(original)
-    return _recast(original, base if issubclass(base, mixin) else _derived(base, mixin))
-
-
-def plain(derived: M) -> M:
-    """Undo `view`."""
-    return _recast(derived, type(derived).__bases__[1])
-
-
-def _recast(original: M, cls: type[M]) -> M:
-    twin = object.__new__(cls)
+    """Return a pydantic model that shares `original`'s state, with `mixin`'s methods on top."""
+    twin = _blank(type(original), mixin)
     for slot in _STATE:
         object.__setattr__(twin, slot, getattr(original, slot))
+    return twin
+
+
+@functools.lru_cache(maxsize=256)
+def _with_overrides(base: type[Any], names: tuple[str, ...]) -> type[Any]:
+    def overridden(name: str) -> property:
+        def assign(self: Any, value: object) -> None:
+            vars(self)[name] = self._adk_runctx_overrides[name] = value
+
+        return property(lambda self: self._adk_runctx_overrides[name], assign)
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        # A copy or a pickle shares no state anyway, so it can be of the plain class.
+        return object.__new__, (base,), vars(self) | self._adk_runctx_overrides
+
+    properties = {name: overridden(name) for name in names}
+    return _subclass(base, __slots__=("_adk_runctx_overrides",), __reduce_ex__=reduce, **properties)
+
+
+def overlay(original: T, overrides: dict[str, Any]) -> T:
+    """Return a plain object that shares `original`'s state, except for some attributes.
+
+    Unlike with a copy, whatever a tool or sampler counts or caches still reaches the original.
+    """
+    base: Any = type(original)
+    if "_adk_runctx_overrides" in vars(base):
+        base, overrides = base.__base__, original._adk_runctx_overrides | overrides  # type: ignore[attr-defined]
+    twin: T = object.__new__(_with_overrides(base, tuple(overrides)))
+    object.__setattr__(twin, "__dict__", vars(original))
+    object.__setattr__(twin, "_adk_runctx_overrides", overrides)
     return twin

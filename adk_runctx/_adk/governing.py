@@ -17,6 +17,7 @@ from .._accounting.context import OptimizationRunContext
 from .._accounting.errors import OptimizationBudgetExceeded, OptimizationStopped
 from .._accounting.normalize import stage_name
 from .._accounting.records import BatchScored, logger, notify
+from .._accounting.root import current_root
 from .._concurrency.call import ModelCall
 from .._concurrency.supervisor import Supervisor
 from . import models, samplers
@@ -43,7 +44,7 @@ class GovernedRun:
         async def route(
             governed: BaseLlm, request: LlmRequest, stream: bool, send: models.Send
         ) -> models.Responses:
-            await supervisor.boundary()
+            await supervisor.before_operation()
             call = ModelCall(stage, models.requested_model(llm, request), run=supervisor.context)
             for response in await self._run(lambda: call.collect(send), models.needs_asyncio(llm)):
                 yield response
@@ -84,16 +85,17 @@ class _GovernedSampler(samplers.SamplerWrapper[SamplingResultT]):
         context = supervisor.context
 
         async def sample() -> SamplingResultT:
-            with batch.sampler_call():
+            with batch.sampler_call(current_root()):
                 return await self._inner.sample_and_score(*args, **kwargs)
 
-        await supervisor.boundary()
+        await supervisor.before_operation()
         try:
             result = await self._run._run(sample, samplers.needs_asyncio(self._inner))
         except Exception as error:
             context._record_error(error)
             context.raise_if_stopped()
             raise
+        await supervisor.raise_if_cut_off()
         if context._observers:
             example_set = args[1] if len(args) > 1 else kwargs.get("example_set", "validation")
             _report_scores(context, example_set, result)

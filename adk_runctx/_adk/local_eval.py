@@ -10,10 +10,9 @@ import functools
 import sys
 from typing import Any, TypeVar
 
-from google.adk.models.base_llm import BaseLlm
-
 from . import seams
-from .agents import metered_as, warn_unmetered
+from .agents import warn_unmetered
+from .models import Meter, models_of, routed
 
 T = TypeVar("T")
 
@@ -50,15 +49,9 @@ def with_metered_evaluation(sampler: Any) -> Any:
     return seams.local_eval_copy(sampler, config, _MeteredJudges)
 
 
-def models_of(owner: object) -> dict[str, BaseLlm]:
-    """Return the models that an evaluator or a simulated user holds, by attribute."""
-    attributes = getattr(owner, "__dict__", {})
-    return {name: value for name, value in attributes.items() if isinstance(value, BaseLlm)}
-
-
 def _meter_models_of(owner: T, stage: str) -> T:
     for name, llm in models_of(owner).items():
-        setattr(owner, name, metered_as(llm, stage))
+        setattr(owner, name, routed(llm, Meter(stage)))
     return owner
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import AsyncGenerator, Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from google.adk.models.base_llm import BaseLlm
@@ -22,38 +24,44 @@ Send = Callable[[], Responses]
 Route = Callable[[BaseLlm, LlmRequest, bool, Send], Responses]
 
 _ROUTE = "_adk_runctx_route"
-_TARGET = "_adk_runctx_target"
+_ORIGINAL = "_adk_runctx_original"
 
 
 class _Routed:
-    def generate_content_async(self: Any, llm_request: LlmRequest, stream: bool = False) -> Any:
-        target: Any = vars(self)[_TARGET] or super()
-        route: Route = vars(self)[_ROUTE]
-        return route(
-            self, llm_request, stream, lambda: target.generate_content_async(llm_request, stream)
-        )
+    def generate_content_async(
+        self: Any, llm_request: LlmRequest, *args: Any, **kwargs: Any
+    ) -> Any:
+        original, fields = vars(self)[_ORIGINAL]
+        unchanged = original is not None and all(map(operator.is_, _fields(self), fields))
+        target: Any = original if unchanged else super()
+        stream = args[0] if args else kwargs.get("stream", False)
+        send = partial(target.generate_content_async, llm_request, *args, **kwargs)
+        return vars(self)[_ROUTE](self, llm_request, stream, send)
 
-    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
-        # A derived class cannot be found by name, so pickle the model in its own class.
-        return _restore, (deriving.plain(self),)
 
-
-def _restore(llm: L) -> L:
-    return deriving.view(llm, _Routed)
+def _fields(llm: BaseLlm) -> list[object]:
+    return [vars(llm).get(name) for name in type(llm).model_fields]
 
 
 def routed(llm: L, route: Route, *, independent: bool = False) -> L:
     """Return a copy of `llm` whose calls go through `route`.
 
-    By default the calls end up at `llm` itself, which so keeps its state and its HTTP client.
-    An `independent` copy answers them from its own fields.
+    For as long as the copy's fields are left alone, its calls end up at `llm` itself, which so
+    keeps its state and its HTTP client. An `independent` copy always answers them itself.
     """
     check_model(llm)
     clone = deriving.view(copy.copy(llm), _Routed)
-    governed = _ROUTE in vars(llm) and metered_stage(llm) is None
-    if not (governed and isinstance(route, Meter)):  # a governed model charges the root already
-        vars(clone).update({_ROUTE: route, _TARGET: None if independent else llm})
+    if not (is_governed(llm) and isinstance(route, Meter)):  # which charges the root already
+        vars(clone).update({_ROUTE: route, _ORIGINAL: (None if independent else llm, _fields(llm))})
     return clone
+
+
+def route_of(llm: BaseLlm) -> Route | None:
+    return vars(llm).get(_ROUTE)
+
+
+def is_governed(llm: BaseLlm) -> bool:
+    return not isinstance(route_of(llm), Meter | None)
 
 
 def check_model(llm: object) -> None:
@@ -64,13 +72,20 @@ def check_model(llm: object) -> None:
         )
 
 
+def models_of(owner: object) -> dict[str, BaseLlm]:
+    """Return the models that an evaluator, a tool or the like holds, by attribute."""
+    attributes = getattr(owner, "__dict__", {})
+    return {name: value for name, value in attributes.items() if isinstance(value, BaseLlm)}
+
+
 def requested_model(llm: BaseLlm, request: LlmRequest) -> object:
     return attribute(request, "model") or llm.model
 
 
 def needs_asyncio(llm: BaseLlm) -> bool:
-    """Whether the model is one of ADK's own clients, or derives from one."""
-    return any(
+    """Whether the model is one of ADK's own clients, derives from one or wraps one."""
+    inner = (each for each in _fields(llm) if isinstance(each, BaseLlm) and each is not llm)
+    return any(map(needs_asyncio, inner)) or any(
         cls is not BaseLlm and issubclass(cls, BaseLlm) and cls.__module__.startswith("google.adk.")
         for cls in type(llm).__mro__
     )
@@ -101,7 +116,7 @@ def _ends_a_stream(response: LlmResponse) -> bool:
 
 
 def metered_stage(llm: BaseLlm) -> str | None:
-    route = vars(llm).get(_ROUTE)
+    route = route_of(llm)
     return route.stage if isinstance(route, Meter) else None
 
 

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
+from google.adk.agents import BaseAgent
 from google.adk.agents.callback_context import CallbackContext
 from google.adk.agents.invocation_context import InvocationContext
 from google.adk.models.base_llm import BaseLlm
@@ -20,8 +21,8 @@ from google.genai import types
 from .._accounting.errors import RootBudgetExceeded, refusal_in
 from .._accounting.root import RootBudget, current_root
 from . import deriving, seams
-from .agents import AGENT_STAGE, warn_unmetered
-from .models import Meter, metered_stage, routed
+from .agents import AGENT_STAGE, meter_tools, warn_if_it_calls_out, warn_unmetered
+from .models import Meter, metered_stage, models_of, routed
 
 _ANSWER_TOOL = "set_model_response"
 _REMEMBERED_INVOCATIONS = 10_000
@@ -68,8 +69,21 @@ class RootBudgetPlugin(BasePlugin):
     async def before_run_callback(self, *, invocation_context: InvocationContext) -> None:
         config = invocation_context.run_config
         is_live = invocation_context.live_request_queue is not None
-        if current_root() is not None and (is_live or (config and config.support_cfc)):
+        compaction = invocation_context.events_compaction_config
+        if current_root() is None:
+            return
+        if is_live or (config and config.support_cfc):
             warn_unmetered("a live session")
+        if compaction is not None:
+            summarizing = models_of(compaction.summarizer).values()
+            if compaction.summarizer is None or not all(map(metered_stage, summarizing)):
+                warn_unmetered("event compaction, unless its summarizer has a metered_model")
+
+    async def before_agent_callback(
+        self, *, agent: BaseAgent, callback_context: CallbackContext
+    ) -> None:
+        if current_root() is not None:
+            warn_if_it_calls_out(agent)
 
     async def before_model_callback(
         self, *, callback_context: CallbackContext, llm_request: LlmRequest
@@ -77,6 +91,7 @@ class RootBudgetPlugin(BasePlugin):
         invocation = seams.invocation_of(callback_context)
         _dismiss_stand_in(invocation)
         if current_root() is not None:
+            meter_tools(llm_request, _beyond_the_plugin(llm_request))
             last_round = partial(self._grant_last_round, callback_context, llm_request)
             vars(invocation)[_STOOD_IN_FOR] = (invocation.agent, last_round)
             invocation.agent = deriving.view(invocation.agent, _StandIn)
@@ -130,6 +145,15 @@ class RootBudgetPlugin(BasePlugin):
         return True
 
 
+def _beyond_the_plugin(request: LlmRequest) -> list[str]:
+    """Name the tools that call a model of their own, or run an agent without our callbacks."""
+    return [
+        name
+        for name, tool in request.tools_dict.items()
+        if models_of(tool) or getattr(tool, "include_plugins", True) is False
+    ]
+
+
 def _outermost(context: CallbackContext) -> str:
     return _calling_invocation.get() or context.invocation_id
 
@@ -143,7 +167,10 @@ def _follows_tool_round(context: CallbackContext) -> bool:
     for event in reversed(context.session.events):
         if event.author == context.agent_name and event.content:
             ours = event.invocation_id == context.invocation_id
-            return ours and bool(event.get_function_responses())
+            # After any of these the agent's turn was over, and this is a first round again.
+            actions = event.actions
+            left = actions.transfer_to_agent or actions.skip_summarization or actions.escalate
+            return ours and not left and bool(event.get_function_responses())
     return False
 
 

@@ -9,6 +9,9 @@ from google.adk.optimization.data_types import SamplingResultT
 from google.adk.optimization.sampler import Sampler
 
 from .._accounting import batch
+from .._accounting.records import logger
+from .._accounting.root import current_root
+from . import deriving
 from .agents import metered_tree
 from .local_eval import is_local_eval, with_metered_evaluation
 
@@ -29,18 +32,49 @@ class SamplerWrapper(Sampler[SamplingResultT]):
         return getattr(super().__getattribute__("_inner"), name)
 
 
-def needs_asyncio(sampler: object) -> bool:
-    while isinstance(sampler, SamplerWrapper):
-        sampler = sampler._inner
-    return is_local_eval(sampler)
+def _inner_samplers(sampler: object, outer: tuple[object, ...]) -> dict[str, Any]:
+    names = getattr(sampler, "__dict__", ())
+    held = {name: getattr(sampler, name, None) for name in names}
+    return {
+        name: inner
+        for name, inner in held.items()
+        if isinstance(inner, Sampler) and not any(inner is seen for seen in (sampler, *outer))
+    }
+
+
+def needs_asyncio(sampler: object, outer: tuple[object, ...] = ()) -> bool:
+    """Whether this is a `LocalEvalSampler`, or wraps one."""
+    inner = _inner_samplers(sampler, outer).values()
+    return is_local_eval(sampler) or any(needs_asyncio(each, (*outer, sampler)) for each in inner)
+
+
+def _with_judges_metered(sampler: Any, outer: tuple[object, ...] = ()) -> Any:
+    if is_local_eval(sampler):
+        return with_metered_evaluation(sampler)
+    changed = {
+        name: _with_judges_metered(inner, (*outer, sampler))
+        for name, inner in _inner_samplers(sampler, outer).items()
+        if needs_asyncio(inner, (*outer, sampler))
+    }
+    return deriving.overlay(sampler, changed) if changed else sampler
 
 
 class _MeteredSampler(SamplerWrapper[SamplingResultT]):
+    _checked = False
+
     async def sample_and_score(
         self, candidate: LlmAgent, *args: Any, **kwargs: Any
     ) -> SamplingResultT:
-        with batch.sampler_call():
-            return await self._inner.sample_and_score(metered_tree(candidate), *args, **kwargs)
+        with batch.sampler_call(current_root()) as this:
+            result = await self._inner.sample_and_score(metered_tree(candidate), *args, **kwargs)
+        if this.root is not None and not self._checked:
+            self._checked = True
+            if not this.saw_a_call:
+                logger.warning(
+                    "a metered sampler's first batch made no call that the root budget could see: "
+                    "run the candidate that it is given, in the caller's context variables"
+                )
+        return result
 
 
 def metered_sampler(sampler: Sampler[SamplingResultT]) -> Sampler[SamplingResultT]:
@@ -52,4 +86,4 @@ def metered_sampler(sampler: Sampler[SamplingResultT]) -> Sampler[SamplingResult
     """
     if not callable(getattr(sampler, "sample_and_score", None)):
         raise TypeError(f"expected a Sampler; got {type(sampler).__name__}")
-    return _MeteredSampler(with_metered_evaluation(sampler) if is_local_eval(sampler) else sampler)
+    return _MeteredSampler(_with_judges_metered(sampler))

@@ -26,7 +26,7 @@ from google.adk.tools.agent_tool import AgentTool
 from pydantic import ValidationError
 
 from .._adk import optimizers, seams
-from .._adk.local_eval import models_of
+from .._adk.models import models_of
 from .._adk.run_dir import RunDir
 from .configs import first_problem, reject_unknown_keys, suggestion, validated
 from .keys import check_key

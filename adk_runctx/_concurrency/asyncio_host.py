@@ -6,13 +6,27 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
+from weakref import WeakSet
 
 import anyio
 
-from .loops import context_for_asyncio, drain, on_asyncio
+from .loops import context_for_asyncio, drain, forget_backend_name, on_asyncio
 
 T = TypeVar("T")
+
+
+class _TidyLoop(asyncio.SelectorEventLoop):
+    """Remembers its connections. Clients cache theirs for each loop, long past the loop's end."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.connections: WeakSet[asyncio.Transport] = WeakSet()
+
+    async def create_connection(self, *args: Any, **kwargs: Any) -> Any:
+        transport, protocol = await super().create_connection(*args, **kwargs)
+        self.connections.add(transport)
+        return transport, protocol
 
 
 class AsyncioHost:
@@ -33,6 +47,7 @@ class AsyncioHost:
         interrupted = threading.Event()
 
         async def hosted() -> None:
+            forget_backend_name()
             with anyio.CancelScope() as scope:
                 scopes.append(scope)
                 try:
@@ -65,12 +80,14 @@ class AsyncioHost:
             raise interruption
 
     def _start(self) -> asyncio.AbstractEventLoop:
-        loop = asyncio.new_event_loop()
+        loop = _TidyLoop()
 
         def serve() -> None:
             try:
                 with asyncio.Runner(loop_factory=lambda: loop):
                     loop.run_forever()
+                    for connection in list(loop.connections):
+                        connection.abort()
             finally:
                 self._closed.set_result(None)
 

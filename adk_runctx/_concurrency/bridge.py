@@ -9,16 +9,19 @@ from __future__ import annotations
 import contextvars
 import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
 
-from .loops import defer_ctrl_c, drain, loop_caller
+from .loops import defer_ctrl_c, drain, forget_backend_name, loop_caller, on_asyncio
 from .supervisor import Supervisor
 
 T = TypeVar("T")
+
+_SHUTDOWN_WAIT_SECONDS = 2
 
 
 class Abort(BaseException):
@@ -32,39 +35,39 @@ class Bridge:
         self._supervisor = supervisor
         self._call_soon = loop_caller()
         self._tasks: TaskGroup
+        self._outcome: Future[Any] = Future()
         self._posted: Future[Any] = Future()
         self._escaped: BaseException | None = None
-        defer_ctrl_c(Bridge.run, Bridge._serve)
+        defer_ctrl_c(Bridge._serve)
 
     async def run(self, engine: Callable[[], T]) -> T:
-        """Run `engine` to its end, or to its next boundary if this task is cancelled."""
-        outcome: Future[T] = Future()
-
-        def work() -> None:
-            try:
-                outcome.set_result(engine())
-            except BaseException as error:
-                outcome.set_exception(error)
-
+        """Run `engine` to its end, or to its next boundary if the run is cancelled."""
+        outcome: Future[T] = self._outcome
         # A daemon, so that a caller who abandons the wait can still exit.
         thread = threading.Thread(
-            target=contextvars.copy_context().run, args=(work,), name="adk-runctx-gepa", daemon=True
+            target=contextvars.copy_context().run,
+            args=(self._work, engine),
+            name="adk-runctx-gepa",
+            daemon=True,
         )
+        lookout = anyio.CancelScope(shield=True)
         async with anyio.create_task_group() as self._tasks:
-            self._supervisor.waiting_task = anyio.get_current_task()
+            if on_asyncio():
+                self._tasks.start_soon(self._give_up_at_shutdown, lookout)
             try:
                 thread.start()
             except RuntimeError as error:  # out of threads
                 outcome.set_exception(error)
-            failure = await drain(outcome, self._interrupt)
-            self._supervisor.waiting_task = None
+            with self._supervisor.draining():
+                failure = await drain(outcome, self._interrupt)
             # A fresh cancellation from the group's exit must not replace the one we hold.
             self._tasks.cancel_scope.shield = True
-            if thread.is_alive():
+            lookout.cancel()
+            if thread.is_alive() and not outcome.cancelled():
                 thread.join()
         if failure := failure or self._escaped:
             raise failure
-        if isinstance(outcome.exception(), Abort):
+        if outcome.cancelled() or isinstance(outcome.exception(), Abort):
             self._supervisor.context.raise_if_stopped()
         return outcome.result()
 
@@ -72,19 +75,36 @@ class Bridge:
         """From the engine's thread: await `operation` on the loop, or raise `Abort`."""
         posted: Future[T] = Future()
         self._posted = posted
-        if not self._call_soon(lambda: self._tasks.start_soon(self._serve, operation, posted)):
+
+        def spawn() -> None:
+            if self._outcome.cancelled():
+                posted.cancel()
+            else:
+                self._tasks.start_soon(self._serve, operation, posted)
+
+        if not self._call_soon(spawn):
             self._supervisor.context.request_cancel("native")
             raise Abort
         try:
             return posted.result()
-        except Exception:  # withdrawn by _interrupt
+        except Exception:  # withdrawn
             raise Abort from None
+
+    def _work(self, engine: Callable[[], object]) -> None:
+        with suppress(InvalidStateError):  # given up on
+            try:
+                result = engine()
+            except BaseException as error:
+                self._outcome.set_exception(error)
+            else:
+                self._outcome.set_result(result)
 
     async def _serve(self, operation: Callable[[], Awaitable[T]], posted: Future[T]) -> None:
         if not posted.set_running_or_notify_cancel():
             return
+        forget_backend_name()
         try:
-            with self._supervisor.grace_scope(shield=True):
+            with self._supervisor.grace_scope():
                 posted.set_result(await operation())
         except GeneratorExit:
             raise
@@ -95,6 +115,18 @@ class Bridge:
         finally:
             if not posted.done():
                 posted.set_exception(Abort())
+
+    async def _give_up_at_shutdown(self, lookout: anyio.CancelScope) -> None:
+        """`asyncio.run` cancels every task as it ends, and would wait for a stuck engine."""
+        with lookout:
+            try:
+                await anyio.sleep_forever()
+            except anyio.get_cancelled_exc_class():
+                if lookout.cancel_called:
+                    raise
+            self._interrupt()
+            await anyio.sleep(_SHUTDOWN_WAIT_SECONDS)
+            self._outcome.cancel()
 
     def _interrupt(self) -> None:
         self._supervisor.context.request_cancel("native")

@@ -19,8 +19,8 @@ from msgspec import structs
 from .._accounting import batch, normalize
 from .._accounting.context import ModelCallHandle, OptimizationRunContext
 from .._accounting.counter import charge_for
-from .._accounting.errors import RootBudgetExceeded
-from .._accounting.normalize import NO_COUNTS, attribute
+from .._accounting.errors import RootBudgetExceeded, refusal_in
+from .._accounting.normalize import NO_COUNTS, Counts, attribute
 from .._accounting.records import CallSettled, CallStarted, logger, notify
 from .._accounting.root import RootBudget, current_root
 from .._accounting.values import CallStatus, ModelCallEvent, coverage_of
@@ -53,8 +53,12 @@ class ModelCall:
         self._run: OptimizationRunContext | None = run
         self._last_round = last_round
         self._distinct = distinct
-        self._root: RootBudget | None = None
+        self._bound: RootBudget | None = None
+        self._root: RootBudget | None = None  # the bound root, unless an outer layer pays
         self._in_flight = False
+        self._failed = False
+        self._rider: ModelCall | None = None
+        self._has_other_calls = False
         self._handle: ModelCallHandle | None = None
         self._ticket: Any = None
         self._opened: CallStarted | None = None
@@ -73,8 +77,7 @@ class ModelCall:
         is settled. Consumers rarely come back for the end of a stream in time: ADK runs tools
         and sub-agents while the model's generator is suspended, or just closes it.
         """
-        self._find_budgets()
-        if self._run is None and self._root is None and not self._distinct:
+        if not self._find_budgets():
             async with aclosing(send()) as responses:
                 async for response in responses:
                     yield response
@@ -92,6 +95,9 @@ class ModelCall:
                         while held:
                             yield held.popleft()
         except Exception as error:
+            if self._run is not None and refusal_in(error):  # of an inner call; not a provider's
+                self._run._record_error(error)
+                failure_status = CallStatus.ABORTED
             await self._settle(failure_status, error)
             while held:
                 yield held.popleft()
@@ -107,17 +113,35 @@ class ModelCall:
         """Make the call, read it to its end, and return its responses."""
         return [response async for response in self.stream(send, hold=lambda _: True)]
 
-    def _find_budgets(self) -> None:
-        """Leave out whichever budget an outer layer of the same model already answers to."""
-        root = current_root()
+    def _find_budgets(self) -> bool:
+        """Work out which budgets count this call, and say whether anyone needs it followed.
+
+        A model that wraps a metered one makes one logical call, so the inner call rides on
+        the outer one's admission, and so does a fallback after it fails. Any further inner
+        call, as in an ensemble, is a request more and is counted on its own.
+        """
+        self._root = self._bound = current_root()
         outer = None if self._distinct else _enclosing.get()
-        if outer is not None and outer._in_flight and outer._root is root:
-            if outer._run is self._run:
-                self._run = None
-            return
-        self._root = root
+        if outer is not None and outer._in_flight and outer._bound is self._bound:
+            if outer._rider is None or outer._rider._failed:
+                outer._rider, self._root = self, None
+                if outer._run is self._run:
+                    self._run = None
+                return True
+            outer._has_other_calls = True
         if self._run is None:
             batch.raise_if_pointless()
+        return self._distinct or self._run is not None or self._root is not None
+
+    def _uncharged_counts(self) -> Counts:
+        """If inner calls were charged on their own, our responses may repeat their usage."""
+        layer: ModelCall | None = self
+        owing = self
+        while layer is not None:
+            if layer._has_other_calls and layer._rider is not None:
+                owing = layer._rider
+            layer = layer._rider
+        return owing.counts
 
     async def _admit(self) -> None:
         # A refusal by either budget must leave no trace in the other. An event cannot be taken
@@ -171,6 +195,12 @@ class ModelCall:
             return False
         finally:
             _enclosing.reset(token)
+        self.hear(response)
+        into.append(response)
+        return True
+
+    def hear(self, response: object) -> None:
+        """Note what a response says about the call."""
         # Usage is cumulative, so the last report counts. A chunk without one erases nothing.
         counts = normalize.token_counts(attribute(response, "usage_metadata"))
         if counts is not NO_COUNTS:
@@ -180,11 +210,10 @@ class ModelCall:
         finish_reason = normalize.identifier(attribute(response, "finish_reason"))
         self.finish_reason = finish_reason or self.finish_reason
         self.error_code = self.error_code or normalize.identifier(attribute(response, "error_code"))
-        into.append(response)
-        return True
 
     async def _settle(self, status: CallStatus, error: BaseException | None = None) -> None:
         self._in_flight = False
+        self._failed = status is CallStatus.PROVIDER_ERROR
         code, kind = self.error_code, None
         if isinstance(error, Exception):
             code, kind = code or normalize.error_code_of(error), normalize.error_type_of(error)
@@ -203,7 +232,7 @@ class ModelCall:
         details: tuple[str | None, str | None, str | None, str | None],
         pending: BaseException | None,
     ) -> None:
-        counts, ended = self.counts, time()
+        counts, ended = self._uncharged_counts(), time()
         prompt, output, *_, total = counts
         try:
             await root._counter.charge(
@@ -214,7 +243,7 @@ class ModelCall:
                 self._report_fault(error)
                 raise
             # The error that ended the call goes on, above all a cancellation.
-            batch.note(error)
+            batch.note(error, root)
             logger.warning("a model call could not be charged yet: %s", error)
         finally:
             if self._opened is not None:
@@ -227,7 +256,7 @@ class ModelCall:
 
     def _report_fault(self, error: Exception) -> None:
         """Make sure that a root's refusal or failure is heard, whoever swallows the exception."""
-        batch.note(error)
+        batch.note(error, self._root)
         if self._run is not None:
             self._run._record_error(error)
             self._run.raise_if_stopped()

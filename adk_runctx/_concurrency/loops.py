@@ -30,6 +30,12 @@ def context_for_asyncio() -> contextvars.Context:
     return context
 
 
+def forget_backend_name() -> None:
+    """Undo that in a new task. Its threads would inherit the name, and could start no loop."""
+    if sniffio := sys.modules.get("sniffio"):
+        sniffio.current_async_library_cvar.set(None)
+
+
 def loop_caller() -> CallSoon:
     """Return a function that queues a callback on this event loop, and says whether it could.
 

@@ -2,13 +2,17 @@ import pytest
 from google.adk.agents import BaseAgent, LlmAgent, SequentialAgent
 from google.adk.models.registry import LLMRegistry
 from google.adk.tools.agent_tool import AgentTool
+from google.adk.tools.base_tool import BaseTool
+from google.adk.tools.base_toolset import BaseToolset
 from google.adk.workflow import Workflow
+from google.genai import types
+from pydantic import BaseModel
 
 from adk_runctx import RootBudget, RootBudgetPlugin, bounded_call, metered_sampler
-from adk_runctx.testing import ScriptedModel, ScriptedSampler
+from adk_runctx.testing import ScriptedModel
 from support import asyncio_only
 from support.agents import RunnerSampler, by_stage, calling, chat
-from support.optimizers import our_threads
+from support.optimizers import ask, our_threads
 from support.provider import CLIENTS, Answer
 
 pytestmark = pytest.mark.anyio
@@ -23,7 +27,7 @@ class Delegating(BaseAgent):
 
 
 async def sampled(agent):
-    root, sampler = RootBudget(), RunnerSampler()
+    root, sampler = RootBudget(), RunnerSampler(lambda *_: 0)
     with root.bind():
         await metered_sampler(sampler).sample_and_score(agent)
     return sampler.texts, await by_stage(root)
@@ -62,12 +66,57 @@ async def test_a_model_that_the_agent_picks_for_itself_is_metered():
     assert await sampled(Picky(name="picky")) == (["picked"], {"agent": (1, 10)})
 
 
-async def test_what_cannot_be_seen_is_warned_about():
-    flow = Workflow(name="flow", description="d", edges=[("START", LlmAgent(name="node"))])
-    agent = LlmAgent(name="top")
-    agent.tools.append(flow)
-    with pytest.warns(UserWarning, match="cannot see the model calls of Workflow 'flow'"):
-        await metered_sampler(ScriptedSampler()).sample_and_score(agent)
+class Advising(BaseTool):
+    def __init__(self):
+        super().__init__(name="advise", description="Asks a model.")
+        self.llm, self.uses = ScriptedModel(), 0
+
+    def _get_declaration(self):
+        return types.FunctionDeclaration(name=self.name)
+
+    async def run_async(self, *, args, tool_context):
+        self.uses += 1
+        return len(await ask(self.llm))
+
+
+class MakingTools(BaseToolset):
+    async def get_tools(self, readonly_context=None):
+        return [AgentTool(LlmAgent(name="made", model=ScriptedModel()), include_plugins=False)]
+
+
+async def plugged(agent):
+    root = RootBudget()
+    with root.bind():
+        return await chat(agent, RootBudgetPlugin()), await by_stage(root)
+
+
+@asyncio_only
+@pytest.mark.parametrize("way", [sampled, plugged])
+async def test_models_in_tools_toolsets_and_workflows_are_metered(way):
+    class Job(BaseModel):
+        text: str
+
+    node = LlmAgent(name="node", model=ScriptedModel())
+    flow = Workflow(name="flow", description="d", input_schema=Job, edges=[("START", node)])
+    script = [calling("advise"), calling("made", request="x"), calling("flow", text="x"), "done"]
+    advising = Advising()
+    agent = LlmAgent(
+        name="top", model=ScriptedModel(script=script), tools=[advising, MakingTools(), flow]
+    )
+    texts, stages = await way(agent)
+    assert (texts[-1], stages) == ("done", {"agent": (6, 60), "advisor": (1, 10)})
+    assert (advising.uses, type(advising.llm), len(node.model.requests)) == (1, ScriptedModel, 1)
+
+
+@asyncio_only
+@pytest.mark.parametrize("way", [sampled, plugged])
+async def test_an_agent_that_calls_out_is_warned_about(way):
+    class RemoteA2aAgent(Delegating):
+        """Named as ADK's is, which needs an extra."""
+
+    remote = RemoteA2aAgent(name="far", helper=LlmAgent(name="helper", model=ScriptedModel()))
+    with pytest.warns(UserWarning, match="cannot see the model calls of RemoteA2aAgent 'far'"):
+        await way(remote)
 
 
 @asyncio_only

@@ -1,5 +1,7 @@
 import asyncio
 import itertools
+import time
+from contextlib import suppress
 
 import anyio
 import pytest
@@ -243,3 +245,45 @@ async def test_a_keyboard_interrupt_in_a_call_cancels_the_run(kind):
             await optimize(kind, run, model)
     assert (statuses(run), run.snapshot().verified_total_tokens) == (["cancelled"], 7)
     assert (run.snapshot().run_status, run.snapshot().cancel_reason) == ("cancelled", "native")
+
+
+async def test_a_batch_that_hides_its_cancellation_is_not_scored(kind):
+    run = context()
+
+    async def cancel_and_swallow():
+        run.request_cancel(grace=0)
+        with suppress(anyio.get_cancelled_exc_class()):
+            await anyio.sleep_forever()
+
+    sampler = ScriptedSampler(on_call=at_call(SAMPLER_CALLS[kind], cancel_and_swallow))
+    partial = await cancelled(run, optimize(kind, run, sampler=sampler))
+    assert ("Draft 3", 0.75) not in scored(partial)
+
+
+@asyncio_only
+@pytest.mark.parametrize("instead", [None, ConnectionError()])
+async def test_a_task_cancel_survives_a_sampler_that_swallows_or_replaces_it(instead):
+    run, model, cleaned_up = context(), ScriptedModel(), []
+
+    async def cancel_and_swallow():
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await anyio.sleep_forever()
+        cleaned_up.append(await asyncio.sleep(0, "with an await"))
+        if instead:
+            raise instead
+
+    sampler = ScriptedSampler(on_call=at_call(1, cancel_and_swallow))
+    task = asyncio.create_task(optimize("simple", run, model, sampler))
+    await asyncio.wait([task])
+    assert (task.cancelled(), model.requests, cleaned_up) == (True, [], ["with an await"])
+    assert run.snapshot().run_status == "cancelled"
+
+
+async def test_the_timeout_counts_from_attachment(kind, monkeypatch):
+    # The clock jumps past the deadline between the attachment and the start of the timer.
+    monkeypatch.setattr(
+        "adk_runctx._concurrency.supervisor.monotonic", lambda: time.monotonic() + 999
+    )
+    run = context(timeout=999, cancel_grace=0)
+    await cancelled(run, optimize(kind, run, sampler=ScriptedSampler(on_call=Gate())), "deadline")

@@ -12,7 +12,8 @@ from google.adk.evaluation.eval_case import EvalCase
 from google.adk.evaluation.in_memory_eval_sets_manager import InMemoryEvalSetsManager
 from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEvalSamplerConfig
 
-from adk_runctx import OptimizationCancelledError, RootBudget, metered_sampler
+from adk_runctx import OptimizationCancelledError, RootBudget, govern, metered_sampler
+from adk_runctx.testing import ScriptedSampler
 from support import asyncio_only, context
 from support.agents import by_stage
 from support.optimizers import SEED, optimizer_for, our_threads, scored
@@ -162,3 +163,19 @@ async def test_a_simulated_user_is_metered_and_no_request_changes(provider, user
 def test_a_hosted_metric_is_warned_about():
     with pytest.warns(UserWarning, match=re.escape("the hosted metric 'safety_v1'")):
         metered_sampler(local_sampler(criteria={"safety_v1": 0.5}))
+
+
+async def test_judges_are_metered_inside_a_users_own_sampler(provider):
+    class Counting(ScriptedSampler):
+        inner, batches = None, 0
+
+        async def sample_and_score(self, *args, **kwargs):
+            self.batches += 1
+            return await self.inner.sample_and_score(*args, **kwargs)
+
+    provider.answer, root, own = answer, RootBudget(), Counting()
+    own.inner = inner = local_sampler()
+    with root.bind():
+        await govern(None, lambda run: metered_sampler(run.sampler(own)).sample_and_score(agent()))
+    assert (await by_stage(root))["judge"] == provider.tally("gemini-judge")
+    assert (own.batches, own.inner is inner) == (1, True)

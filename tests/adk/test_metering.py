@@ -2,10 +2,10 @@ import copy
 import gc
 import pickle
 import tracemalloc
+from contextlib import suppress
 
 import anyio
 import pytest
-from google.adk.models.base_llm import BaseLlm
 from google.genai import types
 
 from adk_runctx import (
@@ -20,19 +20,10 @@ from adk_runctx import (
 )
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
 from support import asyncio_only, context, statuses
-from support.agents import SwallowingSampler, by_stage
+from support.agents import SwallowingSampler, Wrapper, by_stage
 from support.optimizers import SEED, Gate, ask, optimize, request, scored, seed_agent
 
 pytestmark = pytest.mark.anyio
-
-
-class Wrapper(BaseLlm):
-    model: str = "wrapper"
-    inner: BaseLlm
-
-    async def generate_content_async(self, llm_request, stream=False):
-        async for response in self.inner.generate_content_async(llm_request.model_copy(), stream):
-            yield response
 
 
 def metered(*script, stage="agent"):
@@ -282,3 +273,66 @@ async def test_a_bounded_call_that_times_out_is_charged():
 async def test_a_bounded_call_does_not_pass_an_error_off_as_an_answer():
     with pytest.raises(RuntimeError, match="SAFETY"):
         await advise(ScriptedModel(script=[reply(error_code="SAFETY")]))
+
+
+async def test_each_further_call_of_an_ensemble_is_counted_and_a_fallback_is_not():
+    async def consult_all(_):
+        with suppress(OSError):
+            await ask(metered(OSError(), stage="member"))
+        return [(await ask(metered(reply(tokens=n), stage="member")))[0] for n in (1, 20, 300)][-1]
+
+    root = RootBudget()
+    with root.bind():
+        await ask(metered_model(Wrapper(inner=metered(consult_all)), stage="outer"))
+    assert await by_stage(root) == {"outer": (1, 1), "member": (2, 320)}
+
+    run = context()
+    with RootBudget(max_model_calls=2).bind(), pytest.raises(OptimizationBudgetExceeded):
+        await optimize("simple", run, ScriptedModel(script=[consult_all]))
+    assert (run.snapshot().exceeded_limit, statuses(run)) == ("root_budget", ["aborted"])
+
+
+async def test_another_roots_refusal_does_not_spoil_the_batch(kind):
+    async def try_an_advisor(_):
+        with RootBudget(max_model_calls=0).bind(), suppress(RootBudgetExceeded):
+            await advise(ScriptedModel())
+
+    run = context()
+    with RootBudget().bind():
+        await optimize(kind, run, sampler=metered_sampler(ScriptedSampler(on_call=try_an_advisor)))
+    assert run.snapshot().run_status == "completed"
+
+
+async def test_a_bounded_call_to_a_governed_model_is_counted_only_if_its_run_admits_it():
+    texts = []
+
+    async def body(run):
+        for _ in range(2):
+            answer = await advise(run.model(ScriptedModel(), stage="own"))
+            texts.append((answer.text, answer.usage.total_tokens))
+
+    root = RootBudget()
+    with root.bind(), pytest.raises(OptimizationBudgetExceeded):
+        await govern(context(max_model_calls=1), body)
+    assert (texts, await by_stage(root)) == ([("Draft 1", 10)], {"own": (1, 10)})
+
+
+@pytest.mark.parametrize("sampler", [ScriptedSampler, SwallowingSampler])
+async def test_a_sampler_whose_calls_cannot_be_seen_is_warned_about_once(sampler, caplog):
+    wrapped = metered_sampler(sampler())
+    with RootBudget().bind():
+        for _ in range(2):
+            await wrapped.sample_and_score(seed_agent(model=ScriptedModel()))
+    assert caplog.text.count("made no call") == (sampler is ScriptedSampler)
+
+
+async def test_a_metered_candidate_can_be_pickled_and_its_model_changed():
+    sampler, root = ScriptedSampler(), RootBudget()
+    agent = seed_agent(model=ScriptedModel(script=["old"]), sub_agents=[seed_agent(name="sub")])
+    await metered_sampler(sampler).sample_and_score(agent)
+    candidate = sampler.calls[0].candidate
+    with root.bind():
+        (copied,) = await ask(pickle.loads(pickle.dumps(candidate)).sub_agents[0].canonical_model)
+        (changed,) = await ask(candidate.model.model_copy(update={"script": ["new"]}))
+    assert [each.content.parts[0].text for each in (copied, changed)] == ["old", "new"]
+    assert await by_stage(root) == {"agent": (2, 20)}

@@ -7,6 +7,7 @@ from adk_runctx import (
     OptimizationFailedError,
     OptimizationProviderError,
     OptimizerCapabilities,
+    RunContextMisuseError,
     UnsupportedOptimizationContextError,
     capabilities_of,
     govern,
@@ -151,3 +152,14 @@ async def test_a_model_governed_twice_is_one_call():
     run = context()
     await govern(run, lambda r: ask(r.model(r.model(ScriptedModel(), stage="a"), stage="b")))
     assert [event.stage for event in run.snapshot().events] == ["b"]
+
+
+async def test_what_a_finished_run_handed_out_makes_no_more_calls():
+    async def body(run):
+        return run.model(ScriptedModel(), stage="s"), run.sampler(ScriptedSampler())
+
+    llm, sampler = await govern(context(), body)
+    for use in (ask(llm), sampler.sample_and_score(seed_agent())):
+        with pytest.raises(RunContextMisuseError, match="has completed"):
+            await use
+    assert (llm.requests, sampler.calls) == ([], [])

@@ -3,7 +3,9 @@
 import asyncio
 import random
 import ssl
-from contextvars import ContextVar
+import threading
+from contextvars import ContextVar, copy_context
+from functools import partial
 
 import anyio
 import pytest
@@ -146,3 +148,25 @@ async def test_one_optimizer_serves_many_runs_each_in_its_callers_context(kind):
     async with nothing_left_running(), anyio.create_task_group() as tasks:
         for number in seen:
             tasks.start_soon(one, number)
+
+
+async def test_a_sampler_can_start_a_loop_of_its_own_in_a_thread(kind):
+    ran = []
+
+    def in_a_thread(_):
+        work = partial(copy_context().run, lambda: ran.append(anyio.run(anyio.sleep, 0)))
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+
+    sampler = ScriptedSampler(on_call=in_a_thread)
+    await optimize(kind, context(), sampler=sampler)
+    assert len(ran) == len(sampler.calls)
+
+
+async def test_a_model_gets_the_arguments_that_adk_passes(kind):
+    class Narrow(ScriptedModel):
+        def generate_content_async(self, llm_request):
+            return super().generate_content_async(llm_request)
+
+    assert scored(await optimize(kind, context(), Narrow()))[-1] == ("Draft 3", 0.75)

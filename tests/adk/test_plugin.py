@@ -1,11 +1,13 @@
 import anyio
 import pytest
 from google.adk.agents import LlmAgent, ParallelAgent, SequentialAgent
+from google.adk.apps.app import EventsCompactionConfig
 from google.adk.tools.agent_tool import AgentTool
 from pydantic import BaseModel
 
 from adk_runctx import RootBudget, RootBudgetExceeded, RootBudgetPlugin, bounded_call, metered_model
 from adk_runctx._accounting.errors import refusal_in
+from adk_runctx.redis import RedisStore
 from adk_runctx.testing import ScriptedModel, reply
 from support import asyncio_only
 from support.agents import by_stage, calling, chat
@@ -152,3 +154,21 @@ async def test_a_refused_advisor_does_not_cost_the_agent_its_last_round():
     root = RootBudget(max_total_tokens=10)
     assert await held(root, agent_with(calling("consult"), "on my own")) == ["on my own"]
     assert await by_stage(root) == {"agent": (2, 20)}
+
+
+async def test_an_agent_that_is_handed_back_to_starts_with_a_first_round():
+    child = agent_with(calling("transfer_to_agent", agent_name="agent"), name="child")
+    agent = agent_with(calling("transfer_to_agent", agent_name="child"), sub_agents=[child])
+    await refused(RootBudget(max_total_tokens=20), agent)
+    assert len(agent.model.requests) == 1
+
+
+async def test_the_last_round_works_through_redis(redis_client):
+    root = RootBudget(max_total_tokens=10, name="n", store=RedisStore(redis_client))
+    assert await held(root, agent_with(calling("look_up"), "last")) == ["last"]
+
+
+async def test_event_compaction_is_warned_about():
+    compaction = EventsCompactionConfig(compaction_interval=99, overlap_size=1)
+    with pytest.warns(UserWarning, match="event compaction"):
+        await held(RootBudget(), agent_with("hi"), events_compaction_config=compaction)

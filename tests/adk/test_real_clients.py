@@ -2,6 +2,7 @@ import threading
 
 import anyio
 import pytest
+from google.adk.models.registry import LLMRegistry
 
 from adk_runctx import (
     OptimizationBudgetExceeded,
@@ -10,6 +11,7 @@ from adk_runctx import (
 )
 from adk_runctx.testing import ScriptedSampler
 from support import context, statuses
+from support.agents import Wrapper
 from support.optimizers import optimizer_for, our_threads, scored, seed_agent
 from support.provider import CLIENTS, Answer
 
@@ -86,3 +88,15 @@ async def test_a_cancel_reaches_a_request_that_hangs(kind, client, provider, nat
         release.set()
     assert (statuses(run), run.snapshot().run_status) == (["cancelled"], "cancelled")
     assert len(provider.exchanges) == 1
+
+
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+async def test_a_hosted_client_leaves_no_connection_open_even_inside_a_wrapper(client, provider):
+    provider.keep_alive = True
+    llm = Wrapper(model=CLIENTS[client], inner=LLMRegistry.new_llm(CLIENTS[client]))
+    for _ in range(2):
+        await optimizer_for("simple", llm).optimize(
+            seed_agent(), ScriptedSampler(), run_context=context()
+        )
+        assert provider.hung_up.acquire(timeout=30)
+    assert len(provider.exchanges) == 6

@@ -63,7 +63,10 @@ async def main():
     _, pending = await asyncio.wait([task], timeout=0.01)
     print(len(pending), run.snapshot().cancel_reason)
 
-asyncio.new_event_loop().run_until_complete(main())
+if sys.argv[2] == "run":
+    asyncio.run(main())
+else:
+    asyncio.new_event_loop().run_until_complete(main())
 """
 
 
@@ -77,7 +80,8 @@ def test_ctrl_c_ends_the_run_and_leaves_no_thread(optimizer, anyio_backend):
     assert lines == ["cancelled native completed cancelled 17", "['MainThread']"]
 
 
-def test_a_worker_that_blocks_forever_does_not_block_the_exit():
-    command = [sys.executable, "-c", PROGRAM + ABANDON, "gepa"]
+@pytest.mark.parametrize("way", ["run", "run_until_complete"])
+def test_a_worker_that_blocks_forever_does_not_block_the_exit(way):
+    command = [sys.executable, "-c", PROGRAM + ABANDON, "gepa", way]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stdout == "1 native\n"

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -249,3 +250,29 @@ async def test_mistakes_are_named(redis_client):
         await anyio.to_thread.run_sync(
             lambda: anyio.run(root_in(redis_client).usage, backend="trio")
         )
+
+
+async def test_a_burst_larger_than_the_connection_pool_is_counted(redis_server):
+    async with redis_server.client(max_connections=4) as client:
+        root = root_in(client, timeout=60)
+        async with anyio.create_task_group() as tasks:
+            for _ in range(150):
+                tasks.start_soon(spend, root)
+        assert await counts(root) == (150, 150, 1500)
+
+
+async def test_an_owed_charge_outlives_the_root_object_that_owes_it(redis_server, redis_client):
+    new_root = partial(RootBudget, name="n", max_total_tokens=5, store=RedisStore(redis_client))
+    with pytest.raises(RootStoreError):
+        await spend(new_root(), [lambda _: redis_server.kill(), reply(tokens=7)])
+    redis_server.start()
+    with pytest.raises(RootBudgetExceeded):
+        await spend(new_root())
+
+
+async def test_a_second_event_loop_is_refused_before_anything_is_sent(redis_client):
+    root = root_in(redis_client)
+    await spend(root)
+    with pytest.raises(RootStoreError, match="another event loop"):
+        await anyio.to_thread.run_sync(anyio.run, spend, root)
+    assert await counts(root) == (1, 1, 10)

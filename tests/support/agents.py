@@ -2,6 +2,7 @@
 
 from google.adk.agents.run_config import RunConfig, StreamingMode
 from google.adk.apps import App
+from google.adk.models.base_llm import BaseLlm
 from google.adk.runners import InMemoryRunner
 from google.genai import types
 
@@ -14,9 +15,9 @@ def calling(tool, tokens=10, **arguments):
     return reply(content=types.Content(role="model", parts=[part]), tokens=tokens)
 
 
-async def chat(agent, *plugins, stream=False):
+async def chat(agent, *plugins, stream=False, **app):
     """Send one message through ADK's Runner, and return the texts that come back."""
-    runner = InMemoryRunner(app=App(name="app", root_agent=agent, plugins=list(plugins)))
+    runner = InMemoryRunner(app=App(name="app", root_agent=agent, plugins=list(plugins), **app))
     await runner.session_service.create_session(app_name="app", user_id="u", session_id="s")
     events = runner.run_async(
         user_id="u",
@@ -52,3 +53,12 @@ class RunnerSampler(ScriptedSampler):
     async def sample_and_score(self, candidate, *args, **kwargs):
         self.texts = await chat(candidate)
         return await super().sample_and_score(candidate, *args, **kwargs)
+
+
+class Wrapper(BaseLlm):
+    model: str = "wrapper"
+    inner: BaseLlm
+
+    async def generate_content_async(self, llm_request, stream=False):
+        async for response in self.inner.generate_content_async(llm_request.model_copy(), stream):
+            yield response

@@ -39,11 +39,13 @@ class Provider(ThreadingHTTPServer):
     """Set `answer` to a function from an `Exchange` to an `Answer`."""
 
     request_queue_size = 128
+    keep_alive = False
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.exchanges = []
+        self.hung_up = threading.Semaphore(0)
         self.lock = threading.Lock()
         self.answer = lambda exchange: Answer(f"Draft {exchange.number}")
 
@@ -65,6 +67,12 @@ class Provider(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def finish(self):
+        self.server.hung_up.release()
+        super().finish()
+
     def log_message(self, *_):
         pass
 
@@ -92,7 +100,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(text.encode())))
-        self.send_header("Connection", "close")
+        self.send_header("Connection", "keep-alive" if self.server.keep_alive else "close")
         self.end_headers()
         self.wfile.write(text.encode())
 
