@@ -16,7 +16,7 @@ from google.adk.optimization.sampler import Sampler
 from google.genai import types
 from pydantic import Field
 
-__all__ = ["SamplerCall", "ScriptedModel", "ScriptedSampler", "reply"]
+__all__ = ["ScriptedModel", "ScriptedSampler", "reply"]
 
 
 def reply(text: str = "", *, tokens: int | None = 10, **fields: Any) -> LlmResponse:
@@ -71,7 +71,7 @@ class ScriptedModel(BaseLlm):
                 yield reply(step) if isinstance(step, str) else step
 
 
-class SamplerCall(NamedTuple):
+class _SamplerCall(NamedTuple):
     """One call of a `ScriptedSampler`."""
 
     candidate: LlmAgent
@@ -99,7 +99,7 @@ class ScriptedSampler(Sampler[UnstructuredSamplingResult]):
         validation: Sequence[str] = ("v1", "v2"),
         on_call: Callable[[int], object] | None = None,
     ) -> None:
-        self.calls: list[SamplerCall] = []
+        self.calls: list[_SamplerCall] = []
         self._score = score
         self._examples = {"train": list(train), "validation": list(validation)}
         self._on_call = on_call
@@ -118,7 +118,7 @@ class ScriptedSampler(Sampler[UnstructuredSamplingResult]):
         capture_full_eval_data: bool = False,
     ) -> UnstructuredSamplingResult:
         ids = tuple(self._examples[example_set] if batch is None else batch)
-        self.calls.append(SamplerCall(candidate, example_set, ids))
+        self.calls.append(_SamplerCall(candidate, example_set, ids))
         if self._on_call is not None:
             await _resolved(self._on_call(len(self.calls)))
         scores = {each: await _resolved(self._score(candidate, each)) for each in ids}

@@ -15,17 +15,17 @@ import uuid
 import warnings
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Annotated
 
 import anyio
 import msgspec
 import uvicorn
-from fastapi import Body, FastAPI, HTTPException, Response
+from fastapi import FastAPI, HTTPException, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from google.adk.models.registry import LLMRegistry
 from google.adk.optimization.gepa_root_agent_prompt_optimizer import (
     GEPARootAgentPromptOptimizerConfig,
 )
+from pydantic import BaseModel, Field
 from ticket_router.agent import root_agent
 from ticket_router.sampler import TicketSampler
 
@@ -42,6 +42,10 @@ from adk_runctx import (
 )
 
 log = logging.getLogger("service")
+
+
+class RunRequest(BaseModel, extra="forbid", strict=True):
+    max_model_calls: int = Field(3, ge=0)
 
 
 class Run:
@@ -179,10 +183,11 @@ def create_app(service):
         return JSONResponse({"detail": "the budget store is unavailable"}, 503)
 
     @app.post("/tenants/{tenant}/runs", status_code=202)
-    async def start(tenant: str, max_model_calls: Annotated[int, Body(embed=True, ge=0)] = 3):
+    async def start(tenant: str, body: RunRequest | None = None):
         if (await service.root_of(tenant).usage()).exhausted:
             raise HTTPException(429, "the tenant's budget is spent")
-        return {"id": service.start(tenant, OptimizationBudgets(max_model_calls=max_model_calls))}
+        budgets = OptimizationBudgets(max_model_calls=(body or RunRequest()).max_model_calls)
+        return {"id": service.start(tenant, budgets)}
 
     @app.get("/tenants/{tenant}/usage")
     async def usage(tenant: str):

@@ -73,7 +73,8 @@ def test_the_service_holds_each_tenant_to_its_budget(tmp_path, store, request):
         assert client.get(modest).json()["best_score"] == 0.25
         assert client.get("/tenants/a/usage").json()["started_calls"] == 50
         assert client.post("/tenants/a/runs").status_code == 429
-        assert client.post("/tenants/b/runs", json={"max_model_calls": -1}).status_code == 422
+        for body in ({"max_model_calls": -1}, {"max_model_calls": True}, {"max_model_call": 0}):
+            assert client.post("/tenants/b/runs", json=body).status_code == 422
         assert client.get("/runs/" + "0" * 32).status_code == 404
 
 

@@ -16,7 +16,7 @@ from .models import Meter, models_of, routed
 
 T = TypeVar("T")
 
-_HOSTED_METRICS = {
+HOSTED_METRICS = {
     "multi_turn_task_success_v1",
     "multi_turn_tool_use_quality_v1",
     "multi_turn_trajectory_quality_v1",
@@ -38,7 +38,7 @@ def with_metered_evaluation(sampler: Any) -> Any:
     )
 
     config = seams.local_eval_config(sampler)
-    for metric in sorted(_HOSTED_METRICS.intersection(config.criteria)):
+    for metric in sorted(HOSTED_METRICS.intersection(config.criteria)):
         warn_unmetered(f"the hosted metric {metric!r}")
     simulator = config.user_simulator_config or LlmBackedUserSimulatorConfig()
     if type(simulator) is LlmBackedUserSimulatorConfig:

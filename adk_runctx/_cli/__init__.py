@@ -3,27 +3,45 @@
 from __future__ import annotations
 
 import io
+import os
 import sys
+import threading
 from typing import NoReturn
 
 import click
 
 from .commands import command
 from .reading import BadInput
-from .terminal import one_line
+from .terminal import note
+
+_EXIT_WAIT_SECONDS = 3
 
 
 def main() -> NoReturn:
+    status = run()
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # the reader has gone, and Python's own flush would change the status
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    # All is written. A thread of the agent's that is stuck must not outlast --timeout.
+    watchdog = threading.Timer(_EXIT_WAIT_SECONDS, os._exit, [status])
+    watchdog.daemon = True
+    watchdog.start()
+    sys.exit(status)
+
+
+def run() -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
-        sys.exit(command.main(prog_name="adk-runctx", standalone_mode=False))
+        return int(command.main(prog_name="adk-runctx", standalone_mode=False) or 0)
     except click.ClickException as error:
         problem = error.format_message()
     except BadInput as error:
         problem = str(error)
     except click.Abort:
-        sys.exit(130)
-    print(f"error: {one_line(problem)}", file=sys.stderr)
-    sys.exit(2)
+        return 130
+    note(f"error: {problem}")
+    return 2

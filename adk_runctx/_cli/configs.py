@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import json
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,30 +33,55 @@ def validated(model: type[M], data: Any, path: Path) -> M:
         raise BadInput(f"{path}: {first_problem(error)}") from error
 
 
+@contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    """Turn whatever ADK or the user's code raises into one line about `subject`."""
+    try:
+        yield
+    except BadInput:
+        raise
+    except (Exception, SystemExit) as error:
+        invalid = next(
+            (e for e in (error, error.__cause__) if isinstance(e, ValidationError)), None
+        )
+        problem = first_problem(invalid) if invalid else f"{type(error).__name__}: {error}"
+        raise BadInput(f"{subject}: {problem}") from error
+
+
 def first_problem(error: ValidationError) -> str:
     # A union reports a problem for each of its members. The deepest is the one that was meant.
     problem = max(error.errors(), key=lambda each: len(each["loc"]))
     return f"{'.'.join(map(str, problem['loc'])) or 'top level'}: {problem['msg']}"
 
 
-def reject_unknown_keys(data: Any, expected: list[Any], path: Path, where: str = "") -> None:
-    """Raise for a key that none of the `expected` types has. Most of ADK's models ignore them."""
+def reject_unknown_keys(
+    data: Any, expected: list[Any], path: Path, where: str = "", *, likeness: float = 0
+) -> None:
+    """Raise for a key that none of the `expected` types has. Most of ADK's models ignore them.
+
+    Where users may add keys of their own, `likeness` is how near a real key counts as a typo.
+    """
+    if not isinstance(data, list | dict):
+        return
     options = [option for annotation in expected for option in _members(annotation)]
     if any(option in (Any, dict, list, object) for option in options):
         return
     if isinstance(data, list):
         items = [typing.get_args(o)[0] for o in options if typing.get_origin(o) is list]
         for index, item in enumerate(data):
-            reject_unknown_keys(item, items, path, f"{where}{index}.")
-    elif isinstance(data, dict):
+            reject_unknown_keys(item, items, path, f"{where}{index}.", likeness=likeness)
+    else:
         values = [typing.get_args(o)[1] for o in options if typing.get_origin(o) is dict]
-        fields = _fields([o for o in options if _is_model(o)])
+        fields = _fields(*filter(_is_model, options))
         for key, value in data.items():
-            if fields and not values and key not in fields:
+            unknown = not values and key not in fields
+            if unknown and difflib.get_close_matches(key[:200], fields, cutoff=likeness):
                 # Suggest a name in the style that the key was written in.
                 names = [name for name in fields if name.islower()] if key.islower() else fields
                 raise BadInput(f"{path}: unknown key {where + key!r}; {suggestion(key, names)}")
-            reject_unknown_keys(value, values + fields.get(key, []), path, f"{where}{key}.")
+            reject_unknown_keys(
+                value, values + fields.get(key, []), path, f"{where}{key}.", likeness=likeness
+            )
 
 
 def _is_model(annotation: Any) -> bool:
@@ -73,7 +100,8 @@ def _members(annotation: Any) -> list[Any]:
     return [annotation]
 
 
-def _fields(models: list[type[BaseModel]]) -> dict[str, list[Any]]:
+@functools.cache
+def _fields(*models: type[BaseModel]) -> dict[str, list[Any]]:
     fields: dict[str, list[Any]] = {}
     for model in models:
         for name, field in model.model_fields.items():

@@ -8,6 +8,7 @@ import os
 from google.adk.models.base_llm import BaseLlm
 
 from .._adk import seams
+from .._adk.local_eval import HOSTED_METRICS
 from .reading import BadInput
 
 _GEMINI_KEYS = ["GOOGLE_API_KEY", "GEMINI_API_KEY"]
@@ -16,10 +17,18 @@ _OWN_ACCESS = ("api_key", "api_base", "base_url", "client", "client_kwargs")
 
 
 def check_key(llm: BaseLlm) -> None:
-    variables = _key_variables(llm)
+    _require_one(_key_variables(llm), f"model {llm.model!r}")
+
+
+def check_hosted_metric(name: str) -> None:
+    if name in HOSTED_METRICS:
+        _require_one(["GOOGLE_API_KEY", "GOOGLE_CLOUD_PROJECT"], f"metric {name!r}")
+
+
+def _require_one(variables: list[str], user: str) -> None:
     if variables and not any(map(os.environ.get, variables)):
         raise BadInput(
-            f"model {llm.model!r} has no API key: set {' or '.join(variables)} "
+            f"{user} has no API key: set {' or '.join(variables)} "
             "in the environment or in the agent's .env"
         )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import sys
-from contextlib import redirect_stdout
+from contextlib import closing, redirect_stdout, suppress
 from functools import partial
 from importlib import metadata
 from typing import Any
@@ -37,22 +37,25 @@ _LEFTOVER_WAIT_SECONDS = 5
 
 def optimize(options: Options) -> int:
     stdout = sys.stdout
-    # The agent's code and some model clients print. Their text is not the result.
-    with redirect_stdout(sys.stderr), asyncio.Runner() as loop:
+    # The agent's code and some model clients print, and their text is not the result.
+    # `asyncio.Runner` would end by waiting for threads that may be stuck.
+    with redirect_stdout(sys.stderr), closing(asyncio.new_event_loop()) as loop:
         paths = options.sampler_config_file_path, options.optimizer_config_file_path
-        job = _Job(options, loop.run(load_project(options.agent_dir, options.optimizer, *paths)))
-        note(f"writing to {job.folder.path}")
+        loading = load_project(options.agent_dir, options.optimizer, *paths)
+        job = _Job(options, loop.run_until_complete(loading))
+        note(f"writing to {job.folder.name}")
         with job.progress.shown():
-            result, why = job.run_to_its_end(loop.get_loop())
+            result, why = job.run_to_its_end(loop)
         found = outcome.outcome_of(job.agent, result, job.progress.scores if job.simple else None)
-        receipt = loop.run(job.receipt(found, why))
+        receipt = loop.run_until_complete(job.receipt(found, why))
         saved = _save(job.folder, found, receipt)
 
         sections = [outcome.render(found, receipt), report.render(report.report_of(receipt))]
         if options.print_detailed_results:
             sections.insert(1, json.dumps(found.details, indent=2, default=repr))
-        files = one_line(str(job.folder.path))
-        print("\n\n".join(sections), f"Files: {files}", sep="\n", file=stdout, flush=True)
+        files = one_line(job.folder.name)
+        with suppress(OSError):  # a closed pipe changes nothing about how the run ended
+            print("\n\n".join(sections), f"Files: {files}", sep="\n", file=stdout, flush=True)
     return _exit_status(receipt.run) if saved else 1
 
 
@@ -71,8 +74,8 @@ class _Job:
             cancel_grace=options.cancel_grace,
             observers=[self.progress.observe],
         )
-        signals.cancel_on_signal(self._run)
-        self.folder = OutputDir(options.output_dir)
+        signals.cancel_on_signal(self._run, self.progress.announce)
+        self.folder = OutputDir(options.output_dir, options.started_in)
         self._root = RootBudget(
             max_model_calls=options.max_total_calls,
             max_total_tokens=options.max_total_tokens,
@@ -100,6 +103,8 @@ class _Job:
             cause = stop.__cause__
             if cause is not None and not isinstance(cause, Explained | RootBudgetExceeded):
                 note(f"error: {type(cause).__name__}: {cause}")  # it may quote a prompt
+            if isinstance(cause, RootBudgetExceeded):  # here the root's call limit has another name
+                return stop.partial_result, str(stop).replace("max_model_calls", "max_total_calls")
             return stop.partial_result, str(stop)
         except BaseException as error:  # the files must be written on this way out too
             return None, f"the run was ended by {type(error).__name__}"

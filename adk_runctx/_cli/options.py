@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
 
@@ -48,6 +48,7 @@ class Options:
     timeout: float | None
     cancel_grace: float
     output_dir: Path | None
+    started_in: Path = field(default_factory=Path.cwd)  # the agent's code may change directory
 
     @property
     def budgets(self) -> OptimizationBudgets:

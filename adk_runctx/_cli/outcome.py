@@ -48,7 +48,8 @@ def render(outcome: Outcome, receipt: Receipt) -> str:
             before[name].split("\n"), text.split("\n"), f"seed {name}", f"best {name}", lineterm=""
         )
     ]
-    return f"{scores}\n\n" + (inert("\n".join(diff)) or "no improvement")
+    unchanged = "no improvement" + (" (nothing was scored)" if receipt.best_score is None else "")
+    return f"{scores}\n\n" + (inert("\n".join(diff)) or unchanged)
 
 
 def _texts(agent: LlmAgent) -> dict[str, str]:

@@ -19,9 +19,10 @@ _FILES = (formats.RECEIPT, formats.JOURNAL, formats.BEST_PROMPT, formats.BEST_SK
 class OutputDir:
     """Claims a folder by creating its journal, so that two runs can never share one."""
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, base: Path) -> None:
         try:
-            self.path = path or _new_folder()
+            self.name = str(path or _new_folder(base))
+            self.path = base / self.name
             self.path.mkdir(parents=True, exist_ok=True)
             for name in _FILES:
                 if os.path.lexists(self.path / name):
@@ -32,7 +33,7 @@ class OutputDir:
             # Unbuffered, so that each line outlives a kill -9.
             self._journal = (self.path / formats.JOURNAL).open("xb", buffering=0)
         except OSError as error:
-            raise BadInput(f"cannot write to {path or Path.cwd()}: {error.strerror}") from error
+            raise BadInput(f"cannot write to {path or base}: {error.strerror}") from error
 
     def observe(self, record: object) -> None:
         if isinstance(record, CallStarted):
@@ -56,13 +57,13 @@ class OutputDir:
             draft.unlink(missing_ok=True)
 
 
-def _new_folder() -> Path:
+def _new_folder(base: Path) -> Path:
     stem = time.strftime("adk-runctx-%Y%m%d-%H%M%S")
     number = itertools.count(2)
     path = Path(stem)
     while True:
         try:
-            path.mkdir()
+            (base / path).mkdir()
         except FileExistsError:
             path = Path(f"{stem}-{next(number)}")
         else:

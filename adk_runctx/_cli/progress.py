@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich.console import Console
 from rich.live import Live
@@ -38,6 +39,15 @@ class Progress:
         self._validation_ids = None if validation_ids is None else set(validation_ids)
         self._evaluations = 0
         self._live: Live | None = None
+        self._lines = self._figures()
+        self._notice: list[str] = []
+
+    def announce(self, notice: str) -> None:
+        """For a signal handler, which may have interrupted a `print` and so cannot use one."""
+        self._notice = [notice]
+        if self._live is None:
+            with suppress(OSError):
+                os.write(2, f"{notice}\n".encode())
 
     @contextmanager
     def shown(self) -> Iterator[None]:
@@ -45,8 +55,13 @@ class Progress:
         if not (sys.stderr.isatty() and console.is_interactive):
             yield
             return
-        with Live(self._panel(), console=console, transient=True) as self._live:
+        self._live = Live(console=console, transient=True, get_renderable=self._panel)
+        self._live.start(refresh=True)
+        try:
             yield
+        finally:
+            with suppress(OSError):  # the terminal may have hung up
+                self._live.stop()
 
     def observe(self, record: object) -> None:
         step = None
@@ -60,10 +75,9 @@ class Progress:
             if record.in_ledger:
                 self._own.add(record.call)
                 step = record.call.status and f"{record.call.stage} call {record.call.status}"
-        if self._live is not None:
-            self._live.update(self._panel())
-        elif step:
-            note(" | ".join([step, *self._figures()]))
+        self._lines = self._figures()  # the display reads these from a thread of its own
+        if step and self._live is None:
+            note(" | ".join([step, *self._lines]))
 
     def _is_comparable(self, batch: BatchScored) -> bool:
         if self._validation_ids is None:
@@ -71,7 +85,7 @@ class Progress:
         return set(batch.example_ids) == self._validation_ids
 
     def _panel(self) -> Text:
-        return Text("\n".join(self._figures()))
+        return Text("\n".join(self._lines + self._notice))
 
     def _figures(self) -> list[str]:
         budgets, limits = self._budgets, self._limits

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,7 @@ from typing import Any
 from google.adk.agents import BaseAgent, LlmAgent
 from google.adk.cli.cli_eval import get_root_agent
 from google.adk.evaluation.eval_config import get_eval_metrics_from_config
-from google.adk.evaluation.eval_set import EvalSet
 from google.adk.evaluation.in_memory_eval_sets_manager import InMemoryEvalSetsManager
-from google.adk.evaluation.local_eval_sets_manager import convert_eval_set_to_pydantic_schema
 from google.adk.evaluation.metric_evaluator_registry import register_custom_metrics_from_config
 from google.adk.evaluation.simulation.user_simulator_provider import UserSimulatorProvider
 from google.adk.models.registry import LLMRegistry
@@ -23,13 +20,13 @@ from google.adk.optimization import gepa_root_agent_prompt_optimizer as adk_prom
 from google.adk.optimization import simple_prompt_optimizer as adk_simple
 from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEvalSamplerConfig
 from google.adk.tools.agent_tool import AgentTool
-from pydantic import ValidationError
 
 from .._adk import optimizers, seams
 from .._adk.models import models_of
 from .._adk.run_dir import RunDir
-from .configs import first_problem, reject_unknown_keys, suggestion, validated
-from .keys import check_key
+from .configs import blaming, reject_unknown_keys, suggestion, validated
+from .eval_sets import load_eval_sets, separate_shared_ids
+from .keys import check_hosted_metric, check_key
 from .reading import BadInput, read_json
 
 _OPTIMIZERS: dict[str, tuple[Any, Any, type[seams.GepaParts] | None]] = {
@@ -61,38 +58,25 @@ async def load_project(
     optimizer_class, config_class, gepa_parts = _OPTIMIZERS[kind]
     sampler_config = _sampler_config(sampler_path, agent_dir)
     config = _optimizer_config(config_class, optimizer_path) if optimizer_path else config_class()
-    eval_sets = _eval_sets(sampler_config, agent_dir)
+    eval_sets = load_eval_sets(sampler_config, agent_dir)
+    separate_shared_ids(sampler_config, eval_sets)
     agent = await _agent(agent_dir)  # which may register models and define metrics
 
-    with _blaming(f"optimizer_model {config.optimizer_model!r}"):
+    with blaming(f"optimizer_model {config.optimizer_model!r}"):
         optimizer = optimizer_class(config)
         check_key(LLMRegistry.new_llm(config.optimizer_model))
     for each in _llm_agents(agent, set()):
-        with _blaming(f"the model of agent {each.name!r}"):
+        with blaming(f"the model of agent {each.name!r}"):
             check_key(each.canonical_model)
     _check_evaluation(sampler_config, eval_sets, sampler_path)
-    with _blaming(str(sampler_path)):
+    with blaming(str(sampler_path)):
         sampler = LocalEvalSampler(sampler_config, eval_sets)
     if not sampler.get_train_example_ids() or not sampler.get_validation_example_ids():
         raise BadInput(f"{sampler_path} selects no training cases or no validation cases")
     if gepa_parts is not None:
-        with _blaming("run_dir"):
+        with blaming("run_dir"):
             RunDir(config.run_dir).open(gepa_parts(optimizer).seed(agent))
     return Project(agent, sampler, optimizer)
-
-
-@contextmanager
-def _blaming(subject: str) -> Iterator[None]:
-    try:
-        yield
-    except BadInput:
-        raise
-    except (Exception, SystemExit) as error:
-        invalid = next(
-            (e for e in (error, error.__cause__) if isinstance(e, ValidationError)), None
-        )
-        problem = first_problem(invalid) if invalid else f"{type(error).__name__}: {error}"
-        raise BadInput(f"{subject}: {problem}") from error
 
 
 def _optimizer_config(config_class: Any, path: Path) -> Any:
@@ -102,6 +86,8 @@ def _optimizer_config(config_class: Any, path: Path) -> Any:
     for name in _SIZES:
         if getattr(config, name, 1) < 1:
             raise BadInput(f"{path}: {name} must be at least 1")
+    if getattr(config, "run_dir", None):
+        config.run_dir = str(Path(config.run_dir).absolute())  # the agent may change directory
     return config
 
 
@@ -128,44 +114,10 @@ def _without_custom_criteria(data: Any) -> Any:
     return data
 
 
-def _eval_sets(config: LocalEvalSamplerConfig, agent_dir: Path) -> InMemoryEvalSetsManager:
-    loaded = InMemoryEvalSetsManager()
-    validation = config.validation_eval_set or config.train_eval_set
-    for name, wanted in (
-        (config.train_eval_set, config.train_eval_case_ids),
-        (validation, config.validation_eval_case_ids),
-    ):
-        with _blaming(f"eval set {name!r}"):
-            eval_set = loaded.get_eval_set(config.app_name, name)
-            if eval_set is None:
-                eval_set = loaded.create_eval_set(config.app_name, name)
-                for case in _eval_set(name, agent_dir).eval_cases:
-                    loaded.add_eval_case(config.app_name, name, case)
-        ids = {case.eval_id for case in eval_set.eval_cases}
-        for missing in set(wanted or ()) - ids:
-            raise BadInput(f"eval set {name!r} has no case {missing!r}; {suggestion(missing, ids)}")
-    return loaded
-
-
-def _eval_set(name: str, agent_dir: Path) -> EvalSet:
-    storage = seams.eval_storage(str(agent_dir.parent))
-    path = seams.eval_set_path(storage, agent_dir.name, name)
-    if path is None or not path.exists():
-        stored: EvalSet | None = storage.get_eval_set(agent_dir.name, name)
-        if stored is None:
-            hint = suggestion(name, storage.list_eval_sets(agent_dir.name))
-            raise BadInput(f"eval set {name!r} not found at {path or 'the eval storage'}; {hint}")
-        return stored
-    data = read_json(path)
-    if isinstance(data, list):  # ADK's older format
-        return convert_eval_set_to_pydantic_schema(name, data)
-    return validated(EvalSet, data, path)
-
-
 async def _agent(agent_dir: Path) -> LlmAgent:
     if not (agent_dir / "__init__.py").is_file():
         raise BadInput(f"{agent_dir} is not an agent folder: it has no __init__.py")
-    with _blaming(f"cannot load the agent in {agent_dir}"):
+    with blaming(f"cannot load the agent in {agent_dir}"):
         agent = await get_root_agent(str(agent_dir))
     if not isinstance(agent, LlmAgent) or not isinstance(agent.instruction, str):
         raise BadInput(f"the root agent in {agent_dir} must be an LlmAgent with a text instruction")
@@ -191,12 +143,19 @@ def _check_evaluation(
     if not eval_config.criteria:
         raise BadInput(f"{path}: eval_config.criteria is empty, so every score would be 0")
     registry = register_custom_metrics_from_config(eval_config)
-    known = [info.metric_name for info in registry.get_registered_metrics()]
+    known = {info.metric_name: info for info in registry.get_registered_metrics()}
     for metric in get_eval_metrics_from_config(eval_config):
         name = metric.metric_name
         if name not in known:
             raise BadInput(f"{path}: unknown metric {name!r}; {suggestion(name, known)}")
-        with _blaming(f"{path}: metric {name!r}"):
+        scale = known[name].metric_value_info.interval
+        is_custom = name in (eval_config.custom_metrics or ())
+        if scale and not is_custom and (metric.threshold or 0) > scale.max_value:
+            raise BadInput(
+                f"{path}: no {name} can reach its threshold; the most is {scale.max_value}"
+            )
+        check_hosted_metric(name)
+        with blaming(f"{path}: metric {name!r}"):
             for llm in models_of(registry.get_evaluator(metric)).values():
                 check_key(llm)
     sets = (
@@ -205,7 +164,7 @@ def _check_evaluation(
     )
     cases = (case for each in sets if each for case in each.eval_cases)
     if scenario := next((case for case in cases if case.conversation_scenario), None):
-        with _blaming(f"{path}: the simulated user"):
+        with blaming(f"{path}: the simulated user"):
             user = UserSimulatorProvider(eval_config.user_simulator_config).provide(scenario)
             for llm in models_of(user).values():
                 check_key(llm)

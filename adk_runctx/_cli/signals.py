@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import signal
-from contextlib import suppress
+from collections.abc import Callable
 
 from .._accounting.context import OptimizationRunContext
 
 EXIT_STATUS = {"SIGINT": 130, "SIGTERM": 143}
+if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup
+    EXIT_STATUS["SIGHUP"] = 129
 
 
 def exit_on_signal() -> None:
@@ -17,7 +19,7 @@ def exit_on_signal() -> None:
         signal.signal(signal.Signals[name], lambda *_, status=status: os._exit(status))
 
 
-def cancel_on_signal(run: OptimizationRunContext) -> None:
+def cancel_on_signal(run: OptimizationRunContext, announce: Callable[[str], None]) -> None:
     """The first signal cancels the run, the second cuts its grace, and the third exits."""
     received = 0
 
@@ -28,9 +30,8 @@ def cancel_on_signal(run: OptimizationRunContext) -> None:
         if received > 2:
             os._exit(EXIT_STATUS[name])
         run.request_cancel(name, grace=None if received == 1 else 0)
-        first = b"\nstopping after the step in flight; signal again to stop it now\n"
-        with suppress(OSError):  # not print(), which this handler may have interrupted
-            os.write(2, first if received == 1 else b"\nstopping now\n")
+        first = "stopping after the step in flight; signal again to stop it now"
+        announce(first if received == 1 else "stopping now")
 
     for name in EXIT_STATUS:
         signal.signal(signal.Signals[name], handle)

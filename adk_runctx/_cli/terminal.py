@@ -6,6 +6,7 @@ import logging
 import re
 import sys
 import warnings
+from contextlib import suppress
 
 from .._accounting.batch import BatchAbandoned
 from .._accounting.errors import RootBudgetExceeded, causes
@@ -25,7 +26,8 @@ def one_line(text: str, limit: int = 1000) -> str:
 
 
 def note(text: str) -> None:
-    print(one_line(text), file=sys.stderr, flush=True)
+    with suppress(OSError):  # Ctrl-C ends the reader of a pipe too, and the files are still owed
+        print(one_line(text), file=sys.stderr, flush=True)
 
 
 class _Log(logging.Handler):

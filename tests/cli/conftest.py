@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 
-from adk_runctx._cli import main
+from adk_runctx._cli import run as run_command
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ticket_router"
 
@@ -22,15 +22,14 @@ def cli(capfd, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
-        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
         with (
             mock.patch.object(sys, "argv", ["adk-runctx", *map(str, arguments)]),
             mock.patch.dict(os.environ),
             mock.patch.multiple(logging.root, handlers=[], level=logging.WARNING),
         ):
             try:
-                with pytest.raises(SystemExit) as exited:
-                    main()
+                status = run_command()
             finally:
                 logging.captureWarnings(False)
                 for number, handler in handlers.items():
@@ -38,7 +37,7 @@ def cli(capfd, monkeypatch, tmp_path):
                 for name in [name for name in sys.modules if name.split(".")[0] == "agent"]:
                     del sys.modules[name]
         out, err = capfd.readouterr()
-        return SimpleNamespace(status=exited.value.code or 0, out=out, err=err)
+        return SimpleNamespace(status=status, out=out, err=err)
 
     return run
 

@@ -52,6 +52,7 @@ def criterion(**fields):
         ("sampler", criterion(judge_model_options={"num_samples": "x"}), "num_samples: Input"),
         ("sampler", criterion(judge_model_options={"judge_model": "nonesuch"}), "not found"),
         ("sampler", {"eval_config": {"user_simulator_config": {"modle": "x"}}}, "mean 'model'?"),
+        ("sampler", criterion(threshold=80), "the most is 1.0"),
         ("sampler", {"app_name": "other"}, "app_name is 'other', but the agent's folder is"),
         ("sampler", {"train_eval_set": "trian"}, "trian.evalset.json; did you mean 'train'?"),
         ("sampler", {"train_eval_case_ids": ["train1"]}, "did you mean 'train_1'?"),
@@ -197,3 +198,18 @@ def judge(eval_metric, actual_invocations, expected_invocations, conversation_sc
     }
     project.edit(project.sampler, eval_config=eval_config)
     assert (cli(*project.arguments()).status, project.receipt()["baseline_score"]) == (0, 1)
+
+
+def test_an_eval_case_may_have_keys_of_its_own_but_no_typo(cli, refused, project):
+    path = project.dir / "train.evalset.json"
+    (case, *_) = json.loads(path.read_text())["eval_cases"]
+    project.edit(path, eval_cases=[case | {"session_inptu": {}}])
+    refused("did you mean 'session_input'?")
+    project.edit(path, eval_cases=[case | {"owner": "support"}])
+    assert cli(*project.arguments("--timeout", "0")).status == 4
+
+
+def test_a_hosted_metric_without_credentials_is_named(refused, project, monkeypatch):
+    monkeypatch.delenv("GOOGLE_API_KEY")
+    project.edit(project.sampler, eval_config={"criteria": {"safety_v1": 0.5}})
+    refused("metric 'safety_v1' has no API key")

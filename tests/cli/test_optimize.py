@@ -162,3 +162,32 @@ def test_a_file_that_cannot_be_written_does_not_lose_the_rest(cli, project):
     done = cli(*project.arguments())
     assert (done.status, "cannot write" in done.err, "+Send tickets" in done.out) == (1, True, True)
     assert sorted(os.listdir(project.out)) == ["best_prompt.txt", "calls.jsonl", "receipt.json"]
+
+
+def test_sets_that_share_ids_are_still_validated_on_the_validation_cases(cli, project):
+    path = project.dir / "validation.evalset.json"
+    cases = json.loads(path.read_text().replace('"validation_', '"train_'))["eval_cases"]
+    for case in cases[:2]:
+        case["conversation"][0]["final_response"]["parts"][0]["text"] = "general"
+    project.edit(path, eval_cases=cases)
+    project.edit(
+        project.sampler, validation_eval_case_ids=["train_1", "train_2", "train_3", "train_4"]
+    )
+    cli(*project.arguments())
+    assert project.receipt()["baseline_score"] == 0.5
+
+
+def test_a_seed_that_cannot_be_evaluated_fails_the_run(cli, project):
+    project.add_to_agent("root_agent.instruction = 'Greet {a_missing_state_key}.'")
+    done = cli(*project.arguments())
+    assert (done.status, project.receipt()["root"]["started_calls"]) == (1, 0)
+    assert "none of the seed's 12 cases could be evaluated" in done.out
+    assert "a_missing_state_key" in done.err
+
+
+def test_an_agent_that_changes_directory_moves_no_file(cli, project, tmp_path):
+    project.add_to_agent("import os; os.chdir(os.path.dirname(__file__))")
+    project.edit(project.optimizer, run_dir="checkpoint")
+    done = cli(*project.arguments("--output-dir", "out", "--max-total-calls", "13"))
+    assert "max_total_calls is 13" in project.receipt()["why"]
+    assert (done.status, (tmp_path / "checkpoint" / "gepa_state.bin").exists()) == (3, True)

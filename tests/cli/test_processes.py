@@ -95,3 +95,26 @@ def test_help_and_report_do_not_import_adk(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "adk_runctx", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert (bool(done.stdout), "google.adk" in done.stderr) == (True, False)
+
+
+def test_a_hangup_with_closed_pipes_and_a_stuck_thread_still_ends_with_the_files(project):
+    project.add_to_agent("""
+import asyncio, threading
+stuck = []
+async def stick(**_):
+    stuck.append(1)
+    if len(stuck) == 4:  # as many as ADK runs at once
+        print("stuck", flush=True)
+    await asyncio.to_thread(threading.Event().wait)
+root_agent.before_agent_callback = stick
+""")
+    with project.start("--cancel-grace", "0", preexec_fn=hear_hangups) as process:
+        assert "stuck\n" in process.stderr
+        process.stdout.close()
+        process.stderr.close()
+        process.send_signal(signal.SIGHUP)
+    assert (process.returncode, project.receipt()["run"]["cancel_reason"]) == (129, "SIGHUP")
+
+
+def hear_hangups():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
