@@ -6,7 +6,7 @@ import importlib as _importlib
 import typing as _typing
 
 from ._accounting.capabilities import capabilities_of, run_optimizer
-from ._accounting.context import ModelCallHandle, OptimizationRunContext
+from ._accounting.context import OptimizationRunContext
 from ._accounting.errors import (
     ContextAlreadyAttachedError,
     OptimizationBudgetExceeded,
@@ -19,6 +19,7 @@ from ._accounting.errors import (
     RunContextMisuseError,
     UnsupportedOptimizationContextError,
 )
+from ._accounting.handles import ModelCallHandle
 from ._accounting.records import BatchScored, CallSettled, CallStarted, RunEnded, RunStarted
 from ._accounting.root import RootBudget, current_root
 from ._accounting.values import (

@@ -6,16 +6,16 @@ import math
 import threading
 import uuid
 from collections.abc import Callable, Iterable
-from time import monotonic, time
+from time import monotonic, sleep, time
 
 import anyio
 import anyio.lowlevel
-from msgspec import Struct
 
 from . import arguments, endings, normalize
 from .endings import COMPLETED, Ending
 from .errors import ContextAlreadyAttachedError, RunContextMisuseError
-from .normalize import IDENTIFIERS, MODEL_NAMES, NO_COUNTS, STAGES, Counts, token_counts
+from .handles import Fault, ModelCallHandle, event_of, outcome_of
+from .normalize import IDENTIFIERS, MODEL_NAMES, STAGES, remember
 from .records import (
     CallSettled,
     CallStarted,
@@ -38,20 +38,24 @@ from .values import (
 # Looking a member up on its enum is slow enough to show in the cost of a call.
 _CALL_COMPLETED = CallStatus.COMPLETED
 _VERIFIED = UsageCoverage.VERIFIED
+_SMALL = 10**9  # the interpreter compares ints this small much faster
 
 
-class ModelCallHandle(Struct, frozen=True, eq=False, gc=False):
-    """Stands for one admitted call. Give it back to the context that made it, once."""
+def _wait_for(lock: threading.RLock) -> None:
+    """Take a busy lock, holding it on every way out.
 
-    _sequence: int
-    _stage: str
-    _model: str | None
-    _start_time: float
-
-
-def _event(handle: ModelCallHandle, *outcome: object) -> ModelCallEvent:
-    opening = (handle._sequence, handle._stage, handle._model, handle._start_time)
-    return ModelCallEvent(*opening, *outcome)  # type: ignore[arg-type]
+    A blocked thread is handed the lock while it lacks the GIL, so the next one blocks too, and
+    from then on every call pays for a thread switch. Sleeping and trying again ends that queue.
+    """
+    taken = False
+    try:
+        for _ in range(100):
+            sleep(0.00005)
+            if taken := lock.acquire(False):
+                return
+    finally:
+        if not taken:
+            lock.acquire()
 
 
 class OptimizationRunContext:
@@ -75,6 +79,8 @@ class OptimizationRunContext:
         elif not isinstance(budgets, OptimizationBudgets):
             raise TypeError(f"budgets must be OptimizationBudgets; got {type(budgets).__name__}")
         self._budgets = budgets
+        limit = budgets.max_provider_reported_tokens
+        self._token_limit = math.inf if limit is None else limit
         self._timeout = arguments.seconds("timeout", timeout)
         self._cancel_grace = arguments.seconds("cancel_grace", cancel_grace)
         self._observers = checked_observers(observers)
@@ -87,9 +93,9 @@ class OptimizationRunContext:
         # True while nothing but the call limit could refuse a call or stop the run.
         self._clear = False
 
-        # An open call's place holds None until a snapshot needs its event.
-        self._events: list[ModelCallEvent | None] = []
-        self._open: set[ModelCallHandle] = set()
+        # An open call's place holds its handle until a snapshot needs its event.
+        self._events: list[ModelCallEvent | ModelCallHandle] = []
+        self._open: dict[ModelCallHandle, None] = {}
         self._tokens = 0
         self._unverified = {UsageCoverage.PARTIAL: 0, UsageCoverage.UNREPORTED: 0}
         self._cut_short = False
@@ -112,8 +118,8 @@ class OptimizationRunContext:
             self._check_deadline()
             events = self._events
             for handle in self._open:
-                if events[handle._sequence - 1] is None:
-                    events[handle._sequence - 1] = _event(handle)
+                if events[handle._sequence - 1] is handle:
+                    events[handle._sequence - 1] = event_of(handle)
             settled = len(events) - len(self._open)
             ending = self._ending or COMPLETED  # whose details are all None
             reason = self._standing_cancel()
@@ -200,23 +206,31 @@ class OptimizationRunContext:
         try:
             stage, model = STAGES[stage], MODEL_NAMES[requested_model]
         except Exception:
-            stage, model = normalize.stage_name(stage), normalize.model_name(requested_model)
-        with self._lock:
+            stage = remember(STAGES, normalize.stage_name, stage)
+            model = remember(MODEL_NAMES, normalize.model_name, requested_model)
+        lock = self._lock
+        try:
+            if not lock.acquire(False):
+                _wait_for(lock)
             if not self._clear:
                 self._raise_if_refused()
             sequence = len(self._events) + 1
-            if self._slots is not None:
+            if (slots := self._slots) is not None:
                 try:
                     # Never released: a slot stands for a call that started, not one in flight.
-                    self._slots.acquire_on_behalf_of_nowait(sequence)
+                    slots.acquire_on_behalf_of_nowait(sequence)
                 except Exception:  # WouldBlock, but trio's own on some versions of anyio
                     self._raise_if_refused()
                     raise
+                if not sequence % 256:  # a limiter remembers its borrowers, which adds up
+                    self._slots = type(slots)(slots.available_tokens)
             handle = ModelCallHandle(sequence, stage, model, time())
-            self._events.append(None)
-            self._open.add(handle)
+            self._events += (handle,)  # not append(): a signal handler can run after any call
+            self._open[handle] = None
+        finally:
+            lock.release()
         if self._observers:
-            notify(self._observers, CallStarted(call=_event(handle), run_id=self._run_id))
+            notify(self._observers, CallStarted(call=event_of(handle), run_id=self._run_id))
         return handle
 
     def end_model_call(
@@ -238,21 +252,71 @@ class OptimizationRunContext:
         try:
             version, finish = MODEL_NAMES[returned_model_version], IDENTIFIERS[finish_reason]
         except Exception:
-            version = normalize.model_name(returned_model_version)
-            finish = normalize.identifier(finish_reason)
-        status, code, kind = _CALL_COMPLETED, None, None
-        if error_code is not None or error_type is not None:
-            code, kind = normalize.identifier(error_code), normalize.identifier(error_type)
-            if code or kind:
-                status = CallStatus.PROVIDER_ERROR
-        if cancelled:
-            status = CallStatus.CANCELLED
-        self._settle(handle, status, token_counts(usage_metadata), version, finish, code, kind)
+            version = remember(MODEL_NAMES, normalize.model_name, returned_model_version)
+            finish = remember(IDENTIFIERS, normalize.identifier, finish_reason)
+        if type(handle) is not ModelCallHandle:
+            raise RunContextMisuseError(f"expected a ModelCallHandle; got {type(handle).__name__}")
+
+        # A routine call has no error and a report that `token_counts` would leave as it is.
+        # Spotting one here, with no loop, call or pydantic attribute, is much cheaper.
+        try:
+            report = usage_metadata.__dict__
+            prompt, output = report["prompt_token_count"], report["candidates_token_count"]
+            cached, reasoning = report["cached_content_token_count"], report["thoughts_token_count"]
+            tool_use, total = report["tool_use_prompt_token_count"], report["total_token_count"]
+            routine = (
+                error_code is None and error_type is None and not cancelled
+                and type(total) is int and total > 0 and total < _SMALL
+                and type(prompt) is int and prompt >= 0 and prompt < _SMALL
+                and type(output) is int and output >= 0 and output < _SMALL
+                and (reasoning is None or (type(reasoning) is int and 0 <= reasoning < _SMALL))
+                and (cached is None or (type(cached) is int and 0 <= cached < _SMALL))
+                and (tool_use is None or (type(tool_use) is int and 0 <= tool_use < _SMALL))
+            )  # fmt: skip
+        except Exception:
+            routine = False
+        status, coverage = _CALL_COMPLETED, _VERIFIED
+        code = kind = cause = None
+        if not routine:
+            status, code, kind, cause = outcome_of(error_code, error_type, cancelled)
+            counts = normalize.token_counts(usage_metadata)
+            prompt, output, reasoning, cached, tool_use, total = counts
+            coverage = coverage_of(counts)
+
+        sequence = handle._sequence
+        # Built before the lock is taken: threads queue up badly behind a long hold.
+        event = ModelCallEvent(
+            sequence, handle._stage, handle._model, handle._start_time, time(), status,
+            version, finish, code, kind, coverage,
+            prompt, output, reasoning, cached, tool_use, total,
+        )  # fmt: skip
+        ending, lock = None, self._lock
+        try:
+            if not lock.acquire(False):
+                _wait_for(lock)
+            try:
+                del self._open[handle]
+            except KeyError:
+                self._refuse_settlement(handle, status)
+                return
+            self._events[sequence - 1] = event
+            if total:
+                self._tokens += total
+            else:
+                self._unverified[coverage] += 1
+            if not (routine and self._clear) or self._tokens > self._token_limit:
+                ending = self._weigh(event, cause)
+        finally:
+            lock.release()
+        if self._observers:
+            notify(self._observers, CallSettled(call=event, run_id=self._run_id))
+        if ending is not None:
+            self._raise(ending)
 
     def abort_model_call(self, handle: ModelCallHandle, *, error_type: object = None) -> None:
         """Settle a call that failed on our side, fail the run, and raise the stop error."""
-        kind = normalize.identifier(error_type)
-        self._settle(handle, CallStatus.ABORTED, NO_COUNTS, None, None, None, kind)
+        fault = Fault(CallStatus.ABORTED, normalize.identifier(error_type))
+        self.end_model_call(handle, error_type=fault)
 
     def finalize_success(self) -> None:
         """End the run as completed, or raise the ending that it has instead."""
@@ -289,49 +353,6 @@ class OptimizationRunContext:
         with self._lock:
             self._decide(ending)
 
-    def _settle(
-        self,
-        handle: ModelCallHandle,
-        status: CallStatus,
-        counts: Counts,
-        version: str | None,
-        finish: str | None,
-        code: str | None,
-        kind: str | None,
-        cause: BaseException | None = None,
-    ) -> None:
-        """Settle a call with values that are already normalized."""
-        if type(handle) is not ModelCallHandle:
-            raise RunContextMisuseError(f"expected a ModelCallHandle; got {type(handle).__name__}")
-        prompt, output, reasoning, cached, tool_use, total = counts
-        coverage = _VERIFIED if total else coverage_of(counts)
-        sequence = handle._sequence
-        # Built before the lock is taken: threads queue up badly behind a long hold.
-        event = ModelCallEvent(
-            sequence, handle._stage, handle._model, handle._start_time, time(), status,
-            version, finish, code, kind, coverage,
-            prompt, output, reasoning, cached, tool_use, total,
-        )  # fmt: skip
-        limit = self._budgets.max_provider_reported_tokens
-        ending = None
-        with self._lock:
-            if handle not in self._open:
-                self._refuse_settlement(handle, status)
-                return
-            self._events[sequence - 1] = event
-            if total:
-                self._tokens += total
-            else:
-                self._unverified[coverage] += 1
-            self._open.remove(handle)
-            within = limit is None or self._tokens <= limit
-            if not (self._clear and status is _CALL_COMPLETED and total and within):
-                ending = self._weigh(event, cause)
-        if self._observers:
-            notify(self._observers, CallSettled(call=event, run_id=self._run_id))
-        if ending is not None:
-            self._raise(ending)
-
     def _seal(self, proposed: Ending | None) -> Ending:
         """Fix the ending, close the calls still open, and freeze the snapshot."""
         with self._lock:
@@ -344,11 +365,11 @@ class OptimizationRunContext:
             self._sealed, self._clear, self._on_grace = True, False, None
             status = CallStatus.CANCELLED if self._cancel_reason else CallStatus.ABORTED
             outcome = (time(), status, None, None, None, None, UsageCoverage.UNREPORTED)
-            closed = sorted((_event(h, *outcome) for h in self._open), key=lambda e: e.sequence)
+            closed = [event_of(handle, *outcome) for handle in self._open]
             for event in closed:
                 self._events[event.sequence - 1] = event
             self._unverified[UsageCoverage.UNREPORTED] += len(closed)
-            self._closed_by_seal, self._open = frozenset(self._open), set()
+            self._closed_by_seal, self._open = frozenset(self._open), {}
         if self._observers:
             for event in closed:
                 notify(self._observers, CallSettled(call=event, run_id=self._run_id))
@@ -400,7 +421,7 @@ class OptimizationRunContext:
             raise RunContextMisuseError(
                 f"the handle of call {handle._sequence} was settled before, "
                 "or belongs to another run context"
-            )
+            ) from None
         if status is not CallStatus.CANCELLED:
             self._raise(self._ending)
 

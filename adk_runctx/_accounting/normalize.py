@@ -10,7 +10,8 @@ import operator
 import re
 import reprlib
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeVar
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -31,7 +32,6 @@ _USAGE_FIELDS = (
     "tool_use_prompt_token_count",
     "total_token_count",
 )
-_read_usage = operator.attrgetter(*_USAGE_FIELDS)
 _IDENTIFIER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 _MAX_LINE = 256
 
@@ -58,22 +58,16 @@ def whole_number(value: Any) -> int | None:
 
 def token_counts(usage: object) -> Counts:
     """Read a usage report. One that holds nothing but zeros gives `NO_COUNTS` itself."""
-    try:
-        counts: Counts = _read_usage(usage)
-    except Exception:
-        return _salvage_counts(usage)
-    for count in counts:
-        if count is not None and (type(count) is not int or not 0 <= count <= MAX_COUNT):
-            return _salvage_counts(usage)
-    return counts if counts[5] else _salvage_counts(usage)
-
-
-def _salvage_counts(usage: object) -> Counts:
     prompt, output, reasoning, cached, tool_use, total = (
         _count(usage, field) for field in _USAGE_FIELDS
     )
     counts = (prompt, output, reasoning, cached, tool_use, total or None)
     return counts if any(counts) else NO_COUNTS
+
+
+def as_report(counts: Counts) -> object:
+    """The inverse of `token_counts`."""
+    return SimpleNamespace(**dict(zip(_USAGE_FIELDS, counts, strict=True)))
 
 
 def _count(usage: object, field: str) -> Count:
@@ -146,26 +140,16 @@ def cancel_reason(value: object) -> str:
     return printable.strip() or "requested"
 
 
-class Memo(dict[object, T], Generic[T]):
-    """Remembers a normalizer's answers for the few strings that every call repeats.
-
-    A hit is a plain dict lookup, and events share one copy of each string. A lookup raises
-    for an unhashable key, so callers fall back to the normalizer itself.
-    """
-
-    def __init__(self, normalizer: Callable[[object], T]) -> None:
-        self._normalizer = normalizer
-
-    def __missing__(self, value: object) -> T:
-        answer = self._normalizer(value)
-        # Keeping only text that came through unchanged keeps messages out of memory.
-        if value is None or (answer is not None and answer == _text(value)):
-            if len(self) >= 1024:
-                self.clear()
-            self[answer] = answer
-        return answer
+# The few strings that every call repeats, already normalized. A hit is one dict lookup, and
+# events share one copy of each. A miss, or an unhashable key, goes through `remember`.
+STAGES: dict[object, str] = {}
+MODEL_NAMES: dict[object, str | None] = {}
+IDENTIFIERS: dict[object, str | None] = {}
 
 
-STAGES = Memo(stage_name)
-MODEL_NAMES = Memo(model_name)
-IDENTIFIERS = Memo(identifier)
+def remember(known: dict[object, T], normalizer: Callable[[object], T], value: object) -> T:
+    answer = normalizer(value)
+    if len(known) >= 1024:
+        known.clear()
+    # The key is the answer and not the value, so that no free text is kept.
+    return known.setdefault(answer, answer)

@@ -17,9 +17,10 @@ import anyio.lowlevel
 from msgspec import structs
 
 from .._accounting import batch, normalize
-from .._accounting.context import ModelCallHandle, OptimizationRunContext
+from .._accounting.context import OptimizationRunContext
 from .._accounting.counter import charge_for
 from .._accounting.errors import RootBudgetExceeded, refusal_in
+from .._accounting.handles import Fault, ModelCallHandle
 from .._accounting.normalize import NO_COUNTS, Counts, attribute
 from .._accounting.records import CallSettled, CallStarted, logger, notify
 from .._accounting.root import RootBudget, current_root
@@ -220,7 +221,14 @@ class ModelCall:
         details = (self.model_version, self.finish_reason, code, kind)
         try:
             if self._run is not None and self._handle is not None:
-                self._run._settle(self._handle, status, self.counts, *details, error)
+                self._run.end_model_call(
+                    self._handle,
+                    usage_metadata=normalize.as_report(self.counts),
+                    returned_model_version=self.model_version,
+                    finish_reason=self.finish_reason,
+                    error_code=code,
+                    error_type=Fault(status, kind, error),
+                )
         finally:
             if self._root is not None:
                 await self._charge(self._root, status, details, error)

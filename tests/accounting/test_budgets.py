@@ -114,3 +114,11 @@ async def test_required_usage_fails_closed(report):
         call(run, report)
     snapshot = run.snapshot()
     assert (snapshot.exceeded_limit, snapshot.terminal_sequence) == ("require_verified_usage", 2)
+
+
+async def test_a_large_call_limit_is_exact_too():
+    run = attached(max_model_calls=600)
+    for _ in range(600):
+        call(run)
+    with pytest.raises(OptimizationBudgetExceeded, match="call 601"):
+        call(run)

@@ -46,10 +46,11 @@ def settled(model=None, **fields):
 
 @pytest.mark.parametrize("bad", [1.5, float("nan"), float("inf"), -1, True, "7", 2**63, [7]])
 async def test_a_bad_counter_is_missing_and_spoils_no_other(bad):
-    event = settled(usage_metadata=usage(bad, prompt=3))
-    assert (event.total_tokens, event.prompt_tokens, event.usage_coverage) == (None, 3, "partial")
-    event = settled(usage_metadata=usage(9, prompt=bad))
-    assert (event.total_tokens, event.prompt_tokens, event.usage_coverage) == (9, None, "verified")
+    good = {"total": 9, "prompt": 1, "output": 2, "reasoning": 3, "cached": 4, "tool_use": 5}
+    for name in good:
+        event = settled(usage_metadata=usage(**good | {name: bad}))
+        assert {each: getattr(event, f"{each}_tokens") for each in good} == good | {name: None}
+        assert event.usage_coverage == ("partial" if name == "total" else "verified")
 
 
 @pytest.mark.parametrize("count", [1, 7.0, Number(7), 2**63 - 1])

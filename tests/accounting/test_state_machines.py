@@ -50,7 +50,7 @@ junk = st.one_of(
     st.sampled_from([*Colour, object(), ValueError("text"), int, MAX, MAX + 1]),
 )
 count = st.integers(0, 9) | junk
-reports = st.builds(usage, st.integers(1, 9)) | st.builds(usage, count, count, count) | junk
+reports = st.builds(usage, *[st.integers(0, 9)] * 3) | st.builds(usage, count, count, count) | junk
 limits = st.none() | st.integers(0, 4)
 
 
