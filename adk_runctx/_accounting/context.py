@@ -38,6 +38,7 @@ from .values import (
 # Looking a member up on its enum is slow enough to show in the cost of a call.
 _CALL_COMPLETED = CallStatus.COMPLETED
 _VERIFIED = UsageCoverage.VERIFIED
+_SLOTS_AT_ONCE = 1000
 _SMALL = 10**9  # the interpreter compares ints this small much faster
 
 
@@ -89,7 +90,7 @@ class OptimizationRunContext:
         # Re-entrant, because a signal handler can run while its own thread holds the lock.
         self._lock = threading.RLock()
         self._attached = False
-        self._slots: anyio.CapacityLimiter | None = None
+        self._slots: anyio.CapacityLimiter  # built at attachment, in the event loop
         # True while nothing but the call limit could refuse a call or stop the run.
         self._clear = False
 
@@ -183,8 +184,7 @@ class OptimizationRunContext:
             except Exception:  # its class depends on the version of anyio
                 # A limiter built out here would be a lazy adapter that fails in a plain thread.
                 raise RunContextMisuseError("attach() must be called in an event loop") from None
-            if self._budgets.max_model_calls is not None:
-                self._slots = anyio.CapacityLimiter(self._budgets.max_model_calls)
+            self._slots = anyio.CapacityLimiter(self._next_slots())
             self._attached = True
             if self._timeout is not None:
                 self._deadline = monotonic() + self._timeout
@@ -215,15 +215,13 @@ class OptimizationRunContext:
             if not self._clear:
                 self._raise_if_refused()
             sequence = len(self._events) + 1
-            if (slots := self._slots) is not None:
-                try:
-                    # Never released: a slot stands for a call that started, not one in flight.
-                    slots.acquire_on_behalf_of_nowait(sequence)
-                except Exception:  # WouldBlock, but trio's own on some versions of anyio
-                    self._raise_if_refused()
-                    raise
-                if not sequence % 256:  # a limiter remembers its borrowers, which adds up
-                    self._slots = type(slots)(slots.available_tokens)
+            try:
+                # Never released: a slot stands for a call that started, not one in flight.
+                self._slots.acquire_on_behalf_of_nowait(sequence)
+            except Exception:  # WouldBlock, but trio's own on some versions of anyio
+                self._raise_if_refused()
+                self._slots = type(self._slots)(self._next_slots())
+                self._slots.acquire_on_behalf_of_nowait(sequence)
             handle = ModelCallHandle(sequence, stage, model, time())
             self._events += (handle,)  # not append(): a signal handler can run after any call
             self._open[handle] = None
@@ -341,7 +339,7 @@ class OptimizationRunContext:
             if self._ending is COMPLETED:
                 raise RunContextMisuseError("the run has completed, so it admits no more calls")
             refusal = None
-            if self._slots is not None and self._slots.available_tokens < 1:
+            if not self._next_slots():
                 refusal = endings.out_of_calls(len(self._events))
             elif self._budgets.max_provider_reported_tokens == 0:
                 refusal = endings.no_tokens()
@@ -424,6 +422,11 @@ class OptimizationRunContext:
             ) from None
         if status is not CallStatus.CANCELLED:
             self._raise(self._ending)
+
+    def _next_slots(self) -> int:
+        """A limiter remembers its borrowers, so each one gets only a share of the call limit."""
+        limit = self._budgets.max_model_calls
+        return _SLOTS_AT_ONCE if limit is None else min(limit - len(self._events), _SLOTS_AT_ONCE)
 
     def _check_deadline(self) -> None:
         if self._cancel_reason is None and monotonic() >= self._deadline:

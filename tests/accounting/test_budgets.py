@@ -117,8 +117,8 @@ async def test_required_usage_fails_closed(report):
 
 
 async def test_a_large_call_limit_is_exact_too():
-    run = attached(max_model_calls=600)
-    for _ in range(600):
+    run = attached(max_model_calls=2500)
+    for _ in range(2500):
         call(run)
-    with pytest.raises(OptimizationBudgetExceeded, match="call 601"):
+    with pytest.raises(OptimizationBudgetExceeded, match="call 2501"):
         call(run)

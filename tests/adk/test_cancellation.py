@@ -124,7 +124,7 @@ async def test_a_cancel_racing_success_gives_one_ending_or_the_other(kind):
 
         async def cancel_later(run=run, turns=turns, last_call=last_call):
             await last_call.wait()
-            for _ in range(turns**2):
+            for _ in range(2**turns - 1):
                 await anyio.lowlevel.checkpoint()
             run.request_cancel()
 

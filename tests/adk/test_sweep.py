@@ -103,7 +103,8 @@ def step_numbers(kind):
 
 
 async def cancel_again_and_again(task):
-    while task.cancel():
+    for _ in range(20):
+        task.cancel()
         await anyio.lowlevel.checkpoint()
 
 

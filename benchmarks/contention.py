@@ -1,0 +1,142 @@
+"""The same work on one ledger, split among more and more threads or tasks."""
+
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from importlib.util import find_spec
+from time import perf_counter
+
+import anyio
+
+from adk_runctx import OptimizationBudgetExceeded
+
+from .harness import figure, interleaved, limited_context, plain_usage, ratio, real_usage
+
+THREADS = (1, 8, 64)
+TASKS = (1, 100, 10_000)
+THREAD_CYCLES = 128_000
+TASK_CYCLES = 20_000
+READING = {False: "no reader", True: "with a reader"}
+
+
+def new_usage():
+    return real_usage() if find_spec("google") and find_spec("google.genai") else plain_usage()
+
+
+@contextmanager
+def reader(run, wanted):
+    """A thread that takes a snapshot every 10 ms."""
+    done = threading.Event()
+
+    def read():
+        while wanted and not done.wait(0.01):
+            run.snapshot()
+
+    thread = threading.Thread(target=read)
+    thread.start()
+    yield
+    done.set()
+    thread.join()
+
+
+def in_threads(count, work):
+    start = threading.Barrier(count)
+
+    def share(_):
+        start.wait()
+        began = perf_counter()
+        work()
+        return began, perf_counter()
+
+    with ThreadPoolExecutor(count) as pool:
+        beginnings, ends = zip(*pool.map(share, range(count)), strict=True)
+    return max(ends) - min(beginnings)
+
+
+def new_context(calls):
+    async def build():
+        return limited_context(calls)
+
+    return anyio.run(build)
+
+
+def thread_trial(count, reading, waits=None):
+    """Timing each admission costs as much as making it, so waits get a trial of their own."""
+    run, usage = new_context(THREAD_CYCLES), new_usage()
+
+    def untimed():
+        for _ in range(THREAD_CYCLES // count):
+            run.end_model_call(run.begin_model_call("reflection", "gemini"), usage_metadata=usage)
+
+    def timed():
+        for _ in range(THREAD_CYCLES // count):
+            asked = perf_counter()
+            handle = run.begin_model_call("reflection", "gemini")
+            waits.append(perf_counter() - asked)
+            run.end_model_call(handle, usage_metadata=usage)
+
+    with reader(run, reading):
+        return in_threads(count, untimed if waits is None else timed)
+
+
+async def task_trial(count, reading, waits):
+    run, usage = limited_context(TASK_CYCLES), new_usage()
+
+    async def work():
+        for _ in range(TASK_CYCLES // count):
+            asked = perf_counter()
+            handle = run.begin_model_call("reflection", "gemini")
+            waits.append(perf_counter() - asked)
+            await anyio.lowlevel.checkpoint()
+            run.end_model_call(handle, usage_metadata=usage)
+
+    with reader(run, reading):
+        async with anyio.create_task_group() as tasks:
+            for _ in range(count):
+                tasks.start_soon(work)
+
+
+def wait_figures(label, trials):
+    for name, trial in trials.items():
+        rounds = []
+        for _ in range(3):
+            rounds.append(waits := [])
+            trial(waits)
+            waits.sort()
+        for title, place in (("p50", 0.5), ("p99", 0.99), ("worst", 1)):
+            picks = (waits[int(place * (len(waits) - 1))] * 1e6 for waits in rounds)
+            yield figure(f"{name}, {label}: {title} wait", "µs", picks)
+
+
+def overshoot(limit=5000):
+    run, admitted = new_context(limit), []
+
+    def grab():
+        with suppress(OptimizationBudgetExceeded):
+            while True:
+                admitted.append(run.begin_model_call("reflection"))
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)  # or the first thread would take every slot in its first turn
+    in_threads(64, grab)
+    sys.setswitchinterval(interval)
+    return abs(len(admitted) - limit)
+
+
+def measure():
+    # Without the GIL, threads on several cores really do queue for the lock.
+    target = {"at_most": 2} if getattr(sys, "_is_gil_enabled", lambda: True)() else {}
+    for reading, label in READING.items():
+        trials = {count: partial(thread_trial, count, reading) for count in THREADS}
+        times = interleaved(5, trials)
+        for count in THREADS[1:]:
+            yield ratio(f"{count} threads / 1 thread, {label}", times[count], times[1], **target)
+        yield from wait_figures(label, {f"{n} threads": trial for n, trial in trials.items()})
+        for backend in ("asyncio", "trio"):
+            run = partial(anyio.run, task_trial, backend=backend)
+            yield from wait_figures(
+                label, {f"{n} {backend} tasks": partial(run, n, reading) for n in TASKS}
+            )
+    yield figure("overshoot, 64 threads", "calls", (overshoot() for _ in range(5)), at_most=0)

@@ -1,0 +1,75 @@
+"""The docs' examples run, and what they show is what happens."""
+
+import ast
+import inspect
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import adk_runctx
+from adk_runctx.testing import ScriptedModel, ScriptedSampler
+from support import asyncio_only
+from support.optimizers import config_for, seed_agent
+
+ROOT = Path(__file__).parents[1]
+PAGES = {p.name: p for p in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+
+
+def text_of(page):
+    return PAGES[page].read_text(encoding="utf-8")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", text_of(page), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.anyio
+@asyncio_only
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+async def test_the_examples_run(page, provider, monkeypatch, request):
+    if "REDIS_URL" in text_of(page):
+        monkeypatch.setenv("REDIS_URL", f"unix://{request.getfixturevalue('redis_server').socket}")
+    names = {
+        "config": config_for("gepa-prompt"),
+        "agent": seed_agent(model=ScriptedModel()),
+        "sampler": ScriptedSampler(),
+        "llm": ScriptedModel(),
+    }
+    for source in blocks(page, "python"):
+        outcome = eval(compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
+        if inspect.iscoroutine(outcome):
+            await outcome
+    used = [value for value in names.values() if type(value).__module__ == "adk_runctx"]
+    assert used != []
+
+
+def test_the_readme_shows_the_commands_real_output(tmp_path):
+    (session,) = blocks("README.md", "console")
+    command, expected = session.replace("\\\n", "").split("\n", 1)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    arguments = [sys.executable, "-m", "adk_runctx", *shlex.split(command)[2:]]
+    done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (3, expected)
+
+
+def test_ci_runs_the_readmes_test_command():
+    assert blocks("README.md", "sh")[1] in (ROOT / ".ci" / "run").read_text()
+
+
+def test_the_reference_has_every_public_name():
+    assert [name for name in adk_runctx.__all__ if f"`{name}`" not in text_of("reference.md")] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", text_of(page)):
+        path = PAGES[page].parent / target
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w ]", "", h).lower().replace(" ", "-") for h in headings]
