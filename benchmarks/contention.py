@@ -12,7 +12,7 @@ import anyio
 
 from adk_runctx import OptimizationBudgetExceeded
 
-from .harness import figure, interleaved, limited_context, plain_usage, ratio, real_usage
+from .harness import figure, interleaved, limited_context, plain_usage, ratio, real_usage, worst
 
 THREADS = (1, 8, 64)
 TASKS = (1, 100, 10_000)
@@ -107,22 +107,44 @@ def wait_figures(label, trials):
             waits.sort()
         for title, place in (("p50", 0.5), ("p99", 0.99), ("worst", 1)):
             picks = (waits[int(place * (len(waits) - 1))] * 1e6 for waits in rounds)
-            yield figure(f"{name}, {label}: {title} wait", "µs", picks)
+            yield (worst if title == "worst" else figure)(
+                f"{name}, {label}: {title} wait", "µs", picks
+            )
 
 
-def overshoot(limit=5000):
-    run, admitted = new_context(limit), []
-
-    def grab():
-        with suppress(OptimizationBudgetExceeded):
-            while True:
-                admitted.append(run.begin_model_call("reflection"))
-
+@contextmanager
+def switching_every(seconds):
     interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)  # or the first thread would take every slot in its first turn
-    in_threads(64, grab)
+    sys.setswitchinterval(seconds)
+    yield
     sys.setswitchinterval(interval)
-    return abs(len(admitted) - limit)
+
+
+def overshoots(reading, limit=5000):
+    """Ask for more calls than the limit, from threads and then from each backend's tasks."""
+
+    def grab(run):
+        with suppress(OptimizationBudgetExceeded):
+            admitted.append(run.begin_model_call("reflection"))
+            return True
+
+    async def in_tasks(run):
+        async def work():
+            while grab(run):
+                await anyio.lowlevel.checkpoint()
+
+        async with anyio.create_task_group() as tasks:
+            for _ in range(100):
+                tasks.start_soon(work)
+
+    for backend in (None, "asyncio", "trio"):
+        run, admitted = new_context(limit), []
+        with reader(run, reading), switching_every(1e-6):
+            if backend is None:
+                in_threads(64, lambda run=run: list(iter(partial(grab, run), None)))
+            else:
+                anyio.run(in_tasks, run, backend=backend)
+        yield abs(len(admitted) - limit)
 
 
 def measure():
@@ -139,4 +161,11 @@ def measure():
             yield from wait_figures(
                 label, {f"{n} {backend} tasks": partial(run, n, reading) for n in TASKS}
             )
-    yield figure("overshoot, 64 threads", "calls", (overshoot() for _ in range(5)), at_most=0)
+    # By default a thread does its whole share in a turn or two, and rarely finds the lock busy.
+    with switching_every(5e-5):
+        trials = {count: partial(thread_trial, count, False) for count in (1, 64)}
+        times = interleaved(5, trials)
+        yield ratio("64 threads / 1 thread, switching at 50 µs", times[64], times[1], **target)
+        yield from wait_figures("switching at 50 µs", {"64 threads": trials[64]})
+    excess = (each for reading in [*READING] * 3 for each in overshoots(reading))
+    yield worst("overshoot", "calls", excess, at_most=0)

@@ -8,12 +8,16 @@ import anyio
 import limits
 import msgspec
 import pydantic
+from google.adk.models.llm_request import LlmRequest
 from google.genai import types
 from langchain_core.callbacks import UsageMetadataCallbackHandler
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, LLMResult
 from opentelemetry.sdk.trace import TracerProvider
 from pydantic_ai.usage import RequestUsage, RunUsage, UsageLimits
+
+from adk_runctx import RootBudget, govern
+from adk_runctx.testing import ScriptedModel, reply
 
 from .harness import figure, interleaved, limited_context, ratio, real_usage, seconds_each
 
@@ -34,8 +38,8 @@ def floor():
     return cycle
 
 
-def ours():
-    run, usage, stop = limited_context(CYCLES), real_usage(), types.FinishReason.STOP
+def ours(timeout=None):
+    run, usage, stop = limited_context(CYCLES, timeout), real_usage(), types.FinishReason.STOP
 
     def cycle():
         run.end_model_call(
@@ -100,13 +104,30 @@ def otel_span():
     return cycle
 
 
-PEERS = {
+OTHERS = {
+    "adk-runctx with a timeout": partial(ours, 3600),
     "LangChain's usage callback": langchain,
     "pydantic-ai UsageLimits": pydantic_ai,
     "limits, in memory": limits_in_memory,
     "a lock and a frozen pydantic event": pydantic_event,
     "an OpenTelemetry span": otel_span,
 }
+
+
+async def whole_path(calls=500):
+    """All that a governed call adds to a model that answers at once, with a root bound."""
+    request, bare = LlmRequest(), ScriptedModel(script=[reply(usage_metadata=real_usage())] * calls)
+
+    async def timed(llm):
+        bare.requests.clear()
+        start = time.perf_counter()
+        for _ in range(calls):
+            async for _ in llm.generate_content_async(request):
+                pass
+        return (time.perf_counter() - start) / calls * 1e6
+
+    with RootBudget().bind():
+        return await govern(None, lambda run: timed(run.model(bare, stage="s"))) - await timed(bare)
 
 
 def measure():
@@ -117,10 +138,11 @@ def measure():
         return anyio.run(timed, backend=backend)
 
     mine = {f"adk-runctx on {b}": partial(trial, ours, b) for b in ("asyncio", "trio")}
-    others = {name: partial(trial, build) for name, build in {"floor": floor, **PEERS}.items()}
+    others = {name: partial(trial, build) for name, build in {"floor": floor, **OTHERS}.items()}
     times = interleaved(101, mine | others)
     yield figure("floor", "µs", (each * 1e6 for each in times["floor"]))
     for name in mine:
         yield ratio(f"{name} / floor", times[name], times["floor"], at_most=2.75)
-    for name in PEERS:
+    for name in OTHERS:
         yield ratio(f"{name} / floor", times[name], times["floor"])
+    yield figure("a whole governed call adds", "µs", (anyio.run(whole_path) for _ in range(11)))

@@ -44,6 +44,11 @@ def figure(name, unit, samples, **target):
     )
 
 
+def worst(name, unit, samples, **target):
+    samples = list(samples)
+    return Figure(name, unit, max(samples), min(samples), max(samples), **target)
+
+
 def ratio(name, these, those, **target):
     """Compare within each round, so that the machine's drift cancels out."""
     return figure(name, "x", (a / b for a, b in zip(these, those, strict=True)), **target)
@@ -67,10 +72,10 @@ def seconds_each(action, times):
     return (time.perf_counter() - start) / times
 
 
-def limited_context(calls):
+def limited_context(calls, timeout=None):
     """Both limits are set, so that every check runs. Call this in an event loop."""
     budgets = OptimizationBudgets(max_model_calls=calls, max_provider_reported_tokens=10**15)
-    run = OptimizationRunContext(budgets)
+    run = OptimizationRunContext(budgets, timeout=timeout)
     run.attach()
     return run
 

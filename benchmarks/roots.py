@@ -1,4 +1,4 @@
-"""Admitting and charging one call at a root, beside two hits of the `limits` package."""
+"""Admitting and charging one call at a root's counter, beside two hits of the `limits` package."""
 
 import asyncio
 import shutil

@@ -6,6 +6,7 @@ import random
 import resource
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout, suppress
 from functools import partial
 
@@ -16,7 +17,7 @@ from google.adk.optimization import gepa_root_agent_prompt_optimizer as stock
 import adk_runctx
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
 
-from .harness import figure, interleaved, ratio
+from .harness import figure, interleaved, ratio, worst
 
 
 class World:
@@ -63,6 +64,8 @@ def quietly(main, *arguments):
 
 
 async def concurrently(governed, runs, delay):
+    # Stock ADK runs as many at once as this pool has threads. Six is the default on two cores.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(6))
     World.wait = partial(asyncio.sleep, delay)
     start = time.perf_counter()
     await asyncio.gather(*(optimization(governed) for _ in range(runs)))
@@ -145,4 +148,4 @@ def measure():
     yield ratio("120 runs at 100 ms: stock / governed", theirs, ours, at_least=10)
     for name, governed, target in (("governed", True, {"at_most": 0}), ("stock", False, {})):
         counts = (quietly(calls_after_a_cancel, governed) for _ in range(3))
-        yield figure(f"calls started after a cancel: {name}", "calls", counts, **target)
+        yield worst(f"calls started after a cancel: {name}", "calls", counts, **target)

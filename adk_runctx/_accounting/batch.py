@@ -47,7 +47,6 @@ def sampler_call(root: object) -> Iterator[Batch]:
         _owners.reset(owners)
         _listeners.reset(listeners)
     if batch.fault is not None:
-        batch.abandoned = True
         raise batch.fault
 
 

@@ -38,25 +38,21 @@ from .values import (
 # Looking a member up on its enum is slow enough to show in the cost of a call.
 _CALL_COMPLETED = CallStatus.COMPLETED
 _VERIFIED = UsageCoverage.VERIFIED
-_SLOTS_AT_ONCE = 1000
+_SLOTS_AT_ONCE = 256
 _SMALL = 10**9  # the interpreter compares ints this small much faster
 
 
 def _wait_for(lock: threading.RLock) -> None:
-    """Take a busy lock, holding it on every way out.
+    """Take a busy lock.
 
     A blocked thread is handed the lock while it lacks the GIL, so the next one blocks too, and
     from then on every call pays for a thread switch. Sleeping and trying again ends that queue.
     """
-    taken = False
-    try:
-        for _ in range(100):
-            sleep(0.00005)
-            if taken := lock.acquire(False):
-                return
-    finally:
-        if not taken:
-            lock.acquire()
+    for _ in range(100):
+        sleep(0.00005)
+        if lock.acquire(False):
+            return
+    lock.acquire()
 
 
 class OptimizationRunContext:
@@ -226,7 +222,10 @@ class OptimizationRunContext:
             self._events += (handle,)  # not append(): a signal handler can run after any call
             self._open[handle] = None
         finally:
-            lock.release()
+            try:  # noqa: SIM105 - suppress() would cost as much as the rest of the call
+                lock.release()
+            except RuntimeError:  # Ctrl-C came before the lock was ours
+                pass
         if self._observers:
             notify(self._observers, CallStarted(call=event_of(handle), run_id=self._run_id))
         return handle
@@ -305,7 +304,10 @@ class OptimizationRunContext:
             if not (routine and self._clear) or self._tokens > self._token_limit:
                 ending = self._weigh(event, cause)
         finally:
-            lock.release()
+            try:  # noqa: SIM105 - suppress() would cost as much as the rest of the call
+                lock.release()
+            except RuntimeError:  # Ctrl-C came before the lock was ours
+                pass
         if self._observers:
             notify(self._observers, CallSettled(call=event, run_id=self._run_id))
         if ending is not None:

@@ -227,7 +227,9 @@ class ModelCall:
                     returned_model_version=self.model_version,
                     finish_reason=self.finish_reason,
                     error_code=code,
-                    error_type=Fault(status, kind, error),
+                    error_type=None
+                    if status is CallStatus.COMPLETED
+                    else Fault(status, kind, error),
                 )
         finally:
             if self._root is not None:

@@ -46,7 +46,11 @@ class Supervisor:
         """Attach, await `body`, and seal the run. Raises the stop error or the cancellation."""
         context = self.context
         call_soon = loop_caller()
-        context.attach()
+        try:
+            context.attach()
+        except KeyboardInterrupt:  # in an observer of the start
+            context.finalize_cancelled("native")
+            raise
         context._on_grace = lambda: call_soon(self._apply_grace)
         try:
             await self._supervise(body)
@@ -159,4 +163,4 @@ class Supervisor:
         if self._body_task is None or anyio.current_effective_deadline() == -math.inf:
             self._body_scope.cancel()
         else:
-            self._body_task.cancel()  # once, so that the body's cleanup can still await
+            self._body_task.cancel()  # unlike a scope, this lets the body's cleanup await

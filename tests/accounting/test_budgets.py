@@ -122,3 +122,7 @@ async def test_a_large_call_limit_is_exact_too():
         call(run)
     with pytest.raises(OptimizationBudgetExceeded, match="call 2501"):
         call(run)
+
+
+async def test_an_infinite_timeout_never_runs_out():
+    assert not attached(timeout=float("inf")).cancel_requested

@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import pytest
 
 from adk_runctx import (
@@ -176,6 +178,43 @@ async def test_a_cancel_before_attachment_refuses_the_first_call():
 
 async def test_the_timeout_holds_for_an_optimizer_that_drives_the_context_by_hand():
     assert not context(timeout=0).cancel_requested
+    assert not attached(timeout=999).cancel_requested
     assert attached(timeout=0).cancel_requested
+    assert attached(timeout=0).snapshot().cancel_reason == "deadline"
     with pytest.raises(OptimizationCancelledError, match="deadline"):
         attached(timeout=0).begin_model_call("s")
+
+
+async def test_a_cancel_refuses_the_next_call_and_stops_a_routine_one():
+    run = attached()
+    run.request_cancel()
+    with pytest.raises(OptimizationCancelledError):
+        run.begin_model_call("s")
+    run = attached()
+    handle = run.begin_model_call("s")
+    run.request_cancel()
+    with pytest.raises(OptimizationCancelledError):
+        run.end_model_call(handle, usage_metadata=usage(3, 1, 2))
+
+
+async def test_a_call_cut_off_by_a_pending_cancel_ends_the_run():
+    run = attached()
+    handle = run.begin_model_call("s")
+    run.request_cancel()
+    run.end_model_call(handle, usage_metadata=usage(3, 1, 2), cancelled=True)
+    assert (run.snapshot().run_status, statuses(run)) == ("cancelled", ["cancelled"])
+
+
+@pytest.mark.parametrize(
+    ("trouble", "status"),
+    [
+        ({"error_code": 500}, "provider_error"),
+        ({"error_type": "Boom"}, "provider_error"),
+        ({"cancelled": True}, "cancelled"),
+    ],
+)
+async def test_a_full_usage_report_does_not_hide_trouble(trouble, status):
+    run = attached()
+    with suppress(OptimizationProviderError):
+        run.end_model_call(run.begin_model_call("s"), usage_metadata=usage(3, 1, 2), **trouble)
+    assert statuses(run) == [status]

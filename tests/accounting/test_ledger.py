@@ -119,7 +119,9 @@ async def test_a_foreign_or_settled_handle_changes_nothing(settle):
 async def test_a_context_attaches_once(owner):
     run = context()
     run.attach(owner)
-    with pytest.raises(ContextAlreadyAttachedError, match="new OptimizationRunContext"):
+    with pytest.raises(
+        ContextAlreadyAttachedError, match=f"so {'object' if owner else 'another run'} cannot"
+    ):
         run.attach(owner)
 
 

@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from adk_runctx import OptimizationProviderError
+from adk_runctx._accounting.normalize import MODEL_NAMES
 from support import attached, usage
 
 pytestmark = pytest.mark.anyio
@@ -87,6 +88,7 @@ async def test_a_report_of_only_zeros_is_no_report():
     [
         (429, "429"),
         (0, "0"),
+        (2**63 - 1, "9223372036854775807"),
         (-32000, "-32000"),
         (HTTPStatus.FORBIDDEN, "403"),
         (Reason.SAFETY, "BLOCKED_FOR_SAFETY"),
@@ -130,3 +132,12 @@ async def test_an_object_that_raises_on_everything_settles_cleanly():
     fields = ("usage_metadata", "returned_model_version", "finish_reason", "error_code")
     event = settled(Hostile(), **dict.fromkeys(fields, Hostile()))
     assert (event.error_code, event.usage_coverage) == ("unrecognized", "unreported")
+
+
+async def test_ever_new_model_names_are_not_remembered_without_bound():
+    MODEL_NAMES.clear()
+    run, sizes = attached(), set()
+    for number in range(1100):
+        run.begin_model_call("s", f"model-{number}")
+        sizes.add(len(MODEL_NAMES))
+    assert max(sizes) == 1024

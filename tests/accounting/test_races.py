@@ -1,5 +1,6 @@
 import itertools
 import signal
+import threading
 from collections import Counter
 from contextlib import suppress
 from functools import partial
@@ -100,3 +101,27 @@ async def test_a_signal_handler_can_cancel_at_every_line_even_under_the_lock():
         assert snapshot.verified_total_tokens == 7 * snapshot.started_calls
         endings.add((snapshot.run_status, snapshot.cancel_reason))
     assert endings == {("cancelled", "signal"), ("completed", None)}
+
+
+async def test_ctrl_c_while_waiting_for_the_lock_is_raised_as_itself(monkeypatch):
+    run, held, let_go = attached(), threading.Event(), threading.Event()
+    handle = run.begin_model_call("s")
+
+    def hold():
+        with run._lock:
+            held.set()
+            let_go.wait()
+
+    monkeypatch.setattr(
+        "adk_runctx._accounting.context.sleep", lambda _: signal.default_int_handler(2, None)
+    )
+    holder = threading.Thread(target=hold)
+    holder.start()
+    held.wait()
+    try:
+        for step in (partial(run.begin_model_call, "s"), partial(run.end_model_call, handle)):
+            with pytest.raises(KeyboardInterrupt):
+                step()
+    finally:
+        let_go.set()
+    assert (await anyio.to_thread.run_sync(run.snapshot)).started_calls == 1

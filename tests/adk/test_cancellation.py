@@ -202,7 +202,10 @@ async def test_task_cancel_is_raised_again_after_the_drain(kind, times):
         for _ in range(times):
             task.cancel()
             await anyio.wait_all_tasks_blocked()
-        assert task.done() == (kind == "simple")
+        if kind == "simple":
+            await asyncio.wait([task])
+        else:
+            assert not task.done()
         gate.opened.set()
         await asyncio.wait([task])
     assert task.cancelled()

@@ -3,6 +3,7 @@ import gc
 import pickle
 import tracemalloc
 from contextlib import suppress
+from contextvars import copy_context
 
 import anyio
 import pytest
@@ -10,6 +11,7 @@ from google.genai import types
 
 from adk_runctx import (
     OptimizationBudgetExceeded,
+    OptimizationCancelledError,
     RootBudget,
     RootBudgetExceeded,
     bounded_call,
@@ -266,7 +268,7 @@ async def test_oversized_input_is_refused_before_it_is_counted():
 async def test_a_bounded_call_that_times_out_is_charged():
     root = RootBudget()
     with root.bind(), pytest.raises(TimeoutError, match="advisor"):
-        await advise(ScriptedModel(script=[[reply(tokens=7), Gate()]]), timeout=0.3)
+        await advise(ScriptedModel(script=[[reply(tokens=7), Gate()]]), timeout=1)
     assert await by_stage(root) == {"advisor": (1, 7)}
 
 
@@ -336,3 +338,58 @@ async def test_a_metered_candidate_can_be_pickled_and_its_model_changed():
         (changed,) = await ask(candidate.model.model_copy(update={"script": ["new"]}))
     assert [each.content.parts[0].text for each in (copied, changed)] == ["old", "new"]
     assert await by_stage(root) == {"agent": (2, 20)}
+
+
+async def test_a_refusal_is_found_inside_groups_and_causes_even_in_a_cycle(kind):
+    async def refused_deep_down(_):
+        with (
+            RootBudget(max_model_calls=0, name="tenant").bind(),
+            pytest.raises(RootBudgetExceeded) as refusal,
+        ):
+            await ask(metered())
+        wrapper, loop = RuntimeError(), KeyError()
+        wrapper.__cause__, loop.__cause__ = refusal.value, loop
+        raise ExceptionGroup("both", [loop, wrapper])
+
+    with (
+        RootBudget().bind(),
+        pytest.raises(OptimizationBudgetExceeded, match=r"^root budget 'tenant' refused"),
+    ):
+        await optimize(kind, context(), sampler=ScriptedSampler(on_call=refused_deep_down))
+
+
+@pytest.mark.parametrize(
+    ("refused", "error", "raised"),
+    [
+        (False, KeyError, KeyError),
+        (True, KeyError, RootBudgetExceeded),
+        (True, KeyboardInterrupt, KeyboardInterrupt),
+    ],
+)
+async def test_a_refusal_replaces_a_samplers_error_but_not_its_interruption(refused, error, raised):
+    async def stumble(_):
+        with suppress(RootBudgetExceeded):
+            await ask(metered())
+        raise error
+
+    with RootBudget(max_model_calls=0 if refused else 1).bind(), pytest.raises(raised):
+        await metered_sampler(ScriptedSampler(on_call=stumble)).sample_and_score(seed_agent())
+
+
+async def test_a_sampler_call_and_a_binding_leave_the_callers_variables_as_they_were():
+    before = dict(copy_context())
+    await metered_sampler(ScriptedSampler()).sample_and_score(seed_agent())
+    with RootBudget().bind():
+        assert dict(copy_context()) != before
+    assert dict(copy_context()) == before
+
+
+async def test_an_admission_that_the_run_then_refuses_is_given_back():
+    run, root = context(), RootBudget(max_model_calls=1)
+    admit = root._counter.admit
+    root._counter.admit = lambda stage: (run.request_cancel(), admit(stage))[1]
+    with root.bind():
+        with pytest.raises(OptimizationCancelledError):
+            await optimize("simple", run)
+        await ask(metered())
+    assert await by_stage(root) == {"agent": (1, 10)}

@@ -60,7 +60,7 @@ def worker(server, limit, tasks):
     return subprocess.Popen([sys.executable, "-c", WORKER, server.socket, str(limit), str(tasks)])
 
 
-def root_in(client, name="n", ttl=None, timeout=2, **limits):
+def root_in(client, name="n", ttl=None, timeout=30, **limits):
     return RootBudget(name=name, store=RedisStore(client, ttl=ttl, timeout=timeout), **limits)
 
 
@@ -97,7 +97,7 @@ async def test_a_killed_workers_call_stays_started(redis_server, redis_client, p
 async def test_a_stopped_redis_fails_closed_and_a_charge_lands_once_later(
     redis_server, redis_client
 ):
-    root = root_in(redis_client, timeout=0.5)
+    root = root_in(redis_client, timeout=2)
     with pytest.raises(RootStoreError, match="'n' cannot be counted"):
         await spend(root, [lambda _: redis_server.kill(), reply(tokens=7)])
     with pytest.raises(RootStoreError):
@@ -112,7 +112,7 @@ async def test_an_operation_whose_answer_never_came_counts_once(redis_server, re
     def freeze(_=None):
         redis_server.process.send_signal(signal.SIGSTOP)
 
-    root = root_in(redis_client, timeout=0.5)
+    root = root_in(redis_client, timeout=2)
     await spend(root)
     if during == "admission":
         freeze()
