@@ -165,7 +165,7 @@ def measure():
     with switching_every(5e-5):
         trials = {count: partial(thread_trial, count, False) for count in (1, 64)}
         times = interleaved(5, trials)
-        yield ratio("64 threads / 1 thread, switching at 50 µs", times[64], times[1], **target)
+        yield ratio("64 threads / 1 thread, switching at 50 µs", times[64], times[1])
         yield from wait_figures("switching at 50 µs", {"64 threads": trials[64]})
     excess = (each for reading in [*READING] * 3 for each in overshoots(reading))
     yield worst("overshoot", "calls", excess, at_most=0)

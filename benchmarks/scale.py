@@ -41,7 +41,10 @@ async def growth():
     figures = []
     for calls, (run, _) in ledgers.items():
         trials = {"snapshot": run.snapshot, "copy": partial(tuple, list(run.snapshot().events))}
-        times = interleaved(21, {k: partial(seconds_each, each, 3) for k, each in trials.items()})
+        repeats = 3 * 10**6 // calls
+        times = interleaved(
+            21, {k: partial(seconds_each, each, repeats) for k, each in trials.items()}
+        )
         # A snapshot also has a fixed cost of a few microseconds, which a small ledger shows.
         target = {"at_most": 1.1} if calls == 10**6 else {}
         figures.append(ratio(f"snapshot / copying {calls:,} references", *times.values(), **target))
