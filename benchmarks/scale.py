@@ -11,6 +11,7 @@ from .harness import figure, interleaved, limited_context, ratio, real_usage, se
 async def bytes_for_each_call(calls):
     """Each call brings its own usage object and strings, as a parsed reply does."""
     run = limited_context(calls)
+    real_usage()  # the first one imports its module
     tracemalloc.start()
     for number in range(calls):
         counts = ("prompt", "candidates", "thoughts", "total")
