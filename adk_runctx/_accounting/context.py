@@ -46,10 +46,10 @@ def _wait_for(lock: threading.RLock) -> None:
     """Take a busy lock.
 
     A blocked thread is handed the lock while it lacks the GIL, so the next one blocks too, and
-    from then on every call pays for a thread switch. Sleeping and trying again ends that queue.
+    from then on every call pays for a thread switch. Backing off and retrying ends that queue.
     """
-    for _ in range(100):
-        sleep(0.00005)
+    for attempt in range(10):
+        sleep(0.00005 * 2**attempt)
         if lock.acquire(False):
             return
     lock.acquire()
