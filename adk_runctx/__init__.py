@@ -5,9 +5,8 @@ from __future__ import annotations
 import importlib as _importlib
 import typing as _typing
 
-from ._accounting.capabilities import capabilities_of, run_optimizer
-from ._accounting.context import OptimizationRunContext
-from ._accounting.errors import (
+from ._budgets.root import RootBudget, current_root
+from ._core.errors import (
     ContextAlreadyAttachedError,
     OptimizationBudgetExceeded,
     OptimizationCancelledError,
@@ -19,10 +18,9 @@ from ._accounting.errors import (
     RunContextMisuseError,
     UnsupportedOptimizationContextError,
 )
-from ._accounting.handles import ModelCallHandle
-from ._accounting.records import BatchScored, CallSettled, CallStarted, RunEnded, RunStarted
-from ._accounting.root import RootBudget, current_root
-from ._accounting.values import (
+from ._core.handles import ModelCallHandle
+from ._core.records import BatchScored, CallSettled, CallStarted, RunEnded, RunStarted
+from ._core.values import (
     BoundedCallResult,
     CallStatus,
     ModelCallEvent,
@@ -36,31 +34,33 @@ from ._accounting.values import (
     TokenUsage,
     UsageCoverage,
 )
+from ._runtime.capabilities import capabilities_of, run_optimizer
+from ._runtime.context import OptimizationRunContext
 
 # Importing ADK takes seconds, so the names that need it load on first use.
 _NEEDS_ADK = {
-    "GEPARootAgentOptimizer": "optimizers",
-    "GEPARootAgentPromptOptimizer": "optimizers",
-    "GovernedRun": "governing",
-    "RootBudgetPlugin": "plugin",
-    "SimplePromptOptimizer": "optimizers",
-    "bounded_call": "bounded",
-    "govern": "governing",
-    "metered_model": "models",
-    "metered_sampler": "samplers",
+    "GEPARootAgentOptimizer": "optimizers.built_in",
+    "GEPARootAgentPromptOptimizer": "optimizers.built_in",
+    "GovernedRun": "optimizers.governing",
+    "RootBudgetPlugin": "metering.plugin",
+    "SimplePromptOptimizer": "optimizers.built_in",
+    "bounded_call": "metering.bounded",
+    "govern": "optimizers.governing",
+    "metered_model": "metering.models",
+    "metered_sampler": "metering.samplers",
 }
 
 if _typing.TYPE_CHECKING:
-    from ._adk.bounded import bounded_call
-    from ._adk.governing import GovernedRun, govern
-    from ._adk.models import metered_model
-    from ._adk.optimizers import (
+    from ._adk.metering.bounded import bounded_call
+    from ._adk.metering.models import metered_model
+    from ._adk.metering.plugin import RootBudgetPlugin
+    from ._adk.metering.samplers import metered_sampler
+    from ._adk.optimizers.built_in import (
         GEPARootAgentOptimizer,
         GEPARootAgentPromptOptimizer,
         SimplePromptOptimizer,
     )
-    from ._adk.plugin import RootBudgetPlugin
-    from ._adk.samplers import metered_sampler
+    from ._adk.optimizers.governing import GovernedRun, govern
 else:
 
     def __getattr__(name: str) -> object:

@@ -6,8 +6,8 @@ from typing import Any
 
 from opentelemetry import metrics, trace
 
-from ._accounting.records import CallSettled, CallStarted, RunEnded, RunStarted
-from ._accounting.values import CallStatus, ModelCallEvent, OptimizationRunSnapshot, RunStatus
+from ._core.records import CallSettled, CallStarted, RunEnded, RunStarted
+from ._core.values import CallStatus, ModelCallEvent, OptimizationRunSnapshot, RunStatus
 
 __all__ = ["OpenTelemetryObserver"]
 

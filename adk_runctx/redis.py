@@ -16,11 +16,11 @@ try:
 except ImportError as error:
     raise ImportError("adk_runctx.redis needs redis-py: install the 'redis' extra") from error
 
-from ._accounting import arguments
-from ._accounting.counter import Counter, RootTerms
-from ._accounting.errors import Explained, RootStoreError
-from ._accounting.values import RootUsage
-from ._concurrency.loops import drain, on_asyncio
+from ._budgets.counter import Counter, RootTerms
+from ._core import arguments
+from ._core.errors import Explained, RootStoreError
+from ._core.values import RootUsage
+from ._runtime.loops import drain, on_asyncio
 
 __all__ = ["RedisStore"]
 

@@ -14,8 +14,10 @@ MODULES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "
 
 # From the bottom up: each layer's modules, and the libraries that first appear in it.
 LAYERS = [
-    ({"_accounting"}, {"anyio", "msgspec"}),
-    ({"_concurrency"}, set()),
+    ({"_core"}, {"anyio", "msgspec"}),
+    ({"_runtime"}, set()),
+    ({"_budgets"}, set()),
+    ({"_calls"}, set()),
     ({"_adk", "testing"}, {"google", "gepa", "pydantic"}),
     ({"redis", "otel"}, {"redis", "opentelemetry"}),
     ({"_cli", "__main__"}, {"click", "rich", "dotenv"}),

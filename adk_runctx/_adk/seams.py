@@ -18,7 +18,7 @@ from google.adk.optimization import gepa_root_agent_prompt_optimizer as prompt_m
 from google.adk.tools.skill_toolset import SkillToolset
 from google.genai import types
 
-from .._accounting.errors import Explained
+from .._core.errors import Explained
 
 Candidate = dict[str, str]
 Reflect = Callable[[Any], str]

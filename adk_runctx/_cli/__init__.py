@@ -11,7 +11,7 @@ from typing import NoReturn
 import click
 
 from .commands import command
-from .reading import BadInput
+from .inputs.reading import BadInput
 from .terminal import note
 
 _EXIT_WAIT_SECONDS = 3

@@ -12,9 +12,9 @@ import msgspec
 
 from . import report as reports
 from . import signals
-from .environment import load_dotenv
+from .inputs.environment import load_dotenv
+from .inputs.reading import BadInput
 from .options import Options, count, seconds
-from .reading import BadInput
 from .terminal import set_up_logging
 
 _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)

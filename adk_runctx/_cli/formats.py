@@ -5,14 +5,14 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from .._accounting.values import (
+from .._core.values import (
     ModelCallEvent,
     OptimizationRunSnapshot,
     RootUsage,
     RunStatus,
     UsageCoverage,
 )
-from .reading import BadInput
+from .inputs.reading import BadInput
 from .spend import SpendRow
 
 FORMAT_VERSION = 1

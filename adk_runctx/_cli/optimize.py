@@ -12,18 +12,18 @@ from typing import Any
 
 import msgspec
 
-from .._accounting.context import OptimizationRunContext
-from .._accounting.errors import Explained, OptimizationStopped, RootBudgetExceeded
-from .._accounting.root import RootBudget
-from .._accounting.values import OptimizationRunSnapshot, RunStatus
-from .._adk.samplers import metered_sampler
+from .._adk.metering.samplers import metered_sampler
 from .._adk.seams import skills_of
+from .._budgets.root import RootBudget
+from .._core.errors import Explained, OptimizationStopped, RootBudgetExceeded
+from .._core.values import OptimizationRunSnapshot, RunStatus
+from .._runtime.context import OptimizationRunContext
 from . import formats, outcome, report, signals
+from .inputs.project import Project, load_project
 from .options import Options
 from .outage import OutageGuard
 from .output_dir import OutputDir
 from .progress import Progress
-from .project import Project, load_project
 from .terminal import note, one_line
 
 _EXIT_STATUS = {

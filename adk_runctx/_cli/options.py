@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
 
-from .._accounting import arguments
-from .._accounting.values import OptimizationBudgets
+from .._core import arguments
+from .._core.values import OptimizationBudgets
 from .formats import RootLimits
 
 _COUNT = re.compile(r"([0-9](?:_?[0-9]){0,18})(?:(\.[0-9]{1,6})?([km]))?", re.IGNORECASE)

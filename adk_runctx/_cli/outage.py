@@ -8,10 +8,10 @@ from google.adk.agents import LlmAgent
 from google.adk.optimization.data_types import UnstructuredSamplingResult
 from google.adk.optimization.sampler import Sampler
 
-from .._accounting.errors import Explained
-from .._accounting.records import CallSettled
-from .._accounting.values import CallStatus, ModelCallEvent
-from .._adk.samplers import SamplerWrapper
+from .._adk.metering.samplers import SamplerWrapper
+from .._core.errors import Explained
+from .._core.records import CallSettled
+from .._core.values import CallStatus, ModelCallEvent
 
 
 class EvaluationOutage(Explained):

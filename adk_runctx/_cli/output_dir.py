@@ -9,9 +9,9 @@ from pathlib import Path
 
 import msgspec
 
-from .._accounting.records import CallSettled, CallStarted
+from .._core.records import CallSettled, CallStarted
 from . import formats
-from .reading import BadInput
+from .inputs.reading import BadInput
 
 _FILES = (formats.RECEIPT, formats.JOURNAL, formats.BEST_PROMPT, formats.BEST_SKILLS)
 

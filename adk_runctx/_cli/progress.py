@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from .._accounting.records import BatchScored, CallSettled, CallStarted
-from .._accounting.values import OptimizationBudgets
+from .._core.records import BatchScored, CallSettled, CallStarted
+from .._core.values import OptimizationBudgets
 from .formats import RootLimits
 from .spend import Spend, total
 from .terminal import note

@@ -7,9 +7,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from .._accounting.values import RunStatus, UsageCoverage
+from .._core.values import RunStatus, UsageCoverage
 from . import formats
-from .reading import BadInput, open_text, parse_json, read_json
+from .inputs.reading import BadInput, open_text, parse_json, read_json
 from .spend import Spend, SpendRow, total
 from .terminal import note, one_line
 

@@ -6,7 +6,7 @@ import os
 import signal
 from collections.abc import Callable
 
-from .._accounting.context import OptimizationRunContext
+from .._runtime.context import OptimizationRunContext
 
 EXIT_STATUS = {"SIGINT": 130, "SIGTERM": 143}
 if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup

@@ -2,8 +2,8 @@
 
 from msgspec import Struct, structs
 
-from .._accounting.counter import charge_for
-from .._accounting.values import ModelCallEvent, UsageCoverage
+from .._budgets.counter import charge_for
+from .._core.values import ModelCallEvent, UsageCoverage
 
 
 class SpendRow(Struct, frozen=True):

@@ -8,8 +8,8 @@ import sys
 import warnings
 from contextlib import suppress
 
-from .._accounting.batch import BatchAbandoned
-from .._accounting.errors import RootBudgetExceeded, causes
+from .._core.errors import RootBudgetExceeded, causes
+from .._runtime.batch import BatchAbandoned
 
 # Control codes other than tab and newline, line separators, reordering marks and surrogates.
 _ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from adk_runctx import OptimizationProviderError
-from adk_runctx._accounting.normalize import MODEL_NAMES
+from adk_runctx._core.normalize import MODEL_NAMES
 from support import attached, usage
 
 pytestmark = pytest.mark.anyio

@@ -113,7 +113,7 @@ async def test_ctrl_c_while_waiting_for_the_lock_is_raised_as_itself(monkeypatch
             let_go.wait()
 
     monkeypatch.setattr(
-        "adk_runctx._accounting.context.sleep", lambda _: signal.default_int_handler(2, None)
+        "adk_runctx._runtime.context.sleep", lambda _: signal.default_int_handler(2, None)
     )
     holder = threading.Thread(target=hold)
     holder.start()

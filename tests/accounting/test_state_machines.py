@@ -26,7 +26,7 @@ from adk_runctx import (
     RootBudgetExceeded,
     RunContextMisuseError,
 )
-from adk_runctx._concurrency.call import ModelCall
+from adk_runctx._calls.call import ModelCall
 from support import attached, usage
 
 MAX = 2**63 - 1

@@ -285,8 +285,6 @@ async def test_a_task_cancel_survives_a_sampler_that_swallows_or_replaces_it(ins
 
 async def test_the_timeout_counts_from_attachment(kind, monkeypatch):
     # The clock jumps past the deadline between the attachment and the start of the timer.
-    monkeypatch.setattr(
-        "adk_runctx._concurrency.supervisor.monotonic", lambda: time.monotonic() + 999
-    )
+    monkeypatch.setattr("adk_runctx._runtime.supervisor.monotonic", lambda: time.monotonic() + 999)
     run = context(timeout=999, cancel_grace=0)
     await cancelled(run, optimize(kind, run, sampler=ScriptedSampler(on_call=Gate())), "deadline")

@@ -6,7 +6,7 @@ from google.adk.tools.agent_tool import AgentTool
 from pydantic import BaseModel
 
 from adk_runctx import RootBudget, RootBudgetExceeded, RootBudgetPlugin, bounded_call, metered_model
-from adk_runctx._accounting.errors import refusal_in
+from adk_runctx._core.errors import refusal_in
 from adk_runctx.redis import RedisStore
 from adk_runctx.testing import ScriptedModel, reply
 from support import asyncio_only

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from adk_runctx._cli import formats, report
-from adk_runctx._cli.reading import BadInput
+from adk_runctx._cli.inputs.reading import BadInput
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "run-v1"
 FILES = {name: (SAMPLE / name).read_bytes() for name in ("receipt.json", "calls.jsonl")}

@@ -7,8 +7,8 @@ import os
 
 from google.adk.models.base_llm import BaseLlm
 
-from .._adk import seams
-from .._adk.local_eval import HOSTED_METRICS
+from ..._adk import seams
+from ..._adk.metering.local_eval import HOSTED_METRICS
 from .reading import BadInput
 
 _GEMINI_KEYS = ["GOOGLE_API_KEY", "GEMINI_API_KEY"]

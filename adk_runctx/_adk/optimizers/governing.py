@@ -11,16 +11,16 @@ from google.adk.models.llm_request import LlmRequest
 from google.adk.optimization.data_types import SamplingResultT
 from google.adk.optimization.sampler import Sampler
 
-from .._accounting import batch
-from .._accounting.capabilities import checked_context
-from .._accounting.context import OptimizationRunContext
-from .._accounting.errors import OptimizationBudgetExceeded, OptimizationStopped
-from .._accounting.normalize import stage_name
-from .._accounting.records import BatchScored, logger, notify
-from .._accounting.root import current_root
-from .._concurrency.call import ModelCall
-from .._concurrency.supervisor import Supervisor
-from . import models, samplers
+from ..._budgets.root import current_root
+from ..._calls.call import ModelCall
+from ..._core.errors import OptimizationBudgetExceeded, OptimizationStopped
+from ..._core.normalize import stage_name
+from ..._core.records import BatchScored, logger, notify
+from ..._runtime import batch
+from ..._runtime.capabilities import checked_context
+from ..._runtime.context import OptimizationRunContext
+from ..._runtime.supervisor import Supervisor
+from ..metering import models, samplers
 
 T = TypeVar("T")
 L = TypeVar("L", bound=BaseLlm)

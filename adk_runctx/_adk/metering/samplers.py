@@ -8,10 +8,10 @@ from google.adk.agents import LlmAgent
 from google.adk.optimization.data_types import SamplingResultT
 from google.adk.optimization.sampler import Sampler
 
-from .._accounting import batch
-from .._accounting.records import logger
-from .._accounting.root import current_root
-from . import deriving
+from ..._budgets.root import current_root
+from ..._core.records import logger
+from ..._runtime import batch
+from .. import deriving
 from .agents import metered_tree
 from .local_eval import is_local_eval, with_metered_evaluation
 

@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from . import arguments, batch
+from .._core import arguments
+from .._core.records import Observer, checked_observers
+from .._core.values import RootUsage
+from .._runtime import batch
 from .counter import Counter, MemoryCounter, RootTerms, Store
-from .records import Observer, checked_observers
-from .values import RootUsage
 
 _bound: ContextVar[RootBudget | None] = ContextVar("adk_runctx.root", default=None)
 

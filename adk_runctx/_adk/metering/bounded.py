@@ -8,11 +8,11 @@ from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 from google.genai import types
 
-from .._accounting import arguments
-from .._accounting.normalize import stage_name
-from .._accounting.values import BoundedCallResult, TokenUsage, coverage_of
-from .._concurrency.asyncio_host import AsyncioHost
-from .._concurrency.call import ModelCall
+from ..._calls.call import ModelCall
+from ..._core import arguments
+from ..._core.normalize import stage_name
+from ..._core.values import BoundedCallResult, TokenUsage, coverage_of
+from ..._runtime.asyncio_host import AsyncioHost
 from . import models
 
 _CUT_OFF = types.FinishReason.MAX_TOKENS.value

@@ -10,7 +10,7 @@ import functools
 import sys
 from typing import Any, TypeVar
 
-from . import seams
+from .. import seams
 from .agents import warn_unmetered
 from .models import Meter, models_of, routed
 

@@ -13,9 +13,9 @@ from time import monotonic
 import anyio
 import anyio.lowlevel
 
-from .._accounting.context import OptimizationRunContext
-from .._accounting.errors import RunContextMisuseError
+from .._core.errors import RunContextMisuseError
 from .asyncio_host import AsyncioHost
+from .context import OptimizationRunContext
 from .loops import defer_ctrl_c, drain, is_cancellation, loop_caller, on_asyncio
 
 current_run_id: ContextVar[str | None] = ContextVar("adk_runctx.run_id", default=None)

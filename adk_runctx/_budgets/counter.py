@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from .errors import RootBudgetExceeded
-from .normalize import MAX_COUNT, Count
-from .values import RootUsage, StageUsage
+from .._core.errors import RootBudgetExceeded
+from .._core.normalize import MAX_COUNT, Count
+from .._core.values import RootUsage, StageUsage
 
 
 def charge_for(prompt: Count, output: Count, total: Count) -> int:

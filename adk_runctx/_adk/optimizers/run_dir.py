@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from .._accounting.errors import Explained
+from ..._core.errors import Explained
 
 logger = logging.getLogger("adk_runctx.gepa")
 

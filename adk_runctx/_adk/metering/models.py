@@ -12,11 +12,11 @@ from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 
-from .._accounting.errors import RootBudgetExceeded
-from .._accounting.normalize import attribute, stage_name
-from .._accounting.root import RootBudget
-from .._concurrency.call import ModelCall
-from . import deriving
+from ..._budgets.root import RootBudget
+from ..._calls.call import ModelCall
+from ..._core.errors import RootBudgetExceeded
+from ..._core.normalize import attribute, stage_name
+from .. import deriving
 
 L = TypeVar("L", bound=BaseLlm)
 Responses = AsyncGenerator[LlmResponse, None]

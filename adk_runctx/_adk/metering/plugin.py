@@ -18,9 +18,9 @@ from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.tool_context import ToolContext
 from google.genai import types
 
-from .._accounting.errors import RootBudgetExceeded, refusal_in
-from .._accounting.root import RootBudget, current_root
-from . import deriving, seams
+from ..._budgets.root import RootBudget, current_root
+from ..._core.errors import RootBudgetExceeded, refusal_in
+from .. import deriving, seams
 from .agents import AGENT_STAGE, meter_tools, warn_if_it_calls_out, warn_unmetered
 from .models import Meter, metered_stage, models_of, routed
 

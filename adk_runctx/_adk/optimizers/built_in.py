@@ -18,10 +18,10 @@ from google.adk.optimization.data_types import (
 from google.adk.optimization.sampler import Sampler
 from pydantic import BaseModel
 
-from .._accounting.context import OptimizationRunContext
-from .._accounting.errors import OptimizationStopped
-from .._accounting.values import OptimizerCapabilities
-from . import seams
+from ..._core.errors import OptimizationStopped
+from ..._core.values import OptimizerCapabilities
+from ..._runtime.context import OptimizationRunContext
+from .. import seams
 from .gepa_driver import GepaDriver
 from .governing import GovernedRun, govern
 

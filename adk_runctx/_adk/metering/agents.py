@@ -12,7 +12,7 @@ from google.adk.models.llm_request import LlmRequest
 from google.adk.tools.base_tool import BaseTool
 from pydantic import BaseModel
 
-from . import deriving
+from .. import deriving
 from .models import Meter, Responses, Send, metered_stage, route_of, routed
 
 AGENT_STAGE = "agent"

@@ -5,9 +5,9 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+from .._core.errors import UnsupportedOptimizationContextError
+from .._core.values import OptimizerCapabilities
 from .context import OptimizationRunContext
-from .errors import UnsupportedOptimizationContextError
-from .values import OptimizerCapabilities
 
 
 def capabilities_of(optimizer: object) -> OptimizerCapabilities:

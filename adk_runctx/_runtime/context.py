@@ -11,12 +11,12 @@ from time import monotonic, sleep, time
 import anyio
 import anyio.lowlevel
 
-from . import arguments, endings, normalize
-from .endings import COMPLETED, Ending
-from .errors import ContextAlreadyAttachedError, RunContextMisuseError
-from .handles import Fault, ModelCallHandle, event_of, outcome_of
-from .normalize import IDENTIFIERS, MODEL_NAMES, STAGES, remember
-from .records import (
+from .._core import arguments, endings, normalize
+from .._core.endings import COMPLETED, Ending
+from .._core.errors import ContextAlreadyAttachedError, RunContextMisuseError
+from .._core.handles import Fault, ModelCallHandle, event_of, outcome_of
+from .._core.normalize import IDENTIFIERS, MODEL_NAMES, STAGES, remember
+from .._core.records import (
     CallSettled,
     CallStarted,
     Observer,
@@ -25,7 +25,7 @@ from .records import (
     checked_observers,
     notify,
 )
-from .values import (
+from .._core.values import (
     CallStatus,
     ModelCallEvent,
     OptimizationBudgets,

@@ -16,16 +16,17 @@ from typing import Any, TypeVar
 import anyio.lowlevel
 from msgspec import structs
 
-from .._accounting import batch, normalize
-from .._accounting.context import OptimizationRunContext
-from .._accounting.counter import charge_for
-from .._accounting.errors import RootBudgetExceeded, refusal_in
-from .._accounting.handles import Fault, ModelCallHandle
-from .._accounting.normalize import NO_COUNTS, Counts, attribute
-from .._accounting.records import CallSettled, CallStarted, logger, notify
-from .._accounting.root import RootBudget, current_root
-from .._accounting.values import CallStatus, ModelCallEvent, coverage_of
-from .supervisor import current_run_id
+from .._budgets.counter import charge_for
+from .._budgets.root import RootBudget, current_root
+from .._core import normalize
+from .._core.errors import RootBudgetExceeded, refusal_in
+from .._core.handles import Fault, ModelCallHandle
+from .._core.normalize import NO_COUNTS, Counts, attribute
+from .._core.records import CallSettled, CallStarted, logger, notify
+from .._core.values import CallStatus, ModelCallEvent, coverage_of
+from .._runtime import batch
+from .._runtime.context import OptimizationRunContext
+from .._runtime.supervisor import current_run_id
 
 R = TypeVar("R")
 

@@ -12,12 +12,12 @@ from google.adk.agents import LlmAgent
 from google.adk.optimization.data_types import AgentWithScores, UnstructuredSamplingResult
 from google.adk.optimization.sampler import Sampler
 
-from .._accounting.errors import OptimizationStopped
-from .._concurrency.bridge import Abort, Bridge
+from ..._core.errors import OptimizationStopped
+from ..._runtime.bridge import Abort, Bridge
+from ..metering.samplers import SamplerWrapper
+from ..seams import Candidate, GepaParts
 from .governing import GovernedRun
 from .run_dir import RunDir, logger
-from .samplers import SamplerWrapper
-from .seams import Candidate, GepaParts
 
 R = TypeVar("R")
 

@@ -9,7 +9,7 @@ from google.adk.evaluation.in_memory_eval_sets_manager import InMemoryEvalSetsMa
 from google.adk.evaluation.local_eval_sets_manager import convert_eval_set_to_pydantic_schema
 from google.adk.optimization.local_eval_sampler import LocalEvalSamplerConfig
 
-from .._adk import seams
+from ..._adk import seams
 from .configs import blaming, reject_unknown_keys, suggestion, validated
 from .reading import BadInput, read_json
 

@@ -21,9 +21,10 @@ from google.adk.optimization import simple_prompt_optimizer as adk_simple
 from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEvalSamplerConfig
 from google.adk.tools.agent_tool import AgentTool
 
-from .._adk import optimizers, seams
-from .._adk.models import models_of
-from .._adk.run_dir import RunDir
+from ..._adk import seams
+from ..._adk.metering.models import models_of
+from ..._adk.optimizers import built_in
+from ..._adk.optimizers.run_dir import RunDir
 from .configs import blaming, reject_unknown_keys, suggestion, validated
 from .eval_sets import load_eval_sets, separate_shared_ids
 from .keys import check_hosted_metric, check_key
@@ -31,16 +32,16 @@ from .reading import BadInput, read_json
 
 _OPTIMIZERS: dict[str, tuple[Any, Any, type[seams.GepaParts] | None]] = {
     "gepa-prompt": (
-        optimizers.GEPARootAgentPromptOptimizer,
+        built_in.GEPARootAgentPromptOptimizer,
         adk_prompt.GEPARootAgentPromptOptimizerConfig,
         seams.GepaParts,
     ),
     "gepa-root": (
-        optimizers.GEPARootAgentOptimizer,
+        built_in.GEPARootAgentOptimizer,
         adk_root.GEPARootAgentOptimizerConfig,
         seams.GepaRootParts,
     ),
-    "simple": (optimizers.SimplePromptOptimizer, adk_simple.SimplePromptOptimizerConfig, None),
+    "simple": (built_in.SimplePromptOptimizer, adk_simple.SimplePromptOptimizerConfig, None),
 }
 _SIZES = ("max_metric_calls", "reflection_minibatch_size", "num_iterations", "batch_size")
 

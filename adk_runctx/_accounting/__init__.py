@@ -1,1 +1,0 @@
-"""Values, errors and counters. Nothing here waits, and nothing here imports ADK."""

@@ -1,0 +1,1 @@
+"""ADK's optimizers under a run context, and the means to govern any other."""

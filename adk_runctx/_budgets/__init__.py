@@ -1,0 +1,1 @@
+"""Root budgets, their chains, and the stores that keep their counts."""

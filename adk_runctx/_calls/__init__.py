@@ -1,0 +1,1 @@
+"""The one path of a model call. Start with `call`. Nothing here imports ADK."""

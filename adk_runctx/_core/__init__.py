@@ -1,0 +1,1 @@
+"""Values, errors, normalization, endings and the ledger. Nothing here waits or does I/O."""
