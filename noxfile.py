@@ -10,7 +10,7 @@ nox.options.sessions = ["lint", "types", "tests", "matrix", "wheel"]
 PYTEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout", "pytest-xdist", "trio"]
 OLDEST = ["anyio==4.12.0", "gepa==0.1.0", "google-adk==2.10.0", "msgspec==0.19.0"]
 # Everything that the required dependencies alone can run.
-CORE_TESTS = ["tests/accounting"] + [
+CORE_TESTS = ["tests/core"] + [
     f"tests/adk/test_{name}.py"
     for name in (
         "budgets",
@@ -82,11 +82,11 @@ def bench(session):
 
 @nox.session(python=os.environ.get("FREE_THREADED_PYTHON", "3.14t"))
 def free_threaded(session):
-    """The accounting layer without the GIL. It needs neither ADK nor gepa."""
+    """The ledger and the roots in memory, without the GIL. It needs neither ADK nor gepa."""
     session.install("anyio", "msgspec", *PYTEST_TOOLS)
     session.install("--no-deps", "-e", ".")
     no_gil = {"PYTHON_GIL": "0"}
-    session.run("python", "-m", "pytest", "tests/accounting", "-k", "not public_name", env=no_gil)
+    session.run("python", "-m", "pytest", "tests/core", "-k", "not public_name", env=no_gil)
     output = "--json", "build/benchmarks-free-threaded.json"
     session.run("python", "-m", "benchmarks", "--only", "contention", *output, env=no_gil)
 

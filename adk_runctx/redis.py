@@ -1,11 +1,20 @@
-"""A root budget shared by processes and hosts, through Redis. Needs the `redis` extra."""
+"""A root budget shared by processes and hosts, through Redis. Needs the `redis` extra.
+
+Theory of operation. A root is one hash, and every operation is one run of `_redis.lua`, which
+takes a whole chain of roots at once. Each call has a random id that stays in the hash while the
+call is open, so an operation that is sent twice counts once. That makes it safe to keep a charge
+or release that Redis did not confirm as a debt, and to send it again before the next admission.
+
+Each counter remembers the newest state that Redis has shown it. If Redis later shows less, it has
+lost data, and starting again from zero would overspend. The counter then fails instead.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import uuid
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from importlib import resources
@@ -16,9 +25,11 @@ try:
 except ImportError as error:
     raise ImportError("adk_runctx.redis needs redis-py: install the 'redis' extra") from error
 
-from ._budgets.counter import Counter, RootTerms
+from ._budgets.store import PublicStore, Refused, Ticket
+from ._budgets.terms import RootTerms, Tally
 from ._core import arguments
 from ._core.errors import Explained, RootStoreError
+from ._core.outcome import Outcome
 from ._core.values import RootUsage
 from ._runtime.loops import drain, on_asyncio
 
@@ -27,11 +38,10 @@ __all__ = ["RedisStore"]
 T = TypeVar("T")
 
 _SCRIPT = resources.files(__package__).joinpath("_redis.lua").read_text(encoding="utf-8")
-_COLUMNS = ("started", "settled", "charged", "unverified")
 _MAX_TTL = 100 * 365 * 86400
 
 
-class RedisStore:
+class RedisStore(PublicStore):
     """Keeps root budgets in Redis, by name. It works on asyncio only.
 
     With a `ttl`, a root's counts expire that many seconds after its first call. An operation
@@ -42,141 +52,141 @@ class RedisStore:
         if not isinstance(client, Redis):
             kind = f"{type(client).__module__}.{type(client).__name__}"
             raise TypeError(f"client must be a redis.asyncio.Redis; got {kind}")
-        self._ttl = arguments.seconds("ttl", ttl)
-        if self._ttl is not None and not 0.001 <= self._ttl <= _MAX_TTL:
+        ttl = arguments.seconds("ttl", ttl)
+        if ttl is not None and not 0.001 <= ttl <= _MAX_TTL:
             raise ValueError(f"ttl must be from a millisecond to 100 years, or None; got {ttl}")
-        self._timeout = arguments.seconds("timeout", timeout)
-        if not self._timeout:
+        if not arguments.seconds("timeout", timeout):
             raise ValueError(f"timeout must be more than 0 seconds; got {timeout}")
+        super().__init__(_Store(client, ttl, timeout))
+
+
+class _Call(NamedTuple):
+    id: str
+    stage: str
+
+
+class _Charge(NamedTuple):
+    tokens: int = 0
+    is_verified: bool = False
+
+
+class _Seen(NamedTuple):
+    """A root's period, its count of writes, and the end of its period."""
+
+    epoch: str = ""
+    revision: int = 0
+    expiry: str = ""
+
+
+class _Store:
+    def __init__(self, client: Redis, ttl: float | None, timeout: float) -> None:
+        self._ttl_milliseconds = None if ttl is None else round(ttl * 1000)
+        self._timeout = timeout
         self._script = client.register_script(_SCRIPT)
         self._loop: asyncio.AbstractEventLoop | None = None
         # A full pool raises instead of waiting, and the client may have other users.
         self._connections = asyncio.Semaphore(
             min(client.connection_pool.max_connections // 2, 32) or 1
         )
-        # Charges and releases that Redis has not confirmed, by key. They go before any admission,
-        # and live here because a `RootBudget` may be built for a single request.
-        self._owed: dict[bytes, dict[_Ticket, tuple[str, int, bool]]] = {}
+        # By key. They live here because a `RootBudget` may be built for a single request.
+        self._debts: dict[bytes, dict[_Call, tuple[str, _Charge]]] = {}
 
-    def _open(self, terms: RootTerms) -> Counter:
+    def open(self, terms: RootTerms) -> _Counter:
         if not terms.name:
             raise ValueError("a RootBudget in a RedisStore needs a name")
-        return _RedisCounter(self, terms, terms.name)
+        return _Counter(self, terms, terms.name, self._ttl_milliseconds)
 
-
-class _Ticket(NamedTuple):
-    id: str
-    stage: str
-
-
-_NO_CALL = _Ticket("", "")
-
-
-class _RedisCounter:
-    def __init__(self, store: RedisStore, terms: RootTerms, name: str) -> None:
-        self._store = store
-        self._terms = terms
-        self._key = b"adk_runctx:root:" + name.encode("utf-8", "surrogatepass")
-        calls, tokens = terms.max_calls, terms.max_tokens
-        self._limits = f"max_model_calls={calls} max_total_tokens={tokens}"
-        ttl = None if store._ttl is None else round(store._ttl * 1000)
-        self._settings = [
-            self._limits,
-            *("" if n is None else str(n) for n in (calls, tokens, ttl)),
-        ]
-        # The newest epoch, revision and expiry that Redis has shown. If it later shows less,
-        # it has lost data, and starting again from zero would overspend.
-        self._seen: tuple[str, int, str] = ("", 0, "")
-
-    async def admit(self, stage: str, *, overdraft: bool = False) -> _Ticket:
-        ticket = _Ticket(uuid.uuid4().hex, stage)
+    async def admit(
+        self, counters: Sequence[_Counter], stage: str, *, overdraft: bool = False
+    ) -> Ticket | Refused:
+        call = _Call(uuid.uuid4().hex, stage)
+        ticket = _Ticket(self, counters, call)
         admitted = False
 
-        async def operation() -> RootUsage | None:
+        async def operation() -> Refused | None:
             nonlocal admitted
-            await self._pay_up()
+            await self._pay_debts(counters)
             try:
-                status, fields = await self._ask("overdraft" if overdraft else "admit", ticket)
+                usages = await self._ask("overdraft" if overdraft else "admit", call, counters)
             except Explained:
                 raise
             except BaseException:  # it may have gone through, and no request will follow
-                self._owe(ticket, "release", 0, False)
+                self._owe("release", call, counters, [_Charge()] * len(counters))
                 raise
-            admitted = status == "ok"
-            return None if admitted else self._usage(fields)
+            refusals = [Refused(place, usage) for place, usage in enumerate(usages) if usage]
+            admitted = not refusals
+            return refusals[0] if refusals else None
 
         try:
-            refused_at = await self._finish(operation)
+            return await self._finish(operation, counters[0]) or ticket
         except BaseException:
             if admitted:  # but the caller was cancelled in the meantime
-                await self.release(ticket)
+                await ticket.release()
             raise
-        if refused_at is not None:
-            raise self._terms.refusal(refused_at)
-        return ticket
 
-    async def release(self, ticket: _Ticket) -> None:
-        with suppress(RootStoreError):  # it stays owed
-            await self._close(ticket, "release", 0, False)
-
-    async def charge(self, ticket: _Ticket, tokens: int, *, verified: bool) -> None:
-        await self._close(ticket, "charge", tokens, verified)
-
-    async def usage(self) -> RootUsage:
+    async def usage_of(self, counter: _Counter) -> RootUsage:
         async def operation() -> RootUsage:
-            await self._pay_up()
-            _, fields = await self._ask("usage", _NO_CALL)
-            return self._usage(fields)
+            await self._pay_debts([counter])
+            (usage,) = await self._ask("usage", _Call("", ""), [counter])
+            return usage or counter.terms.usage({})
 
-        return await self._finish(operation)
+        return await self._finish(operation, counter)
 
-    async def _close(self, ticket: _Ticket, op: str, tokens: int, verified: bool) -> None:
+    async def close(
+        self, op: str, call: _Call, counters: Sequence[_Counter], charges: Sequence[_Charge]
+    ) -> None:
+        """Charge or release a call. If that is not confirmed, it is owed."""
         paid = False
 
         async def operation() -> None:
             nonlocal paid
-            await self._ask(op, ticket, tokens, verified)
+            await self._ask(op, call, counters, charges)
             paid = True
 
         try:
-            await self._finish(operation)
+            await self._finish(operation, counters[0])
         finally:
             if not paid:
-                self._owe(ticket, op, tokens, verified)
+                self._owe(op, call, counters, charges)
 
-    def _owe(self, ticket: _Ticket, op: str, tokens: int, verified: bool) -> None:
-        self._store._owed.setdefault(self._key, {})[ticket] = (op, tokens, verified)
+    def _owe(
+        self, op: str, call: _Call, counters: Sequence[_Counter], charges: Sequence[_Charge]
+    ) -> None:
+        for counter, charge in zip(counters, charges, strict=True):
+            self._debts.setdefault(counter.redis_key, {})[call] = (op, charge)
 
-    async def _pay_up(self) -> None:
-        while owed := self._store._owed.get(self._key):
-            ticket, (op, tokens, verified) = next(iter(owed.items()))
-            await self._ask(op, ticket, tokens, verified)
-            owed.pop(ticket, None)
-        self._store._owed.pop(self._key, None)
+    async def _pay_debts(self, counters: Sequence[_Counter]) -> None:
+        for counter in counters:
+            while debts := self._debts.get(counter.redis_key):
+                call, (op, charge) = next(iter(debts.items()))
+                await self._ask(op, call, [counter], [charge])
+                debts.pop(call, None)
+            self._debts.pop(counter.redis_key, None)
 
-    async def _finish(self, operation: Callable[[], Awaitable[T]]) -> T:
+    async def _finish(self, operation: Callable[[], Awaitable[T]], counter: _Counter) -> T:
         """Run `operation` to its end or its timeout. A cancel is put off until then."""
         if not on_asyncio():
             raise RootStoreError("RedisStore works on asyncio only")
-        store, timeout = self._store, self._store._timeout
-        store._loop = store._loop or asyncio.get_running_loop()
-        if store._loop is not asyncio.get_running_loop():
-            raise self._failure(
+        self._loop = self._loop or asyncio.get_running_loop()
+        if self._loop is not asyncio.get_running_loop():
+            raise counter.failure(
                 "its Redis client belongs to another event loop. Build a client and a RedisStore "
                 "in each loop"
             )
 
         async def bounded() -> T:
             try:
-                async with asyncio.timeout(timeout), store._connections:
+                async with asyncio.timeout(self._timeout), self._connections:
                     return await operation()
             except TimeoutError as error:
-                late = f"Redis did not answer in {timeout:g} seconds, or the event loop was blocked"
-                raise self._failure(late) from error
+                raise counter.failure(
+                    f"Redis did not answer in {self._timeout:g} seconds, "
+                    "or the event loop was blocked"
+                ) from error
             except Explained:
                 raise
             except Exception as error:
-                raise self._failure(f"{type(error).__name__}: {error}") from error
+                raise counter.failure(f"{type(error).__name__}: {error}") from error
 
         # A task of its own is the only shield that `Task.cancel()` does not pierce.
         task = asyncio.create_task(bounded())
@@ -189,38 +199,78 @@ class _RedisCounter:
         return task.result()
 
     async def _ask(
-        self, op: str, ticket: _Ticket, tokens: int = 0, verified: bool = False
-    ) -> tuple[str, list[Any]]:
-        values: list[Any] = [op, *self._settings, *self._seen, *ticket, str(tokens), int(verified)]
-        status, *rest = await self._store._script(keys=[self._key], args=values)
+        self, op: str, call: _Call, counters: Sequence[_Counter], charges: Sequence[_Charge] = ()
+    ) -> list[RootUsage | None]:
+        """Run the script. A root's usage comes back if it was asked for, or if it refused."""
+        values: list[Any] = [op, *call]
+        for counter, charge in zip(counters, charges or [_Charge()] * len(counters), strict=True):
+            values += counter.script_arguments(charge)
+        rows = await self._script(keys=[counter.redis_key for counter in counters], args=values)
+        return [counter.read_row(*row) for counter, row in zip(counters, rows, strict=True)]
+
+
+class _Ticket(NamedTuple):
+    store: _Store
+    counters: Sequence[_Counter]
+    call: _Call
+
+    async def charge(self, outcomes: Sequence[Outcome]) -> None:
+        charges = [_Charge(outcome.charged_tokens, outcome.is_verified) for outcome in outcomes]
+        await self.store.close("charge", self.call, self.counters, charges)
+
+    async def release(self) -> None:
+        nothing = [_Charge()] * len(self.counters)
+        with suppress(RootStoreError):  # it stays owed
+            await self.store.close("release", self.call, self.counters, nothing)
+
+
+class _Counter:
+    def __init__(self, store: _Store, terms: RootTerms, name: str, ttl: int | None) -> None:
+        self.terms = terms
+        self.redis_key = b"adk_runctx:root:" + name.encode("utf-8", "surrogatepass")
+        self.key: Hashable = (store, name)
+        self._store = store
+        self._limits = f"max_model_calls={terms.max_calls} max_total_tokens={terms.max_tokens}"
+        self._numbers = ["" if n is None else n for n in (terms.max_calls, terms.max_tokens, ttl)]
+        self._seen = _Seen()
+
+    async def usage(self) -> RootUsage:
+        return await self._store.usage_of(self)
+
+    def script_arguments(self, charge: _Charge) -> list[Any]:
+        return [self._limits, *self._numbers, *self._seen, charge.tokens, int(charge.is_verified)]
+
+    def read_row(
+        self, status: Any, found: Any, epoch: Any, revision: Any, expiry: Any, fields: list[Any]
+    ) -> RootUsage | None:
         status = _text(status)
         if status == "limits":
             raise _OtherLimits(
-                f"{self._terms} is held with {_text(rest[0])}, so it cannot be used with "
+                f"{self.terms} is held with {_text(found)}, so it cannot be used with "
                 f"{self._limits}: give it the same limits, or another name"
             )
         if status == "format":
-            raise self._failure(f"it is stored in format {_text(rest[0])!r}, and we read format 1")
+            raise self.failure(f"it is stored in format {_text(found)!r}, and we read format 1")
         if status == "lost":
-            raise self._failure(
+            raise self.failure(
                 "Redis has lost counts that it held before. To go on from what it holds now, "
                 "build a new RootBudget"
             )
-        epoch, revision, expiry, fields = _text(rest[0]), int(rest[1]), _text(rest[2]), rest[3]
-        if epoch and (epoch != self._seen[0] or revision > self._seen[1]):
-            self._seen = (epoch, revision, expiry)
-        return status, fields
+        seen = _Seen(_text(epoch), int(revision), _text(expiry))
+        if seen.epoch and (seen.epoch != self._seen.epoch or seen.revision > self._seen.revision):
+            self._seen = seen
+        return self._usage_in(fields) if fields or status == "refused" else None
 
-    def _usage(self, fields: list[Any]) -> RootUsage:
-        tallies: dict[str, list[int]] = defaultdict(lambda: [0, 0, 0, 0])
+    def failure(self, what: str) -> RootStoreError:
+        return RootStoreError(f"{self.terms} cannot be counted: {what}")
+
+    def _usage_in(self, fields: list[Any]) -> RootUsage:
+        tallies: dict[str, Tally] = defaultdict(Tally)
         for field, value in zip(fields[::2], fields[1::2], strict=True):
             column, _, stage = _text(field).partition(":")
-            if stage and column in _COLUMNS:
-                tallies[stage][_COLUMNS.index(column)] = int(value)
-        return self._terms.usage(tallies)
-
-    def _failure(self, what: str) -> RootStoreError:
-        return RootStoreError(f"{self._terms} cannot be counted: {what}")
+            if stage and column in Tally.__struct_fields__:
+                setattr(tallies[stage], column, int(value))
+        return self.terms.usage(tallies)
 
 
 class _OtherLimits(Explained, ValueError):

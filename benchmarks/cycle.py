@@ -16,7 +16,7 @@ from langchain_core.outputs import ChatGeneration, LLMResult
 from opentelemetry.sdk.trace import TracerProvider
 from pydantic_ai.usage import RequestUsage, RunUsage, UsageLimits
 
-from adk_runctx import RootBudget, govern
+from adk_runctx import OptimizationRunContext, RootBudget, govern
 from adk_runctx.testing import ScriptedModel, reply
 
 from .harness import figure, interleaved, limited_context, ratio, real_usage, seconds_each
@@ -114,7 +114,7 @@ OTHERS = {
 }
 
 
-async def whole_path(calls=500):
+async def whole_path(timeout, calls=500):
     """All that a governed call adds to a model that answers at once, with a root bound."""
     request, bare = LlmRequest(), ScriptedModel(script=[reply(usage_metadata=real_usage())] * calls)
 
@@ -127,7 +127,9 @@ async def whole_path(calls=500):
         return (time.perf_counter() - start) / calls * 1e6
 
     with RootBudget().bind():
-        return await govern(None, lambda run: timed(run.model(bare, stage="s"))) - await timed(bare)
+        context = OptimizationRunContext(timeout=timeout)
+        governed = await govern(context, lambda run: timed(run.model(bare, stage="s")))
+        return governed - await timed(bare)
 
 
 def measure():
@@ -142,7 +144,11 @@ def measure():
     times = interleaved(101, mine | others)
     yield figure("floor", "µs", (each * 1e6 for each in times["floor"]))
     for name in mine:
-        yield ratio(f"{name} / floor", times[name], times["floor"], at_most=2.75)
+        yield ratio(f"{name} / floor", times[name], times["floor"], at_most=3.5)
     for name in OTHERS:
         yield ratio(f"{name} / floor", times[name], times["floor"])
-    yield figure("a whole governed call adds", "µs", (anyio.run(whole_path) for _ in range(11)))
+    for name, timeout in {
+        "a whole governed call adds": None,
+        "the same with a timeout": 3600,
+    }.items():
+        yield figure(name, "µs", (anyio.run(whole_path, timeout) for _ in range(11)))

@@ -14,7 +14,10 @@ import limits
 import limits.aio
 from redis.asyncio import Redis
 
-from adk_runctx import RootBudget
+from adk_runctx import CallStatus, RootBudget
+from adk_runctx._budgets.root import root_of
+from adk_runctx._core.outcome import Outcome
+from adk_runctx._core.usage import Usage
 from adk_runctx.redis import RedisStore
 
 from .harness import figure, interleaved, ratio
@@ -47,8 +50,11 @@ async def ours(socket, times):
         max_model_calls=10**9, max_total_tokens=10**15, name=uuid.uuid4().hex, store=store
     )
 
+    root, outcomes = root_of(root), [Outcome(CallStatus.COMPLETED, Usage(total_token_count=1900))]
+
     async def cycle():
-        await root._counter.charge(await root._counter.admit("agent"), 1900, verified=True)
+        ticket = await root.store.admit([root.counter], "agent")
+        await ticket.charge(outcomes)
 
     each = await microseconds_each(cycle, times)
     if client:

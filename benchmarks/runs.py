@@ -129,6 +129,25 @@ async def crowd(size=1000):
     return wrong, left, elapsed, peak_memory() - before, sorted(lags)
 
 
+async def cpu_for_a_large_search(governed, candidates=100, cases=300):
+    """Each proposal is accepted and validated. The model and the sampler cost next to nothing."""
+    World.wait = partial(asyncio.sleep, 0)
+    config = stock.GEPARootAgentPromptOptimizerConfig(
+        optimizer_model="waiting", max_metric_calls=cases + (candidates - 1) * (3 + 3 + cases)
+    )
+
+    def score(agent, _):
+        return int(agent.instruction.split()[1]) / candidates
+
+    sampler = ScriptedSampler(score, validation=[f"v{number}" for number in range(cases)])
+    optimizer = (adk_runctx if governed else stock).GEPARootAgentPromptOptimizer(config)
+    context = {"run_context": adk_runctx.OptimizationRunContext()} if governed else {}
+    start = time.process_time()
+    result = await optimizer.optimize(LlmAgent(name="a", instruction="Draft 0"), sampler, **context)
+    assert len(result.optimized_agents) == candidates
+    return time.process_time() - start
+
+
 def peak_memory():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # MiB, on Linux
 
@@ -144,6 +163,9 @@ def measure():
     yield figure("1,000 runs: worst event-loop lag", "ms", [lags[-1] * 1e3])
     ours, theirs = side_by_side(9, 1, 0.02)
     yield ratio("one run at 20 ms: governed / stock", ours, theirs, at_most=1.05)
+    trials = {g: partial(quietly, cpu_for_a_large_search, g) for g in (True, False)}
+    ours, theirs = interleaved(15, trials).values()
+    yield ratio("100 candidates, 300 cases: governed / stock CPU", ours, theirs, at_most=1.1)
     ours, theirs = side_by_side(2, 120, 0.1)
     yield ratio("120 runs at 100 ms: stock / governed", theirs, ours, at_least=10)
     for name, governed, target in (("governed", True, {"at_most": 0}), ("stock", False, {})):

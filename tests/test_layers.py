@@ -1,4 +1,4 @@
-"""Imports point one way, and ADK's private names stay in one module."""
+"""Imports point one way, and no module reaches into another."""
 
 import ast
 import sys
@@ -50,17 +50,54 @@ def test_a_module_imports_only_from_its_layer_and_below(path):
             assert "._" not in name
 
 
-def test_only_the_seams_touch_a_private_attribute_that_we_did_not_define():
-    defined, used = set(), set()
-    for path in MODULES:
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if path.name == "seams.py":
-                break
-            if isinstance(node, ast.Attribute):
-                (defined if isinstance(node.ctx, ast.Store) else used).add(node.attr)
-            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-                defined.add(node.name)
-            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-                defined.add(node.id)
-    foreign = {name for name in used - defined if name.startswith("_") and not name.endswith("__")}
-    assert foreign == {"_exit", "_adk_runctx_overrides"}  # os._exit, and a slot of ours
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def is_own_object(node):
+    return ast.unparse(node) in ("self", "cls", "super()")
+
+
+def foreign_private_names(source):
+    """Private attributes that a module uses on objects, and that none of its classes defines."""
+    nodes = list(ast.walk(ast.parse(source)))
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    members = [each for node in nodes if isinstance(node, ast.ClassDef) for each in node.body]
+    defined = {
+        a.attr for a in attributes if is_own_object(a.value) and isinstance(a.ctx, ast.Store)
+    }
+    defined |= {getattr(member, "name", None) for member in members}
+    defined |= {member.target.id for member in members if isinstance(member, ast.AnnAssign)}
+    used = {a.attr for a in attributes if not is_own_object(a.value)}
+    for call in (node for node in nodes if isinstance(node, ast.Call)):
+        if ast.unparse(call.func) in ("getattr", "setattr", "hasattr", "attribute"):
+            used.add(str(getattr(call.args[1], "value", "")))
+    used |= {name.name for node in nodes if isinstance(node, ast.ImportFrom) for name in node.names}
+    return set(filter(is_private, used - defined))
+
+
+def test_the_check_for_private_names_finds_each_kind():
+    source = """
+from other import _imported
+class Ours:
+    def __init__(self, peer, other):
+        self._own = peer._own, other._read, getattr(other, "_fetched"), other._called()
+"""
+    assert foreign_private_names(source) == {"_imported", "_read", "_fetched", "_called"}
+
+
+@pytest.mark.parametrize("path", MODULES, ids=lambda path: str(path.relative_to(PACKAGE)))
+def test_no_module_but_the_seams_touches_the_private_names_of_another(path):
+    # os._exit is public, and the other is a slot of the classes that `deriving` builds.
+    allowed = {"_exit"} | ({"_adk_runctx_overrides"} if path.name == "deriving.py" else set())
+    assert path.name == "seams.py" or foreign_private_names(path.read_bytes()) <= allowed
+
+
+def test_the_core_has_no_clock_lock_log_or_file():
+    imported = {name for path in (PACKAGE / "_core").glob("*.py") for name in imports_of(path)}
+    tops = {name.partition(".")[0] for name in imported}
+    assert tops.isdisjoint({"time", "threading", "logging", "os", "pathlib", "asyncio"})
+
+
+def test_tasks_inherit_through_two_context_variables():
+    assert sum(path.read_text(encoding="utf-8").count("ContextVar(") for path in MODULES) == 2

@@ -186,6 +186,14 @@ def local_eval_config(sampler: object) -> Any:
     return _need(sampler, "_config").eval_config
 
 
+def local_eval_set(sampler: object, example_set: str) -> Any:
+    """Return the eval set from which a `LocalEvalSampler` takes these examples."""
+    return _need(sampler, "_eval_sets_manager").get_eval_set(
+        app_name=_need(sampler, "_config").app_name,
+        eval_set_id=_need(sampler, "_get_selected_example_set_id")(example_set),
+    )
+
+
 def local_eval_copy(sampler: Any, eval_config: object, wrap_registry: Callable[[Any], Any]) -> Any:
     """Copy a `LocalEvalSampler`, with another eval config and a wrapped metric registry."""
     clone = copy.copy(sampler)

@@ -1,20 +1,51 @@
-"""Root budgets, and the context variable that says which one a call charges."""
+"""Root budgets, their chains of ancestors, and which one is bound."""
 
 from __future__ import annotations
 
 import itertools
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from typing import Any
 
 from .._core import arguments
-from .._core.records import Observer, checked_observers
+from .._core.records import Observer
 from .._core.values import RootUsage
-from .._runtime import batch
-from .counter import Counter, MemoryCounter, RootTerms, Store
+from .._runtime.inherited import inherited, inheriting
+from .._runtime.observers import checked_observers
+from .memory import MemoryStore
+from .store import Counter, PublicStore, Store, store_behind
+from .terms import RootTerms
 
-_bound: ContextVar[RootBudget | None] = ContextVar("adk_runctx.root", default=None)
+
+class Root:
+    """A root budget as the rest of the library sees it."""
+
+    def __init__(
+        self,
+        terms: RootTerms,
+        store: Store[Any] | None,
+        parent: Root | None,
+        observers: tuple[Observer, ...],
+    ) -> None:
+        ancestors = () if parent is None else parent.chain
+        self.store: Store[Any] = store or _memory_store_for(ancestors)
+        self.counter: Counter = self.store.open(terms)
+        self.key = self.counter.key
+        if any(ancestor.key == self.key for ancestor in ancestors):
+            raise ValueError(f"{terms} cannot be its own ancestor: give it another name")
+        self.chain: tuple[Root, ...] = (self, *ancestors)
+        """This root, its parent, and so on."""
+        self.chain_keys = frozenset(root.key for root in self.chain)
+        self.observers = observers
+        self.id = uuid.uuid4().hex
+        self.sequence = itertools.count(1)
+
+
+def _memory_store_for(ancestors: tuple[Root, ...]) -> Store[Any]:
+    stores = (ancestor.store for ancestor in ancestors)
+    shared = next((store for store in stores if isinstance(store, MemoryStore)), None)
+    return shared or MemoryStore()
 
 
 class RootBudget:
@@ -22,6 +53,9 @@ class RootBudget:
 
     The call limit is exact. Once the charged tokens reach their limit no further call is
     admitted, and calls in flight finish and are charged. `None` is unlimited.
+
+    With a `parent`, a call must be admitted by this root and by each of its ancestors, and is
+    charged to them all.
     """
 
     def __init__(
@@ -30,42 +64,54 @@ class RootBudget:
         max_model_calls: int | None = None,
         max_total_tokens: int | None = None,
         name: str | None = None,
-        store: Store | None = None,
+        store: PublicStore | None = None,
+        parent: RootBudget | None = None,
         observers: Iterable[Observer] = (),
     ) -> None:
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name must be a string or None; got {type(name).__name__}")
-        if store is not None and not hasattr(store, "_open"):
-            raise TypeError(
-                f"store must be an adk_runctx.redis.RedisStore or None; got {type(store).__name__}"
-            )
-        self._terms = RootTerms(
+        if parent is not None and not isinstance(parent, RootBudget):
+            raise TypeError(f"parent must be a RootBudget or None; got {type(parent).__name__}")
+        terms = RootTerms(
             name,
             arguments.limit("max_model_calls", max_model_calls),
             arguments.limit("max_total_tokens", max_total_tokens),
         )
-        self._counter: Counter = (
-            MemoryCounter(self._terms) if store is None else store._open(self._terms)
+        self._root: Root = Root(
+            terms,
+            None if store is None else store_behind(store),
+            None if parent is None else parent._root,
+            checked_observers(observers),
         )
-        self._observers = checked_observers(observers)
-        self._id = uuid.uuid4().hex
-        self._sequence = itertools.count(1)
 
     @contextmanager
     def bind(self) -> Iterator[RootBudget]:
         """Charge this root, in place of any other, in this block and in tasks started from it."""
-        token = _bound.set(self)
-        try:
-            with batch.detached():
-                yield self
-        finally:
-            _bound.reset(token)
+        # A background job binds the root itself, and goes on if its sampler call is interrupted.
+        with inheriting(root=self, owning_batches=()):
+            yield self
 
     async def usage(self) -> RootUsage:
-        """Return what has been counted so far."""
-        return await self._counter.usage()
+        """Return what has been counted so far, the calls of descendants included."""
+        return await self._root.counter.usage()
 
 
 def current_root() -> RootBudget | None:
     """Return the bound root budget, if there is one."""
-    return _bound.get()
+    bound: RootBudget | None = inherited().root
+    return bound
+
+
+def root_of(budget: RootBudget) -> Root:
+    return budget._root
+
+
+def bound_chain() -> tuple[Root, ...]:
+    """Return the bound root and its ancestors, in that order."""
+    bound = current_root()
+    return () if bound is None else bound._root.chain
+
+
+def bound_keys() -> frozenset[Hashable]:
+    bound = current_root()
+    return frozenset() if bound is None else bound._root.chain_keys

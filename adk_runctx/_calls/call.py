@@ -1,7 +1,16 @@
-"""The one path of a model call: admit, stream, normalize, settle.
+"""The one path of a model call.
 
-The run's ledger, the root's counter and the observers of both all hang on it. Responses are
-read by attribute name, so that this layer needs no ADK.
+Theory of operation. A metered or governed model hands each `generate_content_async` to
+`ModelCall.stream`, which takes these steps:
+
+1. Find the budgets that count the call: the bound root, its ancestors and, for an optimizer's
+   own call, the run's ledger. Inside a wrapper, an outer call may cover some of them (`nesting`).
+2. Reserve a place in each of the others, or in none (`gates`). Then tell the observers.
+3. Make an attempt: invoke the model, and normalize what each response says (`attempt`).
+4. Settle every reservation with the outcome, on every way out, and tell the observers again.
+5. Hand over the final response. It waits for step 4, because a consumer rarely comes back for
+   the end of a stream in time: ADK runs tools and sub-agents while the model's generator is
+   suspended, or just closes it.
 """
 
 from __future__ import annotations
@@ -10,35 +19,44 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from contextvars import ContextVar
-from time import time
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import anyio.lowlevel
-from msgspec import structs
 
-from .._budgets.counter import charge_for
-from .._budgets.root import RootBudget, current_root
-from .._core import normalize
-from .._core.errors import RootBudgetExceeded, refusal_in
-from .._core.handles import Fault, ModelCallHandle
-from .._core.normalize import NO_COUNTS, Counts, attribute
-from .._core.records import CallSettled, CallStarted, logger, notify
-from .._core.values import CallStatus, ModelCallEvent, coverage_of
+from .._budgets.root import bound_chain, bound_keys
+from .._core.errors import OptimizationStopped, refusal_in
+from .._core.normalize import model_name
+from .._core.outcome import Outcome
+from .._core.values import CallStatus
 from .._runtime import batch
-from .._runtime.context import OptimizationRunContext
-from .._runtime.supervisor import current_run_id
+from .._runtime.run import Run
+from .attempt import Attempt
+from .gates import (
+    Application,
+    LastRound,
+    LedgerGate,
+    Reservation,
+    no_last_round,
+    reserve_all,
+    root_gates,
+    settle_all,
+)
+from .nesting import CallNode
 
 R = TypeVar("R")
+Send = Callable[[], AsyncGenerator[R, None]]
 
-# Set only while a model's own code runs, so a metered call that sees it is a wrapped one.
-_enclosing: ContextVar[ModelCall | None] = ContextVar("adk_runctx.call", default=None)
+# Set only while a model's own code runs, so a call that sees it is an inner one. It is set and
+# reset around each step of a generator. As a field of `Inherited`, each reset would also undo a
+# root that the model had bound across a `yield`.
+_running_call: ContextVar[ModelCall | None] = ContextVar("adk_runctx.call", default=None)
 
 
 class ModelCall:
-    """One logical call, and what its responses have said so far.
+    """One logical call.
 
-    `run` is given for an optimizer's own call. `distinct` marks a call that is never just the
-    inner layer of a wrapped model. `last_round` is asked whether to waive a root's refusal.
+    `run` is given for an optimizer's own call, which goes into that run's ledger. A call that
+    `stands_alone` is never taken for the inner part of a wrapper's call.
     """
 
     def __init__(
@@ -46,38 +64,28 @@ class ModelCall:
         stage: str,
         model: object,
         *,
-        run: OptimizationRunContext | None = None,
-        distinct: bool = False,
-        last_round: Callable[[RootBudget, RootBudgetExceeded], bool] | None = None,
+        run: Run | None = None,
+        stands_alone: bool = False,
+        last_round: LastRound = no_last_round,
     ) -> None:
-        self._stage = stage
-        self._model = normalize.model_name(model)
-        self._run: OptimizationRunContext | None = run
-        self._last_round = last_round
-        self._distinct = distinct
-        self._bound: RootBudget | None = None
-        self._root: RootBudget | None = None  # the bound root, unless an outer layer pays
-        self._in_flight = False
-        self._failed = False
-        self._rider: ModelCall | None = None
-        self._has_other_calls = False
-        self._handle: ModelCallHandle | None = None
-        self._ticket: Any = None
-        self._opened: CallStarted | None = None
+        self._application = Application(stage, model_name(model), run is not None, last_round)
+        self._run = run
+        self._stands_alone = stands_alone
+        self._outer: ModelCall | None = None
+        self._node: CallNode
+        self._reservations: list[Reservation] = []
+        self._has_ended = False
 
-        self.counts = NO_COUNTS
-        self.model_version: str | None = None
-        self.finish_reason: str | None = None
-        self.error_code: str | None = None
+    @property
+    def outcome(self) -> Outcome:
+        """How the call ended, with all of its usage."""
+        return self._node.outcome_for(None)
 
-    async def stream(
-        self, send: Callable[[], AsyncGenerator[R, None]], hold: Callable[[R], bool]
-    ) -> AsyncGenerator[R, None]:
+    async def stream(self, send: Send[R], hold: Callable[[R], bool]) -> AsyncGenerator[R, None]:
         """Make the call and yield its responses.
 
-        Those for which `hold` is true wait until the next one that flows, or until the call
-        is settled. Consumers rarely come back for the end of a stream in time: ADK runs tools
-        and sub-agents while the model's generator is suspended, or just closes it.
+        Those for which `hold` is true may be final. They wait until one comes that is not held,
+        or until the call is settled.
         """
         if not self._find_budgets():
             async with aclosing(send()) as responses:
@@ -87,187 +95,108 @@ class ModelCall:
 
         await self._admit()
         held: deque[R] = deque()
-        failure_status = CallStatus.ABORTED
+        attempt = self._node.new_attempt()
+        status_on_error = CallStatus.ABORTED  # until the model has the request
         try:
-            self._announce()
+            for reservation in self._reservations:
+                reservation.announce()
             async with aclosing(send()) as responses:
-                failure_status = CallStatus.PROVIDER_ERROR
-                while await self._read(responses, held):
+                status_on_error = CallStatus.PROVIDER_ERROR
+                while await self._read(responses, attempt, into=held):
                     if not hold(held[-1]):
                         while held:
                             yield held.popleft()
         except Exception as error:
             if self._run is not None and refusal_in(error):  # of an inner call; not a provider's
-                self._run._record_error(error)
-                failure_status = CallStatus.ABORTED
-            await self._settle(failure_status, error)
+                self._run.record_error(error)
+                status_on_error = CallStatus.ABORTED
+            attempt.break_off(status_on_error, error)
+            await self._end()
             while held:
                 yield held.popleft()
             raise
         except BaseException as error:
-            await self._settle(CallStatus.CANCELLED, error)
+            attempt.break_off(CallStatus.CANCELLED, error)
+            await self._end()
             raise
-        await self._settle(CallStatus.PROVIDER_ERROR if self.error_code else CallStatus.COMPLETED)
+        attempt.reach_end()
+        await self._end()
         while held:
             yield held.popleft()
 
-    async def collect(self, send: Callable[[], AsyncGenerator[R, None]]) -> list[R]:
+    async def collect(self, send: Send[R]) -> list[R]:
         """Make the call, read it to its end, and return its responses."""
         return [response async for response in self.stream(send, hold=lambda _: True)]
 
     def _find_budgets(self) -> bool:
-        """Work out which budgets count this call, and say whether anyone needs it followed.
-
-        A model that wraps a metered one makes one logical call, so the inner call rides on
-        the outer one's admission, and so does a fallback after it fails. Any further inner
-        call, as in an ensemble, is a request more and is counted on its own.
-        """
-        self._root = self._bound = current_root()
-        outer = None if self._distinct else _enclosing.get()
-        if outer is not None and outer._in_flight and outer._bound is self._bound:
-            if outer._rider is None or outer._rider._failed:
-                outer._rider, self._root = self, None
-                if outer._run is self._run:
-                    self._run = None
-                return True
-            outer._has_other_calls = True
+        """Work out who counts this call, and say whether anyone needs it followed."""
         if self._run is None:
-            batch.raise_if_pointless()
-        return self._distinct or self._run is not None or self._root is not None
-
-    def _uncharged_counts(self) -> Counts:
-        """If inner calls were charged on their own, our responses may repeat their usage."""
-        layer: ModelCall | None = self
-        owing = self
-        while layer is not None:
-            if layer._has_other_calls and layer._rider is not None:
-                owing = layer._rider
-            layer = layer._rider
-        return owing.counts
+            batch.note_call()
+            batch.refuse_if_batch_discarded()
+        budgets = bound_keys() if self._run is None else bound_keys() | {self._run}
+        outer = _running_call.get()
+        if outer is not None and not outer._has_ended and not self._stands_alone:
+            self._outer = outer
+        self._node = CallNode(budgets, None if self._outer is None else self._outer._node)
+        return bool(budgets or self._outer or self._stands_alone)
 
     async def _admit(self) -> None:
-        # A refusal by either budget must leave no trace in the other. An event cannot be taken
-        # back and a root's admission can, so the run is asked first but commits last.
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        run, root = self._run, self._root
-        if root is not None:
-            if run is not None:
-                run._raise_if_refused()
-            try:
-                self._ticket = await self._admit_to(root)
-            except Exception as error:
-                self._report_fault(error)
-                raise
+        admitted_by = self._node.admitted_by
+        gates = root_gates([root for root in bound_chain() if root.key in admitted_by])
+        if self._run is not None and self._run in admitted_by:
+            gates.append(LedgerGate(self._run))
         try:
-            if run is not None:
-                self._handle = run.begin_model_call(self._stage, self._model)
-            else:
-                batch.raise_if_pointless()  # again, since a store may have kept us waiting
-        except BaseException:
-            if root is not None:
-                await root._counter.release(self._ticket)
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            self._reservations = await reserve_all(gates, self._application)
+        except BaseException as error:
+            self._node.was_refused = True
+            self._stop_the_run_for(error)
             raise
-        self._in_flight = True
 
-    async def _admit_to(self, root: RootBudget) -> Any:
-        try:
-            return await root._counter.admit(self._stage)
-        except RootBudgetExceeded as refusal:
-            if self._last_round is None or not self._last_round(root, refusal):
-                raise
-        return await root._counter.admit(self._stage, overdraft=True)
-
-    def _announce(self) -> None:
-        root = self._root
-        if root is not None and root._observers:
-            self._opened = CallStarted(
-                call=ModelCallEvent(next(root._sequence), self._stage, self._model, time()),
-                run_id=current_run_id.get(),
-                root_id=root._id,
-                in_ledger=self._run is not None,
-            )
-            notify(root._observers, self._opened)
-
-    async def _read(self, responses: AsyncGenerator[R, None], into: deque[R]) -> bool:
-        """Take in one more response, unless the stream has ended."""
-        token = _enclosing.set(self)
+    async def _read(
+        self, responses: AsyncGenerator[R, None], attempt: Attempt, *, into: deque[R]
+    ) -> bool:
+        """Take in one more response. Return False at the end of the stream."""
+        token = _running_call.set(self)
+        self._node.is_reading = True
         try:
             response = await anext(responses)
         except StopAsyncIteration:
             return False
         finally:
-            _enclosing.reset(token)
-        self.hear(response)
+            self._node.is_reading = False
+            _running_call.reset(token)
+        attempt.hear(response)
         into.append(response)
         return True
 
-    def hear(self, response: object) -> None:
-        """Note what a response says about the call."""
-        # Usage is cumulative, so the last report counts. A chunk without one erases nothing.
-        counts = normalize.token_counts(attribute(response, "usage_metadata"))
-        if counts is not NO_COUNTS:
-            self.counts = counts
-        version = normalize.model_name(attribute(response, "model_version"))
-        self.model_version = version or self.model_version
-        finish_reason = normalize.identifier(attribute(response, "finish_reason"))
-        self.finish_reason = finish_reason or self.finish_reason
-        self.error_code = self.error_code or normalize.identifier(attribute(response, "error_code"))
-
-    async def _settle(self, status: CallStatus, error: BaseException | None = None) -> None:
-        self._in_flight = False
-        self._failed = status is CallStatus.PROVIDER_ERROR
-        code, kind = self.error_code, None
-        if isinstance(error, Exception):
-            code, kind = code or normalize.error_code_of(error), normalize.error_type_of(error)
-        details = (self.model_version, self.finish_reason, code, kind)
+    async def _end(self) -> None:
+        self._has_ended = True
         try:
-            if self._run is not None and self._handle is not None:
-                self._run.end_model_call(
-                    self._handle,
-                    usage_metadata=normalize.as_report(self.counts),
-                    returned_model_version=self.model_version,
-                    finish_reason=self.finish_reason,
-                    error_code=code,
-                    error_type=None
-                    if status is CallStatus.COMPLETED
-                    else Fault(status, kind, error),
-                )
-        finally:
-            if self._root is not None:
-                await self._charge(self._root, status, details, error)
-
-    async def _charge(
-        self,
-        root: RootBudget,
-        status: CallStatus,
-        details: tuple[str | None, str | None, str | None, str | None],
-        pending: BaseException | None,
-    ) -> None:
-        counts, ended = self._uncharged_counts(), time()
-        prompt, output, *_, total = counts
-        try:
-            await root._counter.charge(
-                self._ticket, charge_for(prompt, output, total), verified=bool(total)
-            )
+            await self._settle_what_is_due()
         except Exception as error:
-            if pending is None:
-                self._report_fault(error)
-                raise
-            # The error that ended the call goes on, above all a cancellation.
-            batch.note(error, root)
-            logger.warning("a model call could not be charged yet: %s", error)
-        finally:
-            if self._opened is not None:
-                opening = structs.astuple(self._opened.call)[:4]
-                call = ModelCallEvent(
-                    *opening, ended, status, *details, coverage_of(counts), *counts
-                )  # type: ignore[call-arg]
-                record = CallSettled(**{**structs.asdict(self._opened), "call": call})
-                notify(root._observers, record)
+            self._stop_the_run_for(error)
+            raise
 
-    def _report_fault(self, error: Exception) -> None:
-        """Make sure that a root's refusal or failure is heard, whoever swallows the exception."""
-        batch.note(error, self._root)
-        if self._run is not None:
-            self._run._record_error(error)
+    async def _settle_what_is_due(self) -> None:
+        """Settle the reservations of a call that has ended.
+
+        A wrapper that races two models can end while the loser still runs on its admission. The
+        roots' reservations then stay open, and that inner call comes here again as it ends.
+        """
+        due, self._reservations = self._reservations, []
+        if self._node.has_inner_call_running():
+            self._reservations = [each for each in due if each.waits_for_inner_calls]
+            due = [each for each in due if not each.waits_for_inner_calls]
+        try:
+            await settle_all(due, self._node.outcome_for)
+        finally:
+            if self._outer is not None and self._outer._has_ended:
+                await self._outer._settle_what_is_due()
+
+    def _stop_the_run_for(self, error: BaseException) -> None:
+        """Turn a root's refusal or failure into the run's stop error, which nobody can swallow."""
+        is_a_roots = isinstance(error, Exception) and not isinstance(error, OptimizationStopped)
+        if self._run is not None and is_a_roots:
+            self._run.record_error(error)
             self._run.raise_if_stopped()

@@ -5,6 +5,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from .._core.records import CallSettled, CallStarted
+from .._core.usage import charge_for
 from .._core.values import (
     ModelCallEvent,
     OptimizationRunSnapshot,
@@ -54,9 +56,32 @@ class _Line(Struct, frozen=True, kw_only=True):
 class CallStartedLine(_Line, frozen=True, kw_only=True, tag="call_started"):
     call: ModelCallEvent
 
+    def record(self) -> CallStarted:
+        return CallStarted(call=self.call, run_id=None)
+
 
 class CallSettledLine(_Line, frozen=True, kw_only=True, tag="call_settled"):
     call: ModelCallEvent
+    charged_tokens: int | None = None  # The earliest journals have neither of these.
+    usage_is_lower_bound: bool = False
+
+    @classmethod
+    def of(cls, record: CallSettled) -> "CallSettledLine":
+        return cls(
+            call=record.call,
+            charged_tokens=record.charged_tokens,
+            usage_is_lower_bound=record.usage_is_lower_bound,
+        )
+
+    def record(self) -> CallSettled:
+        call = self.call
+        reported = charge_for(call.prompt_tokens, call.output_tokens, call.total_tokens)
+        return CallSettled(
+            call=call,
+            run_id=None,
+            charged_tokens=self.charged_tokens or reported,
+            usage_is_lower_bound=self.usage_is_lower_bound,
+        )
 
 
 class RunEndedLine(_Line, frozen=True, kw_only=True, tag="run_ended"):

@@ -17,7 +17,7 @@ from .._adk.seams import skills_of
 from .._budgets.root import RootBudget
 from .._core.errors import Explained, OptimizationStopped, RootBudgetExceeded
 from .._core.values import OptimizationRunSnapshot, RunStatus
-from .._runtime.context import OptimizationRunContext
+from .._runtime.context import OptimizationRunContext, run_of
 from . import formats, outcome, report, signals
 from .inputs.project import Project, load_project
 from .options import Options
@@ -89,7 +89,7 @@ class _Job:
             try:
                 loop.run_until_complete(task)
             except (SystemExit, KeyboardInterrupt) as error:  # a tool's; it stops asyncio's loop
-                self._run._record_error(error)
+                run_of(self._run).record_error(error)
                 self._run.request_cancel("exit", grace=0)
         return task.result()
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from .._core.records import CallSettled, CallStarted
+from .._runtime.files import write_whole
 from . import formats
 from .inputs.reading import BadInput
 
@@ -39,22 +40,13 @@ class OutputDir:
         if isinstance(record, CallStarted):
             self.append(formats.CallStartedLine(call=record.call))
         elif isinstance(record, CallSettled):
-            self.append(formats.CallSettledLine(call=record.call))
+            self.append(formats.CallSettledLine.of(record))
 
     def append(self, line: formats.JournalLine) -> None:
         self._journal.write(msgspec.json.encode(line) + b"\n")
 
     def write(self, name: str, content: bytes) -> None:
-        """Write a file whole or not at all."""
-        draft = self.path / f".{name}.tmp"
-        try:
-            with draft.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.path / name)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_whole(self.path / name, content)
 
 
 def _new_folder(base: Path) -> Path:

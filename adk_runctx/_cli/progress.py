@@ -71,9 +71,9 @@ class Progress:
                 self.scores.append(record.mean_score)
             step = f"{record.example_set} batch scored {score_text(record.mean_score)}"
         elif isinstance(record, CallStarted | CallSettled) and record.root_id is not None:
-            self.spend.add(record.call)
+            self.spend.add(record)
             if record.in_ledger:
-                self._own.add(record.call)
+                self._own.add(record)
                 step = record.call.status and f"{record.call.stage} call {record.call.status}"
         self._lines = self._figures()  # the display reads these from a thread of its own
         if step and self._live is None:

@@ -57,7 +57,7 @@ def _from_journal(path: Path) -> Report:
         if isinstance(line, formats.RunEndedLine):
             status, why = line.run_status, line.why
         else:
-            spend.add(line.call)
+            spend.add(line.record())
     rows = spend.rows()
     return Report(
         source="journal",
@@ -121,6 +121,6 @@ def _coverage(report: Report) -> str:
         return "verified (every call reported its total)"
     unknown = calls.unverified_calls + calls.started_calls - calls.settled_calls
     return (
-        f"{report.usage_coverage} ({unknown:,} of {calls.started_calls:,} calls gave no total, "
-        "so the true spend may be higher)"
+        f"{report.usage_coverage} ({unknown:,} of {calls.started_calls:,} calls "
+        "gave no final total, so the true spend may be higher)"
     )

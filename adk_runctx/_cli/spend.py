@@ -2,8 +2,8 @@
 
 from msgspec import Struct, structs
 
-from .._budgets.counter import charge_for
-from .._core.values import ModelCallEvent, UsageCoverage
+from .._core.records import CallSettled, CallStarted
+from .._core.values import UsageCoverage
 
 
 class SpendRow(Struct, frozen=True):
@@ -22,19 +22,20 @@ class Spend:
         self._rows: dict[tuple[str, str], SpendRow] = {}
         self._coverages: set[UsageCoverage | None] = set()
 
-    def add(self, call: ModelCallEvent) -> None:
+    def add(self, record: CallStarted | CallSettled) -> None:
+        call = record.call
         key = (call.stage, call.requested_model or "")
         row = self._rows.get(key) or SpendRow(call.stage, call.requested_model)
-        if call.status is None:
+        if isinstance(record, CallStarted):
             self._rows[key] = structs.replace(row, started_calls=row.started_calls + 1)
             return
-        tokens = charge_for(call.prompt_tokens, call.output_tokens, call.total_tokens)
-        self._coverages.add(call.usage_coverage)
+        coverage = UsageCoverage.PARTIAL if record.usage_is_lower_bound else call.usage_coverage
+        self._coverages.add(coverage)
         self._rows[key] = structs.replace(
             row,
             settled_calls=row.settled_calls + 1,
-            charged_tokens=row.charged_tokens + tokens,
-            unverified_calls=row.unverified_calls + (call.total_tokens is None),
+            charged_tokens=row.charged_tokens + record.charged_tokens,
+            unverified_calls=row.unverified_calls + (coverage is not UsageCoverage.VERIFIED),
         )
 
     def rows(self) -> tuple[SpendRow, ...]:

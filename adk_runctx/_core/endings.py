@@ -1,6 +1,8 @@
-"""Every way a run can end, with its message. `context` decides which one wins."""
+"""Every way a run can end, with its message. `ledger` decides which one wins."""
 
 from __future__ import annotations
+
+from typing import final
 
 from msgspec import Struct
 
@@ -9,6 +11,7 @@ from .normalize import error_type_of
 from .values import CallStatus, ModelCallEvent, OptimizationRunSnapshot, RunStatus
 
 
+@final
 class Ending(Struct, frozen=True):
     status: RunStatus
     error_class: type[errors.OptimizationStopped] = errors.OptimizationStopped

@@ -63,11 +63,24 @@ class UnsupportedOptimizationContextError(RunContextMisuseError):
 
 
 class RootBudgetExceeded(Exception):
-    """A root budget refused a model call. No request was sent."""
+    """A root budget refused a model call. No request was sent.
 
-    def __init__(self, message: str, usage: RootUsage) -> None:
+    `root_name` and `usage` are those of the root that refused, which may be an ancestor of the
+    bound one. `exceeded_limit` is `"max_model_calls"` or `"max_total_tokens"`.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        usage: RootUsage,
+        *,
+        root_name: str | None = None,
+        exceeded_limit: str | None = None,
+    ) -> None:
         super().__init__(message)
         self.usage = usage
+        self.root_name = root_name
+        self.exceeded_limit = exceeded_limit
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (str(self), self.usage), vars(self)

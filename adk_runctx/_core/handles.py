@@ -1,9 +1,12 @@
-"""What stands for a call between its admission and its settlement, and how it ended."""
+"""What stands for a call between its admission and its settlement, and the events made of it."""
 
 from msgspec import Struct
 
-from . import normalize
-from .values import CallStatus, ModelCallEvent
+from .outcome import Outcome
+from .values import ModelCallEvent, UsageCoverage
+
+# Looking a member up on its enum is slow enough to show in the cost of a call.
+_VERIFIED = UsageCoverage.VERIFIED
 
 
 class ModelCallHandle(Struct, frozen=True, eq=False, gc=False):
@@ -15,25 +18,28 @@ class ModelCallHandle(Struct, frozen=True, eq=False, gc=False):
     _start_time: float
 
 
-class Fault(Struct, frozen=True):
-    """An `error_type` of our own, which also fixes the call's status and the ending's cause."""
-
-    status: CallStatus
-    error_type: str | None
-    cause: BaseException | None = None
+def open_event(handle: ModelCallHandle) -> ModelCallEvent:
+    return ModelCallEvent(handle._sequence, handle._stage, handle._model, handle._start_time)
 
 
-def outcome_of(
-    error_code: object, error_type: object, cancelled: bool
-) -> tuple[CallStatus, str | None, str | None, BaseException | None]:
-    code = normalize.identifier(error_code)
-    if type(error_type) is Fault:
-        return error_type.status, code, error_type.error_type, error_type.cause
-    kind = normalize.identifier(error_type)
-    status = CallStatus.PROVIDER_ERROR if code or kind else CallStatus.COMPLETED
-    return CallStatus.CANCELLED if cancelled else status, code, kind, None
-
-
-def event_of(handle: ModelCallHandle, *outcome: object) -> ModelCallEvent:
-    opening = (handle._sequence, handle._stage, handle._model, handle._start_time)
-    return ModelCallEvent(*opening, *outcome)  # type: ignore[arg-type]
+def settled_event(handle: ModelCallHandle, end_time: float, outcome: Outcome) -> ModelCallEvent:
+    usage = outcome.usage
+    return ModelCallEvent(
+        handle._sequence,
+        handle._stage,
+        handle._model,
+        handle._start_time,
+        end_time,
+        outcome.status,
+        outcome.model_version,
+        outcome.finish_reason,
+        outcome.error_code,
+        outcome.error_type,
+        _VERIFIED if usage.total_token_count else usage.coverage,
+        usage.prompt_token_count,
+        usage.candidates_token_count,
+        usage.thoughts_token_count,
+        usage.cached_content_token_count,
+        usage.tool_use_prompt_token_count,
+        usage.total_token_count,
+    )

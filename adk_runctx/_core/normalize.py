@@ -9,8 +9,7 @@ import enum
 import operator
 import re
 import reprlib
-from collections.abc import Callable, Mapping
-from types import SimpleNamespace
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -18,20 +17,6 @@ T = TypeVar("T")
 MAX_COUNT = 2**63 - 1
 UNRECOGNIZED = "unrecognized"
 
-Count = int | None
-Counts = tuple[Count, Count, Count, Count, Count, Count]
-"""Prompt, output, reasoning, cached, tool-use and total tokens."""
-
-NO_COUNTS: Counts = (None, None, None, None, None, None)
-
-_USAGE_FIELDS = (
-    "prompt_token_count",
-    "candidates_token_count",
-    "thoughts_token_count",
-    "cached_content_token_count",
-    "tool_use_prompt_token_count",
-    "total_token_count",
-)
 _IDENTIFIER = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 _MAX_LINE = 256
 
@@ -56,33 +41,11 @@ def whole_number(value: Any) -> int | None:
         return None
 
 
-def token_counts(usage: object) -> Counts:
-    """Read a usage report. One that holds nothing but zeros gives `NO_COUNTS` itself."""
-    prompt, output, reasoning, cached, tool_use, total = (
-        _count(usage, field) for field in _USAGE_FIELDS
-    )
-    counts = (prompt, output, reasoning, cached, tool_use, total or None)
-    return counts if any(counts) else NO_COUNTS
-
-
-def as_report(counts: Counts) -> object:
-    """The inverse of `token_counts`."""
-    return SimpleNamespace(**dict(zip(_USAGE_FIELDS, counts, strict=True)))
-
-
-def _count(usage: object, field: str) -> Count:
-    try:
-        number = whole_number(usage[field] if isinstance(usage, Mapping) else getattr(usage, field))
-    except Exception:
-        return None
-    return number if number is not None and 0 <= number <= MAX_COUNT else None
-
-
 def _text(value: Any) -> str | None:
     """Return a str, or an enum's value, with any subclass and its overrides stripped off."""
-    if issubclass(type(value), enum.Enum):
-        value = attribute(value, "value")
-    return str.__str__(value) if issubclass(type(value), str) else None
+    if issubclass(type(value), str):
+        return str.__str__(value)
+    return _text(attribute(value, "value")) if issubclass(type(value), enum.Enum) else None
 
 
 def identifier(value: Any) -> str | None:
@@ -140,16 +103,17 @@ def cancel_reason(value: object) -> str:
     return printable.strip() or "requested"
 
 
-# The few strings that every call repeats, already normalized. A hit is one dict lookup, and
-# events share one copy of each. A miss, or an unhashable key, goes through `remember`.
-STAGES: dict[object, str] = {}
-MODEL_NAMES: dict[object, str | None] = {}
-IDENTIFIERS: dict[object, str | None] = {}
+class Vocabulary(dict[object, T]):
+    """Normalizes by lookup: `vocabulary[value]` is `normalize(value)`.
 
+    A run repeats a few names in every call. This checks each once, and lets the run's events
+    share one copy of it. Looking up a value that cannot be hashed raises.
+    """
 
-def remember(known: dict[object, T], normalizer: Callable[[object], T], value: object) -> T:
-    answer = normalizer(value)
-    if len(known) >= 1024:
-        known.clear()
-    # The key is the answer and not the value, so that no free text is kept.
-    return known.setdefault(answer, answer)
+    def __init__(self, normalize: Callable[[object], T]) -> None:
+        self._normalize = normalize
+
+    def __missing__(self, value: object) -> T:
+        # The key is the result and not the value, so that no free text is kept.
+        normalized = self._normalize(value)
+        return self.setdefault(normalized, normalized)

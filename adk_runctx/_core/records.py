@@ -1,16 +1,12 @@
-"""What observers are told, and how."""
+"""What observers are told."""
 
 # Annotations are not postponed here: msgspec would look them up in the public module.
-import inspect
-import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
 
 from .values import ModelCallEvent, OptimizationBudgets, OptimizationRunSnapshot
-
-logger = logging.getLogger("adk_runctx")
 
 
 class RunStarted(Struct, frozen=True, kw_only=True, tag="run_started"):
@@ -37,6 +33,11 @@ class CallStarted(_CallRecord, frozen=True, kw_only=True, tag="call_started"):
 class CallSettled(_CallRecord, frozen=True, kw_only=True, tag="call_settled"):
     """A model call ended."""
 
+    charged_tokens: int = 0
+    """What the call adds to a root's count."""
+    usage_is_lower_bound: bool = False
+    """Whether more may have been spent than was reported, as when a stream broke."""
+
 
 class BatchScored(Struct, frozen=True, kw_only=True, tag="batch_scored"):
     """A governed run's sampler returned scores."""
@@ -57,22 +58,3 @@ class RunEnded(Struct, frozen=True, kw_only=True, tag="run_ended"):
 Record = RunStarted | CallStarted | CallSettled | BatchScored | RunEnded
 Observer = Callable[[Any], object]
 """Takes `Any`, so that a new kind of record breaks no caller's type check."""
-
-
-def checked_observers(observers: Iterable[Observer]) -> tuple[Observer, ...]:
-    if not isinstance(observers, Iterable):
-        raise TypeError("observers must be a list of callables, such as observers=[print]")
-    checked = tuple(observers)
-    for observer in checked:
-        if not callable(observer) or inspect.iscoroutinefunction(observer):
-            raise TypeError(f"an observer must be a synchronous callable; got {observer!r}")
-    return checked
-
-
-def notify(observers: tuple[Observer, ...], record: Record) -> None:
-    """Tell each observer. The caller must hold no lock."""
-    for observer in observers:
-        try:
-            observer(record)
-        except Exception:
-            logger.exception("observer %r failed on %s", observer, type(record).__name__)

@@ -8,7 +8,6 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from . import arguments
-from .normalize import NO_COUNTS, Counts
 
 
 class CallStatus(StrEnum):
@@ -43,12 +42,6 @@ class TokenBudgetStatus(StrEnum):
     WITHIN_LIMIT = "within_limit"
     EXCEEDED = "exceeded"
     INDETERMINATE = "indeterminate"
-
-
-def coverage_of(counts: Counts) -> UsageCoverage:
-    if counts[5] is not None:
-        return UsageCoverage.VERIFIED
-    return UsageCoverage.UNREPORTED if counts == NO_COUNTS else UsageCoverage.PARTIAL
 
 
 class OptimizationBudgets(Struct, frozen=True, kw_only=True):
@@ -156,7 +149,7 @@ class RootUsage(Struct, frozen=True, kw_only=True):
     charged_tokens: int
     """Reported totals, plus the prompt and output counts of calls that reported no total."""
     unverified_calls: int
-    """Settled calls with no total. Unless this is 0, the true spend may be higher."""
+    """Settled calls with no final total. Unless this is 0, the true spend may be higher."""
     exhausted: bool
     """Whether a limit has been reached, so that the next call would be refused."""
     stages: tuple[StageUsage, ...]

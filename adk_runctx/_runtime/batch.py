@@ -1,15 +1,18 @@
-"""Ties model calls to the sampler call that they were made for.
+"""Ties model calls to the sampler call, or batch, that they were made for.
 
-Samplers swallow errors and score the example as 0. A refusal therefore cannot travel as an
-exception alone: it is also noted here, and raised when the sampler returns.
+Theory of operation. Samplers swallow errors and score the example as 0, so a budget's refusal
+cannot travel as an exception alone. It is also noted on each enclosing batch, and `sampler_call`
+raises it when the sampler returns. From then on the batch's scores will be discarded, so its
+further model calls are refused too. So are those of tasks that outlive an interrupted batch.
 """
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Hashable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+
+from .inherited import inherited, inheriting
 
 
 class BatchAbandoned(RuntimeError):
@@ -17,61 +20,49 @@ class BatchAbandoned(RuntimeError):
 
 
 class Batch:
-    def __init__(self, root: object) -> None:
-        self.root = root
+    def __init__(self, root_keys: frozenset[Hashable]) -> None:
+        self.root_keys = root_keys
+        """The roots that the batch runs under: the bound one and its ancestors."""
         self.saw_a_call = False
         self.fault: Exception | None = None
         self.abandoned = False
 
 
-# The sampler calls that hear of a refusal, and those whose interruption refuses later calls.
-# They differ in a background job, which binds the root itself and is cancelled by no one else.
-_listeners: ContextVar[tuple[Batch, ...]] = ContextVar("adk_runctx.listeners", default=())
-_owners: ContextVar[tuple[Batch, ...]] = ContextVar("adk_runctx.owners", default=())
-
-
 @contextmanager
-def sampler_call(root: object) -> Iterator[Batch]:
+def sampler_call(root_keys: frozenset[Hashable]) -> Iterator[Batch]:
     """Enclose one sampler call, and raise any refusal or store failure that happened in it."""
-    batch = Batch(root)
-    listeners = _listeners.set((*_listeners.get(), batch))
-    owners = _owners.set((*_owners.get(), batch))
-    try:
-        yield batch
-    except BaseException as error:
-        batch.abandoned = True
-        # After a refusal, another error is most likely the sampler tripping over it.
-        if batch.fault is None or not isinstance(error, Exception):
-            raise
-    finally:
-        _owners.reset(owners)
-        _listeners.reset(listeners)
+    batch, outer = Batch(root_keys), inherited()
+    with inheriting(batches=(*outer.batches, batch), owning_batches=(*outer.owning_batches, batch)):
+        try:
+            yield batch
+        except BaseException as error:
+            batch.abandoned = True
+            # After a refusal, another error is most likely the sampler tripping over it.
+            if batch.fault is None or not isinstance(error, Exception):
+                raise
     if batch.fault is not None:
         raise batch.fault
 
 
-@contextmanager
-def detached() -> Iterator[None]:
-    """Let calls in this block go on when the enclosing sampler call is interrupted."""
-    token = _owners.set(())
-    try:
-        yield
-    finally:
-        _owners.reset(token)
+def note_call() -> None:
+    """Tell the enclosing batches that metering reaches their model calls."""
+    for batch in inherited().batches:
+        batch.saw_a_call = True
 
 
-def note(fault: Exception, root: object) -> None:
-    """Spoil the enclosing sampler calls, unless they run under another root than this one."""
-    for batch in _listeners.get():
-        if batch.root is None or batch.root is root:
+def discard_batches(fault: Exception, root_keys: Collection[Hashable]) -> None:
+    """Note a fault of these roots on the enclosing batches.
+
+    A batch under other roots is spared: whoever bound an inner root handles its refusals.
+    """
+    for batch in inherited().batches:
+        if not batch.root_keys or not batch.root_keys.isdisjoint(root_keys):
             batch.fault = batch.fault or fault
 
 
-def raise_if_pointless() -> None:
+def refuse_if_batch_discarded() -> None:
     """Refuse a model call whose sampler call will never be scored."""
-    for batch in _listeners.get():
-        batch.saw_a_call = True
-    for batch in _owners.get():
+    for batch in inherited().owning_batches:
         if batch.fault is not None:
             raise copy.copy(batch.fault)
         if batch.abandoned:

@@ -1,5 +1,10 @@
 """Runs a blocking engine in a thread, and that engine's async operations on the event loop.
 
+Theory of operation. The engine gets a daemon thread. When it needs a model or the sampler, it
+calls `Bridge.call`, which starts a task on the event loop and blocks on a future. If that task
+fails or is cut off, the run gets its ending and the engine is unwound with `Abort`. Meanwhile
+`Bridge.run` waits for the thread, however often it is cancelled, so no thread outlives the run.
+
 `anyio.to_thread` under a shield will not do. `Task.cancel()` goes through the shield and
 orphans the worker, and workers that wait for the loop exhaust the shared thread limiter.
 """
@@ -50,10 +55,10 @@ class Bridge:
             name="adk-runctx-gepa",
             daemon=True,
         )
-        lookout = anyio.CancelScope(shield=True)
+        shutdown_watch = anyio.CancelScope(shield=True)
         async with anyio.create_task_group() as self._tasks:
             if on_asyncio():
-                self._tasks.start_soon(self._give_up_at_shutdown, lookout)
+                self._tasks.start_soon(self._give_up_at_shutdown, shutdown_watch)
             try:
                 thread.start()
             except RuntimeError as error:  # out of threads
@@ -62,13 +67,13 @@ class Bridge:
                 failure = await drain(outcome, self._interrupt)
             # A fresh cancellation from the group's exit must not replace the one we hold.
             self._tasks.cancel_scope.shield = True
-            lookout.cancel()
+            shutdown_watch.cancel()
             if thread.is_alive() and not outcome.cancelled():
                 thread.join()
         if failure := failure or self._escaped:
             raise failure
         if outcome.cancelled() or isinstance(outcome.exception(), Abort):
-            self._supervisor.context.raise_if_stopped()
+            self._supervisor.run.raise_if_stopped()
         return outcome.result()
 
     def call(self, operation: Callable[[], Awaitable[T]]) -> T:
@@ -83,7 +88,7 @@ class Bridge:
                 self._tasks.start_soon(self._serve, operation, posted)
 
         if not self._call_soon(spawn):
-            self._supervisor.context.request_cancel("native")
+            self._supervisor.run.request_cancel("native")
             raise Abort
         try:
             return posted.result()
@@ -116,19 +121,19 @@ class Bridge:
             if not posted.done():
                 posted.set_exception(Abort())
 
-    async def _give_up_at_shutdown(self, lookout: anyio.CancelScope) -> None:
+    async def _give_up_at_shutdown(self, shutdown_watch: anyio.CancelScope) -> None:
         """`asyncio.run` cancels every task as it ends, and would wait for a stuck engine."""
-        with lookout:
+        with shutdown_watch:
             try:
                 await anyio.sleep_forever()
             except anyio.get_cancelled_exc_class():
-                if lookout.cancel_called:
+                if shutdown_watch.cancel_called:
                     raise
             self._interrupt()
             await anyio.sleep(_SHUTDOWN_WAIT_SECONDS)
             self._outcome.cancel()
 
     def _interrupt(self) -> None:
-        self._supervisor.context.request_cancel("native")
+        self._supervisor.run.request_cancel("native")
         # A closing loop cancels every task, and one that has not started would never answer.
         self._posted.cancel()

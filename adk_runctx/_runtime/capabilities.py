@@ -7,7 +7,8 @@ from typing import Any
 
 from .._core.errors import UnsupportedOptimizationContextError
 from .._core.values import OptimizerCapabilities
-from .context import OptimizationRunContext
+from .context import OptimizationRunContext, run_of
+from .run import Run
 
 
 def capabilities_of(optimizer: object) -> OptimizerCapabilities:
@@ -26,7 +27,7 @@ async def run_optimizer(
     """Run `optimizer`, refusing beforehand a context that it would not honour."""
     if run_context is None:
         return await optimizer.optimize(initial_agent, sampler)
-    if shortfall := _shortfall(optimizer, checked_context(run_context)):
+    if shortfall := _shortfall(optimizer, run_of(run_context)):
         raise UnsupportedOptimizationContextError(
             f"{type(optimizer).__name__} {shortfall}. To limit any optimizer's evaluations, "
             "bind a RootBudget and pass it a metered_sampler"
@@ -34,26 +35,18 @@ async def run_optimizer(
     return await optimizer.optimize(initial_agent, sampler, run_context=run_context)
 
 
-def checked_context(context: object) -> OptimizationRunContext:
-    if not isinstance(context, OptimizationRunContext):
-        raise TypeError(
-            f"run_context must be an OptimizationRunContext; got {type(context).__name__}"
-        )
-    return context
-
-
-def _shortfall(optimizer: Any, context: OptimizationRunContext) -> str | None:
+def _shortfall(optimizer: Any, run: Run) -> str | None:
     can = capabilities_of(optimizer)
     if not can.accepts_run_context or not _takes_context(optimizer):
         return "does not accept a run context"
-    budgets = context._budgets
+    budgets = run.budgets
     tokens, cancels = can.reported_token_limit_enforced, can.cooperative_cancellation
     wanted = (
         ("max_model_calls", budgets.max_model_calls, can.logical_call_limit_enforced),
         ("max_provider_reported_tokens", budgets.max_provider_reported_tokens, tokens),
         ("require_verified_usage", budgets.require_verified_usage or None, tokens),
-        ("timeout", context._timeout, cancels),
-        ("cancel_grace", context._cancel_grace, cancels),
+        ("timeout", run.timeout, cancels),
+        ("cancel_grace", run.cancel_grace, cancels),
     )
     ignored = [name for name, value, enforced in wanted if value is not None and not enforced]
     return f"does not enforce {', '.join(ignored)}" if ignored else None

@@ -31,7 +31,10 @@ def context_for_asyncio() -> contextvars.Context:
 
 
 def forget_backend_name() -> None:
-    """Undo that in a new task. Its threads would inherit the name, and could start no loop."""
+    """In a new task, drop the backend's name that `context_for_asyncio` gave to sniffio.
+
+    Threads that the task starts would inherit the name, and could then start no loop.
+    """
     if sniffio := sys.modules.get("sniffio"):
         sniffio.current_async_library_cvar.set(None)
 

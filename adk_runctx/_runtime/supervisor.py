@@ -1,4 +1,13 @@
-"""Holds a run to its timeout and grace, and ends it on every way out."""
+"""Holds a run to its timeout and grace, and ends it on every way out.
+
+Theory of operation. The optimizer's body runs in a shielded child task, while the caller's task
+only waits. So a native cancel always reaches us first, and neither a sampler that swallows it nor
+our own grace scope can make it disappear. We record it as a cancel request, pass it on to the
+body, wait for the body to end, seal the run, and raise the cancellation again.
+
+A cancel request alone interrupts nothing. The body sees it at its next `before_operation`. Each
+operation in flight sits in a `grace_scope`, whose deadline is the end of the cancel's grace.
+"""
 
 from __future__ import annotations
 
@@ -7,31 +16,27 @@ import math
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from contextvars import ContextVar
 from time import monotonic
+from typing import TypeVar
 
 import anyio
 import anyio.lowlevel
 
 from .._core.errors import RunContextMisuseError
 from .asyncio_host import AsyncioHost
-from .context import OptimizationRunContext
+from .inherited import inherit_from_now_on
 from .loops import defer_ctrl_c, drain, is_cancellation, loop_caller, on_asyncio
+from .run import Run
 
-current_run_id: ContextVar[str | None] = ContextVar("adk_runctx.run_id", default=None)
+T = TypeVar("T")
 
 
 class Supervisor:
-    """The event loop's side of one run.
+    """The event loop's side of one run."""
 
-    The body runs in a shielded child task, while the caller's task only waits. So a native
-    cancel always reaches us first, and neither a sampler that swallows it nor our own grace
-    scope can make it disappear.
-    """
-
-    def __init__(self, context: OptimizationRunContext) -> None:
-        self.context = context
-        self.asyncio_host = AsyncioHost()
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._asyncio_host = AsyncioHost()
         self._caller = anyio.get_current_task()
         self._scopes: set[anyio.CancelScope] = set()
         self._body_scope: anyio.CancelScope | None = None
@@ -40,53 +45,56 @@ class Supervisor:
         # Whether an operation that still returns may have been cut off, and hidden it.
         self._cut_off = False
         self._draining = False
-        defer_ctrl_c(Supervisor.run, Supervisor._run_body, Supervisor._keep_time)
+        defer_ctrl_c(Supervisor.supervise, Supervisor._run_body, Supervisor._cancel_at)
 
-    async def run(self, body: Callable[[], Awaitable[object]]) -> None:
+    async def supervise(self, body: Callable[[], Awaitable[object]]) -> None:
         """Attach, await `body`, and seal the run. Raises the stop error or the cancellation."""
-        context = self.context
+        run = self.run
         call_soon = loop_caller()
         try:
-            context.attach()
+            run.attach(on_cancel=lambda: call_soon(self._apply_grace))
         except KeyboardInterrupt:  # in an observer of the start
-            context.finalize_cancelled("native")
+            run.seal_as_cancelled("native")
             raise
-        context._on_grace = lambda: call_soon(self._apply_grace)
         try:
-            await self._supervise(body)
+            await self._wait_for(body)
         except GeneratorExit:  # abandoned, so there may be no loop left
-            context.finalize_cancelled("native")
+            run.seal_as_cancelled("native")
             raise
         except BaseException as error:
             self.record(error)
             if not isinstance(error, Exception):
-                context._seal(None)
+                run.seal()
                 raise
-        context.finalize_success()
+        run.seal_or_raise()
 
     def record(self, error: BaseException) -> None:
         """Let an exception that ends the run decide how."""
         if is_cancellation(error):
-            self.context.request_cancel("native")
+            self.run.request_cancel("native")
         else:
-            self.context._record_error(error)
+            self.run.record_error(error)
 
     async def before_operation(self) -> None:
         """Observe every kind of stop."""
         await anyio.lowlevel.checkpoint()
-        if self.context._sealed:
-            self.context.raise_if_stopped()
+        if self.run.is_sealed:
+            self.run.raise_if_stopped()
             raise RunContextMisuseError("the run has completed, so it makes no more calls")
         # The caller may have been cancelled, and not have had its turn to say so yet.
         if self._caller.has_pending_cancellation():
-            self.context.request_cancel("native")
-        self.context.raise_if_stopped()
+            self.run.request_cancel("native")
+        self.run.raise_if_stopped()
+
+    async def perform(self, operation: Callable[[], Awaitable[T]], needs_asyncio: bool) -> T:
+        """Await a model or sampler call, on a private asyncio loop if trio cannot run it."""
+        return await (self._asyncio_host.run(operation) if needs_asyncio else operation())
 
     async def raise_if_cut_off(self) -> None:
         """Reject the result of an operation that swallowed its cancellation."""
         await anyio.lowlevel.checkpoint_if_cancelled()
         if self._cut_off:
-            self.context.raise_if_stopped()
+            self.run.raise_if_stopped()
 
     @contextmanager
     def draining(self) -> Iterator[None]:
@@ -109,37 +117,37 @@ class Supervisor:
                 self._scopes.remove(scope)
 
     def _apply_grace(self) -> None:
-        remaining = self.context._grace_deadline - monotonic()
+        remaining = self.run.grace_deadline - monotonic()
         for scope in self._scopes:
             scope.deadline = min(scope.deadline, anyio.current_time() + remaining)
 
-    async def _supervise(self, body: Callable[[], Awaitable[object]]) -> None:
+    async def _wait_for(self, body: Callable[[], Awaitable[object]]) -> None:
         timer = anyio.CancelScope()
         try:
             async with anyio.create_task_group() as tasks:
-                if self.context._timeout is not None:
-                    tasks.start_soon(self._keep_time, timer)
+                if self.run.deadline is not None:
+                    tasks.start_soon(self._cancel_at, self.run.deadline, timer)
                 tasks.start_soon(self._run_body, body)
                 failure = await drain(self._body_ended, self._interrupt)
                 # A fresh cancellation from the group's exit must not replace the one we hold.
                 tasks.cancel_scope.shield = True
                 timer.cancel()
         finally:
-            await self.asyncio_host.aclose()
+            await self._asyncio_host.aclose()
         # Raised outside the group, which would wrap it.
         if failure := failure or self._body_ended.result():
             raise failure
         await anyio.lowlevel.checkpoint_if_cancelled()
 
-    async def _keep_time(self, timer: anyio.CancelScope) -> None:
+    async def _cancel_at(self, deadline: float, timer: anyio.CancelScope) -> None:
         with timer:
-            await anyio.sleep(max(self.context._deadline - monotonic(), 0))
-            self.context.request_cancel("deadline")
+            await anyio.sleep(max(deadline - monotonic(), 0))
+            self.run.request_cancel("deadline")
 
     async def _run_body(self, body: Callable[[], Awaitable[object]]) -> None:
         if not self._body_ended.set_running_or_notify_cancel():
             return
-        current_run_id.set(self.context._run_id)
+        inherit_from_now_on(run_id=self.run.id)
         self._body_task = asyncio.current_task() if on_asyncio() else None
         failure = None
         try:
@@ -155,7 +163,7 @@ class Supervisor:
 
     def _interrupt(self) -> None:
         """Pass a native cancel on to the body, in the form in which it came."""
-        self.context.request_cancel("native")
+        self.run.request_cancel("native")
         # A closing loop cancels every task, and one that has not started would never answer.
         if self._body_ended.cancel() or self._body_scope is None or self._draining:
             return

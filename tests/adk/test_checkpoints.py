@@ -1,14 +1,19 @@
 import logging
+import shutil
+import subprocess
 import sys
+from functools import partial
+from pathlib import Path
 
 import anyio
 import pytest
 from gepa.core.state import GEPAState
 
 from adk_runctx import OptimizationCancelledError, OptimizationFailedError, OptimizationStopped
+from adk_runctx._runtime.files import folder_lock
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
 from support import context
-from support.optimizers import SEED, at_call, optimize, prompts, raising, scored, seed_agent
+from support.optimizers import SEED, Gate, at_call, optimize, prompts, raising, scored, seed_agent
 
 pytestmark = pytest.mark.anyio
 
@@ -76,3 +81,81 @@ async def test_the_log_goes_to_logging_and_the_run_dir_alone(gepa_kind, tmp_path
     assert (seen, sys.stdout, capfd.readouterr().out) == ({stdout}, stdout, "")
     assert "Draft 1 ✓ 100%s" in (tmp_path / "a" / "run_log.txt").read_text(encoding="utf-8")
     assert caplog.text.count("Base program full valset score") == 3
+
+
+async def test_a_checkpoint_for_other_validation_ids_is_refused(gepa_kind, tmp_path):
+    await optimize(gepa_kind, context(), run_dir=str(tmp_path))
+    for ids in (["v1", "v3"], ["v2", "v1"], ["v1"]):
+        sampler = ScriptedSampler(validation=ids)
+        with pytest.raises(OptimizationFailedError, match="other validation cases"):
+            await optimize(gepa_kind, context(), sampler=sampler, run_dir=str(tmp_path))
+        assert sampler.calls == []
+
+
+async def test_a_checkpoint_that_does_not_name_its_cases_resumes_with_a_warning(tmp_path):
+    sample = Path(__file__).parents[1] / "samples" / "run-dir-v0"
+    shutil.copytree(sample, tmp_path, dirs_exist_ok=True)
+    model = ScriptedModel(script=["Draft 2", "Draft 3"])
+    for _ in range(2):  # The old scores stay in it, and so does the doubt.
+        with pytest.warns(UserWarning, match="does not say which validation cases"):
+            result = await optimize("gepa-prompt", context(), model, run_dir=str(tmp_path))
+        assert prompts(result) == [SEED, "Draft 1", "Draft 2", "Draft 3"]
+
+
+async def test_a_run_dir_in_use_is_refused_at_once_and_free_afterwards(gepa_kind, tmp_path):
+    gate, second = Gate(), ScriptedSampler()
+    run = partial(optimize, gepa_kind, run_dir=str(tmp_path))
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(run, context(), None, ScriptedSampler(on_call=at_call(2, gate)))
+        await gate.reached.wait()
+        with pytest.raises(OptimizationFailedError, match="in use by another run"):
+            await run(context(), sampler=second)
+        assert second.calls == []
+        gate.opened.set()
+    assert len(prompts(await run(context()))) == 4
+
+
+def test_a_folder_is_held_against_other_processes_until_its_holder_is_killed(tmp_path):
+    hold = (
+        "import sys, pathlib; from adk_runctx._runtime.files import folder_lock\n"
+        "with folder_lock(pathlib.Path(sys.argv[1])): print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", hold, tmp_path], **pipes) as holder:
+        holder.stdout.readline()
+        with pytest.raises(ValueError, match="in use"), folder_lock(tmp_path):
+            pass
+        holder.kill()
+    with folder_lock(tmp_path):
+        assert holder.returncode == -9
+
+
+@pytest.mark.parametrize(
+    ("name", "call", "kept"),
+    [
+        ("run_log.txt", 1, [SEED]),
+        ("run_log.txt", 4, [SEED, "Draft 1"]),
+        ("gepa_state.bin", 4, [SEED, "Draft 1"]),
+    ],
+)
+async def test_a_file_that_cannot_be_written_costs_no_validated_candidate(
+    gepa_kind, name, call, kept, tmp_path
+):
+    def block():
+        (tmp_path / name).unlink(missing_ok=True)
+        (tmp_path / name).mkdir()
+
+    sampler = ScriptedSampler(on_call=at_call(call, block))
+    with pytest.raises(OptimizationFailedError) as stop:
+        await optimize(gepa_kind, context(), sampler=sampler, run_dir=str(tmp_path))
+    assert scored(stop.value.partial_result) == list(zip(kept, [0, 0.5], strict=False))
+    assert (len(sampler.calls), type(stop.value.__cause__)) == (call, IsADirectoryError)
+
+
+async def test_a_damaged_record_of_the_cases_is_named(gepa_kind, tmp_path):
+    await optimize(gepa_kind, context(), run_dir=str(tmp_path))
+    (tmp_path / "adk_runctx.json").write_text('{"format_version": 2}')
+    with pytest.raises(
+        OptimizationFailedError, match=r"adk_runctx\.json is damaged, or from a later"
+    ):
+        await optimize(gepa_kind, context(), run_dir=str(tmp_path))

@@ -20,6 +20,7 @@ from adk_runctx import (
     metered_model,
     metered_sampler,
 )
+from adk_runctx._budgets.root import root_of
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
 from support import asyncio_only, context, statuses
 from support.agents import SwallowingSampler, Wrapper, by_stage
@@ -386,10 +387,29 @@ async def test_a_sampler_call_and_a_binding_leave_the_callers_variables_as_they_
 
 async def test_an_admission_that_the_run_then_refuses_is_given_back():
     run, root = context(), RootBudget(max_model_calls=1)
-    admit = root._counter.admit
-    root._counter.admit = lambda stage: (run.request_cancel(), admit(stage))[1]
+    store = root_of(root).store
+    admit = store.admit
+    store.admit = lambda *args, **kwargs: (run.request_cancel(), admit(*args, **kwargs))[1]
     with root.bind():
         with pytest.raises(OptimizationCancelledError):
             await optimize("simple", run)
         await ask(metered())
     assert await by_stage(root) == {"agent": (1, 10)}
+
+
+@pytest.mark.parametrize(
+    ("limit", "wrap", "agents_model", "warnings"),
+    [
+        (3000, False, ScriptedModel, 1),
+        (None, False, ScriptedModel, 0),
+        (3000, True, ScriptedModel, 0),
+        (3000, False, metered, 0),
+    ],
+)
+async def test_a_limit_that_cannot_see_the_sampler_is_warned_about(
+    kind, limit, wrap, agents_model, warnings, recwarn
+):
+    sampler = metered_sampler(SwallowingSampler()) if wrap else SwallowingSampler()
+    with RootBudget(parent=RootBudget(max_total_tokens=limit)).bind():
+        await optimize(kind, context(), sampler=sampler, agent=seed_agent(model=agents_model()))
+    assert sum("pass metered_sampler" in str(each.message) for each in recwarn) == warnings

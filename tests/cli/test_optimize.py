@@ -191,3 +191,23 @@ def test_an_agent_that_changes_directory_moves_no_file(cli, project, tmp_path):
     done = cli(*project.arguments("--output-dir", "out", "--max-total-calls", "13"))
     assert "max_total_calls is 13" in project.receipt()["why"]
     assert (done.status, (tmp_path / "checkpoint" / "gepa_state.bin").exists()) == (3, True)
+
+
+@pytest.mark.parametrize("change", ["validation cases", "criteria", "nothing that counts"])
+def test_a_checkpoint_is_resumed_only_for_the_same_answers_and_criteria(
+    cli, project, tmp_path, change
+):
+    project.edit(project.optimizer, run_dir=str(tmp_path / "checkpoint"))
+    assert cli(*project.arguments("--output-dir", "first")).status == 0
+    cases = project.dir / "validation.evalset.json"
+    if change == "validation cases":
+        cases.write_text(cases.read_text().replace('"billing"', '"general"'))
+    elif change == "criteria":
+        project.edit(project.sampler, eval_config={"criteria": {"response_match_score": 0.5}})
+    else:
+        cases.write_text(json.dumps(json.loads(cases.read_text()), indent=4, sort_keys=True))
+    done = cli(*project.arguments())
+    if change == "nothing that counts":
+        assert (done.status, "warning" in done.err) == (0, False)
+    else:
+        assert (done.status, f"a checkpoint for other {change}" in done.err) == (2, True)

@@ -48,7 +48,10 @@ async def spend(llm):
 async def main():
     async with Redis(unix_socket_path=sys.argv[1]) as client:
         store = RedisStore(client, timeout=60)
-        with lib.RootBudget(max_model_calls=int(sys.argv[2]), name="n", store=store).bind():
+        root = lib.RootBudget(max_model_calls=int(sys.argv[2]), name="n", store=store)
+        for tenant in sys.argv[4:]:
+            root = lib.RootBudget(max_model_calls=45, name=tenant, store=store, parent=root)
+        with root.bind():
             llm = Gemini(model="gemini-2.5-flash")
             await asyncio.gather(*(spend(llm) for _ in range(int(sys.argv[3]))))
 
@@ -56,8 +59,9 @@ asyncio.run(main())
 """
 
 
-def worker(server, limit, tasks):
-    return subprocess.Popen([sys.executable, "-c", WORKER, server.socket, str(limit), str(tasks)])
+def worker(server, limit, tasks, *tenant):
+    arguments = [server.socket, str(limit), str(tasks), *tenant]
+    return subprocess.Popen([sys.executable, "-c", WORKER, *arguments])
 
 
 def root_in(client, name="n", ttl=None, timeout=30, **limits):
@@ -81,6 +85,19 @@ async def test_four_processes_start_exactly_the_limit(redis_server, redis_client
     workers = [worker(redis_server, 60, 3) for _ in range(4)]
     assert [await anyio.to_thread.run_sync(each.wait) for each in workers] == [0] * 4
     assert await counts(root_in(redis_client, max_model_calls=60)) == (60, *provider.tally())
+
+
+async def test_four_processes_under_two_tenants_start_exactly_the_companys_limit(
+    redis_server, redis_client, provider
+):
+    everyone = threading.Barrier(12)
+    provider.answer = lambda e: (e.number <= 12 and everyone.wait(120), Answer())[1]
+    workers = [worker(redis_server, 60, 3, tenant) for tenant in "aabb"]
+    assert [await anyio.to_thread.run_sync(each.wait) for each in workers] == [0] * 4
+    a, b = [await counts(root_in(redis_client, name, max_model_calls=45)) for name in "ab"]
+    company = await counts(root_in(redis_client, max_model_calls=60))
+    assert company == (60, *provider.tally()) == tuple(map(sum, zip(a, b, strict=True)))
+    assert max(a[0], b[0]) <= 45
 
 
 async def test_a_killed_workers_call_stays_started(redis_server, redis_client, provider):

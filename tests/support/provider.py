@@ -17,6 +17,7 @@ class Answer:
     status: int = 200
     report_usage: bool = True
     cut_off: bool = False
+    continuation: bool = False
 
 
 @dataclass
@@ -118,6 +119,8 @@ def _gemini(answer, model, prompt, output, stream):
         } | ({"usageMetadata": usage} if answer.report_usage else {})
 
     finish = {"finishReason": "MAX_TOKENS" if answer.cut_off else "STOP"}
+    if answer.continuation:
+        finish = {"finishReason": "CONTINUATION", "continuationToken": "bW9yZQ=="}
     if answer.tool:
         call = {"name": answer.tool, "args": answer.arguments or {}}
         return [chunk({"functionCall": call}, output, **finish)]

@@ -7,11 +7,14 @@ from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 from google.genai import types
+from msgspec import structs
 
+from ..._calls.attempt import Attempt
 from ..._calls.call import ModelCall
 from ..._core import arguments
 from ..._core.normalize import stage_name
-from ..._core.values import BoundedCallResult, TokenUsage, coverage_of
+from ..._core.outcome import Outcome
+from ..._core.values import BoundedCallResult, TokenUsage
 from ..._runtime.asyncio_host import AsyncioHost
 from . import models
 
@@ -45,34 +48,42 @@ async def bounded_call(
             system_instruction=system, max_output_tokens=max_output_tokens
         ),
     )
-    call = ModelCall(stage_name(stage), llm.model, distinct=True)
+    _turn_off_continuation(llm, request)
+    call = ModelCall(stage_name(stage), llm.model, stands_alone=True)
 
-    async def collect() -> list[LlmResponse]:
+    async def collect() -> tuple[list[LlmResponse], Outcome]:
         if not models.is_governed(llm):
-            return await call.collect(lambda: llm.generate_content_async(request))
+            return await call.collect(lambda: llm.generate_content_async(request)), call.outcome
         # A governed model is admitted and charged by its run.
         responses = [response async for response in llm.generate_content_async(request)]
+        attempt = Attempt()
         for response in responses:
-            call.hear(response)
-        return responses
+            attempt.hear(response)
+        return responses, attempt.outcome
 
     host = AsyncioHost()
-    hosted = models.needs_asyncio(llm) and not models.is_governed(llm)
+    hosted = models.uses_adk_client(llm) and not models.is_governed(llm)
     try:
         with anyio.move_on_after(timeout) as scope:
-            responses = await (host.run(collect) if hosted else collect())
+            responses, outcome = await (host.run(collect) if hosted else collect())
     finally:
         await host.aclose()
     if scope.cancelled_caught:
         raise TimeoutError(f"the {stage} call had no answer after {timeout:g} seconds")
     # Some clients mark a cut-off text as an error. Here it is the bound doing its job.
-    if call.error_code not in (None, _CUT_OFF):
-        raise RuntimeError(f"the {stage} call was answered with error code {call.error_code}")
+    if outcome.error_code not in (None, _CUT_OFF):
+        raise RuntimeError(f"the {stage} call was answered with error code {outcome.error_code}")
     return BoundedCallResult(
         text=_text_of(responses),
-        usage=TokenUsage(coverage_of(call.counts), *call.counts),
-        finish_reason=call.finish_reason or call.error_code,
+        usage=TokenUsage(outcome.usage.coverage, *structs.astuple(outcome.usage)),
+        finish_reason=outcome.finish_reason or outcome.error_code,
     )
+
+
+def _turn_off_continuation(llm: BaseLlm, request: LlmRequest) -> None:
+    """google-genai goes on with a cut-off answer by itself, in any number of billed requests."""
+    if models.uses_adk_client(llm) and hasattr(request.config, "automatic_continuation"):
+        request.config.automatic_continuation = False
 
 
 def _check_input(system: str, prompt: str, limit: int | None) -> None:

@@ -1,4 +1,10 @@
-"""Models whose calls take our path, and `metered_model`."""
+"""Models whose calls take our path, and `metered_model`.
+
+Theory of operation. `routed` copies a model and overrides one method, `generate_content_async`.
+The override hands the call to a *route*, along with a function that really sends it. `Meter` is
+the route that charges the bound root; a governed run has a route of its own. Both go on to
+`ModelCall`, where the path continues.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +18,8 @@ from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 
-from ..._budgets.root import RootBudget
 from ..._calls.call import ModelCall
-from ..._core.errors import RootBudgetExceeded
+from ..._calls.gates import LastRound, no_last_round
 from ..._core.normalize import attribute, stage_name
 from .. import deriving
 
@@ -82,10 +87,14 @@ def requested_model(llm: BaseLlm, request: LlmRequest) -> object:
     return attribute(request, "model") or llm.model
 
 
-def needs_asyncio(llm: BaseLlm) -> bool:
-    """Whether the model is one of ADK's own clients, derives from one or wraps one."""
-    inner = (each for each in _fields(llm) if isinstance(each, BaseLlm) and each is not llm)
-    return any(map(needs_asyncio, inner)) or any(
+def uses_adk_client(llm: BaseLlm) -> bool:
+    """Whether the model is one of ADK's own clients, derives from one or wraps some.
+
+    Those clients work on asyncio only.
+    """
+    held = [each for field in _fields(llm) for each in (field if type(field) is list else [field])]
+    inner = (each for each in held if isinstance(each, BaseLlm) and each is not llm)
+    return any(map(uses_adk_client, inner)) or any(
         cls is not BaseLlm and issubclass(cls, BaseLlm) and cls.__module__.startswith("google.adk.")
         for cls in type(llm).__mro__
     )
@@ -94,11 +103,7 @@ def needs_asyncio(llm: BaseLlm) -> bool:
 class Meter:
     """The route of a call that charges the bound root and nothing else."""
 
-    def __init__(
-        self,
-        stage: str,
-        last_round: Callable[[RootBudget, RootBudgetExceeded], bool] | None = None,
-    ) -> None:
+    def __init__(self, stage: str, last_round: LastRound = no_last_round) -> None:
         self.stage = stage_name(stage)
         self._last_round = last_round
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -18,8 +17,9 @@ from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.tool_context import ToolContext
 from google.genai import types
 
-from ..._budgets.root import RootBudget, current_root
+from ..._budgets.root import current_root
 from ..._core.errors import RootBudgetExceeded, refusal_in
+from ..._runtime.inherited import inherit_from_now_on, inherited
 from .. import deriving, seams
 from .agents import AGENT_STAGE, meter_tools, warn_if_it_calls_out, warn_unmetered
 from .models import Meter, metered_stage, models_of, routed
@@ -27,9 +27,6 @@ from .models import Meter, metered_stage, models_of, routed
 _ANSWER_TOOL = "set_model_response"
 _REMEMBERED_INVOCATIONS = 10_000
 _STOOD_IN_FOR = "_adk_runctx_agent"
-
-# An AgentTool starts an invocation of its own, which shares its caller's last round.
-_calling_invocation: ContextVar[str | None] = ContextVar("adk_runctx.invocation", default=None)
 
 
 class _StandIn:
@@ -63,8 +60,9 @@ class RootBudgetPlugin(BasePlugin):
     def __init__(self) -> None:
         super().__init__(name="adk_runctx_root_budget")
         self._lock = threading.Lock()
-        # Oldest first. ADK has no hook that fires on every way out of an invocation.
-        self._had_last_round: dict[str, None] = {}
+        # Each invocation with the call that had its last round, oldest first. ADK has no hook
+        # that fires on every way out of an invocation.
+        self._had_last_round: dict[str, object] = {}
 
     async def before_run_callback(self, *, invocation_context: InvocationContext) -> None:
         config = invocation_context.run_config
@@ -92,7 +90,7 @@ class RootBudgetPlugin(BasePlugin):
         _dismiss_stand_in(invocation)
         if current_root() is not None:
             meter_tools(llm_request, _beyond_the_plugin(llm_request))
-            last_round = partial(self._grant_last_round, callback_context, llm_request)
+            last_round = partial(self._grant_last_round, object(), callback_context, llm_request)
             vars(invocation)[_STOOD_IN_FOR] = (invocation.agent, last_round)
             invocation.agent = deriving.view(invocation.agent, _StandIn)
 
@@ -107,7 +105,7 @@ class RootBudgetPlugin(BasePlugin):
         # The stand-in is still there if a callback answered in the model's place.
         _dismiss_stand_in(seams.invocation_of(tool_context))
         # ADK runs each tool call in a context of its own, so this needs no undoing.
-        _calling_invocation.set(_outermost(tool_context))
+        inherit_from_now_on(invocation_id=_outermost(tool_context))
 
     async def on_tool_error_callback(
         self,
@@ -118,8 +116,8 @@ class RootBudgetPlugin(BasePlugin):
         error: Exception,
     ) -> dict[str, Any] | None:
         """Keep a refused advisor or `AgentTool` from costing its caller the last round."""
-        root, refusal = current_root(), refusal_in(error)
-        if root is None or refusal is None or not _only_tokens_spent(root, refusal):
+        refusal = refusal_in(error)
+        if current_root() is None or refusal is None or not _only_tokens_spent(refusal):
             return None
         if _outermost(tool_context) in self._had_last_round:
             return None
@@ -127,18 +125,18 @@ class RootBudgetPlugin(BasePlugin):
 
     def _grant_last_round(
         self,
+        call: object,
         context: CallbackContext,
         request: LlmRequest,
-        root: RootBudget,
         refusal: RootBudgetExceeded,
     ) -> bool:
-        if not _only_tokens_spent(root, refusal) or not _follows_tool_round(context):
+        """One call asks again for each store of its chain that is out of tokens."""
+        if not _only_tokens_spent(refusal) or not _follows_tool_round(context):
             return False
         invocation = _outermost(context)
         with self._lock:
-            if invocation in self._had_last_round:
+            if self._had_last_round.setdefault(invocation, call) is not call:
                 return False
-            self._had_last_round[invocation] = None
             if len(self._had_last_round) > _REMEMBERED_INVOCATIONS:
                 del self._had_last_round[next(iter(self._had_last_round))]
         _take_tools_away(request)
@@ -155,12 +153,13 @@ def _beyond_the_plugin(request: LlmRequest) -> list[str]:
 
 
 def _outermost(context: CallbackContext) -> str:
-    return _calling_invocation.get() or context.invocation_id
+    """An `AgentTool` starts an invocation of its own, which shares its caller's last round."""
+    return inherited().invocation_id or context.invocation_id
 
 
-def _only_tokens_spent(root: RootBudget, refusal: RootBudgetExceeded) -> bool:
-    terms, usage = root._terms, refusal.usage
-    return terms.tokens_spent(usage.charged_tokens) and not terms.calls_spent(usage.started_calls)
+def _only_tokens_spent(refusal: RootBudgetExceeded) -> bool:
+    """A root that is out of both names its call limit."""
+    return refusal.exceeded_limit == "max_total_tokens"
 
 
 def _follows_tool_round(context: CallbackContext) -> bool:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from google.adk.agents import LlmAgent
 from google.adk.optimization.data_types import SamplingResultT
 from google.adk.optimization.sampler import Sampler
 
-from ..._budgets.root import current_root
-from ..._core.records import logger
+from ..._budgets.root import bound_keys
 from ..._runtime import batch
+from ..._runtime.observers import logger
 from .. import deriving
 from .agents import metered_tree
 from .local_eval import is_local_eval, with_metered_evaluation
@@ -42,10 +43,20 @@ def _inner_samplers(sampler: object, outer: tuple[object, ...]) -> dict[str, Any
     }
 
 
-def needs_asyncio(sampler: object, outer: tuple[object, ...] = ()) -> bool:
-    """Whether this is a `LocalEvalSampler`, or wraps one."""
-    inner = _inner_samplers(sampler, outer).values()
-    return is_local_eval(sampler) or any(needs_asyncio(each, (*outer, sampler)) for each in inner)
+def _layers_of(sampler: object, outer: tuple[object, ...] = ()) -> Iterator[Any]:
+    """Yield the sampler, and every sampler that it holds, however deep."""
+    yield sampler
+    for inner in _inner_samplers(sampler, outer).values():
+        yield from _layers_of(inner, (*outer, sampler))
+
+
+def local_evals_in(sampler: object) -> list[Any]:
+    """Return each `LocalEvalSampler` that this one is or wraps. They work on asyncio only."""
+    return [layer for layer in _layers_of(sampler) if is_local_eval(layer)]
+
+
+def is_metered(sampler: object) -> bool:
+    return any(isinstance(layer, _MeteredSampler) for layer in _layers_of(sampler))
 
 
 def _with_judges_metered(sampler: Any, outer: tuple[object, ...] = ()) -> Any:
@@ -54,7 +65,7 @@ def _with_judges_metered(sampler: Any, outer: tuple[object, ...] = ()) -> Any:
     changed = {
         name: _with_judges_metered(inner, (*outer, sampler))
         for name, inner in _inner_samplers(sampler, outer).items()
-        if needs_asyncio(inner, (*outer, sampler))
+        if any(map(is_local_eval, _layers_of(inner, (*outer, sampler))))
     }
     return deriving.overlay(sampler, changed) if changed else sampler
 
@@ -65,9 +76,9 @@ class _MeteredSampler(SamplerWrapper[SamplingResultT]):
     async def sample_and_score(
         self, candidate: LlmAgent, *args: Any, **kwargs: Any
     ) -> SamplingResultT:
-        with batch.sampler_call(current_root()) as this:
+        with batch.sampler_call(bound_keys()) as this:
             result = await self._inner.sample_and_score(metered_tree(candidate), *args, **kwargs)
-        if this.root is not None and not self._checked:
+        if this.root_keys and not self._checked:
             self._checked = True
             if not this.saw_a_call:
                 logger.warning(

@@ -23,7 +23,8 @@ from ..._core.values import OptimizerCapabilities
 from ..._runtime.context import OptimizationRunContext
 from .. import seams
 from .gepa_driver import GepaDriver
-from .governing import GovernedRun, govern
+from .governed_sampler import GovernedSampler
+from .governing import GovernedRun, govern, supervisor_of
 
 R = TypeVar("R", bound=OptimizerResult[Any])
 
@@ -73,7 +74,9 @@ class SimplePromptOptimizer(_Governable, adk_simple.SimplePromptOptimizer):
                 on_best=lambda agent: run.keep(_unscored(OptimizerResult, agent)),
             )
             return await adk_simple.SimplePromptOptimizer.optimize(
-                worker, initial_agent, run._patient_sampler(sampler)
+                worker,
+                initial_agent,
+                GovernedSampler(supervisor_of(run), sampler, keeps_late_scores=True),
             )
 
         return await _govern_from(OptimizerResult, initial_agent, run_context, body)

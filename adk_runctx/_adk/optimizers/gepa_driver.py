@@ -1,4 +1,13 @@
-"""One governed run of the gepa engine, for either of ADK's GEPA optimizers."""
+"""One governed run of the gepa engine, for either of ADK's GEPA optimizers.
+
+Theory of operation. GEPA runs in a thread, behind a `Bridge`, with ADK's own adapter and prompts.
+It is stopped in three steps: `Abort` from the call that it is in, the stopper at its loop's
+boundary, and a check after it returns.
+
+GEPA saves its checkpoint only at that boundary, and adds a candidate to its state only once the
+candidate is validated. An `Abort` unwinds the iteration before either. So the checkpoint never
+holds an evaluation that did not run, and after any stop the state is a true partial result.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +25,8 @@ from ..._core.errors import OptimizationStopped
 from ..._runtime.bridge import Abort, Bridge
 from ..metering.samplers import SamplerWrapper
 from ..seams import Candidate, GepaParts
-from .governing import GovernedRun
+from .governed_sampler import GovernedSampler
+from .governing import GovernedRun, supervisor_of
 from .run_dir import RunDir, logger
 
 R = TypeVar("R")
@@ -36,29 +46,25 @@ class _BlockingSampler(SamplerWrapper[UnstructuredSamplingResult]):
 
 
 class GepaDriver(Generic[R]):
-    """Stops GEPA in three steps: `Abort` from a call, the stopper, and a check after it returns.
-
-    GEPA saves its checkpoint only at the stopper's boundary. An `Abort` unwinds the iteration
-    before anything is counted, so the checkpoint never holds an evaluation that did not run.
-    """
-
     def __init__(
         self,
-        run: GovernedRun,
+        governed: GovernedRun,
         parts: GepaParts,
         config: Any,
         agent: LlmAgent,
         result_type: Callable[..., R],
     ) -> None:
-        self._run = run
-        self._context = run._supervisor.context
+        self._governed = governed
+        self._supervisor = supervisor_of(governed)
+        self._run = self._supervisor.run
         self._parts = parts
         self._config = config
         self._agent = agent
         self._result_type = result_type
-        self._bridge = Bridge(run._supervisor)
+        self._bridge = Bridge(self._supervisor)
         self._run_dir = RunDir(config.run_dir)
-        self._committed: Any = None
+        self._state: Any = None  # GEPA's own, once the seed is scored
+        self._evaluations_at_boundary = 0
         self._proposing = False
 
     async def optimize(self, sampler: Sampler[UnstructuredSamplingResult]) -> R:
@@ -66,14 +72,16 @@ class GepaDriver(Generic[R]):
         try:
             return self._result(await self._bridge.run(engine))
         except BaseException:  # a grace that runs out arrives as a cancellation
-            self._keep_committed()
+            self._keep_validated_candidates()
             raise
 
     def _set_up(self, sampler: Sampler[UnstructuredSamplingResult]) -> Callable[[], Any]:
         parts, config = self._parts, self._config
         if self._agent.sub_agents:
             logger.warning("GEPA rewrites the root agent only; its sub-agents stay as they are")
-        llm = self._run.model(parts.llm_class(model=config.optimizer_model), stage="reflection")
+        llm = self._governed.model(
+            parts.llm_class(model=config.optimizer_model), stage="reflection"
+        )
         generate = partial(
             parts.generate_reflection,
             llm=llm,
@@ -85,7 +93,8 @@ class GepaDriver(Generic[R]):
             text: str = self._bridge.call(partial(generate, prompt=prompt))
             return text
 
-        blocking = _BlockingSampler(self._run._patient_sampler(sampler), self._bridge)
+        governed = GovernedSampler(self._supervisor, sampler, keeps_late_scores=True)
+        blocking = _BlockingSampler(governed, self._bridge)
         adapter = parts.adapter(self._agent, blocking, reflect)
         train, validation = sampler.get_train_example_ids(), sampler.get_validation_example_ids()
         if not set(train).isdisjoint(validation):
@@ -94,6 +103,7 @@ class GepaDriver(Generic[R]):
         return partial(
             self._run_engine,
             parts.seed(self._agent),
+            sampler,
             trainset=train,
             valset=validation,
             adapter=adapter,
@@ -110,12 +120,21 @@ class GepaDriver(Generic[R]):
         adapter.make_reflective_dataset = partial(marking, True, adapter.make_reflective_dataset)
         adapter.evaluate = partial(marking, False, adapter.evaluate)
 
-    def _keep_committed(self) -> None:
+    def _keep_validated_candidates(self) -> None:
+        """Build the partial result. Doing so at each boundary would cost more than GEPA does."""
+        if self._state is None:
+            return
         try:
-            if self._committed is not None:
-                self._run.keep(self._result(self._committed))
+            from gepa.core.result import GEPAResult
+
+            outcome: Any = GEPAResult.from_state(self._state, run_dir=self._config.run_dir, seed=0)
+            # As in the checkpoint, an iteration that came to nothing is not counted.
+            if outcome.discovery_eval_counts[-1] < self._evaluations_at_boundary:
+                counted = self._evaluations_at_boundary
+                outcome = dataclasses.replace(outcome, total_metric_calls=counted)
+            self._governed.keep(self._result(outcome))
         except Exception:
-            logger.exception("GEPA's committed candidates could not be built into a result")
+            logger.exception("GEPA's validated candidates could not be built into a result")
 
     def _result(self, outcome: Any) -> R:
         scored = zip(outcome.candidates, outcome.val_aggregate_scores, strict=True)
@@ -129,51 +148,46 @@ class GepaDriver(Generic[R]):
 
     # The rest runs in GEPA's thread.
 
-    def _run_engine(self, seed: Candidate, **arguments: Any) -> Any:
+    def _run_engine(self, seed: Candidate, sampler: object, **arguments: Any) -> Any:
         from gepa.api import optimize
 
         config = self._config
-        if (resumed := self._run_dir.open(seed)) is not None:
-            self._commit(resumed)
-        if self._should_stop():
-            raise Abort
-        outcome = optimize(
-            seed_candidate=seed,
-            max_metric_calls=config.max_metric_calls,
-            reflection_minibatch_size=config.reflection_minibatch_size,
-            run_dir=config.run_dir,
-            logger=self,
-            stop_callbacks=[self._at_boundary],
-            raise_on_exception=True,
-            **arguments,
-        )
+        with self._run_dir.claimed(seed, sampler) as resumed:
+            if resumed is not None:
+                self._note_state(resumed)
+            if self._should_stop():
+                raise Abort
+            outcome = optimize(
+                seed_candidate=seed,
+                max_metric_calls=config.max_metric_calls,
+                reflection_minibatch_size=config.reflection_minibatch_size,
+                run_dir=config.run_dir,
+                logger=self,
+                stop_callbacks=[self._at_boundary],
+                raise_on_exception=True,
+                **arguments,
+            )
         # GEPA looks for the stop file just after we do, and then returns as if it had finished.
         if outcome.total_metric_calls < config.max_metric_calls and not self._should_stop():
-            self._context.request_cancel(STOP_FILE_REASON)
+            self._run.request_cancel(STOP_FILE_REASON)
         return outcome
 
     def _at_boundary(self, gepa_state: Any) -> bool:
         self._proposing = False
-        self._commit(gepa_state)
+        self._note_state(gepa_state)
         return self._should_stop()
 
     def _should_stop(self) -> bool:
         if self._run_dir.has_stop_file():
-            self._context.request_cancel(STOP_FILE_REASON)
+            self._run.request_cancel(STOP_FILE_REASON)
         try:
-            self._context.raise_if_stopped()
+            self._run.raise_if_stopped()
         except OptimizationStopped:
             return True
         return False
 
-    def _commit(self, state: Any) -> None:
-        from gepa.core.result import GEPAResult
-
-        result: Any = GEPAResult.from_state(state, run_dir=self._config.run_dir, seed=0)
-        # The one part that `from_state` shares with the live state.
-        if (outputs := result.best_outputs_valset) is not None:
-            outputs = {example: list(best) for example, best in outputs.items()}
-        self._committed = dataclasses.replace(result, best_outputs_valset=outputs)
+    def _note_state(self, state: Any) -> None:
+        self._state, self._evaluations_at_boundary = state, state.total_num_evals
 
     def log(self, message: str) -> None:
         """GEPA's logger. It is also the only place that hears of an error that GEPA swallows.
@@ -182,7 +196,11 @@ class GepaDriver(Generic[R]):
         """
         swallowed = sys.exception() if self._proposing else None
         if swallowed is not None:
-            self._context._record_error(swallowed)
-        self._run_dir.log(message)
+            self._run.record_error(swallowed)
+        try:
+            self._run_dir.log(message)
+        except OSError as error:
+            # Not raised: GEPA logs between validating a candidate and adding it to its state.
+            self._run.record_error(error)
         if swallowed is not None:
             raise Abort

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -11,16 +10,13 @@ from google.adk.models.llm_request import LlmRequest
 from google.adk.optimization.data_types import SamplingResultT
 from google.adk.optimization.sampler import Sampler
 
-from ..._budgets.root import current_root
 from ..._calls.call import ModelCall
 from ..._core.errors import OptimizationBudgetExceeded, OptimizationStopped
 from ..._core.normalize import stage_name
-from ..._core.records import BatchScored, logger, notify
-from ..._runtime import batch
-from ..._runtime.capabilities import checked_context
-from ..._runtime.context import OptimizationRunContext
+from ..._runtime.context import OptimizationRunContext, run_of
 from ..._runtime.supervisor import Supervisor
-from ..metering import models, samplers
+from ..metering import models
+from .governed_sampler import GovernedSampler
 
 T = TypeVar("T")
 L = TypeVar("L", bound=BaseLlm)
@@ -30,7 +26,7 @@ class GovernedRun:
     """What `govern` hands to its body."""
 
     def __init__(self, context: OptimizationRunContext) -> None:
-        self._supervisor = Supervisor(context)
+        self._supervisor = Supervisor(run_of(context))
         self._kept: Any = None
 
     def model(self, llm: L, *, stage: str) -> L:
@@ -39,85 +35,30 @@ class GovernedRun:
         Each call is read to its end and settled before its first response is handed over.
         """
         stage = stage_name(stage)
-        supervisor = self._supervisor
+        models.check_model(llm)
+        supervisor, needs_asyncio = self._supervisor, models.uses_adk_client(llm)
 
         async def route(
             governed: BaseLlm, request: LlmRequest, stream: bool, send: models.Send
         ) -> models.Responses:
             await supervisor.before_operation()
-            call = ModelCall(stage, models.requested_model(llm, request), run=supervisor.context)
-            for response in await self._run(lambda: call.collect(send), models.needs_asyncio(llm)):
+            call = ModelCall(stage, models.requested_model(llm, request), run=supervisor.run)
+            for response in await supervisor.perform(lambda: call.collect(send), needs_asyncio):
                 yield response
 
         return models.routed(llm, route)
 
     def sampler(self, sampler: Sampler[SamplingResultT]) -> Sampler[SamplingResultT]:
         """Return a sampler that observes a stop around each call, and whose errors end the run."""
-        return _GovernedSampler(self, sampler, stop_after=True)
+        return GovernedSampler(self._supervisor, sampler, keeps_late_scores=False)
 
     def keep(self, partial_result: object) -> None:
         """Set what the caller gets if the run stops from here on."""
         self._kept = partial_result
 
-    def _patient_sampler(self, sampler: Sampler[SamplingResultT]) -> Sampler[SamplingResultT]:
-        """Like `sampler`, but it hands over the scores that came in after a cancel.
 
-        They are paid for, and ADK's loops can commit them before the next boundary stops them.
-        """
-        return _GovernedSampler(self, sampler, stop_after=False)
-
-    async def _run(self, operation: Callable[[], Awaitable[T]], needs_asyncio: bool) -> T:
-        if needs_asyncio:
-            return await self._supervisor.asyncio_host.run(operation)
-        return await operation()
-
-
-class _GovernedSampler(samplers.SamplerWrapper[SamplingResultT]):
-    def __init__(
-        self, run: GovernedRun, inner: Sampler[SamplingResultT], *, stop_after: bool
-    ) -> None:
-        super().__init__(inner)
-        self._run = run
-        self._stop_after = stop_after
-
-    async def sample_and_score(self, *args: Any, **kwargs: Any) -> SamplingResultT:
-        supervisor = self._run._supervisor
-        context = supervisor.context
-
-        async def sample() -> SamplingResultT:
-            with batch.sampler_call(current_root()):
-                return await self._inner.sample_and_score(*args, **kwargs)
-
-        await supervisor.before_operation()
-        try:
-            result = await self._run._run(sample, samplers.needs_asyncio(self._inner))
-        except Exception as error:
-            context._record_error(error)
-            context.raise_if_stopped()
-            raise
-        await supervisor.raise_if_cut_off()
-        if context._observers:
-            example_set = args[1] if len(args) > 1 else kwargs.get("example_set", "validation")
-            _report_scores(context, example_set, result)
-        if self._stop_after:
-            context.raise_if_stopped()
-        return result
-
-
-def _report_scores(context: OptimizationRunContext, example_set: str, result: Any) -> None:
-    try:
-        scores = dict(result.scores)
-        mean = float(sum(scores.values()) / len(scores)) if scores else math.nan
-    except Exception:  # whether that is a failure is for the optimizer to say
-        logger.debug("a sampler's scores could not be read for the observers", exc_info=True)
-        return
-    record = BatchScored(
-        run_id=context._run_id,
-        example_set=example_set,
-        example_ids=tuple(scores),
-        mean_score=mean if math.isfinite(mean) else None,
-    )
-    notify(context._observers, record)
+def supervisor_of(run: GovernedRun) -> Supervisor:
+    return run._supervisor
 
 
 async def govern(
@@ -129,7 +70,7 @@ async def govern(
     returns that instead, provided that something was kept. `None` stands for a new context
     with no limits.
     """
-    context = OptimizationRunContext() if run_context is None else checked_context(run_context)
+    context = OptimizationRunContext() if run_context is None else run_context
     run = GovernedRun(context)
     results: list[T] = []
 
@@ -137,12 +78,12 @@ async def govern(
         results.append(await body(run))
 
     try:
-        await run._supervisor.run(run_body)
+        await run._supervisor.supervise(run_body)
     except OptimizationStopped as stop:
         # A body can return and still be stopped, as when a cancel races its success.
         partial: T | None = results[0] if results and run._kept is None else run._kept
         stop.partial_result = partial
-        forgiven = context._budgets.on_budget_exceeded == "return_partial"
+        forgiven = run_of(context).budgets.on_budget_exceeded == "return_partial"
         if forgiven and isinstance(stop, OptimizationBudgetExceeded) and partial is not None:
             return partial
         raise

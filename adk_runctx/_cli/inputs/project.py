@@ -75,8 +75,9 @@ async def load_project(
     if not sampler.get_train_example_ids() or not sampler.get_validation_example_ids():
         raise BadInput(f"{sampler_path} selects no training cases or no validation cases")
     if gepa_parts is not None:
-        with blaming("run_dir"):
-            RunDir(config.run_dir).open(gepa_parts(optimizer).seed(agent))
+        seed = gepa_parts(optimizer).seed(agent)
+        with blaming("run_dir"), RunDir(config.run_dir).claimed(seed, sampler):
+            pass  # The run claims it again. Here a refusal is still bad input, with nothing spent.
     return Project(agent, sampler, optimizer)
 
 

@@ -137,7 +137,7 @@ async def test_a_stream_error_is_charged_and_raised_as_itself(new_root):
     root = new_root()
     with root.bind(), pytest.raises(ConnectionError):
         await ask(metered([reply(tokens=7, partial=True), ConnectionError()]), stream=True)
-    assert await counts(root) == (1, 1, 7, 0)
+    assert await counts(root) == (1, 1, 7, 1)
 
 
 async def test_an_early_close_is_charged(new_root):
@@ -149,7 +149,7 @@ async def test_an_early_close_is_charged(new_root):
         await anext(stream)
     assert await counts(root) == (1, 0, 0, 0)
     await stream.aclose()
-    assert await counts(root) == (1, 1, 7, 0)
+    assert await counts(root) == (1, 1, 7, 1)
 
 
 async def test_a_cancelled_call_is_charged(new_root, anyio_backend):
@@ -159,7 +159,7 @@ async def test_a_cancelled_call_is_charged(new_root, anyio_backend):
             tasks.start_soon(ask, metered([reply(tokens=7), gate]))
             await gate.reached.wait()
             tasks.cancel_scope.cancel()
-    assert await counts(root) == (1, 1, 7, 0)
+    assert await counts(root) == (1, 1, 7, 1)
 
 
 async def test_a_cancel_at_any_turn_leaves_the_counts_true(new_root, anyio_backend):

@@ -9,6 +9,8 @@ import anyio
 import pytest
 
 from adk_runctx import ModelCallHandle, OptimizationStopped, RootBudget
+from adk_runctx._budgets.root import root_of
+from adk_runctx._runtime.context import run_of
 from support import attached, context, usage
 from support.races import on_each_line, race
 
@@ -66,9 +68,9 @@ async def test_completed_never_stands_beside_a_racing_cancel():
 
 
 def test_racing_root_admissions_take_exactly_the_slots():
-    counter = RootBudget(max_model_calls=5)._counter
-    outcomes = race(*[partial(anyio.run, counter.admit, "s")] * 12)
-    assert kinds(outcomes)["RootBudgetExceeded"] == 7
+    root = root_of(RootBudget(max_model_calls=5))
+    outcomes = race(*[partial(anyio.run, root.store.admit, [root.counter], "s")] * 12)
+    assert kinds(outcomes)["Refused"] == 7
 
 
 async def test_a_signal_handler_can_cancel_at_every_line_even_under_the_lock():
@@ -108,12 +110,12 @@ async def test_ctrl_c_while_waiting_for_the_lock_is_raised_as_itself(monkeypatch
     handle = run.begin_model_call("s")
 
     def hold():
-        with run._lock:
+        with run_of(run)._lock:
             held.set()
             let_go.wait()
 
     monkeypatch.setattr(
-        "adk_runctx._runtime.context.sleep", lambda _: signal.default_int_handler(2, None)
+        "adk_runctx._runtime.run.sleep", lambda _: signal.default_int_handler(2, None)
     )
     holder = threading.Thread(target=hold)
     holder.start()

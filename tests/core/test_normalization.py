@@ -6,7 +6,6 @@ import msgspec
 import pytest
 
 from adk_runctx import OptimizationProviderError
-from adk_runctx._core.normalize import MODEL_NAMES
 from support import attached, usage
 
 pytestmark = pytest.mark.anyio
@@ -132,12 +131,3 @@ async def test_an_object_that_raises_on_everything_settles_cleanly():
     fields = ("usage_metadata", "returned_model_version", "finish_reason", "error_code")
     event = settled(Hostile(), **dict.fromkeys(fields, Hostile()))
     assert (event.error_code, event.usage_coverage) == ("unrecognized", "unreported")
-
-
-async def test_ever_new_model_names_are_not_remembered_without_bound():
-    MODEL_NAMES.clear()
-    run, sizes = attached(), set()
-    for number in range(1100):
-        run.begin_model_call("s", f"model-{number}")
-        sizes.add(len(MODEL_NAMES))
-    assert max(sizes) == 1024

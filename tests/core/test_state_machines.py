@@ -229,12 +229,12 @@ class Root(RuleBasedStateMachine):
         assert refused == self.exhausted()
         if not refused:
             self.counts[stage, "started"] += 1
-            self.open.append((stream, stage, report))
+            self.open.append((stream, stage, report, fails))
 
     @precondition(lambda self: self.open)
     @rule(back=st.integers(0, 2), closes=st.booleans())
     def end(self, back, closes):
-        stream, stage, report = self.open.pop(back % len(self.open))
+        stream, stage, report, fails = self.open.pop(back % len(self.open))
         with suppress(ConnectionError):
             self.wait(stream.aclose() if closes else anext(stream, None))
         total = counter(report, "total")
@@ -242,7 +242,7 @@ class Root(RuleBasedStateMachine):
         self.counts[stage, "tokens"] += total or counter(report, "prompt") + counter(
             report, "candidates"
         )
-        self.counts[stage, "unverified"] += not total
+        self.counts[stage, "unverified"] += not total or closes or fails
 
     @invariant()
     def the_usage_is_the_models(self):

@@ -1,0 +1,1 @@
+"""Scoring candidates with ADK's evaluation."""

@@ -1,0 +1,74 @@
+"""A root budget's limits, and the arithmetic that every store shares."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from .._core.errors import RootBudgetExceeded
+from .._core.normalize import MAX_COUNT
+from .._core.values import RootUsage, StageUsage
+
+
+class Tally(Struct):
+    """One stage's running counts."""
+
+    started: int = 0
+    settled: int = 0
+    charged: int = 0
+    unverified: int = 0
+
+
+class RootTerms(Struct, frozen=True):
+    """A root's name and limits."""
+
+    name: str | None
+    max_calls: int | None
+    max_tokens: int | None
+
+    @property
+    def has_a_limit(self) -> bool:
+        return self.max_calls is not None or self.max_tokens is not None
+
+    def calls_spent(self, started: int) -> bool:
+        return self.max_calls is not None and started >= self.max_calls
+
+    def tokens_spent(self, charged: int) -> bool:
+        return self.max_tokens is not None and charged >= self.max_tokens
+
+    def usage(self, tallies: Mapping[str, Tally]) -> RootUsage:
+        stages = tuple(
+            StageUsage(
+                stage=stage,
+                started_calls=tally.started,
+                settled_calls=tally.settled,
+                charged_tokens=min(tally.charged, MAX_COUNT),
+                unverified_calls=tally.unverified,
+            )
+            for stage, tally in sorted(tallies.items())
+            if tally.started
+        )
+        started = sum(stage.started_calls for stage in stages)
+        charged = min(sum(stage.charged_tokens for stage in stages), MAX_COUNT)
+        return RootUsage(
+            started_calls=started,
+            settled_calls=sum(stage.settled_calls for stage in stages),
+            charged_tokens=charged,
+            unverified_calls=sum(stage.unverified_calls for stage in stages),
+            exhausted=self.calls_spent(started) or self.tokens_spent(charged),
+            stages=stages,
+        )
+
+    def refusal(self, usage: RootUsage, *, is_ancestor: bool) -> RootBudgetExceeded:
+        if self.calls_spent(usage.started_calls):
+            limit, figure = "max_model_calls", f"{usage.started_calls} calls started"
+        else:
+            limit, figure = "max_total_tokens", f"{usage.charged_tokens} tokens charged"
+        most = self.max_calls if limit == "max_model_calls" else self.max_tokens
+        who = "a parent root budget" if is_ancestor and self.name is None else self
+        message = f"{who} refused a call: {figure}, {limit} is {most}"
+        return RootBudgetExceeded(message, usage, root_name=self.name, exceeded_limit=limit)
+
+    def __str__(self) -> str:
+        return "the root budget" if self.name is None else f"root budget {self.name!r}"

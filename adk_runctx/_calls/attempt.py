@@ -1,0 +1,69 @@
+"""One invocation of a model, and what its responses say about it.
+
+Responses are read by attribute name, so that this layer needs no ADK.
+"""
+
+from __future__ import annotations
+
+from .._core.normalize import attribute, error_code_of, error_type_of, identifier, model_name
+from .._core.outcome import Outcome
+from .._core.usage import NO_USAGE, read_usage
+from .._core.values import CallStatus
+
+_ORDINARY_FINISHES = (None, "STOP", "FINISH_REASON_UNSPECIFIED")
+
+
+class Attempt:
+    def __init__(self) -> None:
+        self._usage = NO_USAGE
+        self._model_version: str | None = None
+        self._finish_reason: str | None = None
+        self._error_code: str | None = None
+        self._outcome: Outcome | None = None
+
+    def hear(self, response: object) -> None:
+        """Normalize what a response says. A chunk that says nothing erases nothing."""
+        usage = read_usage(attribute(response, "usage_metadata"))
+        if usage is not NO_USAGE:  # Usage is cumulative, so the last report counts.
+            self._usage = usage
+        version, finish = attribute(response, "model_version"), attribute(response, "finish_reason")
+        self._model_version = model_name(version) or self._model_version
+        self._finish_reason = identifier(finish) or self._finish_reason
+        self._error_code = self._error_code or identifier(attribute(response, "error_code"))
+
+    def reach_end(self) -> None:
+        """The model has sent its last response."""
+        status = CallStatus.PROVIDER_ERROR if self._error_code else CallStatus.COMPLETED
+        self._outcome = self._outcome_as(status, is_whole=True)
+
+    def break_off(self, status: CallStatus, error: BaseException) -> None:
+        """An error, a cancellation or an early close came before the last response."""
+        self._outcome = self._outcome_as(status, is_whole=False, error=error)
+
+    @property
+    def outcome(self) -> Outcome:
+        """How it ended or, until it has, how it would end if it were cancelled now."""
+        return self._outcome or self._outcome_as(CallStatus.CANCELLED, is_whole=False)
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it is known by now that no usable answer will come of it."""
+        broke_off = self._outcome is not None and self._outcome.status is not CallStatus.COMPLETED
+        return broke_off or bool(self._error_code) or self._finish_reason not in _ORDINARY_FINISHES
+
+    def _outcome_as(
+        self, status: CallStatus, *, is_whole: bool, error: BaseException | None = None
+    ) -> Outcome:
+        code, kind = self._error_code, None
+        if isinstance(error, Exception):
+            code, kind = code or error_code_of(error), error_type_of(error)
+        return Outcome(
+            status,
+            self._usage,
+            self._model_version,
+            self._finish_reason,
+            code,
+            kind,
+            usage_is_lower_bound=not is_whole and self._usage is not NO_USAGE,
+            cause=error,
+        )

@@ -1,0 +1,104 @@
+"""Who pays for what, when a metered model calls other metered models.
+
+Theory of operation. A model that wraps another makes one logical call, though our code sees two:
+an outer one and an inner one. They form a tree of `CallNode`s.
+
+Calls. The first inner call *shares* the outer one's admission, and so does each fallback after
+an inner call has failed. Any further inner call, as in an ensemble, is one more request, and
+is admitted on its own.
+
+Tokens. Each budget must get every reported token exactly once. So a call's usage, as one budget
+sees it, is the sum of its attempts' own reports and of the inner calls that this budget did not
+admit on their own. A wrapper often passes an inner report on, or the sum of several. Such a
+repeat is left out.
+
+A budget is named here by a key: a root's key, or the `Run` itself for its ledger.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from .._core.outcome import Outcome
+from .._runtime.run import Run
+from .attempt import Attempt
+
+Budgets = frozenset[Hashable]
+
+
+class CallNode:
+    def __init__(self, budgets: Budgets, outer: CallNode | None) -> None:
+        """`budgets` are those that count this call, and `outer` is the call that it is made in."""
+        self.is_reading = False
+        """Whether the model's own code is running, as opposed to waiting for its consumer."""
+        self.was_refused = False
+        self._budgets = budgets
+        self._attempts: dict[Attempt, list[CallNode]] = {}  # each with its inner calls
+        self._sharing_with: CallNode | None = None
+
+        covered: Budgets = frozenset() if outer is None else outer._adopt(self)
+        self.admitted_by: Budgets = budgets - covered
+        """The budgets that must admit this call, since no outer call's admission covers it."""
+        self._covered: Budgets = budgets | covered
+
+    def new_attempt(self) -> Attempt:
+        attempt = Attempt()
+        self._attempts[attempt] = []
+        self._sharing_with = None
+        return attempt
+
+    def outcome_for(self, budget: Hashable | None) -> Outcome:
+        """The last attempt's outcome, with the usage that `budget` is owed. `None` asks for all."""
+        last = self._last_attempt.outcome
+        if len(self._attempts) == 1 and not self._attempts[self._last_attempt]:
+            return last
+        parts: list[Outcome] = []
+        for attempt, calls in self._attempts.items():
+            inner = [call for call in calls if call._attempts and call._is_seen_by(budget)]
+            parts += [call.outcome_for(budget) for call in inner if budget not in call.admitted_by]
+            if not _repeats(attempt.outcome, inner):
+                parts.append(attempt.outcome)
+        return last.with_usage_of(parts)
+
+    def has_inner_call_running(self) -> bool:
+        """Whether an inner call that a root did not admit on its own may still report tokens."""
+        return any(
+            call.admitted_by != call._budgets and (call.is_reading or call.has_inner_call_running())
+            for calls in self._attempts.values()
+            for call in calls
+        )
+
+    def reported_tokens(self) -> int:
+        """The report that this call's consumer was given."""
+        return self._last_attempt.outcome.usage.tokens
+
+    @property
+    def _last_attempt(self) -> Attempt:
+        return next(reversed(self._attempts))
+
+    def _adopt(self, inner: CallNode) -> Budgets:
+        """Take on an inner call. Return the budgets whose admission it shares."""
+        self._attempts[self._last_attempt].append(inner)
+        is_under_other_roots = inner._budgets and inner._budgets.isdisjoint(self._covered)
+        is_taken = self._sharing_with is not None and not self._sharing_with._has_failed()
+        if is_taken or is_under_other_roots:
+            return frozenset()
+        self._sharing_with = inner
+        return self._covered
+
+    def _has_failed(self) -> bool:
+        return self.was_refused or (bool(self._attempts) and self._last_attempt.has_failed)
+
+    def _is_seen_by(self, budget: Hashable | None) -> bool:
+        """A root does not see a call for which the model bound another root. A ledger does."""
+        return budget is None or isinstance(budget, Run) or budget in self._budgets
+
+
+def _repeats(own: Outcome, inner: list[CallNode]) -> bool:
+    """Whether a model's own report only passes on what its inner calls reported."""
+    if not inner:
+        return False
+    spent = [call.outcome_for(None).charged_tokens for call in inner]
+    reported = [call.reported_tokens() for call in inner]
+    tokens = own.usage.tokens
+    return tokens > 0 and tokens in (*spent, sum(spent), *reported, sum(reported))

@@ -1,0 +1,56 @@
+"""How a request to a model ended, in the one form that the ledger and the roots both take."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct, structs
+
+from .normalize import MAX_COUNT
+from .usage import NO_USAGE, Usage, summed
+from .values import CallStatus
+
+
+class Outcome(Struct, frozen=True):
+    """Every field is normalized already, so nothing that takes an outcome can fail on it."""
+
+    status: CallStatus
+    usage: Usage = NO_USAGE
+    model_version: str | None = None
+    finish_reason: str | None = None
+    error_code: str | None = None
+    error_type: str | None = None
+    usage_is_lower_bound: bool = False
+    """Whether more may have been spent than `usage` says, as when a stream broke."""
+    cause: BaseException | None = None
+    """What was raised. It becomes a stop error's `__cause__`, and is never part of an event."""
+    tokens_beside_the_total: int = 0
+    """In a sum of several reports, the charge for those that had no total."""
+
+    @property
+    def charged_tokens(self) -> int:
+        return min(self.usage.tokens + self.tokens_beside_the_total, MAX_COUNT)
+
+    @property
+    def is_verified(self) -> bool:
+        """Whether we know all that was spent."""
+        return self.usage.total_token_count is not None and not self.usage_is_lower_bound
+
+    @property
+    def was_turned_away(self) -> bool:
+        """Whether the provider declined the request, and so billed nothing for it.
+
+        408 and 500 prove nothing: LiteLLM gives them to a timeout and to a lost connection.
+        """
+        code = self.error_code or ""
+        declined = code == "503" or (len(code) == 3 and code.startswith("4") and code != "408")
+        return declined and self.usage == NO_USAGE
+
+    def with_usage_of(self, parts: Sequence["Outcome"]) -> "Outcome":
+        """Return this outcome with the summed usage of `parts` in place of its own."""
+        billed = [part for part in parts if not part.was_turned_away]
+        usage = summed([part.usage for part in billed])
+        return structs.replace(
+            self,
+            usage=usage,
+            usage_is_lower_bound=usage != NO_USAGE and not all(p.is_verified for p in billed),
+            tokens_beside_the_total=max(sum(p.charged_tokens for p in billed) - usage.tokens, 0),
+        )

@@ -1,0 +1,81 @@
+"""A provider's report of the tokens that one request used."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated
+
+from msgspec import Meta, Struct, convert, structs
+
+from .normalize import MAX_COUNT, whole_number
+from .values import UsageCoverage
+
+Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)] | None
+
+
+class Usage(Struct, frozen=True, gc=False):
+    """The counters under google-genai's names. One that was not reported is `None`, never 0."""
+
+    prompt_token_count: Count = None
+    candidates_token_count: Count = None
+    thoughts_token_count: Count = None
+    cached_content_token_count: Count = None
+    tool_use_prompt_token_count: Count = None
+    total_token_count: Count = None
+
+    @property
+    def tokens(self) -> int:
+        """What a root budget is charged for this report."""
+        return charge_for(
+            self.prompt_token_count, self.candidates_token_count, self.total_token_count
+        )
+
+    @property
+    def coverage(self) -> UsageCoverage:
+        if self.total_token_count is not None:
+            return UsageCoverage.VERIFIED
+        return UsageCoverage.UNREPORTED if self == NO_USAGE else UsageCoverage.PARTIAL
+
+
+NO_USAGE = Usage()
+
+
+def charge_for(prompt: Count, output: Count, total: Count) -> int:
+    """Return the reported total, or else the prompt and output counts that are known."""
+    return total or min((prompt or 0) + (output or 0), MAX_COUNT)
+
+
+def read_usage(report: object) -> Usage:
+    """Read whatever a provider sent as its usage. This never raises."""
+    if report is None:
+        return NO_USAGE
+    try:
+        usage = convert(report.__dict__, Usage)  # Checks an ordinary report in one quick step.
+        if usage.total_token_count:
+            return usage
+    except Exception:
+        pass
+    # One by one, so that a bad counter does not spoil the others.
+    usage = Usage(*(_counter(report, name) for name in Usage.__struct_fields__))
+    if usage.total_token_count:
+        return usage
+    # Some clients fill in zeros for what the provider left out.
+    usage = structs.replace(usage, total_token_count=None)
+    return usage if any(structs.astuple(usage)) else NO_USAGE
+
+
+def _counter(report: object, name: str) -> Count:
+    try:
+        value = report[name] if isinstance(report, Mapping) else getattr(report, name)
+    except Exception:
+        return None
+    number = whole_number(value)
+    return number if number is not None and 0 <= number <= MAX_COUNT else None
+
+
+def summed(reports: Sequence[Usage]) -> Usage:
+    """Add up each counter. One that no report has stays unknown."""
+
+    def add(counts: tuple[Count, ...]) -> Count:
+        known = [count for count in counts if count is not None]
+        return min(sum(known), MAX_COUNT) if known else None
+
+    return Usage(*map(add, zip(*map(structs.astuple, reports), strict=True)))

@@ -1,0 +1,54 @@
+"""Writing a file whole, and having a folder to oneself."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from .._core.errors import Explained
+
+LOCK_FILE = "adk_runctx.lock"
+
+
+class FolderInUse(Explained, ValueError):
+    """Another run holds the folder."""
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Write a file whole or not at all."""
+    draft = path.with_name(f".{path.name}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def folder_lock(folder: Path) -> Iterator[None]:
+    """Hold `folder` against every other thread and process, or raise `FolderInUse` at once.
+
+    The lock is a transaction on an empty SQLite file. That is the standard library's one lock
+    that works on every system, and that ends with its process, even after `kill -9`.
+    """
+    path = folder / LOCK_FILE
+    try:
+        lock = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
+    except sqlite3.Error as error:
+        raise OSError(f"cannot open {path}: {error}") from error
+    with closing(lock):
+        try:
+            lock.executescript("PRAGMA journal_mode = OFF; BEGIN IMMEDIATE")
+        except sqlite3.Error as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                raise OSError(f"cannot lock {path}: {error}") from error
+            raise FolderInUse(
+                f"{str(folder)!r} is in use by another run: wait for it, or use another folder"
+            ) from None
+        yield

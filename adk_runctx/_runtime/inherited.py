@@ -1,0 +1,48 @@
+"""What a task inherits from the code that started it, in one context variable.
+
+The library has one other, in `_calls.call`, which says why it cannot be a field here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct, structs
+
+if TYPE_CHECKING:
+    from .batch import Batch
+
+
+class Inherited(Struct, frozen=True):
+    root: Any = None
+    """The bound `RootBudget`, whose class lives a layer above."""
+    run_id: str | None = None
+    """The governed run that the task works for."""
+    batches: tuple[Batch, ...] = ()
+    """The sampler calls around the task, outermost first. They hear of its refused calls."""
+    owning_batches: tuple[Batch, ...] = ()
+    """Those of them that take the task down with them. Binding a root sets a task free."""
+    invocation_id: str | None = None
+    """Inside a tool, the outermost ADK invocation, whose last round the tool's agents share."""
+
+
+_inherited = ContextVar("adk_runctx.inherited", default=Inherited())  # noqa: B039 - it is frozen
+inherited = _inherited.get
+
+
+@contextmanager
+def inheriting(**changes: object) -> Iterator[None]:
+    """Change fields of `Inherited` in this block, and in the tasks that start from it."""
+    token = _inherited.set(structs.replace(inherited(), **changes))
+    try:
+        yield
+    finally:
+        _inherited.reset(token)
+
+
+def inherit_from_now_on(**changes: object) -> None:
+    """Like `inheriting`, for the rest of a task whose variables end with it."""
+    _inherited.set(structs.replace(inherited(), **changes))

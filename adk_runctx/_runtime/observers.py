@@ -1,0 +1,30 @@
+"""Checks and calls observers."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from collections.abc import Iterable
+
+from .._core.records import Observer, Record
+
+logger = logging.getLogger("adk_runctx")
+
+
+def checked_observers(observers: Iterable[Observer]) -> tuple[Observer, ...]:
+    if not isinstance(observers, Iterable):
+        raise TypeError("observers must be a list of callables, such as observers=[print]")
+    checked = tuple(observers)
+    for observer in checked:
+        if not callable(observer) or inspect.iscoroutinefunction(observer):
+            raise TypeError(f"an observer must be a synchronous callable; got {observer!r}")
+    return checked
+
+
+def notify(observers: Iterable[Observer], record: Record) -> None:
+    """Tell each observer. The caller must hold no lock."""
+    for observer in observers:
+        try:
+            observer(record)
+        except Exception:
+            logger.exception("observer %r failed on %s", observer, type(record).__name__)

@@ -1,0 +1,202 @@
+"""Models that call other metered models: each reported token is counted, and counted once."""
+
+from contextlib import suppress
+from typing import Any
+
+import anyio
+import pytest
+from google.adk.models.base_llm import BaseLlm
+from google.genai import types
+
+from adk_runctx import (
+    CallSettled,
+    OptimizationBudgetExceeded,
+    RootBudget,
+    bounded_call,
+    govern,
+    metered_model,
+)
+from adk_runctx.testing import ScriptedModel, reply
+from support import context
+from support.agents import Wrapper, by_stage
+from support.optimizers import Gate, ask
+
+pytestmark = pytest.mark.anyio
+
+
+class Composite(BaseLlm):
+    """Answers with whatever `body` returns."""
+
+    model: str = "composite"
+    body: Any
+
+    async def generate_content_async(self, llm_request, stream=False):
+        yield await self.body()
+
+
+class Overloaded(Exception):
+    code = 503
+
+
+def member(*steps):
+    return metered_model(ScriptedModel(script=[list(steps)]), stage="member")
+
+
+async def answer_of(*steps):
+    return (await ask(member(*steps)))[-1]
+
+
+async def spend(llm, **budgets):
+    """Make one governed call under a root. Return its event, and the root's counts."""
+    run, root = context(**budgets), RootBudget()
+    with root.bind(), suppress(OptimizationBudgetExceeded):
+        await govern(run, lambda governed: ask(governed.model(llm, stage="own")))
+    usage, (event,) = await root.usage(), run.snapshot().events
+    assert usage.started_calls == usage.settled_calls
+    counts = usage.started_calls, usage.charged_tokens, usage.unverified_calls
+    return event.total_tokens, counts, run.snapshot().token_budget_status
+
+
+@pytest.mark.parametrize("mark", ["error_code", "finish_reason"], ids=["LiteLlm", "Gemini"])
+async def test_a_fallback_after_a_cut_off_answer_is_one_call_with_all_its_tokens(mark):
+    async def fall_back():
+        await answer_of(reply(tokens=1000, **{mark: types.FinishReason.MAX_TOKENS}))
+        return await answer_of(reply(tokens=10))
+
+    spent = await spend(Composite(body=fall_back), max_provider_reported_tokens=100)
+    assert spent == (1010, (1, 1010, 0), "exceeded")
+
+
+@pytest.mark.parametrize(
+    ("first", "tokens", "unverified"),
+    [
+        ([Overloaded()], 10, 0),
+        ([ConnectionError()], 10, 1),
+        ([reply(tokens=7, partial=True), ConnectionError()], 17, 1),
+    ],
+    ids=["turned away", "no answer", "broken stream"],
+)
+async def test_a_failed_try_leaves_the_total_in_doubt_unless_it_was_turned_away(
+    first, tokens, unverified
+):
+    async def fall_back():
+        with suppress(Overloaded, ConnectionError):
+            await answer_of(*first)
+        return await answer_of(reply(tokens=10))
+
+    status = "indeterminate" if unverified else "within_limit"
+    spent = await spend(Composite(body=fall_back), max_provider_reported_tokens=100)
+    assert spent == (tokens, (1, tokens, unverified), status)
+
+
+@pytest.mark.parametrize("wrappers", [0, 1, 2])
+async def test_a_guards_tokens_are_added_to_the_models_own(wrappers):
+    async def guarded():
+        await answer_of(reply(tokens=500))
+        return reply(tokens=10)
+
+    llm = Composite(body=guarded)
+    for _ in range(wrappers):
+        llm = Wrapper(inner=metered_model(llm, stage="inner"))
+    assert await spend(llm) == (510, (1, 510, 0), None)
+
+
+@pytest.mark.parametrize(("own", "total"), [(1, 321), (300, 321), (321, 321), (5, 326)])
+async def test_an_ensembles_own_report_is_added_unless_it_repeats_its_members(own, total):
+    async def consult_all():
+        async with anyio.create_task_group() as tasks:
+            for tokens in (1, 20, 300):
+                tasks.start_soon(answer_of, reply(tokens=tokens))
+        return reply(tokens=own)
+
+    assert await spend(Composite(body=consult_all)) == (total, (3, total, 0), None)
+
+    run = context()  # and with no root, the ledger alone gets them all
+    await govern(run, lambda governed: ask(governed.model(Composite(body=consult_all), stage="s")))
+    assert run.snapshot().verified_total_tokens == total
+
+
+async def test_a_model_that_reports_nothing_of_its_own_is_not_verified_by_its_guard():
+    async def guarded():
+        await answer_of(reply(tokens=5))
+        return reply(tokens=None)
+
+    spent = await spend(Composite(body=guarded), max_provider_reported_tokens=100)
+    assert spent == (5, (1, 5, 1), "indeterminate")
+
+
+async def test_counts_without_a_total_are_charged_but_never_made_into_one():
+    async def guarded():
+        counts = types.GenerateContentResponseUsageMetadata(prompt_token_count=4)
+        await answer_of(reply(usage_metadata=counts))
+        return reply(tokens=10)
+
+    assert await spend(Composite(body=guarded)) == (10, (1, 14, 1), None)
+
+
+async def test_the_loser_of_a_race_is_charged_when_it_ends():
+    slow, records = Gate(), []
+    root = RootBudget(observers=[records.append])
+    async with anyio.create_task_group() as background:
+
+        async def hedge():
+            background.start_soon(answer_of, slow, reply(tokens=1000))
+            await slow.reached.wait()
+            return await answer_of(reply(tokens=10))
+
+        with root.bind():
+            await ask(metered_model(Composite(body=hedge), stage="outer"))
+        slow.opened.set()
+    assert await by_stage(root) == {"outer": (1, 1000), "member": (1, 10)}
+    assert [r.call.total_tokens for r in records if isinstance(r, CallSettled)] == [10, 1000]
+
+
+async def test_a_governed_model_inside_itself_is_one_event():
+    async def body(run):
+        inner = metered_model(Wrapper(inner=run.model(ScriptedModel(), stage="inner")), stage="m")
+        await ask(run.model(Wrapper(inner=inner), stage="outer"))
+
+    run = context(max_model_calls=1)
+    await govern(run, body)
+    assert [(event.stage, event.total_tokens) for event in run.snapshot().events] == [("outer", 10)]
+
+
+async def test_a_root_that_a_model_binds_pays_in_place_of_the_outer_one():
+    outer, inner = RootBudget(), RootBudget()
+
+    async def guarded():
+        with inner.bind():
+            await answer_of(reply(tokens=500))
+        return await answer_of(reply(tokens=10))
+
+    with outer.bind():
+        await ask(metered_model(Composite(body=guarded), stage="outer"))
+    assert (await by_stage(outer), await by_stage(inner)) == (
+        {"outer": (1, 10)},
+        {"member": (1, 500)},
+    )
+
+
+async def test_a_shared_ancestor_is_charged_once_when_a_model_binds_its_child():
+    company = RootBudget(max_model_calls=1)
+    tenant = RootBudget(parent=company)
+
+    async def route():
+        with tenant.bind():
+            return await answer_of(reply(tokens=10))
+
+    with company.bind():
+        await ask(metered_model(Composite(body=route), stage="outer"))
+    assert (await by_stage(company), await by_stage(tenant)) == (
+        {"outer": (1, 10)},
+        {"member": (1, 10)},
+    )
+
+
+async def test_a_bounded_call_returns_the_usage_of_all_that_it_set_off():
+    async def guarded():
+        await answer_of(reply(tokens=500))
+        return reply(tokens=10)
+
+    result = await bounded_call(Composite(body=guarded), system="s", prompt="p", stage="advisor")
+    assert result.usage.total_tokens == 510
