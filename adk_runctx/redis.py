@@ -15,7 +15,6 @@ import asyncio
 import uuid
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Hashable, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from importlib import resources
 from typing import Any, NamedTuple, TypeVar
@@ -31,7 +30,7 @@ from ._core import arguments
 from ._core.errors import Explained, RootStoreError
 from ._core.outcome import Outcome
 from ._core.values import RootUsage
-from ._runtime.loops import drain, on_asyncio
+from ._runtime.loops import in_a_task_of_its_own, on_asyncio
 
 __all__ = ["RedisStore"]
 
@@ -188,15 +187,7 @@ class _Store:
             except Exception as error:
                 raise counter.failure(f"{type(error).__name__}: {error}") from error
 
-        # A task of its own is the only shield that `Task.cancel()` does not pierce.
-        task = asyncio.create_task(bounded())
-        ended: Future[None] = Future()
-        task.add_done_callback(lambda _: ended.set_result(None))
-        if interruption := await drain(ended):
-            if not task.cancelled():
-                task.exception()  # so that asyncio does not report it as never retrieved
-            raise interruption
-        return task.result()
+        return await in_a_task_of_its_own(bounded(), interruptible=False)
 
     async def _ask(
         self, op: str, call: _Call, counters: Sequence[_Counter], charges: Sequence[_Charge] = ()

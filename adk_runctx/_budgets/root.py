@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import uuid
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from .._core import arguments
-from .._core.records import Observer
+from .._core.records import CallSettled, CallStarted, Observer
 from .._core.values import RootUsage
 from .._runtime.inherited import inherited, inheriting
 from .._runtime.observers import checked_observers
@@ -38,6 +38,8 @@ class Root:
         """This root, its parent, and so on."""
         self.chain_keys = frozenset(root.key for root in self.chain)
         self.observers = observers
+        self.recorder: Callable[[CallStarted | CallSettled], object] | None = None
+        """Hears of each call before the observers. By raising at its start, it can refuse it."""
         self.id = uuid.uuid4().hex
         self.sequence = itertools.count(1)
 

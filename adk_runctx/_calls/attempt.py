@@ -14,7 +14,13 @@ _ORDINARY_FINISHES = (None, "STOP", "FINISH_REASON_UNSPECIFIED")
 
 
 class Attempt:
-    def __init__(self) -> None:
+    """Some clients give an error code to an answer that was cut off or blocked, and others do not.
+
+    With `accepts_unfinished`, such an answer completes the attempt on every client.
+    """
+
+    def __init__(self, *, accepts_unfinished: bool = False) -> None:
+        self._accepts_unfinished = accepts_unfinished
         self._usage = NO_USAGE
         self._model_version: str | None = None
         self._finish_reason: str | None = None
@@ -29,7 +35,10 @@ class Attempt:
         version, finish = attribute(response, "model_version"), attribute(response, "finish_reason")
         self._model_version = model_name(version) or self._model_version
         self._finish_reason = identifier(finish) or self._finish_reason
-        self._error_code = self._error_code or identifier(attribute(response, "error_code"))
+        code = identifier(attribute(response, "error_code"))
+        if self._accepts_unfinished and code in (self._finish_reason, "MAX_TOKENS"):
+            self._finish_reason, code = code or self._finish_reason, None
+        self._error_code = self._error_code or code
 
     def reach_end(self) -> None:
         """The model has sent its last response."""

@@ -6,7 +6,8 @@ Theory of operation. A metered or governed model hands each `generate_content_as
 1. Find the budgets that count the call: the bound root, its ancestors and, for an optimizer's
    own call, the run's ledger. Inside a wrapper, an outer call may cover some of them (`nesting`).
 2. Reserve a place in each of the others, or in none (`gates`). Then tell the observers.
-3. Make an attempt: invoke the model, and normalize what each response says (`attempt`).
+3. Make an attempt: invoke the model, and normalize what each response says (`attempt`). In a
+   job, a passing fault leads to a wait and a further attempt (`retries`).
 4. Settle every reservation with the outcome, on every way out, and tell the observers again.
 5. Hand over the final response. It waits for step 4, because a consumer rarely comes back for
    the end of a stream in time: ADK runs tools and sub-agents while the model's generator is
@@ -15,6 +16,7 @@ Theory of operation. A metered or governed model hands each `generate_content_as
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -29,6 +31,7 @@ from .._core.normalize import model_name
 from .._core.outcome import Outcome
 from .._core.values import CallStatus
 from .._runtime import batch
+from .._runtime.inherited import inherited
 from .._runtime.run import Run
 from .attempt import Attempt
 from .gates import (
@@ -42,6 +45,7 @@ from .gates import (
     settle_all,
 )
 from .nesting import CallNode
+from .retries import ONE_ATTEMPT, Pacer
 
 R = TypeVar("R")
 Send = Callable[[], AsyncGenerator[R, None]]
@@ -50,13 +54,15 @@ Send = Callable[[], AsyncGenerator[R, None]]
 # reset around each step of a generator. As a field of `Inherited`, each reset would also undo a
 # root that the model had bound across a `yield`.
 _running_call: ContextVar[ModelCall | None] = ContextVar("adk_runctx.call", default=None)
+_call_ids = itertools.count(1)
 
 
 class ModelCall:
     """One logical call.
 
     `run` is given for an optimizer's own call, which goes into that run's ledger. A call that
-    `stands_alone` is never taken for the inner part of a wrapper's call.
+    `stands_alone` is never taken for the inner part of a wrapper's call. For
+    `accepts_unfinished`, see `Attempt`.
     """
 
     def __init__(
@@ -67,8 +73,14 @@ class ModelCall:
         run: Run | None = None,
         stands_alone: bool = False,
         last_round: LastRound = no_last_round,
+        pacer: Pacer = ONE_ATTEMPT,
+        accepts_unfinished: bool = False,
     ) -> None:
-        self._application = Application(stage, model_name(model), run is not None, last_round)
+        self._application = Application(
+            next(_call_ids), stage, model_name(model), run is not None, last_round
+        )
+        self._pacer = pacer
+        self._accepts_unfinished = accepts_unfinished
         self._run = run
         self._stands_alone = stands_alone
         self._outer: ModelCall | None = None
@@ -95,34 +107,39 @@ class ModelCall:
 
         await self._admit()
         held: deque[R] = deque()
-        attempt = self._node.new_attempt()
-        status_on_error = CallStatus.ABORTED  # until the model has the request
+        attempt, has_handed_over = self._new_attempt(), False
         try:
             for reservation in self._reservations:
                 reservation.announce()
-            async with aclosing(send()) as responses:
-                status_on_error = CallStatus.PROVIDER_ERROR
-                while await self._read(responses, attempt, into=held):
-                    if not hold(held[-1]):
-                        while held:
-                            yield held.popleft()
-        except Exception as error:
-            if self._run is not None and refusal_in(error):  # of an inner call; not a provider's
-                self._run.record_error(error)
-                status_on_error = CallStatus.ABORTED
-            attempt.break_off(status_on_error, error)
-            await self._end()
-            while held:
-                yield held.popleft()
-            raise
+            while True:
+                status_on_error = CallStatus.ABORTED  # until the model has the request
+                try:
+                    async with aclosing(send()) as responses:
+                        status_on_error = CallStatus.PROVIDER_ERROR
+                        while await self._read(responses, attempt, into=held):
+                            if not hold(held[-1]):
+                                has_handed_over = True
+                                self._pacer.end_turn()  # The consumer may never come back.
+                                while held:
+                                    yield held.popleft()
+                    attempt.reach_end()
+                except Exception as error:
+                    self._break_off(attempt, status_on_error, error)
+                self._pacer.end_turn(attempt.outcome)
+                # A consumer that has part of one answer cannot be given another.
+                if has_handed_over or not await self._pacer.wait_for_retry(attempt.outcome):
+                    break
+                held.clear()
+                attempt = self._new_attempt()
         except BaseException as error:
             attempt.break_off(CallStatus.CANCELLED, error)
             await self._end()
             raise
-        attempt.reach_end()
         await self._end()
         while held:
             yield held.popleft()
+        if attempt.outcome.cause is not None:
+            raise attempt.outcome.cause
 
     async def collect(self, send: Send[R]) -> list[R]:
         """Make the call, read it to its end, and return its responses."""
@@ -135,8 +152,10 @@ class ModelCall:
             batch.refuse_if_batch_discarded()
         budgets = bound_keys() if self._run is None else bound_keys() | {self._run}
         outer = _running_call.get()
-        if outer is not None and not outer._has_ended and not self._stands_alone:
-            self._outer = outer
+        if outer is not None and not outer._has_ended:
+            # The outer call retries, and holds the turn that this one would wait for.
+            self._pacer = ONE_ATTEMPT
+            self._outer = None if self._stands_alone else outer
         self._node = CallNode(budgets, None if self._outer is None else self._outer._node)
         return bool(budgets or self._outer or self._stands_alone)
 
@@ -146,12 +165,26 @@ class ModelCall:
         if self._run is not None and self._run in admitted_by:
             gates.append(LedgerGate(self._run))
         try:
-            await anyio.lowlevel.checkpoint_if_cancelled()
+            if self._run is None:  # A governed call has just passed its supervisor's checkpoint.
+                await anyio.lowlevel.checkpoint_if_cancelled()
+            await self._pacer.wait_for_first_turn()
             self._reservations = await reserve_all(gates, self._application)
         except BaseException as error:
+            self._pacer.end_turn()
             self._node.was_refused = True
             self._stop_the_run_for(error)
             raise
+
+    def _new_attempt(self) -> Attempt:
+        attempt = Attempt(accepts_unfinished=self._accepts_unfinished)
+        self._node.add(attempt)
+        return attempt
+
+    def _break_off(self, attempt: Attempt, status: CallStatus, error: Exception) -> None:
+        if self._run is not None and refusal_in(error):  # of an inner call; not a provider's
+            self._run.record_error(error)
+            status = CallStatus.ABORTED
+        attempt.break_off(status, error)
 
     async def _read(
         self, responses: AsyncGenerator[R, None], attempt: Attempt, *, into: deque[R]
@@ -172,6 +205,10 @@ class ModelCall:
 
     async def _end(self) -> None:
         self._has_ended = True
+        self._pacer.end_turn()
+        if self._run is None and self._outer is None:
+            for enclosing in inherited().batches:
+                enclosing.hear(self._application.stage, self.outcome)
         try:
             await self._settle_what_is_due()
         except Exception as error:
@@ -185,7 +222,7 @@ class ModelCall:
         roots' reservations then stay open, and that inner call comes here again as it ends.
         """
         due, self._reservations = self._reservations, []
-        if self._node.has_inner_call_running():
+        if self._node.has_inner_calls and self._node.has_inner_call_running():
             self._reservations = [each for each in due if each.waits_for_inner_calls]
             due = [each for each in due if not each.waits_for_inner_calls]
         try:

@@ -12,6 +12,7 @@ the gates in order, and releases what it holds if one refuses. So the order matt
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Hashable, Sequence
+from contextlib import suppress
 from time import time
 from typing import Protocol
 
@@ -19,10 +20,11 @@ from msgspec import Struct
 
 from .._budgets.root import Root, bound_chain
 from .._budgets.store import Refused, Ticket
-from .._core.errors import RootBudgetExceeded
+from .._core.errors import OptimizationStopped, RootBudgetExceeded
 from .._core.handles import ModelCallHandle, open_event, settled_event
 from .._core.outcome import Outcome
 from .._core.records import CallSettled, CallStarted
+from .._core.values import CallStatus
 from .._runtime.batch import discard_batches, refuse_if_batch_discarded
 from .._runtime.inherited import inherited
 from .._runtime.observers import logger, notify
@@ -42,6 +44,7 @@ def no_last_round(refusal: RootBudgetExceeded) -> bool:
 class Application(Struct, frozen=True):
     """What the gates are told of a call."""
 
+    id: int
     stage: str
     model: str | None
     in_ledger: bool
@@ -52,8 +55,11 @@ class Reservation(Protocol):
     waits_for_inner_calls: bool
     """Whether it can be settled after the call's consumer has moved on."""
 
+    def confirm(self) -> None:
+        """Every gate has let the call through. This is the last chance to refuse it."""
+
     def announce(self) -> None:
-        """Tell the observers, now that every gate has let the call through."""
+        """Tell the observers that the call starts."""
 
     async def settle(self, outcome_for: OutcomeFor) -> None: ...
 
@@ -78,6 +84,8 @@ async def reserve_all(gates: Sequence[Gate], call: Application) -> list[Reservat
             held.append(await gate.reserve(call))
         if not call.in_ledger:
             refuse_if_batch_discarded()  # which may have happened while a gate kept us waiting
+        for reservation in held:
+            reservation.confirm()
     except BaseException:
         await _for_each(held, lambda reservation: reservation.release())
         raise
@@ -119,6 +127,9 @@ class LedgerGate:
         self._handle = self._run.begin_call(call.stage, call.model)
         return self
 
+    def confirm(self) -> None:
+        pass
+
     def announce(self) -> None:
         """The run has told its observers already."""
 
@@ -126,7 +137,8 @@ class LedgerGate:
         self._run.end_call(self._handle, outcome_for(self._run))
 
     async def release(self) -> None:
-        raise AssertionError("the ledger is the last gate, so nothing can refuse after it")
+        with suppress(OptimizationStopped):  # An event cannot be taken back, only aborted.
+            self._run.end_call(self._handle, Outcome(CallStatus.ABORTED))
 
 
 class RootGate:
@@ -139,11 +151,12 @@ class RootGate:
         """Only the store knows."""
 
     async def reserve(self, call: Application) -> Reservation:
-        at_fault = self._roots
+        at_fault, store = self._roots, self._roots[0].store
+        counters = [root.counter for root in self._roots]
         try:
-            answer = await self._ask(call, overdraft=False)
+            answer = await store.admit(counters, call.stage)
             if isinstance(answer, Refused) and call.last_round(self._refusal(answer)):
-                answer = await self._ask(call, overdraft=True)
+                answer = await store.admit(counters, call.stage, overdraft=True)
             if isinstance(answer, Refused):
                 at_fault = [self._roots[answer.position]]
                 raise self._refusal(answer)
@@ -151,10 +164,6 @@ class RootGate:
             discard_batches(fault, [root.key for root in at_fault])
             raise
         return _RootReservation(self._roots, answer, call)
-
-    async def _ask(self, call: Application, *, overdraft: bool) -> Ticket | Refused:
-        counters = [root.counter for root in self._roots]
-        return await self._roots[0].store.admit(counters, call.stage, overdraft=overdraft)
 
     def _refusal(self, refused: Refused) -> RootBudgetExceeded:
         root = self._roots[refused.position]
@@ -175,22 +184,27 @@ class _RootReservation:
         self._roots = roots
         self._ticket = ticket
         self._call = call
-        self._announced: dict[Root, ModelCallHandle] = {}
-        self._run_id = inherited().run_id
+        self._listened_to: dict[Root, tuple[ModelCallHandle, CallStarted]] = {}
 
-    def announce(self) -> None:
-        call = self._call
+    def confirm(self) -> None:
+        call, run = self._call, inherited().run
         for root in self._roots:
-            if root.observers:
+            if root.observers or root.recorder:
                 handle = ModelCallHandle(next(root.sequence), call.stage, call.model, time())
-                self._announced[root] = handle
-                record = CallStarted(
+                started = CallStarted(
                     call=open_event(handle),
-                    run_id=self._run_id,
+                    run_id=None if run is None else run.id,
                     root_id=root.id,
                     in_ledger=call.in_ledger,
+                    call_id=call.id,
                 )
-                notify(root.observers, record)
+                self._listened_to[root] = handle, started
+                if root.recorder:
+                    root.recorder(started)
+
+    def announce(self) -> None:
+        for root, (_, started) in self._listened_to.items():
+            notify(root.observers, started)
 
     async def settle(self, outcome_for: OutcomeFor) -> None:
         outcomes, end_time = [outcome_for(root.key) for root in self._roots], time()
@@ -203,17 +217,20 @@ class _RootReservation:
             # The error that ended the call goes on, above all a cancellation.
             logger.warning("a model call could not be charged yet: %s", fault)
         finally:
-            for root, outcome in zip(self._roots, outcomes, strict=True):
-                if handle := self._announced.get(root):
-                    record = CallSettled(
-                        call=settled_event(handle, end_time, outcome),
-                        run_id=self._run_id,
-                        root_id=root.id,
-                        in_ledger=self._call.in_ledger,
-                        charged_tokens=outcome.charged_tokens,
-                        usage_is_lower_bound=outcome.usage_is_lower_bound,
-                    )
-                    notify(root.observers, record)
+            for root, (handle, started) in self._listened_to.items():
+                outcome = outcomes[self._roots.index(root)]
+                settled = CallSettled(
+                    call=settled_event(handle, end_time, outcome),
+                    run_id=started.run_id,
+                    root_id=started.root_id,
+                    in_ledger=started.in_ledger,
+                    call_id=started.call_id,
+                    charged_tokens=outcome.charged_tokens,
+                    usage_is_lower_bound=outcome.usage_is_lower_bound,
+                )
+                if root.recorder:
+                    root.recorder(settled)
+                notify(root.observers, settled)
 
     async def release(self) -> None:
         await self._ticket.release()

@@ -32,8 +32,10 @@ class CallNode:
         self.is_reading = False
         """Whether the model's own code is running, as opposed to waiting for its consumer."""
         self.was_refused = False
+        self.has_inner_calls = False
         self._budgets = budgets
         self._attempts: dict[Attempt, list[CallNode]] = {}  # each with its inner calls
+        self._last_attempt: Attempt
         self._sharing_with: CallNode | None = None
 
         covered: Budgets = frozenset() if outer is None else outer._adopt(self)
@@ -41,16 +43,15 @@ class CallNode:
         """The budgets that must admit this call, since no outer call's admission covers it."""
         self._covered: Budgets = budgets | covered
 
-    def new_attempt(self) -> Attempt:
-        attempt = Attempt()
+    def add(self, attempt: Attempt) -> None:
         self._attempts[attempt] = []
+        self._last_attempt = attempt
         self._sharing_with = None
-        return attempt
 
     def outcome_for(self, budget: Hashable | None) -> Outcome:
         """The last attempt's outcome, with the usage that `budget` is owed. `None` asks for all."""
         last = self._last_attempt.outcome
-        if len(self._attempts) == 1 and not self._attempts[self._last_attempt]:
+        if len(self._attempts) == 1 and not self.has_inner_calls:
             return last
         parts: list[Outcome] = []
         for attempt, calls in self._attempts.items():
@@ -72,13 +73,10 @@ class CallNode:
         """The report that this call's consumer was given."""
         return self._last_attempt.outcome.usage.tokens
 
-    @property
-    def _last_attempt(self) -> Attempt:
-        return next(reversed(self._attempts))
-
     def _adopt(self, inner: CallNode) -> Budgets:
         """Take on an inner call. Return the budgets whose admission it shares."""
         self._attempts[self._last_attempt].append(inner)
+        self.has_inner_calls = True
         is_under_other_roots = inner._budgets and inner._budgets.isdisjoint(self._covered)
         is_taken = self._sharing_with is not None and not self._sharing_with._has_failed()
         if is_taken or is_under_other_roots:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import final
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from . import errors
-from .normalize import error_type_of
+from .normalize import error_code_of, error_type_of
 from .values import CallStatus, ModelCallEvent, OptimizationRunSnapshot, RunStatus
 
 
@@ -61,6 +61,11 @@ def out_of_tokens(limit: int, total: int, sequence: int) -> Ending:
     return _over_budget("max_provider_reported_tokens", message, sequence)
 
 
+def job_out_of_tokens(limit: int, charged: int) -> Ending:
+    message = f"the job was charged {charged} tokens: max_total_tokens is {limit}"
+    return _over_budget("root_budget", message)
+
+
 def unverified(sequence: int) -> Ending:
     message = f"call {sequence} reported no token total: require_verified_usage is set"
     return _over_budget("require_verified_usage", message, sequence)
@@ -100,5 +105,7 @@ def raised(error: BaseException) -> Ending:
         error = error.exceptions[0]
     if refusal := errors.refusal_in(error):
         return _over_budget("root_budget", str(refusal), cause=refusal)
-    details = str(error) if isinstance(error, errors.Explained) else None
-    return failed(error_type_of(error), details, error)
+    if isinstance(error, errors.Explained):
+        explained = failed(error_type_of(error), str(error), error)
+        return structs.replace(explained, error_code=error_code_of(error))
+    return failed(error_type_of(error), cause=error)

@@ -58,8 +58,13 @@ class Ledger:
         self._cancel_reason: str | None = None
         self._overspent: Ending | None = None  # the token limit's ending, until it is decided
         self._ending: Ending | None = None
+        self._instead_of_success: Ending | None = None
         self.is_attached = False
         self.is_sealed = False
+
+    @property
+    def ending(self) -> Ending | None:
+        return self._ending
 
     @property
     def cancel_reason(self) -> str | None:
@@ -74,6 +79,9 @@ class Ledger:
     def request_cancel(self, reason: str) -> None:
         if not self.is_sealed:
             self._cancel_reason = self._cancel_reason or reason
+
+    def rule_out_success(self, instead: Ending) -> None:
+        self._instead_of_success = instead
 
     def decide(self, proposed: Ending | None = None) -> Ending | None:
         """Record and return the run's ending, if it has one now."""
@@ -154,7 +162,7 @@ class Ledger:
         """Fix the ending and close the calls still open. Return the ending and their events."""
         if proposed is None and self._open:
             proposed = endings.left_open(len(self._open))
-        ending = self._ending = self.decide(proposed) or COMPLETED
+        ending = self._ending = self.decide(proposed) or self._instead_of_success or COMPLETED
         if self.is_sealed:
             return ending, []
         self.is_sealed = True

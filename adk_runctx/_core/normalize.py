@@ -77,7 +77,7 @@ def error_type_of(error: BaseException) -> str | None:
 
 
 def model_name(value: object) -> str | None:
-    text = _text(value)
+    text = None if value is None else _text(value)
     if text is None or len(text) > _MAX_LINE or not text.isprintable() or not text.strip():
         return None
     return text

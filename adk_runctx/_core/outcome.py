@@ -27,7 +27,8 @@ class Outcome(Struct, frozen=True):
 
     @property
     def charged_tokens(self) -> int:
-        return min(self.usage.tokens + self.tokens_beside_the_total, MAX_COUNT)
+        reported = self.usage.total_token_count or self.usage.tokens
+        return min(reported + self.tokens_beside_the_total, MAX_COUNT)
 
     @property
     def is_verified(self) -> bool:

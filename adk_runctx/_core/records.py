@@ -24,6 +24,8 @@ class _CallRecord(Struct, frozen=True, kw_only=True):
     """Set when a root reports the call. `call.sequence` then counts that object's calls."""
     in_ledger: bool = True
     """Whether it is the optimizer's own call, which both the run and the root report."""
+    call_id: int | None = None
+    """Set when a root reports the call. Each root of a chain gives the same one."""
 
 
 class CallStarted(_CallRecord, frozen=True, kw_only=True, tag="call_started"):

@@ -11,12 +11,14 @@ from __future__ import annotations
 import copy
 from collections.abc import Collection, Hashable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
+from .._core.outcome import Outcome
 from .inherited import inherited, inheriting
 
 
 class BatchAbandoned(RuntimeError):
-    """Refuses a model call from a task that outlived its interrupted sampler call."""
+    """Refuses a model call for a sampler call whose scores nobody will use."""
 
 
 class Batch:
@@ -25,18 +27,35 @@ class Batch:
         """The roots that the batch runs under: the bound one and its ancestors."""
         self.saw_a_call = False
         self.fault: Exception | None = None
-        self.abandoned = False
+        self.is_interrupted = False
+
+    def discard(self, fault: Exception) -> None:
+        self.fault = self.fault or fault
+
+    def refusal(self) -> Exception | None:
+        """Return what a further model call is refused with, if the scores will be discarded."""
+        if self.fault is not None:
+            return copy.copy(self.fault)
+        if self.is_interrupted:
+            return BatchAbandoned("the sampler call that this model call was for was interrupted")
+        return None
+
+    def hear(self, stage: str, outcome: Outcome) -> None:
+        """One of the batch's model calls has ended."""
+
+
+B = TypeVar("B", bound=Batch)
 
 
 @contextmanager
-def sampler_call(root_keys: frozenset[Hashable]) -> Iterator[Batch]:
+def sampler_call(batch: B) -> Iterator[B]:
     """Enclose one sampler call, and raise any refusal or store failure that happened in it."""
-    batch, outer = Batch(root_keys), inherited()
+    outer = inherited()
     with inheriting(batches=(*outer.batches, batch), owning_batches=(*outer.owning_batches, batch)):
         try:
             yield batch
         except BaseException as error:
-            batch.abandoned = True
+            batch.is_interrupted = True
             # After a refusal, another error is most likely the sampler tripping over it.
             if batch.fault is None or not isinstance(error, Exception):
                 raise
@@ -57,13 +76,18 @@ def discard_batches(fault: Exception, root_keys: Collection[Hashable]) -> None:
     """
     for batch in inherited().batches:
         if not batch.root_keys or not batch.root_keys.isdisjoint(root_keys):
-            batch.fault = batch.fault or fault
+            batch.discard(fault)
+
+
+def is_batch_discarded() -> bool:
+    return any(batch.refusal() for batch in inherited().owning_batches)
 
 
 def refuse_if_batch_discarded() -> None:
     """Refuse a model call whose sampler call will never be scored."""
-    for batch in inherited().owning_batches:
-        if batch.fault is not None:
-            raise copy.copy(batch.fault)
-        if batch.abandoned:
-            raise BatchAbandoned("the sampler call that this model call was for was interrupted")
+    owners = inherited().owning_batches
+    for place, batch in enumerate(owners):
+        if refusal := batch.refusal():
+            for spoiled in owners[place:]:  # The batches inside it lose this call too.
+                spoiled.discard(refusal)
+            raise copy.copy(refusal)

@@ -14,12 +14,13 @@ from msgspec import Struct, structs
 
 if TYPE_CHECKING:
     from .batch import Batch
+    from .run import Run
 
 
 class Inherited(Struct, frozen=True):
     root: Any = None
     """The bound `RootBudget`, whose class lives a layer above."""
-    run_id: str | None = None
+    run: Run | None = None
     """The governed run that the task works for."""
     batches: tuple[Batch, ...] = ()
     """The sampler calls around the task, outermost first. They hear of its refused calls."""
@@ -27,6 +28,10 @@ class Inherited(Struct, frozen=True):
     """Those of them that take the task down with them. Binding a root sets a task free."""
     invocation_id: str | None = None
     """Inside a tool, the outermost ADK invocation, whose last round the tool's agents share."""
+    retry_policy: Any = None
+    """In a job, its `RetryPolicy`, whose class lives in the layer of calls."""
+    job_hooks: Any = None
+    """In a job, the `JobHooks` through which it steers a built-in optimizer."""
 
 
 _inherited = ContextVar("adk_runctx.inherited", default=Inherited())  # noqa: B039 - it is frozen

@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 import anyio.lowlevel
 
+T = TypeVar("T")
 CallSoon = Callable[[Callable[[], object]], bool]
 
 
@@ -107,3 +108,20 @@ async def drain(
             if on_interrupt is not None:
                 on_interrupt()
     return interruption
+
+
+async def in_a_task_of_its_own(work: Coroutine[Any, Any, T], *, interruptible: bool = True) -> T:
+    """On asyncio: await `work` in a new task, and wait for that task's end whatever happens.
+
+    A cancel reaches the work as one `Task.cancel()`, so its cleanup can still await. If the work
+    is not `interruptible`, the cancel is put off until it has ended. No other shield holds
+    against `Task.cancel()`.
+    """
+    task = asyncio.create_task(work)
+    ended: Future[None] = Future()
+    task.add_done_callback(lambda _: ended.set_result(None))
+    if interruption := await drain(ended, task.cancel if interruptible else None):
+        if not task.cancelled():
+            task.exception()  # so that asyncio does not report it as never retrieved
+        raise interruption
+    return task.result()

@@ -14,14 +14,15 @@ from __future__ import annotations
 import math
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import monotonic, sleep, time
 
 import anyio.lowlevel
 
 from .._core import endings
 from .._core.endings import COMPLETED, Ending
-from .._core.errors import ContextAlreadyAttachedError, RunContextMisuseError
+from .._core.errors import ContextAlreadyAttachedError, OptimizationStopped, RunContextMisuseError
 from .._core.handles import ModelCallHandle, open_event, settled_event
 from .._core.ledger import Ledger
 from .._core.outcome import Outcome
@@ -46,9 +47,22 @@ class Run:
         # Both are on the monotonic clock.
         self.deadline: float | None = None
         self.grace_deadline = math.inf
-        self._on_cancel: Callable[[], object] | None = None
+        self._stop_listeners: list[Callable[[], object]] = []
         self._lock = threading.RLock()
         self._ledger = Ledger(self.id, budgets)
+
+    @property
+    def is_attached(self) -> bool:
+        return self._ledger.is_attached
+
+    @property
+    def ending(self) -> Ending | None:
+        return self._ledger.ending
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether it has an ending or a pending cancel. Asking decides nothing."""
+        return self.ending is not None or self.cancel_requested
 
     @property
     def is_sealed(self) -> bool:
@@ -65,22 +79,35 @@ class Run:
             self._cancel_if_overdue()
             return self._ledger.snapshot()
 
-    def attach(self, owner: object = None, on_cancel: Callable[[], object] | None = None) -> None:
-        """Start the run. `on_cancel` is called at each cancel request, in any thread."""
+    @contextmanager
+    def listening_for_a_stop(self, listener: Callable[[], object]) -> Iterator[None]:
+        """Call `listener` at each cancel request, and when the run ends.
+
+        It is called in any thread, with the lock held, so it must only wake someone up.
+        """
+        self._stop_listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._stop_listeners.remove(listener)
+
+    def require_unused(self, owner: object = None) -> None:
+        if self._ledger.is_attached:
+            claimant = "another run" if owner is None else type(owner).__name__
+            raise ContextAlreadyAttachedError(
+                f"this run context is already attached, so {claimant} cannot use it: "
+                "make a new OptimizationRunContext for each run"
+            )
+
+    def attach(self, owner: object = None) -> None:
         with self._lock:
-            if self._ledger.is_attached:
-                claimant = "another run" if owner is None else type(owner).__name__
-                raise ContextAlreadyAttachedError(
-                    f"this run context is already attached, so {claimant} cannot use it: "
-                    "make a new OptimizationRunContext for each run"
-                )
+            self.require_unused(owner)
             try:
                 anyio.lowlevel.current_token()
             except Exception:  # its class depends on the version of anyio
                 # A limiter built out here would be a lazy adapter that fails in a plain thread.
                 raise RunContextMisuseError("attach() must be called in an event loop") from None
             self._ledger.attach()
-            self._on_cancel = on_cancel
             if self.timeout is not None:
                 self.deadline = monotonic() + self.timeout
         notify(self.observers, RunStarted(run_id=self.id, budgets=self.budgets))
@@ -91,8 +118,7 @@ class Run:
         with self._lock:
             self._ledger.request_cancel(reason)
             self.grace_deadline = min(self.grace_deadline, grace_deadline)
-            if self._on_cancel is not None:
-                self._on_cancel()
+            self._tell_stop_listeners()
 
     def begin_call(self, stage: str, model: str | None) -> ModelCallHandle:
         """Admit one model call, or raise the stop error."""
@@ -109,7 +135,7 @@ class Run:
             except RuntimeError:  # Ctrl-C came before the lock was ours
                 pass
         if type(answer) is Ending:
-            raise answer.error(self.snapshot())
+            raise self._stop_error(answer)
         if self.observers:
             notify(self.observers, CallStarted(call=open_event(answer), run_id=self.id))
         return answer
@@ -142,7 +168,7 @@ class Run:
             )
             notify(self.observers, record)
         if ending is not None:
-            raise ending.error(self.snapshot())
+            raise self._stop_error(ending)
 
     def raise_if_stopped(self) -> None:
         self._raise(self.propose_ending(None))
@@ -157,7 +183,14 @@ class Run:
         """End the run in this way, unless another way outranks it. Return the one that holds."""
         with self._lock:
             self._cancel_if_overdue()
-            return self._ledger.decide(proposed)
+            if ending := self._ledger.decide(proposed):
+                self._tell_stop_listeners()
+            return ending
+
+    def rule_out_success(self, instead: Ending) -> None:
+        """Let the run go on, but give it this ending if it would otherwise complete."""
+        with self._lock:
+            self._ledger.rule_out_success(instead)
 
     def record_error(self, error: BaseException) -> None:
         """Let `error` end the run, without sealing it or raising."""
@@ -169,7 +202,7 @@ class Run:
             self._cancel_if_overdue()
             was_sealed = self._ledger.is_sealed
             ending, closed = self._ledger.seal(proposed, time())
-            self._on_cancel = None
+            self._tell_stop_listeners()
         if self.observers and not was_sealed:
             for event in closed:
                 notify(self.observers, CallSettled(call=event, run_id=self.id))
@@ -188,7 +221,16 @@ class Run:
 
     def _raise(self, ending: Ending | None) -> None:
         if ending is not None and ending is not COMPLETED:
-            raise ending.error(self.snapshot())
+            raise self._stop_error(ending)
+
+    def _stop_error(self, ending: Ending) -> OptimizationStopped:
+        with self._lock:
+            self._tell_stop_listeners()
+            return ending.error(self.snapshot())
+
+    def _tell_stop_listeners(self) -> None:
+        for listener in tuple(self._stop_listeners):
+            listener()
 
     def _cancel_if_overdue(self) -> None:
         is_overdue = self.deadline is not None and monotonic() >= self.deadline

@@ -52,12 +52,13 @@ class Supervisor:
         run = self.run
         call_soon = loop_caller()
         try:
-            run.attach(on_cancel=lambda: call_soon(self._apply_grace))
+            run.attach()
         except KeyboardInterrupt:  # in an observer of the start
             run.seal_as_cancelled("native")
             raise
         try:
-            await self._wait_for(body)
+            with run.listening_for_a_stop(lambda: call_soon(self._apply_grace)):
+                await self._wait_for(body)
         except GeneratorExit:  # abandoned, so there may be no loop left
             run.seal_as_cancelled("native")
             raise
@@ -147,7 +148,7 @@ class Supervisor:
     async def _run_body(self, body: Callable[[], Awaitable[object]]) -> None:
         if not self._body_ended.set_running_or_notify_cancel():
             return
-        inherit_from_now_on(run_id=self.run.id)
+        inherit_from_now_on(run=self.run)
         self._body_task = asyncio.current_task() if on_asyncio() else None
         failure = None
         try:

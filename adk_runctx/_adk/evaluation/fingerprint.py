@@ -28,7 +28,7 @@ def cases_digest(sampler: Any, example_set: str) -> str:
     ids = sampler.get_train_example_ids() if is_train else sampler.get_validation_example_ids()
     wanted = set(ids)
     cases = {
-        case.eval_id: _settings(case, exclude=_MADE_UP)
+        case.eval_id: settings_of(case, exclude=_MADE_UP)
         for local in local_evals_in(sampler)
         for case in seams.local_eval_set(local, example_set).eval_cases
         if case.eval_id in wanted
@@ -38,13 +38,25 @@ def cases_digest(sampler: Any, example_set: str) -> str:
 
 def criteria_digest(sampler: object) -> str:
     """Of a `LocalEvalSampler`'s metrics and simulated user. Another sampler's cannot be seen."""
-    configs = [_settings(seams.local_eval_config(local)) for local in local_evals_in(sampler)]
-    return digest([_without_speed_settings(config) for config in configs])
+    configs = map(seams.local_eval_config, local_evals_in(sampler))
+    return digest([criterion_settings(config) for config in configs])
 
 
-def _settings(model: Any, **options: Any) -> Any:
+def criterion_settings(config: Any) -> Any:
+    """Return all in a criterion, or in a whole eval config, that can change a score."""
+    return _without_speed_settings(settings_of(config))
+
+
+def settings_of(model: Any, **options: Any) -> Any:
     """Defaults are left out, so that a field that a later ADK adds changes no digest."""
-    return model.model_dump(mode="json", exclude_defaults=True, warnings=False, **options)
+    return model.model_dump(
+        mode="json", exclude_defaults=True, warnings=False, fallback=_class_name, **options
+    )
+
+
+def _class_name(value: object) -> str:
+    """For what JSON cannot hold. Its `repr` could hold an address, which changes with each run."""
+    return getattr(value, "__name__", type(value).__name__)
 
 
 def _without_speed_settings(value: Any) -> Any:

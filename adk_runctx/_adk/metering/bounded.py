@@ -17,6 +17,8 @@ from ..._core.outcome import Outcome
 from ..._core.values import BoundedCallResult, TokenUsage
 from ..._runtime.asyncio_host import AsyncioHost
 from . import models
+from .quiet import keep_refusals_out_of_the_log
+from .requests import sending
 
 _CUT_OFF = types.FinishReason.MAX_TOKENS.value
 
@@ -49,17 +51,20 @@ async def bounded_call(
         ),
     )
     _turn_off_continuation(llm, request)
-    call = ModelCall(stage_name(stage), llm.model, stands_alone=True)
+    keep_refusals_out_of_the_log()
+    stage = stage_name(stage)
+    attempt, pacer = sending(llm, request, llm.generate_content_async, stage)
+    call = ModelCall(stage, llm.model, stands_alone=True, pacer=pacer)
 
     async def collect() -> tuple[list[LlmResponse], Outcome]:
         if not models.is_governed(llm):
-            return await call.collect(lambda: llm.generate_content_async(request)), call.outcome
+            return await call.collect(attempt), call.outcome
         # A governed model is admitted and charged by its run.
         responses = [response async for response in llm.generate_content_async(request)]
-        attempt = Attempt()
+        heard = Attempt()
         for response in responses:
-            attempt.hear(response)
-        return responses, attempt.outcome
+            heard.hear(response)
+        return responses, heard.outcome
 
     host = AsyncioHost()
     hosted = models.uses_adk_client(llm) and not models.is_governed(llm)

@@ -9,9 +9,8 @@ the route that charges the bound root; a governed run has a route of its own. Bo
 from __future__ import annotations
 
 import copy
-import operator
-from collections.abc import AsyncGenerator, Callable
-from functools import partial
+from collections.abc import Callable
+from operator import is_
 from typing import Any, TypeVar
 
 from google.adk.models.base_llm import BaseLlm
@@ -22,10 +21,12 @@ from ..._calls.call import ModelCall
 from ..._calls.gates import LastRound, no_last_round
 from ..._core.normalize import attribute, stage_name
 from .. import deriving
+from .quiet import keep_refusals_out_of_the_log
+from .requests import Responses as Responses
+from .requests import Send as Send
+from .requests import sending
 
 L = TypeVar("L", bound=BaseLlm)
-Responses = AsyncGenerator[LlmResponse, None]
-Send = Callable[[], Responses]
 Route = Callable[[BaseLlm, LlmRequest, bool, Send], Responses]
 
 _ROUTE = "_adk_runctx_route"
@@ -36,16 +37,20 @@ class _Routed:
     def generate_content_async(
         self: Any, llm_request: LlmRequest, *args: Any, **kwargs: Any
     ) -> Any:
-        original, fields = vars(self)[_ORIGINAL]
-        unchanged = original is not None and all(map(operator.is_, _fields(self), fields))
+        state = vars(self)
+        original, fields = state[_ORIGINAL]
+        unchanged = original is not None and all(map(is_, map(state.get, fields), fields.values()))
         target: Any = original if unchanged else super()
         stream = args[0] if args else kwargs.get("stream", False)
-        send = partial(target.generate_content_async, llm_request, *args, **kwargs)
-        return vars(self)[_ROUTE](self, llm_request, stream, send)
+
+        def send(request: LlmRequest) -> Any:
+            return target.generate_content_async(request, *args, **kwargs)
+
+        return state[_ROUTE](self, llm_request, stream, send)
 
 
-def _fields(llm: BaseLlm) -> list[object]:
-    return [vars(llm).get(name) for name in type(llm).model_fields]
+def _fields(llm: BaseLlm) -> dict[str, object]:
+    return {name: vars(llm).get(name) for name in type(llm).model_fields}
 
 
 def routed(llm: L, route: Route, *, independent: bool = False) -> L:
@@ -92,7 +97,8 @@ def uses_adk_client(llm: BaseLlm) -> bool:
 
     Those clients work on asyncio only.
     """
-    held = [each for field in _fields(llm) for each in (field if type(field) is list else [field])]
+    fields = _fields(llm).values()
+    held = [each for field in fields for each in (field if type(field) is list else [field])]
     inner = (each for each in held if isinstance(each, BaseLlm) and each is not llm)
     return any(map(uses_adk_client, inner)) or any(
         cls is not BaseLlm and issubclass(cls, BaseLlm) and cls.__module__.startswith("google.adk.")
@@ -108,8 +114,10 @@ class Meter:
         self._last_round = last_round
 
     def __call__(self, llm: BaseLlm, request: LlmRequest, stream: bool, send: Send) -> Responses:
-        call = ModelCall(self.stage, requested_model(llm, request), last_round=self._last_round)
-        return call.stream(send, hold=_ends_a_stream if stream else _is_whole)
+        attempt, pacer = sending(llm, request, send, self.stage)
+        model = requested_model(llm, request)
+        call = ModelCall(self.stage, model, last_round=self._last_round, pacer=pacer)
+        return call.stream(attempt, hold=_ends_a_stream if stream else _is_whole)
 
 
 def _is_whole(response: LlmResponse) -> bool:
@@ -127,4 +135,5 @@ def metered_stage(llm: BaseLlm) -> str | None:
 
 def metered_model(llm: L, *, stage: str) -> L:
     """Return a copy of `llm` whose calls charge the bound root, or run unchanged without one."""
+    keep_refusals_out_of_the_log()
     return routed(llm, Meter(stage), independent=True)

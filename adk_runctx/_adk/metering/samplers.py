@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from google.adk.agents import LlmAgent
@@ -15,6 +15,7 @@ from ..._runtime.observers import logger
 from .. import deriving
 from .agents import metered_tree
 from .local_eval import is_local_eval, with_metered_evaluation
+from .quiet import keep_refusals_out_of_the_log
 
 
 class SamplerWrapper(Sampler[SamplingResultT]):
@@ -59,11 +60,14 @@ def is_metered(sampler: object) -> bool:
     return any(isinstance(layer, _MeteredSampler) for layer in _layers_of(sampler))
 
 
-def _with_judges_metered(sampler: Any, outer: tuple[object, ...] = ()) -> Any:
+def replace_local_evals(
+    sampler: Any, replace: Callable[[Any], Any], outer: tuple[object, ...] = ()
+) -> Any:
+    """Return `sampler` with each `LocalEvalSampler` in it replaced. The original is unchanged."""
     if is_local_eval(sampler):
-        return with_metered_evaluation(sampler)
+        return replace(sampler)
     changed = {
-        name: _with_judges_metered(inner, (*outer, sampler))
+        name: replace_local_evals(inner, replace, (*outer, sampler))
         for name, inner in _inner_samplers(sampler, outer).items()
         if any(map(is_local_eval, _layers_of(inner, (*outer, sampler))))
     }
@@ -76,7 +80,7 @@ class _MeteredSampler(SamplerWrapper[SamplingResultT]):
     async def sample_and_score(
         self, candidate: LlmAgent, *args: Any, **kwargs: Any
     ) -> SamplingResultT:
-        with batch.sampler_call(bound_keys()) as this:
+        with batch.sampler_call(batch.Batch(bound_keys())) as this:
             result = await self._inner.sample_and_score(metered_tree(candidate), *args, **kwargs)
         if this.root_keys and not self._checked:
             self._checked = True
@@ -97,4 +101,5 @@ def metered_sampler(sampler: Sampler[SamplingResultT]) -> Sampler[SamplingResult
     """
     if not callable(getattr(sampler, "sample_and_score", None)):
         raise TypeError(f"expected a Sampler; got {type(sampler).__name__}")
-    return _MeteredSampler(_with_judges_metered(sampler))
+    keep_refusals_out_of_the_log()
+    return _MeteredSampler(replace_local_evals(sampler, with_metered_evaluation))

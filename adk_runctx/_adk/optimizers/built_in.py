@@ -16,15 +16,15 @@ from google.adk.optimization.data_types import (
     UnstructuredSamplingResult,
 )
 from google.adk.optimization.sampler import Sampler
-from pydantic import BaseModel
 
 from ..._core.errors import OptimizationStopped
 from ..._core.values import OptimizerCapabilities
 from ..._runtime.context import OptimizationRunContext
 from .. import seams
+from ..metering.requests import own_copy
 from .gepa_driver import GepaDriver
-from .governed_sampler import GovernedSampler
 from .governing import GovernedRun, govern, supervisor_of
+from .simple_driver import SimpleDriver
 
 R = TypeVar("R", bound=OptimizerResult[Any])
 
@@ -66,17 +66,12 @@ class SimplePromptOptimizer(_Governable, adk_simple.SimplePromptOptimizer):
         if run_context is None:
             return await super().optimize(initial_agent, sampler)
 
-        async def body(run: GovernedRun) -> OptimizerResult[AgentWithScores]:
-            worker = seams.simple_worker(
-                self,
-                _own_copy(seams.config_of(self)),
-                govern_model=lambda llm: run.model(llm, stage="candidate_generation"),
-                on_best=lambda agent: run.keep(_unscored(OptimizerResult, agent)),
-            )
-            return await adk_simple.SimplePromptOptimizer.optimize(
-                worker,
-                initial_agent,
-                GovernedSampler(supervisor_of(run), sampler, keeps_late_scores=True),
+        async def body(run: GovernedRun) -> Any:
+            def keep(best: LlmAgent) -> None:
+                run.keep(_unscored(OptimizerResult, best))
+
+            return await SimpleDriver(supervisor_of(run), self, initial_agent, keep).optimize(
+                sampler
             )
 
         return await _govern_from(OptimizerResult, initial_agent, run_context, body)
@@ -141,7 +136,7 @@ async def _gepa(
     context: OptimizationRunContext,
 ) -> R:
     async def body(run: GovernedRun) -> R:
-        config = _own_copy(seams.config_of(optimizer))
+        config = own_copy(seams.config_of(optimizer))
         return await GepaDriver(run, parts(optimizer), config, agent, result_type).optimize(sampler)
 
     return await _govern_from(result_type, agent, context, body)
@@ -173,19 +168,3 @@ def _unscored(result_type: type[R], agent: LlmAgent) -> R:
     # Not validated: this must not fail, even for a run that is about to fail on a bad agent.
     best = AgentWithScores.model_construct(optimized_agent=agent, overall_score=None)
     return result_type.model_construct(optimized_agents=[best])
-
-
-def _own_copy(value: Any) -> Any:
-    """Copy a config that ADK and its clients will write to.
-
-    A deep copy would fail on the HTTP clients and SSL contexts that a config can hold.
-    """
-    if isinstance(value, BaseModel):
-        clone = value.model_copy()
-        vars(clone).update({name: _own_copy(item) for name, item in vars(value).items()})
-        return clone
-    if type(value) is dict:
-        return {key: _own_copy(item) for key, item in value.items()}
-    if type(value) is list:
-        return [_own_copy(item) for item in value]
-    return value

@@ -18,6 +18,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from google.adk.agents import LlmAgent
+from google.adk.models.base_llm import BaseLlm
 from google.adk.optimization.data_types import AgentWithScores, UnstructuredSamplingResult
 from google.adk.optimization.sampler import Sampler
 
@@ -26,7 +27,8 @@ from ..._runtime.bridge import Abort, Bridge
 from ..metering.samplers import SamplerWrapper
 from ..seams import Candidate, GepaParts
 from .governed_sampler import GovernedSampler
-from .governing import GovernedRun, supervisor_of
+from .governing import GovernedRun, governed_model, supervisor_of
+from .job_hooks import hooks_for
 from .run_dir import RunDir, logger
 
 R = TypeVar("R")
@@ -43,6 +45,17 @@ class _BlockingSampler(SamplerWrapper[UnstructuredSamplingResult]):
 
     async def sample_and_score(self, *args: Any, **kwargs: Any) -> UnstructuredSamplingResult:
         return self._bridge.call(partial(self._inner.sample_and_score, *args, **kwargs))
+
+
+class _NoProposal(Exception):
+    """Ends a round whose proposal was unfit. GEPA skips a round only by swallowing an error."""
+
+
+def _text_in(answer: str) -> str:
+    from gepa.strategies.instruction_proposal import InstructionProposalSignature
+
+    text: str = InstructionProposalSignature.output_extractor(answer.strip())["new_instruction"]
+    return text
 
 
 class GepaDriver(Generic[R]):
@@ -62,10 +75,15 @@ class GepaDriver(Generic[R]):
         self._agent = agent
         self._result_type = result_type
         self._bridge = Bridge(self._supervisor)
-        self._run_dir = RunDir(config.run_dir)
+        self._job = hooks_for(self._run)
+        self._run_dir = RunDir(
+            config.run_dir, has_checkpoint=not (self._job and self._job.is_replaying)
+        )
         self._state: Any = None  # GEPA's own, once the seed is scored
         self._evaluations_at_boundary = 0
         self._proposing = False
+        self._seed: Candidate = {}
+        self._rewriting: tuple[str, str] | None = None  # a component's text, now and in the seed
 
     async def optimize(self, sampler: Sampler[UnstructuredSamplingResult]) -> R:
         engine = self._set_up(sampler)
@@ -79,30 +97,26 @@ class GepaDriver(Generic[R]):
         parts, config = self._parts, self._config
         if self._agent.sub_agents:
             logger.warning("GEPA rewrites the root agent only; its sub-agents stay as they are")
-        llm = self._governed.model(
-            parts.llm_class(model=config.optimizer_model), stage="reflection"
+        llm = governed_model(
+            self._supervisor,
+            parts.llm_class(model=config.optimizer_model),
+            "reflection",
+            accepts_unfinished=self._job is not None,
         )
-        generate = partial(
-            parts.generate_reflection,
-            llm=llm,
-            model=config.optimizer_model,
-            config=parts.reflection_config(config),
-        )
-
-        def reflect(prompt: Any) -> str:
-            text: str = self._bridge.call(partial(generate, prompt=prompt))
-            return text
-
+        reflect = partial(self._reflect, llm, parts.reflection_config(config))
         governed = GovernedSampler(self._supervisor, sampler, keeps_late_scores=True)
         blocking = _BlockingSampler(governed, self._bridge)
         adapter = parts.adapter(self._agent, blocking, reflect)
         train, validation = sampler.get_train_example_ids(), sampler.get_validation_example_ids()
-        if not set(train).isdisjoint(validation):
+        # A job says in its result if it validates on the training cases.
+        is_said = self._job is not None and set(validation) <= set(train)
+        if not is_said and not set(train).isdisjoint(validation):
             logger.warning("an id in both the train and validation sets must mean one example")
         self._watch_proposals(adapter)
+        self._seed = parts.seed(self._agent)
         return partial(
             self._run_engine,
-            parts.seed(self._agent),
+            self._seed,
             sampler,
             trainset=train,
             valset=validation,
@@ -112,13 +126,18 @@ class GepaDriver(Generic[R]):
 
     def _watch_proposals(self, adapter: Any) -> None:
         """A proposal starts with its dataset, and ends at the next evaluation or boundary."""
+        make_dataset, evaluate = adapter.make_reflective_dataset, adapter.evaluate
 
-        def marking(proposing: bool, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            self._proposing = proposing
-            return method(*args, **kwargs)
+        def start_proposal(candidate: Candidate, evaluation: Any, components: list[str]) -> Any:
+            (name,) = components  # GEPA takes them in turn.
+            self._proposing, self._rewriting = True, (candidate[name], self._seed[name])
+            return make_dataset(candidate, evaluation, components)
 
-        adapter.make_reflective_dataset = partial(marking, True, adapter.make_reflective_dataset)
-        adapter.evaluate = partial(marking, False, adapter.evaluate)
+        def end_proposal(*args: Any, **kwargs: Any) -> Any:
+            self._proposing = False
+            return evaluate(*args, **kwargs)
+
+        adapter.make_reflective_dataset, adapter.evaluate = start_proposal, end_proposal
 
     def _keep_validated_candidates(self) -> None:
         """Build the partial result. Doing so at each boundary would cost more than GEPA does."""
@@ -161,21 +180,42 @@ class GepaDriver(Generic[R]):
                 seed_candidate=seed,
                 max_metric_calls=config.max_metric_calls,
                 reflection_minibatch_size=config.reflection_minibatch_size,
-                run_dir=config.run_dir,
+                run_dir=self._run_dir.checkpoint_dir,
                 logger=self,
                 stop_callbacks=[self._at_boundary],
                 raise_on_exception=True,
                 **arguments,
             )
         # GEPA looks for the stop file just after we do, and then returns as if it had finished.
-        if outcome.total_metric_calls < config.max_metric_calls and not self._should_stop():
+        ended_early = outcome.total_metric_calls < config.max_metric_calls
+        if ended_early and not self._job_ends_the_search() and not self._should_stop():
             self._run.request_cancel(STOP_FILE_REASON)
         return outcome
 
     def _at_boundary(self, gepa_state: Any) -> bool:
         self._proposing = False
         self._note_state(gepa_state)
-        return self._should_stop()
+        return self._should_stop() or self._job_ends_the_search()
+
+    def _job_ends_the_search(self) -> bool:
+        return self._job is not None and self._job.search_is_over
+
+    def _reflect(self, llm: BaseLlm, config: object, prompt: Any) -> str:
+        async def ask(llm: BaseLlm) -> str:
+            text: str = await self._parts.generate_reflection(
+                llm=llm, model=self._config.optimizer_model, config=config, prompt=prompt
+            )
+            return text
+
+        if self._job is None:
+            return self._bridge.call(partial(ask, llm))
+        # After an error GEPA reflects once more in the same round, which must cost nothing.
+        if self._rewriting is not None:
+            (current, seed), self._rewriting = self._rewriting, None
+            propose = partial(self._job.proposals.propose, llm, ask, current=current, seed=seed)
+            if answer := self._bridge.call(partial(propose, text_in=_text_in)):
+                return answer
+        raise _NoProposal
 
     def _should_stop(self) -> bool:
         if self._run_dir.has_stop_file():
@@ -188,6 +228,9 @@ class GepaDriver(Generic[R]):
 
     def _note_state(self, state: Any) -> None:
         self._state, self._evaluations_at_boundary = state, state.total_num_evals
+        if self._job is not None:
+            for scores in state.prog_candidate_val_subscores:
+                self._job.note_validation(scores.values())
 
     def log(self, message: str) -> None:
         """GEPA's logger. It is also the only place that hears of an error that GEPA swallows.
@@ -195,6 +238,8 @@ class GepaDriver(Generic[R]):
         GEPA catches whatever a proposal raises, logs it from the `except` block and goes on.
         """
         swallowed = sys.exception() if self._proposing else None
+        if isinstance(swallowed, _NoProposal):
+            return
         if swallowed is not None:
             self._run.record_error(swallowed)
         try:

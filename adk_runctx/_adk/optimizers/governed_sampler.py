@@ -37,7 +37,7 @@ class GovernedSampler(samplers.SamplerWrapper[SamplingResultT]):
         supervisor, run = self._supervisor, self._supervisor.run
 
         async def sample() -> SamplingResultT:
-            with sampler_call(bound_keys()) as batch:
+            with sampler_call(Batch(bound_keys())) as batch:
                 result = await self._inner.sample_and_score(*args, **kwargs)
             if self._is_first_batch:
                 self._is_first_batch = False

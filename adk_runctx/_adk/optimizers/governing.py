@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from google.adk.models.base_llm import BaseLlm
@@ -16,6 +17,7 @@ from ..._core.normalize import stage_name
 from ..._runtime.context import OptimizationRunContext, run_of
 from ..._runtime.supervisor import Supervisor
 from ..metering import models
+from ..metering.requests import Responses, Send, sending
 from .governed_sampler import GovernedSampler
 
 T = TypeVar("T")
@@ -34,19 +36,7 @@ class GovernedRun:
 
         Each call is read to its end and settled before its first response is handed over.
         """
-        stage = stage_name(stage)
-        models.check_model(llm)
-        supervisor, needs_asyncio = self._supervisor, models.uses_adk_client(llm)
-
-        async def route(
-            governed: BaseLlm, request: LlmRequest, stream: bool, send: models.Send
-        ) -> models.Responses:
-            await supervisor.before_operation()
-            call = ModelCall(stage, models.requested_model(llm, request), run=supervisor.run)
-            for response in await supervisor.perform(lambda: call.collect(send), needs_asyncio):
-                yield response
-
-        return models.routed(llm, route)
+        return governed_model(self._supervisor, llm, stage_name(stage))
 
     def sampler(self, sampler: Sampler[SamplingResultT]) -> Sampler[SamplingResultT]:
         """Return a sampler that observes a stop around each call, and whose errors end the run."""
@@ -55,6 +45,28 @@ class GovernedRun:
     def keep(self, partial_result: object) -> None:
         """Set what the caller gets if the run stops from here on."""
         self._kept = partial_result
+
+
+def governed_model(
+    supervisor: Supervisor, llm: L, stage: str, *, accepts_unfinished: bool = False
+) -> L:
+    models.check_model(llm)
+    needs_asyncio = models.uses_adk_client(llm)
+
+    async def route(governed: BaseLlm, request: LlmRequest, stream: bool, send: Send) -> Responses:
+        await supervisor.before_operation()
+        attempt, pacer = sending(llm, request, send, stage)
+        call = ModelCall(
+            stage,
+            models.requested_model(llm, request),
+            run=supervisor.run,
+            pacer=pacer,
+            accepts_unfinished=accepts_unfinished,
+        )
+        for response in await supervisor.perform(partial(call.collect, attempt), needs_asyncio):
+            yield response
+
+    return models.routed(llm, route)
 
 
 def supervisor_of(run: GovernedRun) -> Supervisor:
@@ -81,10 +93,10 @@ async def govern(
         await run._supervisor.supervise(run_body)
     except OptimizationStopped as stop:
         # A body can return and still be stopped, as when a cancel races its success.
-        partial: T | None = results[0] if results and run._kept is None else run._kept
-        stop.partial_result = partial
+        kept: T | None = results[0] if results and run._kept is None else run._kept
+        stop.partial_result = kept
         forgiven = run_of(context).budgets.on_budget_exceeded == "return_partial"
-        if forgiven and isinstance(stop, OptimizationBudgetExceeded) and partial is not None:
-            return partial
+        if forgiven and isinstance(stop, OptimizationBudgetExceeded) and kept is not None:
+            return kept
         raise
     return results[0]

@@ -43,8 +43,10 @@ class _Origin(msgspec.Struct, frozen=True, kw_only=True):
 class RunDir:
     """With no path, there is no checkpoint and the log goes to `logging` alone."""
 
-    def __init__(self, path: str | None) -> None:
+    def __init__(self, path: str | None, *, has_checkpoint: bool = True) -> None:
         self._path = None if path is None else Path(path)
+        self.checkpoint_dir = path if has_checkpoint else None
+        """What GEPA is given as its `run_dir`."""
 
     @contextmanager
     def claimed(self, seed: dict[str, str], sampler: Any) -> Iterator[Any]:
@@ -54,7 +56,7 @@ class RunDir:
             return
         self._path.mkdir(parents=True, exist_ok=True)
         with folder_lock(self._path):
-            yield _checked_checkpoint(self._path, seed, sampler)
+            yield _checked_checkpoint(self._path, seed, sampler) if self.checkpoint_dir else None
 
     def has_stop_file(self) -> bool:
         return self._path is not None and (self._path / "gepa.stop").exists()

@@ -1,0 +1,178 @@
+"""One try of one case: what its model calls did, and what came of it."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from ..._budgets.root import bound_keys
+from ..._core.errors import Explained, causes
+from ..._core.faults import Fault, fault_of
+from ..._core.outcome import Outcome
+from ..._core.values import CallStatus, RunStatus
+from ..._runtime.batch import Batch, BatchAbandoned
+from ..._runtime.inherited import inherited
+from ..._runtime.run import Run
+
+
+class CaseError(StrEnum):
+    """Why a case has no true score. It then counts as 0."""
+
+    CALL_FAILED = "call_failed"
+    NO_VERDICT = "no_verdict"
+    PROVIDER_FAULT = "provider_fault"
+    AGENT_RAISED = "agent_raised"
+    BAD_SCORE = "bad_score"
+
+
+class CaseResult(Struct, frozen=True, kw_only=True):
+    score: float = 0.0
+    data: Any = None
+    """The sampler's `data` for this case alone."""
+    error: CaseError | None = None
+    detail: str = ""
+    """Of a failed call: its stage, error type and code. Never a provider's own words."""
+    lacks_a_verdict: bool = False
+    """Whether at least one metric gave none."""
+    calls: int = 0
+    tokens: int = 0
+    reused_calls: int = 0
+    """What the verdicts that it reused would have cost."""
+    reused_tokens: int = 0
+
+    @property
+    def deserves_a_second_try(self) -> bool:
+        """Whether the error may not be the candidate's doing."""
+        return self.error in (CaseError.CALL_FAILED, CaseError.NO_VERDICT, CaseError.PROVIDER_FAULT)
+
+
+class FailedCall(NamedTuple):
+    stage: str
+    fault: Fault
+    outcome: Outcome
+
+    def __str__(self) -> str:
+        cause = " ".join(filter(None, (self.outcome.error_type, self.outcome.error_code)))
+        return f"a call of the {self.stage} failed with {cause}"
+
+
+class ProviderOutage(Explained):
+    """The provider cannot serve the job for now. That must never become a score."""
+
+    def __init__(self, call: FailedCall) -> None:
+        if call.fault is Fault.NO_ACCESS:
+            advice = "check the API key, its billing and the model's name"
+        else:
+            advice = "its retries are used up"
+        super().__init__(f"{call}: {advice}")
+        self.call = call
+        self.error_code = call.outcome.error_code
+        self.__cause__ = call.outcome.cause
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Explained, self.args
+
+
+class Tally(Batch):
+    """Adds up the model calls that are made inside it."""
+
+    def __init__(self) -> None:
+        super().__init__(bound_keys())
+        self.calls = 0
+        self.tokens = 0
+
+    def hear(self, stage: str, outcome: Outcome) -> None:
+        self.calls += 1
+        self.tokens += outcome.charged_tokens
+
+
+class CaseTry(Tally):
+    """The batch around one case. It hears what the sampler would swallow."""
+
+    def __init__(self, run: Run, *, may_reuse_verdicts: bool) -> None:
+        super().__init__()
+        self.may_reuse_verdicts = may_reuse_verdicts
+        self.outage: ProviderOutage | None = None
+        self.stages_answered: set[str] = set()
+        self.reused_calls = self.reused_tokens = 0
+        # Only a `LocalEvalSampler` lets us see these three.
+        self.agent_raised = False
+        self.has_no_verdict = False
+        self.lacks_a_verdict = False
+        self._run = run
+        self._failed_call: FailedCall | None = None
+        self._answer_was_unfinished = False
+
+    def hear(self, stage: str, outcome: Outcome) -> None:
+        super().hear(stage, outcome)
+        fault = fault_of(outcome)
+        if fault is Fault.BAD_REQUEST:
+            self._failed_call = self._failed_call or FailedCall(stage, fault, outcome)
+        elif fault is not None:
+            self.outage = self.outage or ProviderOutage(FailedCall(stage, fault, outcome))
+            if fault is not Fault.SERVER_ERROR:  # which may be this case's alone
+                self._run.record_error(self.outage)
+        elif outcome.status is not CallStatus.CANCELLED:
+            self.stages_answered.add(stage)
+            if stage == "agent" and (outcome.error_code or outcome.finish_reason == "MAX_TOKENS"):
+                self._answer_was_unfinished = True
+
+    def discard(self, fault: Exception) -> None:
+        super().discard(fault)
+        if not isinstance(fault, BatchAbandoned):
+            self._run.record_error(fault)  # at once, so that no other case starts or waits
+
+    def refusal(self) -> Exception | None:
+        ending = self._run.ending
+        # After a cancel, a case in flight may finish within the grace.
+        if self.outage or (ending is not None and ending.status is not RunStatus.CANCELLED):
+            return super().refusal() or BatchAbandoned("this case will not be scored")
+        return super().refusal()
+
+    def result(self, score: float | None, data: Any) -> CaseResult:
+        """Put the sampler's answer together with what happened on the way to it."""
+        error = self._error(score)
+        return CaseResult(
+            score=0.0 if error or score is None else score,
+            data=data,
+            error=error,
+            detail=str(self.outage.call if self.outage else self._failed_call or ""),
+            lacks_a_verdict=self.lacks_a_verdict,
+            calls=self.calls,
+            tokens=self.tokens,
+            reused_calls=self.reused_calls,
+            reused_tokens=self.reused_tokens,
+        )
+
+    def explains(self, error: Exception) -> bool:
+        """Whether an error from the sampler is this case's own, and not the sampler's."""
+        self.agent_raised = self.agent_raised or _came_through_an_agent(error)
+        return bool(self.outage or self._failed_call or self.agent_raised)
+
+    def _error(self, score: float | None) -> CaseError | None:
+        if self.outage:
+            return CaseError.PROVIDER_FAULT
+        if self._failed_call:
+            return CaseError.CALL_FAILED
+        is_a_score = score is not None and math.isfinite(score)
+        if is_a_score and self._answer_was_unfinished:  # That is the prompt's doing.
+            return None
+        if self.agent_raised:
+            return CaseError.AGENT_RAISED
+        if self.has_no_verdict:
+            return CaseError.NO_VERDICT
+        return None if is_a_score else CaseError.BAD_SCORE
+
+
+def current_case() -> CaseTry | None:
+    return next((b for b in reversed(inherited().batches) if isinstance(b, CaseTry)), None)
+
+
+def _came_through_an_agent(error: BaseException) -> bool:
+    frames = (frame for each in causes(error) for frame, _ in traceback.walk_tb(each.__traceback__))
+    modules = (str(frame.f_globals.get("__name__")) for frame in frames)
+    return any(name.startswith(("google.adk.agents.", "google.adk.runners")) for name in modules)

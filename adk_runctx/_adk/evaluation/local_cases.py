@@ -1,0 +1,150 @@
+"""Makes a `LocalEvalSampler` fit to be called once for each case.
+
+ADK's own way has three faults there. It reads and filters the whole eval set on each call. It
+starts tasks that outlive a cancel. And its result hides why a case scored 0. So we replace the
+one method that runs cases. Scoring, and the data for reflection, stay ADK's.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from google.adk.tools.base_toolset import BaseToolset
+
+from ..._runtime.loops import in_a_task_of_its_own
+from ..._runtime.observers import logger
+from .. import deriving, seams
+from ..metering.samplers import replace_local_evals
+from .case import current_case
+from .votes import Votes
+
+_SECONDS_TO_CLOSE = 10  # as in ADK's Runner
+
+
+def case_by_case(sampler: Any, votes: Votes, app: object) -> Any:
+    """Return `sampler`, with each `LocalEvalSampler` in it replaced by a copy that runs so."""
+
+    def replace(local: Any) -> Any:
+        cases = _CaseIndex(seams.eval_sets_of(local))
+        registry = _VotingJudges(seams.metric_registry_of(local), votes)
+        copy = seams.local_eval_reading(local, cases, registry)
+        seams.run_cases_with(copy, _CaseRunner(copy, cases, app).run_cases)
+        return copy
+
+    return replace_local_evals(sampler, replace)
+
+
+class _CaseIndex:
+    """Stands in for an eval sets manager, and reads each set once."""
+
+    def __init__(self, manager: Any) -> None:
+        self.get_eval_set = functools.cache(manager.get_eval_set)
+        self._by_id: dict[str, dict[str, Any]] = {}
+
+    def get_eval_case(self, app_name: str, eval_set_id: str, eval_case_id: str) -> Any:
+        if eval_set_id not in self._by_id:
+            eval_set = self.get_eval_set(app_name=app_name, eval_set_id=eval_set_id)
+            self._by_id[eval_set_id] = {case.eval_id: case for case in eval_set.eval_cases}
+        return self._by_id[eval_set_id].get(eval_case_id)
+
+
+class _VotingJudges:
+    """Wraps a metric registry, which builds a new evaluator for each use."""
+
+    def __init__(self, registry: Any, votes: Votes) -> None:
+        self._registry = registry
+        self._votes = votes
+
+    def get_evaluator(self, eval_metric: Any) -> Any:
+        evaluator = self._registry.get_evaluator(eval_metric=eval_metric)
+        self._votes.take_over(evaluator, eval_metric)
+        return evaluator
+
+
+class _CaseRunner:
+    def __init__(self, sampler: Any, cases: _CaseIndex, app: object) -> None:
+        self._sampler = sampler
+        self._cases = cases
+        self._app = app
+        self._evaluate_as_a_subclass_does = seams.own_way_to_run_cases(sampler)
+        self._toolsets = _SharedToolsets()
+
+    async def run_cases(self, agent: Any, eval_set_id: str, eval_case_ids: list[str]) -> list[Any]:
+        async with self._toolsets.kept_open_for(agent):
+            # ADK's Runner awaits as it cleans up, which a cancelled anyio scope would not allow.
+            results = await in_a_task_of_its_own(self._run(agent, eval_set_id, eval_case_ids))
+        for result in results:
+            self._note_verdicts(result)
+        return results
+
+    async def _run(self, agent: Any, eval_set_id: str, ids: list[str]) -> list[Any]:
+        if self._evaluate_as_a_subclass_does is not None:
+            results: list[Any] = await self._evaluate_as_a_subclass_does(agent, eval_set_id, ids)
+            return results
+        run = functools.partial(seams.run_case, self._sampler, agent, eval_set_id, app=self._app)
+        return [result for case_id in ids if (result := await run(case_id))]
+
+    def _note_verdicts(self, result: Any) -> None:
+        if (case := current_case()) is None:
+            return
+        criteria = seams.local_eval_config(self._sampler).criteria
+        metrics = result.overall_eval_metric_results
+        case.agent_raised |= result.final_eval_status.name == "FAILED" and not metrics
+        case.has_no_verdict |= result.final_eval_status.name == "NOT_EVALUATED"
+        case.lacks_a_verdict |= any(
+            metric.metric_name in criteria and metric.eval_status.name == "NOT_EVALUATED"
+            for metric in metrics
+        )
+
+
+class _SharedToolsets:
+    """Closes a toolset when the last case that uses it ends.
+
+    Each case has a `Runner`, which closes the agent's toolsets. All cases share those, so the
+    first to end would cut the MCP connection on which the others are waiting for a tool.
+    """
+
+    def __init__(self) -> None:
+        self._users: Counter[BaseToolset] = Counter()
+
+    @asynccontextmanager
+    async def kept_open_for(self, agent: Any) -> AsyncIterator[None]:
+        """`agent` must be a copy of our own, as a metered tree is, since this writes to it."""
+        toolsets = list(_keep_toolsets_open(agent))
+        self._users.update(toolsets)
+        try:
+            yield
+        finally:
+            self._users.subtract(toolsets)
+            if unused := {toolset for toolset in toolsets if not self._users[toolset]}:
+                self._users = +self._users  # drops those with no user
+                await in_a_task_of_its_own(_close(unused), interruptible=False)
+
+
+def _keep_toolsets_open(agent: Any) -> Iterator[BaseToolset]:
+    """Give the agents toolsets whose `close` does nothing, and yield the real ones."""
+    tools = list(getattr(agent, "tools", ()))
+    for place, tool in enumerate(tools):
+        if isinstance(tool, BaseToolset):
+            yield tool
+            tools[place] = deriving.overlay(tool, {"close": _stay_open})
+            agent.tools = tools
+    for sub_agent in getattr(agent, "sub_agents", ()):
+        yield from _keep_toolsets_open(sub_agent)
+
+
+async def _stay_open() -> None:
+    pass
+
+
+async def _close(toolsets: set[BaseToolset]) -> None:
+    for toolset in toolsets:
+        try:
+            await asyncio.wait_for(toolset.close(), timeout=_SECONDS_TO_CLOSE)
+        except Exception:
+            logger.exception("%s could not be closed", type(toolset).__name__)

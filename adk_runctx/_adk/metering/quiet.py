@@ -1,0 +1,50 @@
+"""Keeps ADK from logging a refused call as an error, with a traceback at each of its layers.
+
+A refusal is an ordinary event, and whoever set the budget hears of it as an exception. A logger's
+filter sees only that logger's own records, so each one that logs such a traceback is named here.
+"""
+
+from __future__ import annotations
+
+import logging
+
+from ..._core.errors import RootBudgetExceeded, causes
+from ..._runtime.batch import BatchAbandoned
+
+_ADK_MODULES = (
+    "agents.base_agent",
+    "apps.compaction",
+    "evaluation.evaluation_generator",
+    "evaluation.llm_as_judge",
+    "evaluation.local_eval_service",
+    "flows.llm_flows.tools._caller",
+    "flows.llm_flows.tools._error_handler",
+    "models._fallback_model",
+    "plugins.plugin_manager",
+    "runners",
+    "tools.model_consult._model_consult_tool",
+    "utils._callback_pipeline",
+    "utils._error_reporting",
+    "utils._runner_utils",
+    "workflow._node_runner",
+)
+
+
+def _is_about_a_refusal(record: logging.LogRecord) -> bool:
+    arguments = record.args if isinstance(record.args, tuple) else ()
+    errors = [
+        each for each in (*(record.exc_info or ()), *arguments) if isinstance(each, Exception)
+    ]
+    wrapped = (cause for error in errors for cause in causes(error))
+    return any(isinstance(each, RootBudgetExceeded | BatchAbandoned) for each in wrapped)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    is_debugging = logging.getLogger(record.name).isEnabledFor(logging.DEBUG)
+    return is_debugging or not _is_about_a_refusal(record)
+
+
+def keep_refusals_out_of_the_log() -> None:
+    """Every other record is left alone. Calling this again changes nothing."""
+    for module in _ADK_MODULES:
+        logging.getLogger(f"google_adk.google.adk.{module}").addFilter(_is_worth_logging)

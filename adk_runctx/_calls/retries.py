@@ -1,0 +1,156 @@
+"""When a call is tried again, and how long it waits first.
+
+A job puts its `RetryPolicy` where its tasks inherit it. Outside a job, a call has one attempt.
+"""
+
+from __future__ import annotations
+
+import random
+import re
+from collections.abc import Callable
+from email.utils import parsedate_to_datetime
+from time import monotonic, time
+
+from msgspec import Struct
+
+from .._core.errors import causes
+from .._core.faults import Fault, fault_of
+from .._core.normalize import attribute
+from .._core.outcome import Outcome
+from .._core.values import CallStatus
+from .._runtime.batch import is_batch_discarded
+from .._runtime.run import Run
+from .._runtime.waiting import sleep_unless_stopped
+from .throttle import Throttle
+
+FIRST_WAIT_SECONDS = 1.0
+LONGEST_WAIT_SECONDS = 60.0
+_GOOGLES_ADVICE = re.compile(r"""retryDelay\W{1,8}(\d+(?:\.\d+)?)s""")
+_jitter = random.Random()  # The global generator is the optimizer's, which draws batches from it.
+
+
+class Wait(Struct, frozen=True, eq=False):
+    """One call's pause before its next attempt."""
+
+    stage: str
+    reason: str
+    retry: int
+    until: float
+    """On the monotonic clock."""
+
+
+class RetryPolicy:
+    """One job's retries. It is shared by all of the job's calls, in any thread."""
+
+    def __init__(self, limit: int, run: Run, on_wait: Callable[[Wait], object]) -> None:
+        self.limit = limit
+        self.run = run
+        self.on_wait = on_wait
+        self.throttle = Throttle()
+        self.waits: set[Wait] = set()
+        self.made: list[str] = []
+        """The stage of each retry that was sent."""
+
+
+class Pacer:
+    """Says when one call's attempts may start. This one starts the first at once, and no other."""
+
+    async def wait_for_first_turn(self) -> None:
+        pass
+
+    def end_turn(self, outcome: Outcome | None = None) -> None:
+        """The attempt no longer occupies the provider. It is safe to say so twice."""
+
+    async def wait_for_retry(self, failed: Outcome) -> bool:
+        """Wait until the call may be tried again, or return False if it will not be."""
+        return False
+
+
+ONE_ATTEMPT = Pacer()
+
+
+class RetryingPacer(Pacer):
+    def __init__(self, policy: RetryPolicy, stage: str, retries: int) -> None:
+        self._policy = policy
+        self._stage = stage
+        self._allowed = retries
+        self._made = 0
+        self._has_turn = False
+
+    async def wait_for_first_turn(self) -> None:
+        await self._wait_for_turn()
+
+    def end_turn(self, outcome: Outcome | None = None) -> None:
+        if self._has_turn:
+            self._has_turn = False
+            self._policy.throttle.leave(
+                succeeded=outcome is not None and outcome.status is CallStatus.COMPLETED,
+                rate_limited=outcome is not None and fault_of(outcome) is Fault.RATE_LIMITED,
+            )
+
+    async def wait_for_retry(self, failed: Outcome) -> bool:
+        policy, fault = self._policy, fault_of(failed)
+        if fault is None or not fault.may_pass or self._made == self._allowed or self._is_over():
+            return False
+        self._made += 1
+        seconds = seconds_before_retry(self._made, failed.cause)
+        reason = failed.error_code or failed.error_type or "error"
+        wait = Wait(self._stage, reason, self._made, monotonic() + seconds)
+        policy.waits.add(wait)
+        try:
+            policy.on_wait(wait)
+            await sleep_unless_stopped(seconds, policy.run)
+        finally:
+            policy.waits.remove(wait)
+        if not self._is_over():
+            await self._wait_for_turn()
+        if self._is_over():
+            self.end_turn()
+            return False
+        policy.made.append(self._stage)
+        return True
+
+    async def _wait_for_turn(self) -> None:
+        await self._policy.throttle.enter()
+        self._has_turn = True
+
+    def _is_over(self) -> bool:
+        """Whether nobody would use the answer any more."""
+        return self._policy.run.is_stopping or is_batch_discarded()
+
+
+def seconds_before_retry(number: int, error: BaseException | None) -> float:
+    """Follow the provider's advice, or else double each time. The first retry is number 1."""
+    advice = None if error is None else _advised_seconds(error)
+    if advice is not None:  # Jitter may only lengthen it, or the retry would come too soon.
+        return min(advice * _jitter.uniform(1, 1.25), LONGEST_WAIT_SECONDS)
+    doubled: float = min(FIRST_WAIT_SECONDS * 2 ** min(number - 1, 30), LONGEST_WAIT_SECONDS)
+    return min(doubled * _jitter.uniform(0.75, 1.25), LONGEST_WAIT_SECONDS)
+
+
+def _advised_seconds(failure: BaseException) -> float | None:
+    for error in causes(failure):
+        response = attribute(error, "response")
+        for headers in (
+            attribute(error, "litellm_response_headers"),
+            attribute(response, "headers"),
+        ):
+            if (seconds := _retry_after(headers)) is not None:
+                return seconds
+        if match := _GOOGLES_ADVICE.search(str(error)):
+            return float(match[1])
+    return None
+
+
+def _retry_after(headers: object) -> float | None:
+    try:
+        found = {name.lower(): value for name, value in attribute(headers, "items")()}
+        if "retry-after-ms" in found:
+            seconds = float(found["retry-after-ms"]) / 1000
+        elif found["retry-after"].strip()[0].isalpha():
+            seconds = max(parsedate_to_datetime(found["retry-after"]).timestamp() - time(), 0)
+        else:
+            seconds = float(found["retry-after"])
+    except Exception:  # There are no headers, or no advice in them that can be read.
+        return None
+    return seconds if seconds >= 0 else None

@@ -1,0 +1,30 @@
+"""Waiting for something that another thread, or another event loop, may bring about."""
+
+from __future__ import annotations
+
+import anyio
+
+from .loops import loop_caller
+from .run import Run
+
+
+class Wakeup:
+    """An event for one task to wait on. Unlike anyio's, any thread may set it."""
+
+    def __init__(self) -> None:
+        self._event = anyio.Event()
+        self._call_soon = loop_caller()
+
+    def set(self) -> None:
+        self._call_soon(self._event.set)
+
+    async def wait(self) -> None:
+        await self._event.wait()
+
+
+async def sleep_unless_stopped(seconds: float, run: Run) -> None:
+    """Sleep, but no longer than until the run is asked to stop."""
+    stopped = Wakeup()
+    with run.listening_for_a_stop(stopped.set), anyio.move_on_after(seconds):
+        if not run.is_stopping:
+            await stopped.wait()
