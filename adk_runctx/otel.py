@@ -17,8 +17,8 @@ _OPERATION = "generate_content"
 class OpenTelemetryObserver:
     """Makes a span for each run and each call, and records token and duration metrics.
 
-    One instance can observe any number of runs and roots. A call that reaches it from both its
-    run and its root is reported once. The providers default to the global ones.
+    One instance can observe any number of runs and roots. A call that reaches it from its run
+    and from several roots is reported once. The providers default to the global ones.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class OpenTelemetryObserver:
         )
         # Each key is written by one call or run alone, so plain dicts are safe across threads.
         self._runs: dict[str | None, trace.Span] = {}
-        self._calls: dict[tuple[str | None, int], trace.Span] = {}
+        self._calls: dict[tuple[str | None, int | None], trace.Span] = {}
 
     def __call__(self, record: object) -> None:
         if isinstance(record, RunStarted):
@@ -59,7 +59,8 @@ class OpenTelemetryObserver:
 
     def _start_call(self, record: CallStarted) -> None:
         run = self._runs.get(record.run_id)
-        if run is not None and record.root_id is not None and record.in_ledger:
+        is_reported_by_its_run = run is not None and record.root_id and record.in_ledger
+        if is_reported_by_its_run or _key(record) in self._calls:
             return
         call = record.call
         self._calls[_key(record)] = self._tracer.start_span(
@@ -72,10 +73,11 @@ class OpenTelemetryObserver:
 
     def _end_call(self, span: trace.Span, call: ModelCallEvent) -> None:
         dimensions, end_time = _dimensions(call), call.end_time or call.start_time
+        tokens_in, tokens_out = _input_tokens(call), _output_tokens(call)
         details = {
             "gen_ai.response.finish_reasons": call.finish_reason and [call.finish_reason],
-            "gen_ai.usage.input_tokens": call.prompt_tokens,
-            "gen_ai.usage.output_tokens": call.output_tokens,
+            "gen_ai.usage.input_tokens": tokens_in,
+            "gen_ai.usage.output_tokens": tokens_out,
             "gen_ai.usage.cache_read.input_tokens": call.cached_tokens,
             "gen_ai.usage.reasoning.output_tokens": call.reasoning_tokens,
             "adk_runctx.total_tokens": call.total_tokens,
@@ -87,13 +89,31 @@ class OpenTelemetryObserver:
             span.set_status(trace.StatusCode.ERROR)
         span.end(int(end_time * 1e9))
         self._duration.record(max(end_time - call.start_time, 0), dimensions)
-        for token_type, tokens in (("input", call.prompt_tokens), ("output", call.output_tokens)):
+        for token_type, tokens in (("input", tokens_in), ("output", tokens_out)):
             if tokens is not None:
                 self._tokens.record(tokens, dimensions | {"gen_ai.token.type": token_type})
 
 
-def _key(record: CallStarted | CallSettled) -> tuple[str | None, int]:
-    return record.root_id or record.run_id, record.call.sequence
+def _key(record: CallStarted | CallSettled) -> tuple[str | None, int | None]:
+    """The same for all the roots of a chain."""
+    return (None, record.call_id) if record.root_id else (record.run_id, record.call.sequence)
+
+
+def _input_tokens(call: ModelCallEvent) -> int | None:
+    return _sum(call.prompt_tokens, call.tool_use_tokens)
+
+
+def _output_tokens(call: ModelCallEvent) -> int | None:
+    """Some clients count the reasoning inside the output already. Their total gives them away."""
+    apart = _sum(_input_tokens(call), call.output_tokens, call.reasoning_tokens)
+    if apart and call.total_tokens and call.total_tokens < apart:
+        return call.output_tokens
+    return _sum(call.output_tokens, call.reasoning_tokens)
+
+
+def _sum(*counts: int | None) -> int | None:
+    known = [count for count in counts if count is not None]
+    return sum(known) if known else None
 
 
 def _dimensions(call: ModelCallEvent) -> dict[str, Any]:

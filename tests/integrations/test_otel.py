@@ -2,6 +2,8 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
+from google.adk.telemetry._token_usage import TokenUsage
+from google.genai import types
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
@@ -12,7 +14,7 @@ from opentelemetry.trace import SpanKind, StatusCode
 from adk_runctx import OptimizationProviderError, RootBudget, metered_sampler
 from adk_runctx.otel import OpenTelemetryObserver
 from adk_runctx.testing import ScriptedModel, reply
-from support import context
+from support import attached, context, usage
 from support.agents import SwallowingSampler
 from support.optimizers import SEED, optimize, seed_agent
 
@@ -46,14 +48,14 @@ async def test_a_run_and_its_root_give_one_span_for_each_call(kind, sdk):
         sampler = metered_sampler(SwallowingSampler())
         await optimize(kind, run, model, sampler, seed_agent(model=ScriptedModel()))
     *calls, whole, request = sdk.spans()
-    usage = await root.usage()
+    counted = await root.usage()
     assert whole.parent.span_id == request.context.span_id
     assert whole.attributes["adk_runctx.run.status"] == "completed"
     assert {(c.name, c.kind, c.parent.span_id) for c in calls} == {
         ("generate_content scripted", SpanKind.CLIENT, whole.context.span_id)
     }
     stages = Counter(call.attributes["adk_runctx.stage"] for call in calls)
-    assert stages == {stage.stage: stage.started_calls for stage in usage.stages}
+    assert stages == {stage.stage: stage.started_calls for stage in counted.stages}
     own = next(call.attributes for call in calls if call.attributes["adk_runctx.stage"] != "agent")
     assert {name: value for name, value in own.items() if name.startswith("gen_ai")} == {
         "gen_ai.operation.name": "generate_content",
@@ -63,7 +65,8 @@ async def test_a_run_and_its_root_give_one_span_for_each_call(kind, sdk):
         "gen_ai.usage.output_tokens": 4,
     }
     assert (
-        sum(point.sum for point in sdk.points("gen_ai.client.token.usage")) == usage.charged_tokens
+        sum(point.sum for point in sdk.points("gen_ai.client.token.usage"))
+        == counted.charged_tokens
     )
     assert sum(point.count for point in sdk.points("gen_ai.client.operation.duration")) == len(
         calls
@@ -86,3 +89,26 @@ async def test_a_failure_is_marked_without_its_text_or_made_up_tokens(sdk):
     ] * 2
     assert [span for span in sdk.spans() if "secret" in span.to_json()] == []
     assert sdk.points("gen_ai.client.token.usage") == []
+
+
+@pytest.mark.parametrize(
+    ("output", "total"), [(10, 650), (510, 650)], ids=["as Gemini counts", "as LiteLlm counts"]
+)
+async def test_input_and_output_hold_tool_use_and_thinking(sdk, output, total):
+    run = attached(observers=sdk.observers)
+    report = usage(total, prompt=100, tool_use=40, output=output, reasoning=500)
+    run.end_model_call(run.begin_model_call("reflection"), usage_metadata=report)
+    (span,) = sdk.spans()
+    ours = {name: n for name, n in span.attributes.items() if name.startswith("gen_ai.usage")}
+    geminis = types.GenerateContentResponseUsageMetadata(
+        **vars(report) | {"candidates_token_count": 10}
+    )
+    assert ours == TokenUsage.from_usage_metadata(geminis).to_attributes()
+    assert sorted(point.sum for point in sdk.points("gen_ai.client.token.usage")) == [140, 510]
+
+
+async def test_a_chain_of_roots_gives_one_span_for_each_call(sdk):
+    company = RootBudget(observers=sdk.observers)
+    with RootBudget(parent=company, observers=sdk.observers).bind():
+        await optimize("simple", context())
+    assert len(sdk.spans()) == 3
