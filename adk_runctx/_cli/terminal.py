@@ -8,9 +8,6 @@ import sys
 import warnings
 from contextlib import suppress
 
-from .._core.errors import RootBudgetExceeded, causes
-from .._runtime.batch import BatchAbandoned
-
 # Control codes other than tab and newline, line separators, reordering marks and surrogates.
 _ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -36,19 +33,13 @@ class _Log(logging.Handler):
         self._in_full = in_full
 
     def emit(self, record: logging.LogRecord) -> None:
-        error = record.exc_info and record.exc_info[1]
         try:
             if self._in_full:
                 print(inert(self.format(record)), file=sys.stderr)
-            elif not (error and any(map(_is_refusal, causes(error)))):
-                # ADK logs each refused call as an error. The result says it once.
+            else:
                 note(f"{record.levelname.lower()}: {record.getMessage()}")
         except Exception:
             self.handleError(record)
-
-
-def _is_refusal(error: BaseException) -> bool:
-    return isinstance(error, RootBudgetExceeded | BatchAbandoned)
 
 
 def set_up_logging(level: str) -> None:

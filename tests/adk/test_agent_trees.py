@@ -8,10 +8,10 @@ from google.adk.workflow import Workflow
 from google.genai import types
 from pydantic import BaseModel
 
-from adk_runctx import RootBudget, RootBudgetPlugin, bounded_call, metered_sampler
+from adk_runctx import RootBudget, RootBudgetPlugin, bounded_call
 from adk_runctx.testing import ScriptedModel
 from support import asyncio_only
-from support.agents import RunnerSampler, by_stage, calling, chat
+from support.agents import by_stage, calling, chat, plugged, sampled
 from support.optimizers import ask, our_threads
 from support.provider import CLIENTS, Answer
 
@@ -24,13 +24,6 @@ class Delegating(BaseAgent):
     async def _run_async_impl(self, ctx):
         async for event in self.helper.run_async(ctx):
             yield event
-
-
-async def sampled(agent):
-    root, sampler = RootBudget(), RunnerSampler(lambda *_: 0)
-    with root.bind():
-        await metered_sampler(sampler).sample_and_score(agent)
-    return sampler.texts, await by_stage(root)
 
 
 @asyncio_only
@@ -82,12 +75,6 @@ class Advising(BaseTool):
 class MakingTools(BaseToolset):
     async def get_tools(self, readonly_context=None):
         return [AgentTool(LlmAgent(name="made", model=ScriptedModel()), include_plugins=False)]
-
-
-async def plugged(agent):
-    root = RootBudget()
-    with root.bind():
-        return await chat(agent, RootBudgetPlugin()), await by_stage(root)
 
 
 @asyncio_only

@@ -6,6 +6,7 @@ from google.adk.models.base_llm import BaseLlm
 from google.adk.runners import InMemoryRunner
 from google.genai import types
 
+from adk_runctx import RootBudget, RootBudgetPlugin, metered_sampler
 from adk_runctx.testing import ScriptedSampler, reply
 from support.optimizers import ask
 
@@ -62,3 +63,16 @@ class Wrapper(BaseLlm):
     async def generate_content_async(self, llm_request, stream=False):
         async for response in self.inner.generate_content_async(llm_request.model_copy(), stream):
             yield response
+
+
+async def sampled(agent):
+    root, sampler = RootBudget(), RunnerSampler(lambda *_: 0)
+    with root.bind():
+        await metered_sampler(sampler).sample_and_score(agent)
+    return sampler.texts, await by_stage(root)
+
+
+async def plugged(agent, *plugins):
+    root = RootBudget()
+    with root.bind():
+        return await chat(agent, RootBudgetPlugin(), *plugins), await by_stage(root)

@@ -1,9 +1,14 @@
-"""Copies an agent tree so that every model in it is metered."""
+"""Copies an agent tree so that every model in it is metered.
+
+Theory of operation. `clone()` follows only `sub_agents`, but tools, workflows and custom agents
+hold agents and models elsewhere too. So a `Walk` visits every attribute of ADK's kinds of parts,
+and the plain containers between them. A part from which no model can be reached is kept as it is.
+Any other gets a stand-in, and so do the parts above it. The originals never change.
+"""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterable
+from types import FunctionType
 from typing import Any
 
 from google.adk.agents import BaseAgent, LlmAgent
@@ -12,35 +17,138 @@ from google.adk.models.llm_request import LlmRequest
 from google.adk.tools.base_tool import BaseTool
 from pydantic import BaseModel
 
-from .. import deriving
+from ..._budgets.root import current_root
+from .. import deriving, seams
+from . import unseen
+from .by_name import SIMULATION_STAGE, metered_name
 from .models import Meter, Responses, Send, metered_stage, route_of, routed
 
 AGENT_STAGE = "agent"
+ADVISOR_STAGE = "advisor"
 # A larger container is a tool's data, and too slow to search on every request.
 _DATA_NOT_PARTS = 1000
-_CALL_OUT = {"LangGraphAgent", "ManagedAgent", "RemoteA2aAgent"}
+_PACKAGES_OF_PARTS = (
+    "google.adk.labs.classifiers",
+    "google.adk.tools.tool_args_matcher",
+    "google.adk.workflow",
+)
 
 
-def warn_unmetered(what: str) -> None:
-    warnings.warn(f"a root budget cannot see the model calls of {what}", stacklevel=2)
+class Walk:
+    """`stage` is for the models that are not an agent's own.
+
+    `under_the_plugin`, an agent is left as it is if the plugin's callbacks will reach it.
+    """
+
+    def __init__(self, stage: str = ADVISOR_STAGE, *, under_the_plugin: bool = False) -> None:
+        self._stage = stage
+        self._under_the_plugin = under_the_plugin
+        self._stand_ins: dict[int, Any] = {}
+
+    def metered(self, value: Any) -> Any:
+        """Return `value` itself if no model can be reached from it, or else a stand-in."""
+        if value is None or isinstance(value, str | int):
+            return value
+        if id(value) not in self._stand_ins:
+            self._stand_ins[id(value)] = value  # in case it holds itself
+            self._stand_ins[id(value)] = self._stand_in_for(value)
+        return self._stand_ins[id(value)]
+
+    def changes(self, items: dict[Any, Any]) -> dict[Any, Any]:
+        """Return the stand-ins for those of the values that need one."""
+        pairs = ((key, item, self.metered(item)) for key, item in list(items.items()))
+        return {key: new for key, old, new in pairs if new is not old}
+
+    def _stand_in_for(self, value: Any) -> Any:
+        if type(value) in (dict, list, tuple):
+            return value if len(value) > _DATA_NOT_PARTS else self._container(value)
+        if type(value) is FunctionType:
+            unseen.warn_if_it_embeds(value)
+            engine = seams.simulation_behind(value)
+            return value if engine is None else _metered_simulation(engine).simulate
+        if isinstance(value, BaseLlm):
+            return self._model(value)
+        if isinstance(value, BaseAgent):
+            is_covered = self._under_the_plugin or isinstance(value, _MeteredAgent)
+            return value if is_covered else self._agent(value)
+        if isinstance(value, BaseTool):
+            return self._tool(value)
+        return self._part(value) if _is_a_part(value) else value
+
+    def _model(self, llm: BaseLlm) -> BaseLlm:
+        return llm if metered_stage(llm) else routed(llm, Meter(self._stage))
+
+    def _container(self, value: Any) -> Any:
+        if type(value) is dict:
+            return value | changed if (changed := self.changes(value)) else value
+        items = [self.metered(item) for item in value]
+        is_same = all(new is old for new, old in zip(items, value, strict=False))
+        return value if is_same else type(value)(items)
+
+    def _tool(self, tool: BaseTool) -> BaseTool:
+        drops_the_plugin = self._under_the_plugin and not getattr(tool, "include_plugins", True)
+        walk = Walk(self._stage) if drops_the_plugin else self
+        changed = walk.changes({name: getattr(tool, name, None) for name in vars(tool)})
+        return deriving.overlay(tool, changed) if changed else tool
+
+    def _part(self, part: BaseModel) -> Any:
+        unseen.warn_if_it_calls_out(part)
+        if (wrapped := seams.with_wrapped_model(part, self._model)) is not None:
+            return wrapped
+        fields, private = self.changes(vars(part)), self.changes(part.__pydantic_private__ or {})
+        if not (fields or private):
+            return part
+        clone = part.model_copy(update=fields)
+        for name, item in private.items():
+            setattr(clone, name, item)
+        return clone
+
+    def _agent(self, agent: BaseAgent) -> BaseAgent:
+        unseen.warn_if_it_calls_out(agent)
+        clone = agent.model_copy()
+        if isinstance(clone, LlmAgent):
+            clone = deriving.view(clone, _MeteredAgent)
+        self._stand_ins[id(agent)] = clone  # for its sub-agents, which point back at it
+        for state in (vars(clone), clone.__pydantic_private__ or {}):
+            for name, item in state.items():
+                is_model = isinstance(item, BaseLlm)
+                state[name] = _as_agents_model(item) if is_model else self.metered(item)
+        return clone
 
 
-def warn_if_it_calls_out(agent: Any) -> None:
-    if any(cls.__name__ in _CALL_OUT for cls in type(agent).__mro__):
-        warn_unmetered(f"{type(agent).__name__} {agent.name!r}")
+def _is_a_part(value: object) -> bool:
+    modules = (base.__module__ for base in type(value).__mro__)
+    return isinstance(value, BaseModel) and any(m.startswith(_PACKAGES_OF_PARTS) for m in modules)
 
 
-def meter_tools(request: LlmRequest, names: Iterable[str]) -> None:
-    """Meter the models and agents that these of a request's tools hold. None of it is sent."""
-    for name in names:
-        request.tools_dict[name] = _metered(request.tools_dict[name], {})
+def _metered_simulation(engine: object) -> Any:
+    return seams.simulation_with(engine, metered_name, Walk(SIMULATION_STAGE).metered)
+
+
+def metered_tree(agent: LlmAgent) -> LlmAgent:
+    """Return a copy of `agent` and of everything that it can hand work to."""
+    metered: LlmAgent = Walk().metered(agent)
+    return metered
+
+
+def meter_tools(request: LlmRequest, *, under_the_plugin: bool = False) -> None:
+    """Meter the models and agents that a request's tools hold. None of that is sent."""
+    if tools := getattr(request, "tools_dict", None):
+        tools.update(Walk(under_the_plugin=under_the_plugin).changes(tools))
+
+
+def meter_the_set_up(invocation: Any, *, agents_are_metered: bool) -> None:
+    """Meter the plugins that call models, and warn of what else goes on around the agents."""
+    unseen.warn_about_the_set_up(invocation, agents_are_metered=agents_are_metered)
+    for plugin in invocation.plugin_manager.plugins:
+        seams.replace_simulation(plugin, _metered_simulation)
 
 
 class _AgentMeter(Meter):
     """Also meters the tools that a toolset makes up for each request."""
 
     def __call__(self, llm: BaseLlm, request: LlmRequest, stream: bool, send: Send) -> Responses:
-        meter_tools(request, getattr(request, "tools_dict", ()))
+        meter_tools(request)
         return super().__call__(llm, request, stream, send)
 
 
@@ -56,61 +164,6 @@ class _MeteredAgent:
         return _as_agents_model(super().canonical_model)  # type: ignore[misc]
 
     async def canonical_model_async(self: Any, ctx: object) -> BaseLlm:
+        if ctx is not None and current_root() is not None:
+            meter_the_set_up(seams.invocation_of(ctx), agents_are_metered=True)
         return _as_agents_model(await super().canonical_model_async(ctx))  # type: ignore[misc]
-
-
-def metered_tree(agent: LlmAgent) -> LlmAgent:
-    """Return a copy of `agent` and of everything that it can hand work to."""
-    metered: LlmAgent = _metered_agent(agent, {}) if isinstance(agent, BaseAgent) else agent
-    return metered
-
-
-def _metered(value: Any, copies: dict[int, Any]) -> Any:
-    """Return `value` itself if no model can be reached from it, or else a metered stand-in."""
-    # `clone()` follows only `sub_agents`. Tools and custom agents hold agents elsewhere too.
-    if id(value) in copies:
-        return copies[id(value)]
-    if isinstance(value, BaseLlm):  # not an agent's model, so a tool's
-        return value if metered_stage(value) else routed(value, Meter("advisor"))
-    if isinstance(value, BaseAgent):
-        return value if isinstance(value, _MeteredAgent) else _metered_agent(value, copies)
-    if type(value) in (dict, list, tuple) and len(value) > _DATA_NOT_PARTS:
-        return value
-    copies[id(value)] = result = value  # in case it holds itself
-    if type(value) is dict and (changed := _changes(value, copies)):
-        result = value | changed
-    elif type(value) in (list, tuple) and (changed := _changes(dict(enumerate(value)), copies)):
-        result = type(value)(changed.get(index, item) for index, item in enumerate(value))
-    elif isinstance(value, BaseTool):
-        attributes = {name: getattr(value, name, None) for name in vars(value)}
-        if changed := _changes(attributes, copies):
-            result = deriving.overlay(value, changed)
-    elif _is_workflow_part(value) and (changed := _changes(vars(value), copies)):
-        result = value.model_copy(update=changed)
-    copies[id(value)] = result
-    return result
-
-
-def _changes(items: dict[Any, Any], copies: dict[int, Any]) -> dict[Any, Any]:
-    pairs = ((key, item, _metered(item, copies)) for key, item in list(items.items()))
-    return {key: new for key, old, new in pairs if new is not old}
-
-
-def _is_workflow_part(value: object) -> bool:
-    modules = (cls.__module__ for cls in type(value).__mro__)
-    return isinstance(value, BaseModel) and any(
-        m.startswith("google.adk.workflow") for m in modules
-    )
-
-
-def _metered_agent(agent: BaseAgent, copies: dict[int, Any]) -> Any:
-    warn_if_it_calls_out(agent)
-    clone = agent.model_copy()
-    if isinstance(clone, LlmAgent):
-        clone = deriving.view(clone, _MeteredAgent)
-    copies[id(agent)] = clone
-    for state in (vars(clone), clone.__pydantic_private__ or {}):
-        for name, item in state.items():
-            is_model = isinstance(item, BaseLlm)
-            state[name] = _as_agents_model(item) if is_model else _metered(item, copies)
-    return clone

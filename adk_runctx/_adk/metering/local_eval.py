@@ -11,8 +11,9 @@ import sys
 from typing import Any, TypeVar
 
 from .. import seams
-from .agents import warn_unmetered
+from .agents import Walk
 from .models import Meter, models_of, routed
+from .unseen import warn_unmetered
 
 T = TypeVar("T")
 
@@ -52,6 +53,8 @@ def with_metered_evaluation(sampler: Any) -> Any:
 def _meter_models_of(owner: T, stage: str) -> T:
     for name, llm in models_of(owner).items():
         setattr(owner, name, routed(llm, Meter(stage)))
+    for name, metered in Walk(stage).changes(getattr(owner, "__dict__", {})).items():
+        setattr(owner, name, metered)
     return owner
 
 

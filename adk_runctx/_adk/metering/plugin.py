@@ -21,8 +21,10 @@ from ..._budgets.root import current_root
 from ..._core.errors import RootBudgetExceeded, refusal_in
 from ..._runtime.inherited import inherit_from_now_on, inherited
 from .. import deriving, seams
-from .agents import AGENT_STAGE, meter_tools, warn_if_it_calls_out, warn_unmetered
-from .models import Meter, metered_stage, models_of, routed
+from .agents import AGENT_STAGE, Walk, meter_the_set_up, meter_tools
+from .models import Meter, metered_stage, routed
+from .quiet import keep_refusals_out_of_the_log
+from .unseen import warn_if_it_calls_out, warn_unmetered
 
 _ANSWER_TOOL = "set_model_response"
 _REMEMBERED_INVOCATIONS = 10_000
@@ -59,29 +61,28 @@ class RootBudgetPlugin(BasePlugin):
 
     def __init__(self) -> None:
         super().__init__(name="adk_runctx_root_budget")
+        keep_refusals_out_of_the_log()
         self._lock = threading.Lock()
         # Each invocation with the call that had its last round, oldest first. ADK has no hook
         # that fires on every way out of an invocation.
         self._had_last_round: dict[str, object] = {}
 
     async def before_run_callback(self, *, invocation_context: InvocationContext) -> None:
-        config = invocation_context.run_config
-        is_live = invocation_context.live_request_queue is not None
-        compaction = invocation_context.events_compaction_config
         if current_root() is None:
             return
-        if is_live or (config and config.support_cfc):
-            warn_unmetered("a live session")
-        if compaction is not None:
-            summarizing = models_of(compaction.summarizer).values()
-            if compaction.summarizer is None or not all(map(metered_stage, summarizing)):
-                warn_unmetered("event compaction, unless its summarizer has a metered_model")
+        meter_the_set_up(invocation_context, agents_are_metered=False)
+        if invocation_context.agent is None:
+            _meter_the_root_workflow()
 
     async def before_agent_callback(
         self, *, agent: BaseAgent, callback_context: CallbackContext
     ) -> None:
-        if current_root() is not None:
-            warn_if_it_calls_out(agent)
+        if current_root() is None:
+            return
+        warn_if_it_calls_out(agent)
+        callbacks = {"before_tool_callback": getattr(agent, "before_tool_callback", None)}
+        if simulated_tools := Walk().changes(callbacks):
+            seams.invocation_of(callback_context).agent = agent.model_copy(update=simulated_tools)
 
     async def before_model_callback(
         self, *, callback_context: CallbackContext, llm_request: LlmRequest
@@ -89,7 +90,7 @@ class RootBudgetPlugin(BasePlugin):
         invocation = seams.invocation_of(callback_context)
         _dismiss_stand_in(invocation)
         if current_root() is not None:
-            meter_tools(llm_request, _beyond_the_plugin(llm_request))
+            meter_tools(llm_request, under_the_plugin=True)
             last_round = partial(self._grant_last_round, object(), callback_context, llm_request)
             vars(invocation)[_STOOD_IN_FOR] = (invocation.agent, last_round)
             invocation.agent = deriving.view(invocation.agent, _StandIn)
@@ -104,6 +105,8 @@ class RootBudgetPlugin(BasePlugin):
     ) -> None:
         # The stand-in is still there if a callback answered in the model's place.
         _dismiss_stand_in(seams.invocation_of(tool_context))
+        if current_root() is not None and _metered(tool) is not tool:
+            warn_unmetered(f"the tool {tool.name!r}, which a function runs as a node")
         # ADK runs each tool call in a context of its own, so this needs no undoing.
         inherit_from_now_on(invocation_id=_outermost(tool_context))
 
@@ -143,13 +146,16 @@ class RootBudgetPlugin(BasePlugin):
         return True
 
 
-def _beyond_the_plugin(request: LlmRequest) -> list[str]:
-    """Name the tools that call a model of their own, or run an agent without our callbacks."""
-    return [
-        name
-        for name, tool in request.tools_dict.items()
-        if models_of(tool) or getattr(tool, "include_plugins", True) is False
-    ]
+def _metered(part: object) -> Any:
+    return Walk(under_the_plugin=True).metered(part)
+
+
+def _meter_the_root_workflow() -> None:
+    """No callback can reach a classifier or a tool node's model, so the runner gets a copy."""
+    if (runner := seams.calling_runner()) is None:
+        warn_unmetered("the classifiers and tool nodes of a Runner's root workflow")
+    else:
+        runner.agent = _metered(runner.agent)
 
 
 def _outermost(context: CallbackContext) -> str:
