@@ -81,6 +81,7 @@ class _Store:
     def __init__(self, client: Redis, ttl: float | None, timeout: float) -> None:
         self._ttl_milliseconds = None if ttl is None else round(ttl * 1000)
         self._timeout = timeout
+        self.client = client
         self._script = client.register_script(_SCRIPT)
         self._loop: asyncio.AbstractEventLoop | None = None
         # A full pool raises instead of waiting, and the client may have other users.
@@ -219,7 +220,7 @@ class _Counter:
     def __init__(self, store: _Store, terms: RootTerms, name: str, ttl: int | None) -> None:
         self.terms = terms
         self.redis_key = b"adk_runctx:root:" + name.encode("utf-8", "surrogatepass")
-        self.key: Hashable = (store, name)
+        self.key: Hashable = (id(store.client), name)
         self._store = store
         self._limits = f"max_model_calls={terms.max_calls} max_total_tokens={terms.max_tokens}"
         self._numbers = ["" if n is None else n for n in (terms.max_calls, terms.max_tokens, ttl)]

@@ -11,6 +11,7 @@ from .._core.usage import NO_USAGE, read_usage
 from .._core.values import CallStatus
 
 _ORDINARY_FINISHES = (None, "STOP", "FINISH_REASON_UNSPECIFIED")
+_REPORTS_KEPT = 64  # A wrapper does not read further ahead of the chunk that it passes on.
 
 
 class Attempt:
@@ -22,6 +23,8 @@ class Attempt:
     def __init__(self, *, accepts_unfinished: bool = False) -> None:
         self._accepts_unfinished = accepts_unfinished
         self._usage = NO_USAGE
+        self.earlier_reports: tuple[int, ...] = ()
+        """The tokens of each report that a later chunk replaced."""
         self._model_version: str | None = None
         self._finish_reason: str | None = None
         self._error_code: str | None = None
@@ -31,6 +34,8 @@ class Attempt:
         """Normalize what a response says. A chunk that says nothing erases nothing."""
         usage = read_usage(attribute(response, "usage_metadata"))
         if usage is not NO_USAGE:  # Usage is cumulative, so the last report counts.
+            if self._usage is not NO_USAGE:
+                self.earlier_reports = (*self.earlier_reports[-_REPORTS_KEPT:], self._usage.tokens)
             self._usage = usage
         version, finish = attribute(response, "model_version"), attribute(response, "finish_reason")
         self._model_version = model_name(version) or self._model_version

@@ -21,7 +21,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anyio.lowlevel
 
@@ -35,7 +35,7 @@ from .._runtime.inherited import inherited
 from .._runtime.run import Run
 from .attempt import Attempt
 from .gates import (
-    Application,
+    CallToAdmit,
     LastRound,
     LedgerGate,
     Reservation,
@@ -61,7 +61,7 @@ class ModelCall:
     """One logical call.
 
     `run` is given for an optimizer's own call, which goes into that run's ledger. A call that
-    `stands_alone` is never taken for the inner part of a wrapper's call. For
+    `stands_alone` never shares a wrapper's admission, and has an `outcome` even with no budget. For
     `accepts_unfinished`, see `Attempt`.
     """
 
@@ -76,7 +76,7 @@ class ModelCall:
         pacer: Pacer = ONE_ATTEMPT,
         accepts_unfinished: bool = False,
     ) -> None:
-        self._application = Application(
+        self._to_admit = CallToAdmit(
             next(_call_ids), stage, model_name(model), run is not None, last_round
         )
         self._pacer = pacer
@@ -86,12 +86,20 @@ class ModelCall:
         self._outer: ModelCall | None = None
         self._node: CallNode
         self._reservations: list[Reservation] = []
+        self._held: deque[Any] = deque()
         self._has_ended = False
 
     @property
     def outcome(self) -> Outcome:
         """How the call ended, with all of its usage."""
         return self._node.outcome_for(None)
+
+    @property
+    def late_answer(self) -> list[Any]:
+        """The responses of a call that completed, but whose settlement raised a stop error."""
+        return (
+            list(self._held) if self._held and self.outcome.status is CallStatus.COMPLETED else []
+        )
 
     async def stream(self, send: Send[R], hold: Callable[[R], bool]) -> AsyncGenerator[R, None]:
         """Make the call and yield its responses.
@@ -106,7 +114,7 @@ class ModelCall:
             return
 
         await self._admit()
-        held: deque[R] = deque()
+        held: deque[R] = self._held
         attempt, has_handed_over = self._new_attempt(), False
         try:
             for reservation in self._reservations:
@@ -155,20 +163,21 @@ class ModelCall:
         if outer is not None and not outer._has_ended:
             # The outer call retries, and holds the turn that this one would wait for.
             self._pacer = ONE_ATTEMPT
-            self._outer = None if self._stands_alone else outer
-        self._node = CallNode(budgets, None if self._outer is None else self._outer._node)
+            self._outer = outer
+        outer_node = None if self._outer is None else self._outer._node
+        self._node = CallNode(budgets, outer_node, may_share=not self._stands_alone)
         return bool(budgets or self._outer or self._stands_alone)
 
     async def _admit(self) -> None:
-        admitted_by = self._node.admitted_by
-        gates = root_gates([root for root in bound_chain() if root.key in admitted_by])
-        if self._run is not None and self._run in admitted_by:
+        needs_admission_from = self._node.needs_admission_from
+        gates = root_gates([root for root in bound_chain() if root.key in needs_admission_from])
+        if self._run is not None and self._run in needs_admission_from:
             gates.append(LedgerGate(self._run))
         try:
             if self._run is None:  # A governed call has just passed its supervisor's checkpoint.
                 await anyio.lowlevel.checkpoint_if_cancelled()
             await self._pacer.wait_for_first_turn()
-            self._reservations = await reserve_all(gates, self._application)
+            self._reservations = await reserve_all(gates, self._to_admit)
         except BaseException as error:
             self._pacer.end_turn()
             self._node.was_refused = True
@@ -208,7 +217,7 @@ class ModelCall:
         self._pacer.end_turn()
         if self._run is None and self._outer is None:
             for enclosing in inherited().batches:
-                enclosing.hear(self._application.stage, self.outcome)
+                enclosing.hear(self._to_admit.stage, self.outcome)
         try:
             await self._settle_what_is_due()
         except Exception as error:

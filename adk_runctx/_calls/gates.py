@@ -41,7 +41,7 @@ def no_last_round(refusal: RootBudgetExceeded) -> bool:
     return False
 
 
-class Application(Struct, frozen=True):
+class CallToAdmit(Struct, frozen=True):
     """What the gates are told of a call."""
 
     id: int
@@ -70,11 +70,11 @@ class Gate(Protocol):
     def check(self) -> None:
         """Raise a refusal that is certain already, before any gate has given anything."""
 
-    async def reserve(self, call: Application) -> Reservation:
+    async def reserve(self, call: CallToAdmit) -> Reservation:
         """Admit the call or raise. This may wait."""
 
 
-async def reserve_all(gates: Sequence[Gate], call: Application) -> list[Reservation]:
+async def reserve_all(gates: Sequence[Gate], call: CallToAdmit) -> list[Reservation]:
     """Return a reservation from every gate, or raise with none held."""
     for gate in gates:
         gate.check()
@@ -123,7 +123,7 @@ class LedgerGate:
     def check(self) -> None:
         self._run.raise_if_refused()
 
-    async def reserve(self, call: Application) -> Reservation:
+    async def reserve(self, call: CallToAdmit) -> Reservation:
         self._handle = self._run.begin_call(call.stage, call.model)
         return self
 
@@ -150,7 +150,7 @@ class RootGate:
     def check(self) -> None:
         """Only the store knows."""
 
-    async def reserve(self, call: Application) -> Reservation:
+    async def reserve(self, call: CallToAdmit) -> Reservation:
         at_fault, store = self._roots, self._roots[0].store
         counters = [root.counter for root in self._roots]
         try:
@@ -180,7 +180,7 @@ def root_gates(roots: Sequence[Root]) -> list[Gate]:
 class _RootReservation:
     waits_for_inner_calls = True
 
-    def __init__(self, roots: list[Root], ticket: Ticket, call: Application) -> None:
+    def __init__(self, roots: list[Root], ticket: Ticket, call: CallToAdmit) -> None:
         self._roots = roots
         self._ticket = ticket
         self._call = call
@@ -199,8 +199,12 @@ class _RootReservation:
                     call_id=call.id,
                 )
                 self._listened_to[root] = handle, started
-                if root.recorder:
-                    root.recorder(started)
+                try:
+                    if root.recorder:
+                        root.recorder(started)
+                except Exception as fault:
+                    discard_batches(fault, [root.key])
+                    raise
 
     def announce(self) -> None:
         for root, (_, started) in self._listened_to.items():

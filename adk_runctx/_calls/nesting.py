@@ -27,7 +27,7 @@ Budgets = frozenset[Hashable]
 
 
 class CallNode:
-    def __init__(self, budgets: Budgets, outer: CallNode | None) -> None:
+    def __init__(self, budgets: Budgets, outer: CallNode | None, *, may_share: bool) -> None:
         """`budgets` are those that count this call, and `outer` is the call that it is made in."""
         self.is_reading = False
         """Whether the model's own code is running, as opposed to waiting for its consumer."""
@@ -36,17 +36,17 @@ class CallNode:
         self._budgets = budgets
         self._attempts: dict[Attempt, list[CallNode]] = {}  # each with its inner calls
         self._last_attempt: Attempt
-        self._sharing_with: CallNode | None = None
+        self._latest_inner: CallNode | None = None
 
-        covered: Budgets = frozenset() if outer is None else outer._adopt(self)
-        self.admitted_by: Budgets = budgets - covered
+        covered: Budgets = frozenset() if outer is None else outer._adopt(self, may_share)
+        self.needs_admission_from: Budgets = budgets - covered
         """The budgets that must admit this call, since no outer call's admission covers it."""
         self._covered: Budgets = budgets | covered
 
     def add(self, attempt: Attempt) -> None:
         self._attempts[attempt] = []
         self._last_attempt = attempt
-        self._sharing_with = None
+        self._latest_inner = None
 
     def outcome_for(self, budget: Hashable | None) -> Outcome:
         """The last attempt's outcome, with the usage that `budget` is owed. `None` asks for all."""
@@ -56,7 +56,11 @@ class CallNode:
         parts: list[Outcome] = []
         for attempt, calls in self._attempts.items():
             inner = [call for call in calls if call._attempts and call._is_seen_by(budget)]
-            parts += [call.outcome_for(budget) for call in inner if budget not in call.admitted_by]
+            parts += [
+                call.outcome_for(budget)
+                for call in inner
+                if budget not in call.needs_admission_from
+            ]
             if not _repeats(attempt.outcome, inner):
                 parts.append(attempt.outcome)
         return last.with_usage_of(parts)
@@ -64,7 +68,8 @@ class CallNode:
     def has_inner_call_running(self) -> bool:
         """Whether an inner call that a root did not admit on its own may still report tokens."""
         return any(
-            call.admitted_by != call._budgets and (call.is_reading or call.has_inner_call_running())
+            call.needs_admission_from != call._budgets
+            and (call.is_reading or call.has_inner_call_running())
             for calls in self._attempts.values()
             for call in calls
         )
@@ -73,19 +78,23 @@ class CallNode:
         """The report that this call's consumer was given."""
         return self._last_attempt.outcome.usage.tokens
 
-    def _adopt(self, inner: CallNode) -> Budgets:
+    def earlier_reports(self) -> tuple[int, ...]:
+        return self._last_attempt.earlier_reports
+
+    def _adopt(self, inner: CallNode, may_share: bool) -> Budgets:
         """Take on an inner call. Return the budgets whose admission it shares."""
         self._attempts[self._last_attempt].append(inner)
         self.has_inner_calls = True
         is_under_other_roots = inner._budgets and inner._budgets.isdisjoint(self._covered)
-        is_taken = self._sharing_with is not None and not self._sharing_with._has_failed()
-        if is_taken or is_under_other_roots:
+        if is_under_other_roots or not may_share:
             return frozenset()
-        self._sharing_with = inner
-        return self._covered
+        before, self._latest_inner = self._latest_inner, inner
+        return self._covered if before is None or before._has_failed() else frozenset()
 
     def _has_failed(self) -> bool:
-        return self.was_refused or (bool(self._attempts) and self._last_attempt.has_failed)
+        if self.was_refused:  # It failed, but has no admission of its own to pass on.
+            return not self.needs_admission_from
+        return bool(self._attempts) and self._last_attempt.has_failed
 
     def _is_seen_by(self, budget: Hashable | None) -> bool:
         """A root does not see a call for which the model bound another root. A ledger does."""
@@ -98,5 +107,6 @@ def _repeats(own: Outcome, inner: list[CallNode]) -> bool:
         return False
     spent = [call.outcome_for(None).charged_tokens for call in inner]
     reported = [call.reported_tokens() for call in inner]
+    on_the_way = [tokens for call in inner for tokens in call.earlier_reports()]
     tokens = own.usage.tokens
-    return tokens > 0 and tokens in (*spent, sum(spent), *reported, sum(reported))
+    return tokens > 0 and tokens in (*spent, sum(spent), *reported, sum(reported), *on_the_way)

@@ -142,7 +142,7 @@ class Ledger:
             self._may_have_spent_more = True
 
         if call.status is _CALL_COMPLETED:
-            if call.total_tokens is None and self._budgets.require_verified_usage:
+            if self._budgets.require_verified_usage and not outcome.is_verified:
                 return self.decide(endings.unverified(call.sequence))
             return self.decide() if self._ending or self._cancel_reason or self._overspent else None
         if call.status is not CallStatus.PROVIDER_ERROR:

@@ -141,3 +141,12 @@ async def test_a_bounded_call_works_with_the_real_clients(client, provider):
     result = await bounded_call(llm, system="s", prompt="p", stage="advisor")
     assert (result.text, result.finish_reason) == ("Cut sho", "MAX_TOKENS")
     assert ((1, result.usage.total_tokens), our_threads()) == (provider.tally(), [])
+
+
+@asyncio_only
+async def test_a_tool_that_drops_the_plugin_is_counted_without_a_warning(recwarn):
+    steps = SequentialAgent(name="steps", sub_agents=[LlmAgent(name="x", model=ScriptedModel())])
+    llm = ScriptedModel(script=[calling("steps", request="x")])
+    agent = LlmAgent(name="top", model=llm, tools=[AgentTool(steps, include_plugins=False)])
+    assert (await plugged(agent))[1] == {"agent": (3, 30)}
+    assert not [each for each in recwarn if "cannot see" in str(each.message)]

@@ -188,3 +188,5 @@ async def test_mistakes_in_a_chain_are_named(redis_client):
     middle = RootBudget(parent=RootBudget(name="n", store=store))
     with pytest.raises(ValueError, match="'n' cannot be its own ancestor"):
         RootBudget(name="n", store=store, parent=middle)
+    with pytest.raises(ValueError, match="'n' cannot be its own ancestor"):
+        RootBudget(name="n", store=RedisStore(redis_client), parent=middle)

@@ -1,6 +1,6 @@
 """Models that call other metered models: each reported token is counted, and counted once."""
 
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import Any
 
 import anyio
@@ -19,7 +19,7 @@ from adk_runctx import (
 from adk_runctx.testing import ScriptedModel, reply
 from support import context
 from support.agents import Wrapper, by_stage
-from support.optimizers import Gate, ask
+from support.optimizers import Gate, ask, request
 
 pytestmark = pytest.mark.anyio
 
@@ -200,3 +200,43 @@ async def test_a_bounded_call_returns_the_usage_of_all_that_it_set_off():
 
     result = await bounded_call(Composite(body=guarded), system="s", prompt="p", stage="advisor")
     assert result.usage.total_tokens == 510
+
+
+async def test_a_guards_total_does_not_pass_for_the_answers():
+    async def body():
+        await answer_of(reply(tokens=5))
+        return reply(tokens=None)
+
+    run = context(require_verified_usage=True)
+    with pytest.raises(OptimizationBudgetExceeded, match="require_verified_usage"):
+        await govern(run, lambda governed: ask(governed.model(Composite(body=body), stage="own")))
+
+
+async def test_a_chunk_that_a_wrapper_passed_on_before_it_stopped_is_not_charged_again():
+    async def body():
+        chunks = [reply(tokens=total, partial=True) for total in (1000, 1010, 1020)]
+        async with aclosing(member(*chunks).generate_content_async(request(), True)) as stream:
+            first, _ = await anext(stream), await anext(stream)
+        return first
+
+    assert (await spend(Composite(body=body)))[:2] == (1010, (1, 1010, 1))
+
+
+async def test_a_fallback_after_a_guard_is_no_further_call():
+    async def body():
+        await answer_of(reply(tokens=5))
+        with suppress(Overloaded):
+            await answer_of(Overloaded())
+        return await answer_of(reply(tokens=20))
+
+    assert (await spend(Composite(body=body)))[:2] == (25, (2, 25, 1))
+
+
+async def test_a_guard_asked_through_bounded_call_is_in_the_ledger_too():
+    async def body():
+        guard = ScriptedModel(script=[reply(tokens=500)])
+        await bounded_call(guard, system="s", prompt="p", stage="guard")
+        return reply(tokens=10)
+
+    spent = await spend(Composite(body=body), max_provider_reported_tokens=100)
+    assert spent == (510, (2, 510, 0), "exceeded")

@@ -69,7 +69,7 @@ class Walk:
         if isinstance(value, BaseLlm):
             return self._model(value)
         if isinstance(value, BaseAgent):
-            is_covered = self._under_the_plugin or isinstance(value, _MeteredAgent)
+            is_covered = self._under_the_plugin or isinstance(value, _Walked)
             return value if is_covered else self._agent(value)
         if isinstance(value, BaseTool):
             return self._tool(value)
@@ -105,9 +105,8 @@ class Walk:
 
     def _agent(self, agent: BaseAgent) -> BaseAgent:
         unseen.warn_if_it_calls_out(agent)
-        clone = agent.model_copy()
-        if isinstance(clone, LlmAgent):
-            clone = deriving.view(clone, _MeteredAgent)
+        mixin = _MeteredAgent if isinstance(agent, LlmAgent) else _Walked
+        clone = deriving.view(agent.model_copy(), mixin)
         self._stand_ins[id(agent)] = clone  # for its sub-agents, which point back at it
         for state in (vars(clone), clone.__pydantic_private__ or {}):
             for name, item in state.items():
@@ -156,7 +155,11 @@ def _as_agents_model(llm: BaseLlm) -> BaseLlm:
     return llm if isinstance(route_of(llm), _AgentMeter) else routed(llm, _AgentMeter(AGENT_STAGE))
 
 
-class _MeteredAgent:
+class _Walked:
+    """Marks an agent that is a stand-in already."""
+
+
+class _MeteredAgent(_Walked):
     """Meters a model as ADK resolves it: from a name, an ancestor, the default or an override."""
 
     @property

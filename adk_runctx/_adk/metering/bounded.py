@@ -53,12 +53,12 @@ async def bounded_call(
     _turn_off_continuation(llm, request)
     keep_refusals_out_of_the_log()
     stage = stage_name(stage)
-    attempt, pacer = sending(llm, request, llm.generate_content_async, stage)
+    send_once, pacer = sending(llm, request, llm.generate_content_async, stage)
     call = ModelCall(stage, llm.model, stands_alone=True, pacer=pacer)
 
     async def collect() -> tuple[list[LlmResponse], Outcome]:
         if not models.is_governed(llm):
-            return await call.collect(attempt), call.outcome
+            return await call.collect(send_once), call.outcome
         # A governed model is admitted and charged by its run.
         responses = [response async for response in llm.generate_content_async(request)]
         heard = Attempt()

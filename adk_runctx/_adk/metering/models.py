@@ -114,10 +114,10 @@ class Meter:
         self._last_round = last_round
 
     def __call__(self, llm: BaseLlm, request: LlmRequest, stream: bool, send: Send) -> Responses:
-        attempt, pacer = sending(llm, request, send, self.stage)
+        send_once, pacer = sending(llm, request, send, self.stage)
         model = requested_model(llm, request)
         call = ModelCall(self.stage, model, last_round=self._last_round, pacer=pacer)
-        return call.stream(attempt, hold=_ends_a_stream if stream else _is_whole)
+        return call.stream(send_once, hold=_ends_a_stream if stream else _is_whole)
 
 
 def _is_whole(response: LlmResponse) -> bool:
