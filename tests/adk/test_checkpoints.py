@@ -96,9 +96,15 @@ async def test_a_checkpoint_that_does_not_name_its_cases_resumes_with_a_warning(
     sample = Path(__file__).parents[1] / "samples" / "run-dir-v0"
     shutil.copytree(sample, tmp_path, dirs_exist_ok=True)
     model = ScriptedModel(script=["Draft 2", "Draft 3"])
-    for _ in range(2):  # The old scores stay in it, and so does the doubt.
+    for ids in (["v1", "v3"], ["v1", "v2"]):  # A mistake the first time is not taken for the truth.
         with pytest.warns(UserWarning, match="does not say which validation cases"):
-            result = await optimize("gepa-prompt", context(), model, run_dir=str(tmp_path))
+            result = await optimize(
+                "gepa-prompt",
+                context(),
+                model,
+                ScriptedSampler(validation=ids),
+                run_dir=str(tmp_path),
+            )
         assert prompts(result) == [SEED, "Draft 1", "Draft 2", "Draft 3"]
 
 
@@ -159,3 +165,12 @@ async def test_a_damaged_record_of_the_cases_is_named(gepa_kind, tmp_path):
         OptimizationFailedError, match=r"adk_runctx\.json is damaged, or from a later"
     ):
         await optimize(gepa_kind, context(), run_dir=str(tmp_path))
+
+
+async def test_a_run_dir_that_cannot_be_locked_still_gives_its_candidates(gepa_kind, tmp_path):
+    finished = await optimize(gepa_kind, context(), run_dir=str(tmp_path))
+    (tmp_path / "adk_runctx.lock").unlink()
+    (tmp_path / "adk_runctx.lock").mkdir()
+    with pytest.raises(OptimizationFailedError, match="cannot write to run_dir") as stop:
+        await optimize(gepa_kind, context(), run_dir=str(tmp_path))
+    assert scored(stop.value.partial_result) == scored(finished)

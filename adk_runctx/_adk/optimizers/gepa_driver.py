@@ -83,7 +83,8 @@ class GepaDriver(Generic[R]):
         self._evaluations_at_boundary = 0
         self._proposing = False
         self._seed: Candidate = {}
-        self._rewriting: tuple[str, str] | None = None  # a component's text, now and in the seed
+        # The components that this round has still to rewrite: each text now, and in the seed.
+        self._rewriting: list[tuple[str, str]] = []
 
     async def optimize(self, sampler: Sampler[UnstructuredSamplingResult]) -> R:
         engine = self._set_up(sampler)
@@ -101,7 +102,7 @@ class GepaDriver(Generic[R]):
             self._supervisor,
             parts.llm_class(model=config.optimizer_model),
             "reflection",
-            accepts_unfinished=self._job is not None,
+            for_a_job=self._job is not None,
         )
         reflect = partial(self._reflect, llm, parts.reflection_config(config))
         governed = GovernedSampler(self._supervisor, sampler, keeps_late_scores=True)
@@ -129,8 +130,8 @@ class GepaDriver(Generic[R]):
         make_dataset, evaluate = adapter.make_reflective_dataset, adapter.evaluate
 
         def start_proposal(candidate: Candidate, evaluation: Any, components: list[str]) -> Any:
-            (name,) = components  # GEPA takes them in turn.
-            self._proposing, self._rewriting = True, (candidate[name], self._seed[name])
+            self._proposing = True
+            self._rewriting = [(candidate[name], self._seed[name]) for name in components]
             return make_dataset(candidate, evaluation, components)
 
         def end_proposal(*args: Any, **kwargs: Any) -> Any:
@@ -171,9 +172,7 @@ class GepaDriver(Generic[R]):
         from gepa.api import optimize
 
         config = self._config
-        with self._run_dir.claimed(seed, sampler) as resumed:
-            if resumed is not None:
-                self._note_state(resumed)
+        with self._run_dir.claimed(seed, sampler, self._note_state):
             if self._should_stop():
                 raise Abort
             outcome = optimize(
@@ -210,11 +209,12 @@ class GepaDriver(Generic[R]):
         if self._job is None:
             return self._bridge.call(partial(ask, llm))
         # After an error GEPA reflects once more in the same round, which must cost nothing.
-        if self._rewriting is not None:
-            (current, seed), self._rewriting = self._rewriting, None
+        if self._rewriting:
+            current, seed = self._rewriting.pop(0)
             propose = partial(self._job.proposals.propose, llm, ask, current=current, seed=seed)
             if answer := self._bridge.call(partial(propose, text_in=_text_in)):
                 return answer
+        self._rewriting.clear()
         raise _NoProposal
 
     def _should_stop(self) -> bool:

@@ -19,6 +19,7 @@ from ..._runtime.supervisor import Supervisor
 from ..metering import models
 from ..metering.requests import Responses, Send, sending
 from .governed_sampler import GovernedSampler
+from .job_hooks import hooks_for
 
 T = TypeVar("T")
 L = TypeVar("L", bound=BaseLlm)
@@ -45,25 +46,32 @@ class GovernedRun:
     def keep(self, partial_result: object) -> None:
         """Set what the caller gets if the run stops from here on."""
         self._kept = partial_result
+        if job := hooks_for(self._supervisor.run):
+            job.kept_result = partial_result
 
 
-def governed_model(
-    supervisor: Supervisor, llm: L, stage: str, *, accepts_unfinished: bool = False
-) -> L:
+def governed_model(supervisor: Supervisor, llm: L, stage: str, *, for_a_job: bool = False) -> L:
+    """A job judges a cut-off answer itself, and saves one that came in after a stop."""
     models.check_model(llm)
     needs_asyncio = models.uses_adk_client(llm)
 
     async def route(governed: BaseLlm, request: LlmRequest, stream: bool, send: Send) -> Responses:
         await supervisor.before_operation()
-        attempt, pacer = sending(llm, request, send, stage)
+        send_once, pacer = sending(llm, request, send, stage)
         call = ModelCall(
             stage,
             models.requested_model(llm, request),
             run=supervisor.run,
             pacer=pacer,
-            accepts_unfinished=accepts_unfinished,
+            accepts_unfinished=for_a_job,
         )
-        for response in await supervisor.perform(partial(call.collect, attempt), needs_asyncio):
+        try:
+            responses = await supervisor.perform(partial(call.collect, send_once), needs_asyncio)
+        except OptimizationStopped:
+            if not (for_a_job and call.late_answer):
+                raise
+            responses = call.late_answer  # The stop is raised again before the next operation.
+        for response in responses:
             yield response
 
     return models.routed(llm, route)

@@ -16,6 +16,8 @@ from ..._runtime.saved import Occurrences, SavedWork
 from ..metering.samplers import SamplerWrapper
 from .proposals import Proposals
 
+FIRST_DRAW = Occurrences().next("draw")
+
 
 @dataclass
 class JobHooks:
@@ -26,6 +28,8 @@ class JobHooks:
     scores_are_pass_or_fail: bool
     proposals: Proposals = field(init=False)
     found_a_perfect_candidate: bool = False
+    kept_result: Any = None
+    """The optimizer's partial result, for a way out on which no stop error carries it."""
 
     def __post_init__(self) -> None:
         self.proposals = Proposals(self.saved)

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,14 +30,16 @@ class ForeignCheckpointError(Explained, ValueError):
     """The `run_dir` holds the checkpoint of another optimization."""
 
 
+class UnwritableRunDir(Explained):
+    """No checkpoint could be saved, so nothing more is spent."""
+
+
 class _Origin(msgspec.Struct, frozen=True, kw_only=True):
     """What a checkpoint's scores were measured on."""
 
     format_version: Literal[1] = 1
     validation_cases: str
     criteria: str
-    covers_all_scores: bool
-    """False if the checkpoint had scores before this record was made."""
 
 
 class RunDir:
@@ -49,14 +51,39 @@ class RunDir:
         """What GEPA is given as its `run_dir`."""
 
     @contextmanager
-    def claimed(self, seed: dict[str, str], sampler: Any) -> Iterator[Any]:
-        """Hold the folder, and give the state that GEPA will resume from, if there is one."""
-        if self._path is None:
-            yield None
+    def claimed(
+        self, seed: dict[str, str], sampler: Any, on_checkpoint: Callable[[Any], object] = id
+    ) -> Iterator[None]:
+        """Hold the folder. `on_checkpoint` gets the state that GEPA will resume from, if any."""
+        with ExitStack() as held:
+            if self._path is not None:
+                try:
+                    self._path.mkdir(parents=True, exist_ok=True)
+                    held.enter_context(folder_lock(self._path))
+                except OSError as error:  # What the checkpoint holds is still the result.
+                    self._resume(self._path, seed, sampler, on_checkpoint, may_write=False)
+                    raise UnwritableRunDir(f"cannot write to run_dir: {error}") from error
+                self._resume(self._path, seed, sampler, on_checkpoint, may_write=True)
+            yield
+
+    def _resume(
+        self,
+        folder: Path,
+        seed: dict[str, str],
+        sampler: Any,
+        on_checkpoint: Callable[[Any], object],
+        *,
+        may_write: bool,
+    ) -> None:
+        if self.checkpoint_dir is None:
             return
-        self._path.mkdir(parents=True, exist_ok=True)
-        with folder_lock(self._path):
-            yield _checked_checkpoint(self._path, seed, sampler) if self.checkpoint_dir else None
+        ours = _Origin(
+            validation_cases=cases_digest(sampler, "validation"), criteria=criteria_digest(sampler)
+        )
+        if (folder / _CHECKPOINT).exists():
+            on_checkpoint(_checked_checkpoint(folder, seed, sampler, ours))
+        elif may_write:
+            write_whole(folder / _ORIGIN, msgspec.json.encode(ours) + b"\n")
 
     def has_stop_file(self) -> bool:
         return self._path is not None and (self._path / "gepa.stop").exists()
@@ -69,34 +96,26 @@ class RunDir:
                 log.write(f"{message}\n")
 
 
-def _checked_checkpoint(folder: Path, seed: dict[str, str], sampler: Any) -> Any:
+def _checked_checkpoint(folder: Path, seed: dict[str, str], sampler: Any, ours: _Origin) -> Any:
     from gepa.core.state import GEPAState
 
-    state: Any = GEPAState.load(str(folder)) if (folder / _CHECKPOINT).exists() else None
-    ours = _Origin(
-        validation_cases=cases_digest(sampler, "validation"),
-        criteria=criteria_digest(sampler),
-        covers_all_scores=state is None,
+    state: Any = GEPAState.load(str(folder))
+    theirs = _read_origin(folder / _ORIGIN)
+    if state.program_candidates[0] != seed:
+        raise _foreign(folder, "another seed prompt", "prompt and skills")
+    is_same_size = len(state.prog_candidate_val_subscores[0]) == len(
+        sampler.get_validation_example_ids()
     )
-    theirs = None if state is None else _read_origin(folder / _ORIGIN)
-    if state is not None:
-        seed_scores = state.prog_candidate_val_subscores[0]
-        if state.program_candidates[0] != seed:
-            raise _foreign(folder, "another seed prompt", "prompt and skills")
-        if len(seed_scores) != len(sampler.get_validation_example_ids()) or (
-            theirs and theirs.validation_cases != ours.validation_cases
-        ):
-            raise _foreign(folder, "other validation cases", "cases")
-        if theirs and theirs.criteria != ours.criteria:
-            raise _foreign(folder, "other criteria", "criteria")
-        if not (theirs and theirs.covers_all_scores):
-            warnings.warn(
-                f"the checkpoint in {str(folder)!r} does not say which validation cases and "
-                "criteria it was scored on: if they have changed, use a new run_dir",
-                stacklevel=2,
-            )
-    if theirs is None:
-        write_whole(folder / _ORIGIN, msgspec.json.encode(ours) + b"\n")
+    if not is_same_size or (theirs and theirs.validation_cases != ours.validation_cases):
+        raise _foreign(folder, "other validation cases", "cases")
+    if theirs and theirs.criteria != ours.criteria:
+        raise _foreign(folder, "other criteria", "criteria")
+    if theirs is None:  # We never add the record later, since it could not vouch for old scores.
+        warnings.warn(
+            f"the checkpoint in {str(folder)!r} does not say which validation cases and "
+            "criteria it was scored on: if they have changed, use a new run_dir",
+            stacklevel=2,
+        )
     return state
 
 

@@ -34,7 +34,7 @@ class SimpleDriver:
         self._job = hooks_for(supervisor.run)
         self._adk = seams.SimpleParts(optimizer, own_copy(seams.config_of(optimizer)))
         self._llm = governed_model(
-            supervisor, self._adk.llm, "candidate_generation", accepts_unfinished=bool(self._job)
+            supervisor, self._adk.llm, "candidate_generation", for_a_job=bool(self._job)
         )
         self._has_no_proposal = False
 
