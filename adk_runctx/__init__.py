@@ -34,20 +34,23 @@ from ._core.values import (
     TokenUsage,
     UsageCoverage,
 )
+from ._jobs.receipt import Estimate, Receipt
 from ._runtime.capabilities import capabilities_of, run_optimizer
 from ._runtime.context import OptimizationRunContext
 
 # Importing ADK takes seconds, so the names that need it load on first use.
 _NEEDS_ADK = {
-    "GEPARootAgentOptimizer": "optimizers.built_in",
-    "GEPARootAgentPromptOptimizer": "optimizers.built_in",
-    "GovernedRun": "optimizers.governing",
-    "RootBudgetPlugin": "metering.plugin",
-    "SimplePromptOptimizer": "optimizers.built_in",
-    "bounded_call": "metering.bounded",
-    "govern": "optimizers.governing",
-    "metered_model": "metering.models",
-    "metered_sampler": "metering.samplers",
+    "GEPARootAgentOptimizer": "_adk.optimizers.built_in",
+    "GEPARootAgentPromptOptimizer": "_adk.optimizers.built_in",
+    "GovernedRun": "_adk.optimizers.governing",
+    "Job": "_jobs.job",
+    "JobResult": "_jobs.job",
+    "RootBudgetPlugin": "_adk.metering.plugin",
+    "SimplePromptOptimizer": "_adk.optimizers.built_in",
+    "bounded_call": "_adk.metering.bounded",
+    "govern": "_adk.optimizers.governing",
+    "metered_model": "_adk.metering.models",
+    "metered_sampler": "_adk.metering.samplers",
 }
 
 if _typing.TYPE_CHECKING:
@@ -61,12 +64,13 @@ if _typing.TYPE_CHECKING:
         SimplePromptOptimizer,
     )
     from ._adk.optimizers.governing import GovernedRun, govern
+    from ._jobs.job import Job, JobResult
 else:
 
     def __getattr__(name: str) -> object:
         if name not in _NEEDS_ADK:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = _importlib.import_module(f"._adk.{_NEEDS_ADK[name]}", __name__)
+        module = _importlib.import_module(f".{_NEEDS_ADK[name]}", __name__)
         value = globals()[name] = getattr(module, name)
         return value
 
@@ -82,9 +86,12 @@ __all__ = [
     "CallStarted",
     "CallStatus",
     "ContextAlreadyAttachedError",
+    "Estimate",
     "GEPARootAgentOptimizer",
     "GEPARootAgentPromptOptimizer",
     "GovernedRun",
+    "Job",
+    "JobResult",
     "ModelCallEvent",
     "ModelCallHandle",
     "OptimizationBudgetExceeded",
@@ -96,6 +103,7 @@ __all__ = [
     "OptimizationRunSnapshot",
     "OptimizationStopped",
     "OptimizerCapabilities",
+    "Receipt",
     "RootBudget",
     "RootBudgetExceeded",
     "RootBudgetPlugin",

@@ -20,7 +20,8 @@ LAYERS = [
     ({"_calls"}, set()),
     ({"_adk", "testing"}, {"google", "gepa", "pydantic"}),
     ({"redis", "otel"}, {"redis", "opentelemetry"}),
-    ({"_cli", "__main__"}, {"click", "rich", "dotenv"}),
+    ({"_jobs"}, {"rich"}),
+    ({"_cli", "__main__"}, {"click", "dotenv"}),
 ]
 
 

@@ -9,6 +9,8 @@ import threading
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
+from msgspec import structs
+
 from .._core.normalize import MAX_COUNT
 from .._core.outcome import Outcome
 from .._core.values import RootUsage
@@ -24,6 +26,13 @@ class MemoryCounter:
         self.charged = 0
         self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
         self._lock = lock
+
+    def carry_over(self, stage: str, counted: Tally) -> None:
+        """Before its first call, add what an earlier process counted."""
+        pairs = zip(structs.astuple(self.tallies[stage]), structs.astuple(counted), strict=True)
+        self.tallies[stage] = Tally(*map(sum, pairs))
+        self.started += counted.started
+        self.charged = min(self.charged + counted.charged, MAX_COUNT)
 
     async def usage(self) -> RootUsage:
         with self._lock:

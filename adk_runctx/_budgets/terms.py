@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import ClassVar
 
 from msgspec import Struct
 
@@ -26,6 +27,9 @@ class RootTerms(Struct, frozen=True):
     name: str | None
     max_calls: int | None
     max_tokens: int | None
+
+    CALL_LIMIT: ClassVar[str] = "max_model_calls"
+    """What the user called `max_calls`."""
 
     @property
     def has_a_limit(self) -> bool:
@@ -62,12 +66,13 @@ class RootTerms(Struct, frozen=True):
 
     def refusal(self, usage: RootUsage, *, is_ancestor: bool) -> RootBudgetExceeded:
         if self.calls_spent(usage.started_calls):
-            limit, figure = "max_model_calls", f"{usage.started_calls} calls started"
+            limit = "max_model_calls"
+            figures = f"{usage.started_calls} calls started, {self.CALL_LIMIT} is {self.max_calls}"
         else:
-            limit, figure = "max_total_tokens", f"{usage.charged_tokens} tokens charged"
-        most = self.max_calls if limit == "max_model_calls" else self.max_tokens
+            limit = "max_total_tokens"
+            figures = f"{usage.charged_tokens} tokens charged, {limit} is {self.max_tokens}"
         who = "a parent root budget" if is_ancestor and self.name is None else self
-        message = f"{who} refused a call: {figure}, {limit} is {most}"
+        message = f"{who} refused a call: {figures}"
         return RootBudgetExceeded(message, usage, root_name=self.name, exceeded_limit=limit)
 
     def __str__(self) -> str:

@@ -10,9 +10,9 @@ from typing import NoReturn
 
 import click
 
+from .._jobs.reading import BadInput
+from .._jobs.terminal import note
 from .commands import command
-from .inputs.reading import BadInput
-from .terminal import note
 
 _EXIT_WAIT_SECONDS = 3
 

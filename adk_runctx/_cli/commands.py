@@ -10,12 +10,12 @@ from typing import Any
 import click
 import msgspec
 
+from .._jobs.reading import BadInput
 from . import report as reports
 from . import signals
 from .inputs.environment import load_dotenv
-from .inputs.reading import BadInput
+from .logs import set_up_logging
 from .options import Options, count, seconds
-from .terminal import set_up_logging
 
 _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -73,6 +73,22 @@ def command(context: click.Context) -> None:
     type=click.Path(path_type=Path),
     help="Where the receipt, journal and best prompt go; a new folder by default.",
 )
+@click.option(
+    "--resume", is_flag=True, help="Carry on with the job in --output-dir, or start it there."
+)
+@click.option(
+    "--estimate", is_flag=True, help="Run at most five cases, and print what the job will cost."
+)
+@click.option(
+    "--concurrency",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="How many cases run at once; by default the eval config's parallelism, or 4.",
+)
+@_limit("--retries", default="8", help="Retries of a call after a passing fault; 8 by default.")
+@click.option(
+    "--no-reuse-verdicts", is_flag=True, help="Ask a judge again about an answer that it has seen."
+)
 @click.option("--print-detailed-results", is_flag=True, help="Also print GEPA's result as JSON.")
 @click.option(
     "--log-level",
@@ -86,6 +102,8 @@ def optimize(**arguments: Any) -> int:
     Flags take hyphens or underscores. A limit N can be written 2_000_000, 500k or 2M.
     """
     options = Options(**arguments)
+    if options.resume and options.output_dir is None:
+        raise BadInput("--resume needs --output-dir, which names the job's folder")
     signals.exit_on_signal()
     set_up_logging(options.log_level)
     load_dotenv(options.agent_dir)
@@ -103,7 +121,7 @@ def optimize(**arguments: Any) -> int:
 @click.argument("folder", metavar="DIR", type=_FOLDER)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 def report(folder: Path, as_json: bool) -> None:
-    """Print what the run in DIR spent, and why it ended."""
+    """Print what the job in DIR spent and found, and why it ended."""
     summary = reports.read_report(folder)
     if as_json:
         click.echo(json.dumps(msgspec.to_builtins(summary), indent=2))

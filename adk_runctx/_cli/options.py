@@ -9,7 +9,6 @@ from pathlib import Path
 
 from .._core import arguments
 from .._core.values import OptimizationBudgets
-from .formats import RootLimits
 
 _COUNT = re.compile(r"([0-9](?:_?[0-9]){0,18})(?:(\.[0-9]{1,6})?([km]))?", re.IGNORECASE)
 _SCALE = {"": 1, "k": 1000, "m": 1_000_000}
@@ -48,6 +47,11 @@ class Options:
     timeout: float | None
     cancel_grace: float
     output_dir: Path | None
+    resume: bool
+    estimate: bool
+    concurrency: int | None
+    retries: int
+    no_reuse_verdicts: bool
     started_in: Path = field(default_factory=Path.cwd)  # the agent's code may change directory
 
     @property
@@ -56,10 +60,4 @@ class Options:
             max_model_calls=self.max_model_calls,
             max_provider_reported_tokens=self.max_provider_reported_tokens,
             require_verified_usage=self.require_verified_usage,
-        )
-
-    @property
-    def root_limits(self) -> RootLimits:
-        return RootLimits(
-            max_total_calls=self.max_total_calls, max_total_tokens=self.max_total_tokens
         )

@@ -1,46 +1,27 @@
-"""What a run found: the best candidate, and how it differs from the seed."""
+"""What `optimize` prints of a job's result or estimate."""
 
 from __future__ import annotations
 
 import difflib
-from dataclasses import dataclass
-from typing import Any
+import shlex
+import sys
 
 from google.adk.agents import LlmAgent
 
-from .._adk.seams import skills_of
-from .formats import Receipt
-from .progress import score_text
-from .terminal import inert
+from .._core.values import RunStatus
+from .._jobs.receipt import Cost, Estimate, Receipt
+from .._jobs.scoreboard import texts_of
+from .._jobs.terminal import inert, one_line, score_text
+from .options import Options
 
 
-@dataclass(frozen=True)
-class Outcome:
-    seed: LlmAgent
-    best: LlmAgent
-    baseline_score: float | None = None
-    best_score: float | None = None
-    validation_score: float | None = None
-    details: dict[str, Any] | None = None
-
-
-def outcome_of(seed: LlmAgent, result: Any, batch_scores: list[float] | None) -> Outcome:
-    """`batch_scores` are for Simple, which compares its candidates on training batches."""
-    if result is None:
-        return Outcome(seed, seed)
-    candidates, details = result.optimized_agents, getattr(result, "gepa_result", None)
-    best = candidates[details["best_idx"] if details else 0]
-    baseline, top = candidates[0].overall_score, best.overall_score
-    if batch_scores is not None:
-        baseline, top = next(iter(batch_scores), None), max(batch_scores, default=None)
-    return Outcome(seed, best.optimized_agent, baseline, top, best.overall_score, details)
-
-
-def render(outcome: Outcome, receipt: Receipt) -> str:
+def render(seed: LlmAgent, best: LlmAgent, receipt: Receipt) -> str:
     scores = f"Score: {score_text(receipt.baseline_score)} -> {score_text(receipt.best_score)}"
     if receipt.score_basis == "training_batch":
         scores += f" on training batches; {score_text(receipt.validation_score)} on validation"
-    before, after = _texts(outcome.seed), _texts(outcome.best)
+    elif receipt.score_basis == "training":
+        scores += " on the training cases"
+    before, after = _named_texts(seed), _named_texts(best)
     diff = [
         line
         for name, text in after.items()
@@ -52,6 +33,64 @@ def render(outcome: Outcome, receipt: Receipt) -> str:
     return f"{scores}\n\n" + (inert("\n".join(diff)) or unchanged)
 
 
-def _texts(agent: LlmAgent) -> dict[str, str]:
-    skills = {f"skill {name}": text for name, text in skills_of(agent).items()}
-    return {"prompt": str(agent.instruction)} | skills
+def _named_texts(agent: LlmAgent) -> dict[str, str]:
+    texts = texts_of(agent)
+    return {"prompt": texts.prompt} | {f"skill {name}": text for name, text in texts.skills.items()}
+
+
+def render_estimate(estimate: Estimate) -> str:
+    return "\n".join(
+        [
+            "Estimated cost, if no verdict is reused:",
+            f"  to score the seed:      {_cost(estimate.seed)}",
+            f"  for one more candidate: {_cost(estimate.candidate)}",
+            f"  for the whole search:   {_cost(estimate.whole)}",
+        ]
+    )
+
+
+def _cost(cost: Cost) -> str:
+    return f"{cost.calls:,} calls and {cost.tokens:,} tokens"
+
+
+def how_to_carry_on(receipt: Receipt, options: Options, folder: str) -> list[str]:
+    """After a budget or a deadline, return the lines that say how to go on."""
+    run, need = receipt.run, receipt.next_candidate
+    if run.run_status is not RunStatus.BUDGET_EXCEEDED and run.cancel_reason != "deadline":
+        return []
+    flags = {"--output-dir": folder} if options.output_dir is None else {}
+    if run.exceeded_limit == "root_budget":
+        flags |= _higher_limits(receipt)
+    words = [*_without(flags, sys.argv[1:]), *(word for pair in flags.items() for word in pair)]
+    command = shlex.join(["adk-runctx", *words, *([] if options.resume else ["--resume"])])
+    needs = [] if need is None else [f"The next candidate needs about {_cost(need)} more."]
+    return [*needs, f"To carry on: {inert(command)}"]
+
+
+def _higher_limits(receipt: Receipt) -> dict[str, str]:
+    """The job's limits count all its runs, so the same ones would stop it again at once."""
+    limits, spent, need = receipt.root_limits, receipt.root, receipt.next_candidate
+    higher = {}
+    for flag, limit, used, more in (
+        ("--max-total-calls", limits.max_total_calls, spent.started_calls, need and need.calls),
+        ("--max-total-tokens", limits.max_total_tokens, spent.charged_tokens, need and need.tokens),
+    ):
+        enough = used + (more or used or 1)
+        if limit is not None and limit < enough:
+            higher[flag] = str(enough)
+    return higher
+
+
+def _without(flags: dict[str, str], arguments: list[str]) -> list[str]:
+    kept, words = [], iter(arguments)
+    for word in words:
+        name, has_value, _ = word.partition("=")
+        if name.replace("_", "-") not in flags:
+            kept.append(word)
+        elif not has_value:
+            next(words, None)
+    return kept
+
+
+def files_line(folder: str) -> str:
+    return f"Files: {one_line(folder)}"

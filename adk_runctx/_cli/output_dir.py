@@ -1,62 +1,50 @@
-"""The folder that a run writes to."""
+"""Chooses the job's folder."""
 
 from __future__ import annotations
 
 import itertools
-import os
 import time
 from pathlib import Path
 
-import msgspec
-
-from .._core.records import CallSettled, CallStarted
-from .._runtime.files import write_whole
-from . import formats
-from .inputs.reading import BadInput
-
-_FILES = (formats.RECEIPT, formats.JOURNAL, formats.BEST_PROMPT, formats.BEST_SKILLS)
+from .._jobs import formats
+from .._jobs.accounts import History
+from .._jobs.folder import earlier_file_in
+from .._jobs.journal import read_journal
+from .._jobs.reading import BadInput
+from .options import Options
 
 
-class OutputDir:
-    """Claims a folder by creating its journal, so that two runs can never share one."""
-
-    def __init__(self, path: Path | None, base: Path) -> None:
+def choose_folder(options: Options) -> str:
+    """Return its name, relative to where the command started."""
+    if options.output_dir is None:
         try:
-            self.name = str(path or _new_folder(base))
-            self.path = base / self.name
-            self.path.mkdir(parents=True, exist_ok=True)
-            for name in _FILES:
-                if os.path.lexists(self.path / name):
-                    raise BadInput(
-                        f"{self.path} already holds {name} from an earlier run: "
-                        "choose another --output-dir"
-                    )
-            # Unbuffered, so that each line outlives a kill -9.
-            self._journal = (self.path / formats.JOURNAL).open("xb", buffering=0)
+            return _new_folder(options.started_in)
         except OSError as error:
-            raise BadInput(f"cannot write to {path or base}: {error.strerror}") from error
-
-    def observe(self, record: object) -> None:
-        if isinstance(record, CallStarted):
-            self.append(formats.CallStartedLine(call=record.call))
-        elif isinstance(record, CallSettled):
-            self.append(formats.CallSettledLine.of(record))
-
-    def append(self, line: formats.JournalLine) -> None:
-        self._journal.write(msgspec.json.encode(line) + b"\n")
-
-    def write(self, name: str, content: bytes) -> None:
-        write_whole(self.path / name, content)
+            raise BadInput(f"cannot write to {options.started_in}: {error.strerror}") from error
+    path = options.started_in / options.output_dir
+    name = earlier_file_in(path)
+    if name and not (options.resume or options.estimate or _holds_only_estimates(path, name)):
+        can_resume = (path / formats.SAVED_WORK).exists()
+        remedy = "add --resume to carry on, or " if can_resume else ""
+        raise BadInput(
+            f"{path} already holds {name} from an earlier run: {remedy}choose another --output-dir"
+        )
+    return str(options.output_dir)
 
 
-def _new_folder(base: Path) -> Path:
-    stem = time.strftime("adk-runctx-%Y%m%d-%H%M%S")
-    number = itertools.count(2)
-    path = Path(stem)
+def _holds_only_estimates(path: Path, earlier_file: str) -> bool:
+    if earlier_file != formats.JOURNAL or not (path / formats.SAVED_WORK).exists():
+        return False
+    return History(read_journal(path / formats.JOURNAL)).runs == 0
+
+
+def _new_folder(base: Path) -> str:
+    name = stem = time.strftime("adk-runctx-%Y%m%d-%H%M%S")
+    numbers = itertools.count(2)
     while True:
         try:
-            (base / path).mkdir()
+            (base / name).mkdir()
         except FileExistsError:
-            path = Path(f"{stem}-{next(number)}")
+            name = f"{stem}-{next(numbers)}"
         else:
-            return path
+            return name

@@ -1,19 +1,30 @@
-"""Reads back what a run spent, and prints it."""
+"""Reads back what a job spent and found, and prints it."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
 
 from .._core.values import RunStatus, UsageCoverage
-from . import formats
-from .inputs.reading import BadInput, open_text, parse_json, read_json
-from .spend import Spend, SpendRow, total
-from .terminal import note, one_line
+from .._jobs import formats
+from .._jobs.accounts import History
+from .._jobs.journal import read_journal
+from .._jobs.reading import BadInput, read_json
+from .._jobs.receipt import CaseRow, EarlierRuns, Receipt, Savings
+from .._jobs.spend import SpendRow, total
+from .._jobs.standing import Standing, read_standing, score_of
+from .._jobs.terminal import note, one_line, score_text
 
-MAX_LINE_CHARACTERS = 65_536
+_IDS_SHOWN = 20
+
+
+class Findings(Struct, frozen=True, kw_only=True):
+    baseline_score: float | None
+    best_score: float | None
+    score_basis: str
+    cases: tuple[CaseRow, ...]
+    notes: tuple[str, ...]
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -23,23 +34,44 @@ class Report(Struct, frozen=True, kw_only=True):
     usage_coverage: UsageCoverage | None
     spend: tuple[SpendRow, ...]
     total: SpendRow
+    retries: int
+    judge_calls_saved: Savings
+    earlier_runs: EarlierRuns
+    findings: Findings | None
+    """`None` if the folder does not have the scores of single cases."""
 
 
 def read_report(folder: Path) -> Report:
     receipt, journal = folder / formats.RECEIPT, folder / formats.JOURNAL
     if receipt.exists():
         try:
-            return report_of(formats.convert(read_json(receipt), formats.Receipt, str(receipt)))
+            return report_of(formats.convert(read_json(receipt), Receipt, str(receipt)))
         except BadInput as problem:
             if isinstance(problem, formats.NewerFormat) or not journal.exists():
                 raise
             note(f"warning: {problem}; reading the journal instead")
     if not journal.exists():
         raise BadInput(f"{folder} holds neither {formats.RECEIPT} nor {formats.JOURNAL}")
-    return _from_journal(journal)
+    return _from_journal(journal, readable_standing(folder))
 
 
-def report_of(receipt: formats.Receipt) -> Report:
+def readable_standing(folder: Path) -> Standing | None:
+    """The spend can be reported without it."""
+    try:
+        return read_standing(folder)
+    except BadInput as problem:
+        note(f"warning: {problem}")
+        return None
+
+
+def report_of(receipt: Receipt) -> Report:
+    findings = Findings(
+        baseline_score=receipt.baseline_score,
+        best_score=receipt.best_score,
+        score_basis=receipt.score_basis,
+        cases=receipt.cases,
+        notes=receipt.notes,
+    )
     return Report(
         source="receipt",
         run_status=receipt.run.run_status,
@@ -47,49 +79,40 @@ def report_of(receipt: formats.Receipt) -> Report:
         usage_coverage=receipt.usage_coverage,
         spend=receipt.spend,
         total=total(receipt.spend),
+        retries=receipt.retries,
+        judge_calls_saved=receipt.judge_calls_saved,
+        earlier_runs=receipt.earlier_runs,
+        findings=findings if receipt.cases else None,
     )
 
 
-def _from_journal(path: Path) -> Report:
-    spend = Spend()
-    status, why = None, "no ending is recorded, so the run was killed or is still going"
-    for line in _journal_lines(path):
-        if isinstance(line, formats.RunEndedLine):
-            status, why = line.run_status, line.why
-        else:
-            spend.add(line.record())
-    rows = spend.rows()
+def _from_journal(path: Path, standing: Standing | None) -> Report:
+    torn = f"warning: the last line of {path} is incomplete, and was left out"
+    history = History(read_journal(path, on_torn_end=lambda: note(torn)))
+    ending, rows = history.ending, history.spend.rows()
+    no_ending = "no ending is recorded, so the run was killed or is still going"
     return Report(
         source="journal",
-        run_status=status,
-        why=why,
-        usage_coverage=spend.coverage(),
+        run_status=ending.run_status if ending else None,
+        why=ending.why if ending else no_ending,
+        usage_coverage=history.spend.coverage(),
         spend=rows,
         total=total(rows),
+        retries=history.retries,
+        judge_calls_saved=history.savings,
+        earlier_runs=history.earlier_runs,
+        findings=None if standing is None else _findings_in(standing),
     )
 
 
-def _journal_lines(path: Path) -> Iterator[formats.JournalLine]:
-    torn: BadInput | None = None
-    with open_text(path, errors="replace") as file:  # a tear can split a character
-        for number in itertools.count(1):
-            text, source = file.readline(MAX_LINE_CHARACTERS + 1), f"{path} line {number}"
-            if not text:
-                break
-            if len(text) > MAX_LINE_CHARACTERS:
-                raise BadInput(f"{source} is over the limit of {MAX_LINE_CHARACTERS} characters")
-            if not text.strip():
-                continue
-            if torn is not None:  # only the last line can have been cut short
-                raise torn
-            try:
-                data = parse_json(text, source)
-            except BadInput as problem:
-                torn = problem
-            else:
-                yield formats.convert(data, formats.JournalLine, source)
-    if torn is not None:
-        note(f"warning: the last line of {path} is incomplete, and was left out")
+def _findings_in(standing: Standing) -> Findings:
+    return Findings(
+        baseline_score=score_of(standing.seed),
+        best_score=score_of(standing.best),
+        score_basis=standing.score_basis,
+        cases=standing.case_rows(),
+        notes=tuple(standing.notes()),
+    )
 
 
 def render(report: Report) -> str:
@@ -110,7 +133,43 @@ def render(report: Report) -> str:
         for row in table
     ]
     ending = f"Ended: {report.run_status or 'unknown'} ({one_line(report.why)})"
-    return "\n".join([*lines, "", f"Coverage: {_coverage(report)}", ending])
+    found = [] if report.findings is None else list(_findings(report.findings))
+    closing = [*_about_the_spend(report), f"Coverage: {_coverage(report)}", ending]
+    return "\n\n".join("\n".join(part) for part in (found, lines, closing) if part)
+
+
+def _findings(found: Findings) -> Iterator[str]:
+    if found.best_score is not None:
+        scores = f"{score_text(found.baseline_score)} -> {score_text(found.best_score)}"
+        on = "on training batches" if found.score_basis == "training_batch" else "on average"
+        yield f"Cases: {len(found.cases):,}, {scores} {on}"
+    for label, ids in (
+        ("better", [case.id for case in found.cases if case.change > 0]),
+        ("worse", [case.id for case in found.cases if case.change < 0]),
+        ("errored", [f"{case.id} ({case.error})" for case in found.cases if case.error]),
+    ):
+        if ids:
+            yield f"  {len(ids):,} {label}: {_some_of(ids)}"
+    for text in found.notes:
+        yield f"Note: {one_line(text)}"
+
+
+def _some_of(ids: Sequence[str]) -> str:
+    more = f", and {len(ids) - _IDS_SHOWN:,} more" if len(ids) > _IDS_SHOWN else ""
+    return ", ".join(one_line(each, limit=100) for each in ids[:_IDS_SHOWN]) + more
+
+
+def _about_the_spend(report: Report) -> Iterator[str]:
+    earlier, saved = report.earlier_runs, report.judge_calls_saved
+    if earlier.calls:
+        yield f"Earlier runs: {earlier.calls:,} of these calls and {earlier.tokens:,} of the tokens"
+    if saved != Savings():
+        yield (
+            f"Judge calls saved: {saved.by_stopping_early:,} by stopping votes early, "
+            f"{saved.by_reuse:,} by reusing verdicts"
+        )
+    if report.retries:
+        yield f"Retries: {report.retries:,}"
 
 
 def _coverage(report: Report) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Callable
+from contextlib import suppress
 
 from .._runtime.context import OptimizationRunContext
 
@@ -19,7 +19,7 @@ def exit_on_signal() -> None:
         signal.signal(signal.Signals[name], lambda *_, status=status: os._exit(status))
 
 
-def cancel_on_signal(run: OptimizationRunContext, announce: Callable[[str], None]) -> None:
+def cancel_on_signal(run: OptimizationRunContext) -> None:
     """The first signal cancels the run, the second cuts its grace, and the third exits."""
     received = 0
 
@@ -30,8 +30,9 @@ def cancel_on_signal(run: OptimizationRunContext, announce: Callable[[str], None
         if received > 2:
             os._exit(EXIT_STATUS[name])
         run.request_cancel(name, grace=None if received == 1 else 0)
-        first = "stopping after the step in flight; signal again to stop it now"
-        announce(first if received == 1 else "stopping now")
+        first = b"stopping after the step in flight; signal again to stop it now\n"
+        with suppress(OSError):  # Not `print`, which this handler may have interrupted.
+            os.write(2, first if received == 1 else b"stopping now\n")
 
     for name in EXIT_STATUS:
         signal.signal(signal.Signals[name], handle)

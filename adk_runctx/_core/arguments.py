@@ -21,6 +21,15 @@ def limit(name: str, value: object) -> int | None:
     return number
 
 
+def count(name: str, value: object, *, at_least: int) -> int:
+    number = whole_number(value)
+    if number is None or number < at_least:
+        raise ValueError(
+            f"{name} must be a whole number from {at_least} up; got {reprlib.repr(value)}"
+        )
+    return number
+
+
 def seconds(name: str, value: object) -> float | None:
     """Return `value` as a duration."""
     if value is None:

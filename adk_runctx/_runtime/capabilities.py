@@ -27,12 +27,16 @@ async def run_optimizer(
     """Run `optimizer`, refusing beforehand a context that it would not honour."""
     if run_context is None:
         return await optimizer.optimize(initial_agent, sampler)
-    if shortfall := _shortfall(optimizer, run_of(run_context)):
+    require_support(optimizer, run_of(run_context))
+    return await optimizer.optimize(initial_agent, sampler, run_context=run_context)
+
+
+def require_support(optimizer: object, run: Run) -> None:
+    if shortfall := _shortfall(optimizer, run):
         raise UnsupportedOptimizationContextError(
             f"{type(optimizer).__name__} {shortfall}. To limit any optimizer's evaluations, "
             "bind a RootBudget and pass it a metered_sampler"
         )
-    return await optimizer.optimize(initial_agent, sampler, run_context=run_context)
 
 
 def _shortfall(optimizer: Any, run: Run) -> str | None:

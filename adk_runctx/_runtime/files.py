@@ -16,6 +16,12 @@ LOCK_FILE = "adk_runctx.lock"
 class FolderInUse(Explained, ValueError):
     """Another run holds the folder."""
 
+    def __init__(self, folder: Path | str) -> None:
+        super().__init__(str(folder))
+
+    def __str__(self) -> str:
+        return f"{self.args[0]!r} is in use by another run: wait for it, or use another folder"
+
 
 def write_whole(path: Path, content: bytes) -> None:
     """Write a file whole or not at all."""
@@ -48,7 +54,5 @@ def folder_lock(folder: Path) -> Iterator[None]:
         except sqlite3.Error as error:
             if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
                 raise OSError(f"cannot lock {path}: {error}") from error
-            raise FolderInUse(
-                f"{str(folder)!r} is in use by another run: wait for it, or use another folder"
-            ) from None
+            raise FolderInUse(folder) from None
         yield

@@ -10,8 +10,12 @@ from typing import Any
 class SavedWork:
     """Values by key, in memory. A key starts with the kind of its value, such as `case:`."""
 
-    def __init__(self) -> None:
-        self._values: dict[str, Any] = {}
+    def __init__(self, values: dict[str, Any] | None = None) -> None:
+        self._values = values or {}
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._values
 
     def get(self, key: str) -> Any:
         """Return the value, or `None`. One that has been on disk comes back as plain JSON data."""

@@ -128,8 +128,7 @@ def test_a_missing_key_is_named(refused, project, monkeypatch, model, variable, 
 
 
 def test_a_missing_extra_is_named(refused, monkeypatch):
-    for name in ("adk_runctx._cli.optimize", "adk_runctx._cli.progress"):
-        monkeypatch.delitem(sys.modules, name, raising=False)
+    monkeypatch.delitem(sys.modules, "adk_runctx._cli.optimize", raising=False)
     monkeypatch.setitem(sys.modules, "rich.console", None)
     refused("'cli' extra", "rich")
 

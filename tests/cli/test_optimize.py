@@ -6,6 +6,7 @@ import pytest
 from support.provider import Answer
 
 SEED = "Route the support ticket. Answer with the name of one queue and nothing else."
+FILES = ["best_prompt.txt", "calls.jsonl", "receipt.json", "saved_work.sqlite", "scores.json"]
 
 
 @pytest.mark.parametrize("optimizer", ["gepa-prompt", "gepa-root"])
@@ -27,7 +28,7 @@ def test_a_completed_run_prints_and_saves_what_it_found(cli, project, optimizer)
         sum(row["charged_tokens"] for row in receipt["spend"]) == receipt["root"]["charged_tokens"]
     )
     assert sorted(receipt["versions"]) == ["adk-runctx", "gepa", "google-adk"]
-    assert sorted(os.listdir(project.out)) == ["best_prompt.txt", "calls.jsonl", "receipt.json"]
+    assert sorted(os.listdir(project.out)) == FILES
     for name in ("receipt.json", "calls.jsonl"):
         assert "ticket" not in (project.out / name).read_text()
 
@@ -121,9 +122,8 @@ def test_a_provider_that_is_down_fails_the_run(cli, project, provider, stage):
     receipt = project.receipt()
     assert (done.status, receipt["run"]["run_status"]) == (1, "failed")
     assert (stage in receipt["why"], "403" in receipt["why"]) == (True, True)
-    assert (len(provider.exchanges), receipt["baseline_score"]) == (
-        (1, 0) if stage == "reflection" else (12, None)
-    )
+    assert receipt["baseline_score"] == (0 if stage == "reflection" else None)
+    assert 1 <= len(provider.exchanges) <= (1 if stage == "reflection" else 4)  # those in flight
     assert ("Traceback" in done.err, "secret" in json.dumps(receipt)) == (False, False)
 
 
@@ -161,7 +161,7 @@ def test_a_file_that_cannot_be_written_does_not_lose_the_rest(cli, project):
     )
     done = cli(*project.arguments())
     assert (done.status, "cannot write" in done.err, "+Send tickets" in done.out) == (1, True, True)
-    assert sorted(os.listdir(project.out)) == ["best_prompt.txt", "calls.jsonl", "receipt.json"]
+    assert sorted(os.listdir(project.out)) == FILES
 
 
 def test_sets_that_share_ids_are_still_validated_on_the_validation_cases(cli, project):

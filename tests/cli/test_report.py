@@ -7,8 +7,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from adk_runctx._cli import formats, report
-from adk_runctx._cli.inputs.reading import BadInput
+from adk_runctx import Receipt
+from adk_runctx._cli import report
+from adk_runctx._jobs import formats
+from adk_runctx._jobs.journal import JournalLine
+from adk_runctx._jobs.reading import BadInput
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "run-v1"
 FILES = {name: (SAMPLE / name).read_bytes() for name in ("receipt.json", "calls.jsonl")}
@@ -28,8 +31,8 @@ def test_version_1_opens_whole():
             return all(covers(*pair) for pair in zip(read, stored, strict=True))
         return read == stored
 
-    documents = [(FILES["receipt.json"], formats.Receipt)]
-    for raw, shape in documents + [(line, formats.JournalLine) for line in LINES]:
+    documents = [(FILES["receipt.json"], Receipt)]
+    for raw, shape in documents + [(line, JournalLine) for line in LINES]:
         stored = json.loads(raw)
         assert covers(msgspec.to_builtins(formats.convert(stored, shape, "sample")), stored)
 

@@ -13,7 +13,7 @@ from ..._budgets.root import bound_keys
 from ..._core.errors import Explained, causes
 from ..._core.faults import Fault, fault_of
 from ..._core.outcome import Outcome
-from ..._core.values import CallStatus, RunStatus
+from ..._core.values import RunStatus
 from ..._runtime.batch import Batch, BatchAbandoned
 from ..._runtime.inherited import inherited
 from ..._runtime.run import Run
@@ -27,6 +27,14 @@ class CaseError(StrEnum):
     PROVIDER_FAULT = "provider_fault"
     AGENT_RAISED = "agent_raised"
     BAD_SCORE = "bad_score"
+
+    @property
+    def description(self) -> str:
+        return {
+            CaseError.NO_VERDICT: "no metric gave a verdict, as when a judge cannot be understood",
+            CaseError.AGENT_RAISED: "the agent raised an error",
+            CaseError.BAD_SCORE: "the sampler gave no score, or one that is not finite",
+        }.get(self, "a model call failed")
 
 
 class CaseResult(Struct, frozen=True, kw_only=True):
@@ -97,7 +105,6 @@ class CaseTry(Tally):
         super().__init__()
         self.may_reuse_verdicts = may_reuse_verdicts
         self.outage: ProviderOutage | None = None
-        self.stages_answered: set[str] = set()
         self.reused_calls = self.reused_tokens = 0
         # Only a `LocalEvalSampler` lets us see these three.
         self.agent_raised = False
@@ -116,10 +123,8 @@ class CaseTry(Tally):
             self.outage = self.outage or ProviderOutage(FailedCall(stage, fault, outcome))
             if fault is not Fault.SERVER_ERROR:  # which may be this case's alone
                 self._run.record_error(self.outage)
-        elif outcome.status is not CallStatus.CANCELLED:
-            self.stages_answered.add(stage)
-            if stage == "agent" and (outcome.error_code or outcome.finish_reason == "MAX_TOKENS"):
-                self._answer_was_unfinished = True
+        elif stage == "agent" and (outcome.error_code or outcome.finish_reason == "MAX_TOKENS"):
+            self._answer_was_unfinished = True
 
     def discard(self, fault: Exception) -> None:
         super().discard(fault)

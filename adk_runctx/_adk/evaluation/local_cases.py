@@ -14,11 +14,13 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from typing import Any
 
+from google.adk.models.base_llm import BaseLlm
 from google.adk.tools.base_toolset import BaseToolset
 
 from ..._runtime.loops import in_a_task_of_its_own
 from ..._runtime.observers import logger
 from .. import deriving, seams
+from ..metering.models import models_of, uses_adk_client
 from ..metering.samplers import replace_local_evals
 from .case import current_case
 from .votes import Votes
@@ -59,11 +61,20 @@ class _VotingJudges:
     def __init__(self, registry: Any, votes: Votes) -> None:
         self._registry = registry
         self._votes = votes
+        self._models: dict[tuple[str, str], BaseLlm] = {}
 
     def get_evaluator(self, eval_metric: Any) -> Any:
         evaluator = self._registry.get_evaluator(eval_metric=eval_metric)
+        if type(evaluator).__module__.startswith("google.adk."):
+            self._share_models(evaluator, eval_metric.metric_name)
         self._votes.take_over(evaluator, eval_metric)
         return evaluator
+
+    def _share_models(self, evaluator: object, metric: str) -> None:
+        """Each new Gemini client blocks the loop to load certificates, and connects anew."""
+        for name, llm in models_of(evaluator).items():
+            if uses_adk_client(llm):
+                setattr(evaluator, name, self._models.setdefault((metric, name), llm))
 
 
 class _CaseRunner:

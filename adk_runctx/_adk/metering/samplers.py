@@ -56,6 +56,15 @@ def local_evals_in(sampler: object) -> list[Any]:
     return [layer for layer in _layers_of(sampler) if is_local_eval(layer)]
 
 
+def scores_pass_or_fail(sampler: object) -> bool:
+    """Whether each score is ADK's own 0 or 1, so that a mean of 1 cannot be beaten."""
+    scorers = [layer for layer in _layers_of(sampler) if not isinstance(layer, SamplerWrapper)]
+    return all(
+        is_local_eval(each) and each.sample_and_score.__module__.startswith("google.adk.")
+        for each in scorers
+    ) and bool(scorers)
+
+
 def is_metered(sampler: object) -> bool:
     return any(isinstance(layer, _MeteredSampler) for layer in _layers_of(sampler))
 

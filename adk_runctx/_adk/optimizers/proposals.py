@@ -15,6 +15,7 @@ from msgspec import Struct, convert, structs
 
 from ..._calls.attempt import Attempt
 from ..._core.errors import Explained
+from ..._runtime.observers import logger
 from ..._runtime.saved import Occurrences, SavedWork
 from ..evaluation.fingerprint import digest
 from ..metering import models
@@ -79,6 +80,8 @@ class Proposals:
             # Otherwise a resumed job would replay its way to the same failure.
             await self._saved.forget(self._keys_of_those_rounds)
             raise NoFitProposal(f"no proposal of the optimizer's model was fit: {self.summary()}")
+        if self.have_dried_up:
+            logger.warning("the search ends early, after these unfit proposals: %s", self.summary())
         return None
 
     def summary(self) -> str:

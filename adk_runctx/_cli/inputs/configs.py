@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from .reading import BadInput
+from ..._jobs.reading import BadInput
 
 M = TypeVar("M", bound=BaseModel)
 

@@ -10,8 +10,8 @@ from google.adk.evaluation.local_eval_sets_manager import convert_eval_set_to_py
 from google.adk.optimization.local_eval_sampler import LocalEvalSamplerConfig
 
 from ..._adk import seams
+from ..._jobs.reading import BadInput, read_json
 from .configs import blaming, reject_unknown_keys, suggestion, validated
-from .reading import BadInput, read_json
 
 
 def load_eval_sets(config: LocalEvalSamplerConfig, agent_dir: Path) -> InMemoryEvalSetsManager:

@@ -25,10 +25,10 @@ from ..._adk import seams
 from ..._adk.metering.models import models_of
 from ..._adk.optimizers import built_in
 from ..._adk.optimizers.run_dir import RunDir
+from ..._jobs.reading import BadInput, read_json
 from .configs import blaming, reject_unknown_keys, suggestion, validated
 from .eval_sets import load_eval_sets, separate_shared_ids
 from .keys import check_hosted_metric, check_key
-from .reading import BadInput, read_json
 
 _OPTIMIZERS: dict[str, tuple[Any, Any, type[seams.GepaParts] | None]] = {
     "gepa-prompt": (
@@ -51,6 +51,7 @@ class Project:
     agent: LlmAgent
     sampler: LocalEvalSampler
     optimizer: Any
+    parallelism: int | None
 
 
 async def load_project(
@@ -78,7 +79,8 @@ async def load_project(
         seed = gepa_parts(optimizer).seed(agent)
         with blaming("run_dir"), RunDir(config.run_dir).claimed(seed, sampler):
             pass  # The run claims it again. Here a refusal is still bad input, with nothing spent.
-    return Project(agent, sampler, optimizer)
+    parallelism = getattr(sampler_config.eval_config, "parallelism", None)  # in newer ADKs
+    return Project(agent, sampler, optimizer, parallelism)
 
 
 def _optimizer_config(config_class: Any, path: Path) -> Any:

@@ -21,12 +21,14 @@ class Spend:
     def __init__(self) -> None:
         self._rows: dict[tuple[str, str], SpendRow] = {}
         self._coverages: set[UsageCoverage | None] = set()
+        self.started_calls = 0
 
     def add(self, record: CallStarted | CallSettled) -> None:
         call = record.call
         key = (call.stage, call.requested_model or "")
         row = self._rows.get(key) or SpendRow(call.stage, call.requested_model)
         if isinstance(record, CallStarted):
+            self.started_calls += 1
             self._rows[key] = structs.replace(row, started_calls=row.started_calls + 1)
             return
         coverage = UsageCoverage.PARTIAL if record.usage_is_lower_bound else call.usage_coverage
@@ -39,7 +41,7 @@ class Spend:
         )
 
     def rows(self) -> tuple[SpendRow, ...]:
-        return tuple(row for _, row in sorted(self._rows.items()))
+        return tuple(row for _, row in sorted(self._rows.copy().items()))
 
     def coverage(self) -> UsageCoverage | None:
         """As a run's, except that a call that never settled keeps it from being verified."""

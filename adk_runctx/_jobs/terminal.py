@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import logging
 import re
 import sys
-import warnings
 from contextlib import suppress
 
 # Control codes other than tab and newline, line separators, reordering marks and surrogates.
@@ -27,23 +25,5 @@ def note(text: str) -> None:
         print(one_line(text), file=sys.stderr, flush=True)
 
 
-class _Log(logging.Handler):
-    def __init__(self, *, in_full: bool) -> None:
-        super().__init__()
-        self._in_full = in_full
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            if self._in_full:
-                print(inert(self.format(record)), file=sys.stderr)
-            else:
-                note(f"{record.levelname.lower()}: {record.getMessage()}")
-        except Exception:
-            self.handleError(record)
-
-
-def set_up_logging(level: str) -> None:
-    """Log to stderr, a line for each record. Only DEBUG shows tracebacks."""
-    logging.basicConfig(level=level, handlers=[_Log(in_full=level == "DEBUG")], force=True)
-    logging.captureWarnings(True)
-    warnings.filterwarnings("ignore", message=r".*\[EXPERIMENTAL\]")
+def score_text(score: float | None) -> str:
+    return "none" if score is None else f"{score:.3f}"

@@ -13,8 +13,8 @@ MAX_FILE_BYTES = 64 * 2**20
 MAX_DEPTH = 100
 
 
-class BadInput(Exception):
-    """The command cannot start. Nothing has been spent."""
+class BadInput(ValueError):
+    """A job or the command cannot start. Nothing has been spent."""
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""`Job`: its cases, folder, receipt, journal, estimate and progress."""

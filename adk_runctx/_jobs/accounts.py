@@ -1,0 +1,137 @@
+"""A job's own root budget, and the record of its calls.
+
+Theory of operation. The journal is the one record of what a job has spent. A new run adds it up
+in a `History`, and starts its root from those counts. So the limits hold over all runs, killed
+ones too. For that, a call's line is written before its request is sent. If it cannot be, the call
+is refused and the run fails.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Iterable
+from typing import ClassVar
+
+from msgspec import structs
+
+from .._budgets.memory import MemoryCounter
+from .._budgets.root import RootBudget, current_root, root_of
+from .._budgets.terms import RootTerms, Tally
+from .._core import endings
+from .._core.errors import Explained
+from .._core.records import CallSettled, CallStarted, Observer
+from .._runtime.run import Run
+from .journal import CallSettledLine, CallStartedLine, JournalLine, RunEndedLine, RunStartedLine
+from .receipt import EarlierRuns, RootLimits, Savings
+from .spend import Spend, total
+
+
+class History:
+    """The sum of a journal's lines."""
+
+    def __init__(self, lines: Iterable[JournalLine] = ()) -> None:
+        self.spend = Spend()
+        self.runs = 0
+        self.earlier_runs = EarlierRuns()
+        self.retries = 0
+        self.savings = Savings()
+        self.ending: RunEndedLine | None = None
+        """Of the latest run."""
+        for line in lines:
+            self.add(line)
+
+    def add(self, line: JournalLine) -> None:
+        if isinstance(line, RunStartedLine):
+            spent = total(self.spend.rows())
+            self.earlier_runs = EarlierRuns(self.runs, spent.started_calls, spent.charged_tokens)
+            self.runs += not line.is_estimate
+            self.ending = None
+        elif isinstance(line, RunEndedLine):
+            pairs = map(structs.astuple, (self.savings, line.judge_calls_saved))
+            self.savings = Savings(*map(sum, zip(*pairs, strict=True)))
+            self.retries += line.retries
+            self.ending = line
+        else:
+            self.spend.add(line.record())
+
+
+class _JobTerms(RootTerms, frozen=True):
+    CALL_LIMIT: ClassVar[str] = "max_total_calls"
+
+    def __str__(self) -> str:
+        return "the job's budget"
+
+
+class JobIsOver(Explained):
+    """Refuses the call of a task that outlived its job, since no receipt could show it."""
+
+
+class Accounts:
+    """For one run. `write` appends a line to the journal, or raises."""
+
+    def __init__(
+        self,
+        run: Run,
+        limits: RootLimits,
+        history: History,
+        write: Callable[[JournalLine], object],
+        observers: Iterable[Observer],
+    ) -> None:
+        self._run = run
+        self._limits = limits
+        self._history = history
+        self._write = write
+        self._lock = threading.Lock()
+        self._is_closed = False
+        self.unwritten: list[JournalLine] = []
+        """The settlements that the journal did not take. It may take them later."""
+
+        self.budget = RootBudget(parent=current_root(), observers=observers)
+        root = root_of(self.budget)
+        assert isinstance(root.counter, MemoryCounter)
+        self._counter = root.counter
+        self._counter.terms = _JobTerms(None, limits.max_total_calls, limits.max_total_tokens)
+        for row in history.spend.rows():
+            counts = row.started_calls, row.settled_calls, row.charged_tokens, row.unverified_calls
+            self._counter.carry_over(row.stage, Tally(*counts))
+        root.sequence = itertools.count(self._counter.started + 1)
+        root.recorder = self._record
+        self._check_tokens()
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+
+    def _record(self, record: CallStarted | CallSettled) -> None:
+        try:
+            if isinstance(record, CallStarted):
+                self._record_start(CallStartedLine(call=record.call))
+            else:
+                self._record_settlement(CallSettledLine.of(record))
+        except Explained as error:
+            self._run.record_error(error)
+            if isinstance(record, CallStarted):
+                raise
+
+    def _record_start(self, line: CallStartedLine) -> None:
+        with self._lock:
+            if self._is_closed:
+                raise JobIsOver("the job is over, so its budget admits no more calls")
+            self._write(line)
+            self._history.add(line)
+
+    def _record_settlement(self, line: CallSettledLine) -> None:
+        self._check_tokens()
+        with self._lock:
+            if not self._is_closed:
+                self._history.add(line)
+                self.unwritten.append(line)
+                self._write(line)
+                self.unwritten.pop()
+
+    def _check_tokens(self) -> None:
+        """Calls in flight together can pass the limit with none of them refused."""
+        limit, charged = self._limits.max_total_tokens, self._counter.charged
+        if limit is not None and charged > limit:
+            self._run.rule_out_success(endings.job_out_of_tokens(limit, charged))

@@ -1,0 +1,96 @@
+"""Runs one case, and tells the provider's trouble from the case's own.
+
+A 5xx or a timeout that outlasts its retries can be either. To find out, we run another case as a
+control. If that one fails too, the provider is down and the run fails, with no score given.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import anyio
+import anyio.lowlevel
+from google.adk.agents import LlmAgent
+from msgspec import Struct, structs
+
+from .._adk.evaluation.case import CaseResult, CaseTry
+from .._calls.retries import RetryPolicy
+from .._runtime.batch import sampler_call
+from .._runtime.inherited import inheriting
+
+_CONTROLS = 3  # One that has never run could have the same fault as the case in question.
+_RETRIES_OF_A_CONTROL = 2
+
+
+class Case(Struct, frozen=True):
+    candidate: LlmAgent
+    example_set: str
+    id: str
+    captures_data: bool
+
+
+class CaseRunner:
+    def __init__(self, sampler: Any, retries: RetryPolicy, *, reuse_verdicts: bool) -> None:
+        self._sampler = sampler
+        self._retries = retries
+        self._run = retries.run
+        self._reuse_verdicts = reuse_verdicts
+        self._last_good: Case | None = None
+
+    @cached_property
+    def _checking_the_provider(self) -> anyio.Lock:
+        """Built on the loop that runs the cases, which under trio may be another one."""
+        return anyio.Lock()
+
+    def note_good(self, case: Case) -> None:
+        self._last_good = case
+
+    async def run(self, case: Case, others: Iterable[str]) -> CaseResult | None:
+        """Return `None` if a stop may have spoiled the case. `others` are ids in its set."""
+        this = CaseTry(self._run, may_reuse_verdicts=self._reuse_verdicts)
+        result = await self._try(case, this)
+        if this.outage and not await self._provider_is_up(case, others):
+            self._run.record_error(this.outage)
+        if result.error is None:
+            self.note_good(case)
+        return None if result.error and self._run.is_stopping else result
+
+    async def _try(self, case: Case, this: CaseTry) -> CaseResult:
+        score = data = None
+        with sampler_call(this):
+            try:
+                answer = await self._sampler.sample_and_score(
+                    case.candidate, case.example_set, [case.id], case.captures_data
+                )
+            except Exception as error:
+                if not this.explains(error):
+                    raise
+            else:
+                score, data = answer.scores.get(case.id), answer.data
+            # A sampler that swallowed its cancellation has made up a score.
+            await anyio.lowlevel.checkpoint_if_cancelled()
+        return this.result(score, data)
+
+    async def _provider_is_up(self, failed: Case, others: Iterable[str]) -> bool:
+        impatient = copy.copy(self._retries)
+        impatient.limit = min(impatient.limit, _RETRIES_OF_A_CONTROL)
+        async with self._checking_the_provider:
+            for control in self._controls_for(failed, others):
+                if self._run.is_stopping:
+                    break
+                this = CaseTry(self._run, may_reuse_verdicts=False)  # so that it reaches the judge
+                with inheriting(retry_policy=impatient):
+                    await self._try(control, this)
+                if this.outage is None:
+                    return True
+        return False
+
+    def _controls_for(self, failed: Case, others: Iterable[str]) -> list[Case]:
+        if self._last_good is not None:
+            return [self._last_good]
+        # From the end of the set, since the cases beside this one are the likeliest to be like it.
+        ids = [each for each in others if each != failed.id][-_CONTROLS:]
+        return [structs.replace(failed, id=each) for each in ids]

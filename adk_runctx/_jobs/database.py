@@ -1,0 +1,115 @@
+"""`saved_work.sqlite`: the cases, verdicts and proposals that a job has paid for.
+
+The connection holds SQLite's exclusive lock from its opening to its close, and that is the lock on
+the whole folder. It ends with its process, even after `kill -9`. Every method blocks.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sqlite3
+import zlib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from .._runtime.files import FolderInUse
+from .formats import FORMAT_VERSION, NewerFormat
+from .reading import MAX_DEPTH, BadInput
+
+_APPLICATION_ID = int.from_bytes(b"ARCX")
+_SCHEMA = f"""
+    PRAGMA application_id = {_APPLICATION_ID};
+    PRAGMA user_version = {FORMAT_VERSION};
+    CREATE TABLE job (part TEXT PRIMARY KEY, digest TEXT NOT NULL);
+    CREATE TABLE work (key TEXT PRIMARY KEY, value TEXT NOT NULL, checksum INTEGER NOT NULL);
+"""
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        """Lock the file and read all of it. One that is new stays empty until `create`."""
+        self._path = path
+        self.identity: dict[str, str] = {}
+        self.values: dict[str, Any] = {}
+        with suppress(FileExistsError):  # It holds the agent's answers.
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+        self._connection = sqlite3.connect(path, timeout=0, isolation_level=None)
+        try:
+            self._read()
+        except BaseException:
+            self.close()
+            raise
+
+    def create(self, identity: Mapping[str, str]) -> None:
+        # A commit is then one append to the log, with no wait for the disk.
+        self._connection.execute("PRAGMA journal_mode = WAL")
+        self._connection.executescript(f"BEGIN; {_SCHEMA}")
+        self._connection.executemany("INSERT INTO job VALUES (?, ?)", identity.items())
+        self._connection.execute("COMMIT")
+
+    def put(self, key: str, value: object) -> None:
+        text = json.dumps(_as_plain_data(value, MAX_DEPTH))
+        row = key, text, _checksum(key, text)
+        self._connection.execute("INSERT OR REPLACE INTO work VALUES (?, ?, ?)", row)
+
+    def forget(self, keys: Iterable[str]) -> None:
+        self._connection.executemany("DELETE FROM work WHERE key = ?", [(key,) for key in keys])
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _read(self) -> None:
+        try:
+            self._connection.executescript(
+                "PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = NORMAL; "
+                "BEGIN EXCLUSIVE; ROLLBACK"
+            )
+            if self._one("SELECT count(*) FROM sqlite_master"):
+                self._read_tables()
+        except sqlite3.Error as error:
+            code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+            if code == sqlite3.SQLITE_BUSY:
+                raise FolderInUse(self._path.parent) from None
+            if code in _DAMAGE:
+                raise self._damaged(str(error)) from error
+            raise
+
+    def _read_tables(self) -> None:
+        if self._one("PRAGMA application_id") != _APPLICATION_ID:
+            raise self._damaged("it is another program's database")
+        if (version := self._one("PRAGMA user_version")) > FORMAT_VERSION:
+            raise NewerFormat(str(self._path), version)
+        if self._one("PRAGMA quick_check(1)") != "ok":
+            raise self._damaged("it fails SQLite's own check")
+        self.identity = dict(self._connection.execute("SELECT part, digest FROM job"))
+        if not self.identity:
+            raise self._damaged("it does not say which job made it")
+        for key, text, checksum in self._connection.execute("SELECT * FROM work"):
+            if checksum != _checksum(key, text):
+                raise self._damaged("an entry does not match its checksum")
+            self.values[key] = json.loads(text)
+
+    def _one(self, query: str) -> Any:
+        return self._connection.execute(query).fetchone()[0]
+
+    def _damaged(self, how: str) -> BadInput:
+        return BadInput(f"{self._path} is damaged ({how}): restore it, or use a new folder")
+
+
+def _checksum(key: str, text: str) -> int:
+    return zlib.crc32(f"{key}{text}".encode())
+
+
+def _as_plain_data(value: object, depth: int) -> Any:
+    """What JSON cannot hold becomes its printed text, which is all that GEPA shows of it."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if depth and isinstance(value, dict):
+        return {str(key): _as_plain_data(item, depth - 1) for key, item in value.items()}
+    if depth and isinstance(value, list | tuple):
+        return [_as_plain_data(item, depth - 1) for item in value]
+    return str(value)

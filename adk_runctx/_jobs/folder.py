@@ -1,0 +1,216 @@
+"""Where a job keeps its work between runs: in a folder, or else in memory.
+
+All of a folder's slow I/O is done by one thread of its own, in the order in which it was asked
+for. A cancel never cuts it short. The journal's lines alone are written on the spot.
+"""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from .._core.errors import Explained
+from .._runtime.files import write_whole
+from .._runtime.loops import drain
+from .._runtime.saved import SavedWork
+from . import formats
+from .accounts import History
+from .database import Database
+from .journal import JournalLine, JournalWriter, read_journal
+from .reading import BadInput
+from .standing import Standing, read_standing
+
+T = TypeVar("T")
+Identity = Mapping[str, str]
+"""A digest of each part of a job that its saved work depends on."""
+
+_RESULTS = (formats.RECEIPT, formats.STANDING, formats.BEST_PROMPT, formats.BEST_SKILLS)
+
+
+class CannotWrite(Explained):
+    """One of the folder's files could not be written."""
+
+
+class Keeping:
+    """The work of a job that has no folder. It lasts as long as the `Job` does."""
+
+    def __init__(self) -> None:
+        self.saved = SavedWork()
+        self.history = History()
+        self.standing: Standing | None = None
+        self._identity: Identity = {}
+        self._in_use = threading.Lock()
+
+    async def open(self, identify: Callable[[], Identity]) -> None:
+        """Claim the work for one run, or raise a `ValueError` with nothing changed."""
+        identity = identify()
+        _refuse_another_job(self._identity, identity, "the job", "make a new Job")
+        if not self._in_use.acquire(blocking=False):
+            raise BadInput("this job is running already: wait for it, or make another Job")
+        self._identity = identity
+
+    def write_line(self, line: JournalLine) -> None:
+        pass
+
+    async def write(self, files: Mapping[str, bytes | None]) -> None:
+        """Write each file whole. `None` removes one."""
+
+    async def close(
+        self, files: Mapping[str, bytes | None], lines: Iterable[JournalLine]
+    ) -> list[CannotWrite]:
+        """Write all that can be written, end the claim, and return what went wrong."""
+        self._in_use.release()
+        return []
+
+
+class Folder(Keeping):
+    """Serves one run."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._path = path
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="adk-runctx-disk")
+        self._database: Database | None = None
+        self._journal: JournalWriter | None = None
+
+    async def open(self, identify: Callable[[], Identity]) -> None:
+        try:
+            await self._on_disk(partial(self._open, identify()))
+        except BaseException:
+            await self.close({}, ())
+            raise
+
+    def write_line(self, line: JournalLine) -> None:
+        assert self._journal is not None
+        with _writing(self._path / formats.JOURNAL):
+            self._journal.append(line)
+
+    async def write(self, files: Mapping[str, bytes | None]) -> None:
+        def write_all() -> None:
+            for name, content in files.items():
+                self._write(name, content)
+
+        await self._on_disk(write_all)
+
+    async def close(
+        self, files: Mapping[str, bytes | None], lines: Iterable[JournalLine]
+    ) -> list[CannotWrite]:
+        try:
+            return await self._on_disk(partial(self._close, files, lines))
+        finally:
+            self._thread.shutdown()
+
+    async def change_saved_work(self, change: Callable[[Database], object]) -> None:
+        def commit() -> None:
+            assert self._database is not None
+            with _writing(self._path / formats.SAVED_WORK):
+                change(self._database)
+
+        await self._on_disk(commit)
+
+    async def _on_disk(self, work: Callable[[], T]) -> T:
+        done = self._thread.submit(work)
+        if interruption := await drain(done):
+            raise interruption
+        return done.result()
+
+    # The rest runs in the folder's thread.
+
+    def _open(self, identity: Identity) -> None:
+        path = self._path
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            if not (path / formats.SAVED_WORK).exists():
+                self._refuse_files_without_saved_work()
+            self._database = database = Database(path / formats.SAVED_WORK)
+            if not database.identity:
+                self._refuse_files_without_saved_work()
+                database.create(identity)
+            where = f"the job in {str(path)!r}"
+            _refuse_another_job(database.identity, identity, where, "use a new folder")
+            self.saved = _SavedInFolder(self, database.values)
+            self.standing = read_standing(path)
+            if (path / formats.JOURNAL).exists():
+                self.history = History(read_journal(path / formats.JOURNAL))
+            elif database.values:
+                raise BadInput(f"{path / formats.JOURNAL} is missing, so the spend is unknown")
+            self._journal = JournalWriter(path / formats.JOURNAL)
+        except (OSError, sqlite3.Error) as error:
+            raise BadInput(f"cannot write to {path}: {_reason(error)}") from error
+
+    def _refuse_files_without_saved_work(self) -> None:
+        if name := earlier_file_in(self._path):
+            raise BadInput(
+                f"{self._path} already holds {name} from an earlier run, but no saved work to "
+                "carry on from: use a new folder"
+            )
+
+    def _write(self, name: str, content: bytes | None) -> None:
+        with _writing(path := self._path / name):
+            if content is None:
+                path.unlink(missing_ok=True)
+            else:
+                write_whole(path, content)
+
+    def _close(
+        self, files: Mapping[str, bytes | None], lines: Iterable[JournalLine]
+    ) -> list[CannotWrite]:
+        steps = [partial(self.write_line, line) for line in lines]
+        steps += [partial(self._write, name, content) for name, content in files.items()]
+        problems = []
+        for step in steps:
+            try:
+                step()
+            except CannotWrite as problem:
+                problems.append(problem)
+        for opened in (self._journal, self._database):  # the lock last
+            if opened is not None:
+                opened.close()
+        return problems
+
+
+class _SavedInFolder(SavedWork):
+    def __init__(self, folder: Folder, values: dict[str, object]) -> None:
+        super().__init__(values)
+        self._folder = folder
+
+    async def put(self, key: str, value: object) -> None:
+        await self._folder.change_saved_work(lambda database: database.put(key, value))
+        await super().put(key, value)
+
+    async def forget(self, keys: Iterable[str]) -> None:
+        keys = list(keys)
+        await self._folder.change_saved_work(lambda database: database.forget(keys))
+        await super().forget(keys)
+
+
+def earlier_file_in(path: Path) -> str | None:
+    """Return the name of a file that an earlier run or estimate left."""
+    return next((n for n in (*_RESULTS, formats.JOURNAL) if os.path.lexists(path / n)), None)
+
+
+def _refuse_another_job(theirs: Identity, ours: Identity, job: str, remedy: str) -> None:
+    if changed := [part for part, digest in theirs.items() if ours.get(part, digest) != digest]:
+        raise BadInput(
+            f"{' and '.join(changed)} changed since {job} began, so its saved work no longer "
+            f"applies: undo the change, or {remedy}"
+        )
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.Error) as error:
+        raise CannotWrite(f"cannot write {path}: {_reason(error)}") from error
+
+
+def _reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)

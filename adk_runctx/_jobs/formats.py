@@ -1,0 +1,44 @@
+"""The names of a job's files, and the version check that its JSON formats share."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from .reading import BadInput
+
+FORMAT_VERSION = 1
+RECEIPT = "receipt.json"
+JOURNAL = "calls.jsonl"
+STANDING = "scores.json"
+SAVED_WORK = "saved_work.sqlite"
+BEST_PROMPT = "best_prompt.txt"
+BEST_SKILLS = "best_skills.json"
+
+
+class NewerFormat(BadInput):
+    """A file was written by a later adk-runctx."""
+
+    def __init__(self, source: str, version: int) -> None:
+        super().__init__(
+            f"{source} has format_version {version}, and this adk-runctx reads up to "
+            f"{FORMAT_VERSION}: upgrade adk-runctx"
+        )
+
+
+def convert(data: Any, shape: Any, source: str) -> Any:
+    """Check parsed JSON against one of the formats. The version is checked before all else."""
+    version = data.get("format_version") if isinstance(data, dict) else None
+    if type(version) is not int or version < 1:
+        raise BadInput(f"{source} has no valid format_version")
+    if version > FORMAT_VERSION:
+        raise NewerFormat(source, version)
+    try:
+        return msgspec.convert(data, shape)
+    except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
+        raise BadInput(f"{source} is damaged: {error}") from error
+
+
+def as_json(value: object, *, indent: int | None = 2) -> bytes:
+    """Unlike msgspec's encoder, this takes any text, even half of a surrogate pair."""
+    return json.dumps(msgspec.to_builtins(value), indent=indent).encode() + b"\n"

@@ -1,0 +1,101 @@
+"""Digests of all that a job's saved work depends on, each under the name that a refusal uses."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from google.adk.agents import BaseAgent, LlmAgent
+from msgspec import structs
+from pydantic import BaseModel
+
+from .._adk import seams
+from .._adk.evaluation.fingerprint import cases_digest, criteria_digest, digest, settings_of
+from .._adk.metering.models import models_of
+from .plan import kind_of
+from .scoreboard import texts_of
+
+# These say how long the search is, where it logs and how a request travels, not what it finds.
+_MAY_CHANGE = {
+    "max_metric_calls": True,
+    "num_iterations": True,
+    "run_dir": True,
+    "model_configuration": {"http_options"},
+}
+
+
+def identity_of(optimizer: object, seed: LlmAgent, sampler: Any, app: Any) -> dict[str, str]:
+    agents = list(_agents_in(seed, set()))
+    parts = {
+        "the seed prompt": structs.astuple(texts_of(seed)),
+        "the agent's models": [(each.name, _model_of(each)) for each in agents if _model_of(each)],
+        "the agent's tools": [_tool(tool) for a in agents for tool in getattr(a, "tools", ())],
+        "the agent's settings": _settings(seed),
+        "the sub-agents": [_sub_agent(each) for each in agents[1:]],
+        "the app's plugins": [plugin.name for plugin in getattr(app, "plugins", ())],
+        "the optimizer": kind_of(optimizer) or type(optimizer).__name__,
+        "the optimizer's settings": _optimizer_settings(optimizer),
+    }
+    return {name: digest(part) for name, part in parts.items()} | {
+        "the training cases": cases_digest(sampler, "train"),
+        "the validation cases": cases_digest(sampler, "validation"),
+        "the criteria": criteria_digest(sampler),
+    }
+
+
+def _agents_in(agent: BaseAgent, seen: set[int]) -> Iterator[BaseAgent]:
+    if id(agent) in seen:
+        return
+    seen.add(id(agent))
+    yield agent
+    held = (getattr(tool, "agent", None) for tool in getattr(agent, "tools", ()))
+    for child in (*agent.sub_agents, *held):
+        if isinstance(child, BaseAgent):
+            yield from _agents_in(child, seen)
+
+
+def _model_of(agent: BaseAgent) -> str:
+    model = getattr(agent, "model", "")
+    return str(getattr(model, "model", model))
+
+
+def _tool(tool: Any) -> list[object]:
+    """What the agent's model is told of a tool, as far as that can be known without calling it."""
+    function = getattr(tool, "func", tool)
+    if inspect.isroutine(function):
+        return [function.__name__, function.__doc__, list(inspect.signature(function).parameters)]
+    texts = (getattr(tool, name, None) for name in ("name", "description", "tool_name_prefix"))
+    names = getattr(tool, "tool_filter", None)
+    return [
+        type(tool).__name__,
+        [text for text in texts if isinstance(text, str)],
+        names if isinstance(names, list) else None,
+        [llm.model for llm in models_of(tool).values()],
+    ]
+
+
+def _sub_agent(agent: BaseAgent) -> list[object]:
+    texts = structs.astuple(texts_of(agent)) if isinstance(agent, LlmAgent) else None
+    return [type(agent).__name__, texts, _settings(agent)]
+
+
+def _settings(agent: BaseAgent) -> list[object]:
+    names = ("name", "description", "global_instruction", "static_instruction", "output_key")
+    texts = [text for name in names if isinstance(text := getattr(agent, name, None), str)]
+    config = getattr(agent, "generate_content_config", None)
+    schema = getattr(agent, "output_schema", None)
+    is_a_model = isinstance(schema, type) and issubclass(schema, BaseModel)
+    return [
+        texts,
+        settings_of(config, exclude={"http_options"}) if config else {},
+        list(schema.model_fields) if schema and is_a_model else None,
+    ]
+
+
+def _optimizer_settings(optimizer: object) -> object:
+    if kind_of(optimizer) is None:
+        return None
+    config = seams.config_of(optimizer)
+    # The model is named even where it is the default, since a later ADK may have another.
+    return [config.optimizer_model, settings_of(config, exclude=_MAY_CHANGE)]

@@ -1,0 +1,138 @@
+"""Shows how far a job has come, on stderr: live on a terminal, and elsewhere a line at a time."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+from .._calls.retries import RetryPolicy, Wait
+from .._core.records import BatchScored, CallSettled, CallStarted
+from .receipt import RootLimits
+from .spend import Spend, total
+from .standing import Standing, score_of
+from .terminal import note, score_text
+
+_BAR_WIDTH = 24
+_SECONDS_BETWEEN_LINES = 30
+
+
+class Progress:
+    """`planned_cases` is how many the whole search takes, if that is known."""
+
+    def __init__(
+        self,
+        *,
+        retries: RetryPolicy,
+        spend: Spend,
+        limits: RootLimits,
+        standing: Standing,
+        planned_cases: int | None,
+    ) -> None:
+        self._retries = retries
+        self._run = retries.run
+        self._spend = spend
+        self._limits = limits
+        self._standing = standing
+        self._planned_cases = planned_cases
+        self._optimizers_spend = Spend()
+        self._batch_name, self._batch_size, self._batch_done = "first", 0, 0
+        self._cases = self._cases_run = 0
+        self._started_at = self._last_line_at = monotonic()
+        self._writes_lines = False
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        if sys.stderr.isatty() and importlib.util.find_spec("rich"):
+            from .live_panel import live_panel
+
+            with live_panel(self._panel) as is_live:
+                self._writes_lines = not is_live
+                yield
+        else:
+            self._writes_lines = True
+            yield
+
+    def batch_started(self, example_set: str, size: int) -> None:
+        self._batch_name, self._batch_size, self._batch_done = example_set, size, 0
+
+    def case_ended(self, *, was_replayed: bool) -> None:
+        self._batch_done += 1
+        self._cases += 1
+        self._cases_run += not was_replayed
+        if monotonic() - self._last_line_at >= _SECONDS_BETWEEN_LINES:
+            self._write_line(self._batch())
+
+    def retry_due(self, wait: Wait) -> None:
+        if self._writes_lines:
+            note(self._waiting(wait))
+
+    def observe(self, record: object) -> None:
+        if isinstance(record, BatchScored):
+            if self._cases_run:  # A replay would fill the screen.
+                self._write_line(
+                    f"{record.example_set} batch scored {score_text(record.mean_score)}"
+                )
+        elif isinstance(record, CallStarted | CallSettled) and record.in_ledger:
+            self._optimizers_spend.add(record)
+            if record.call.status:
+                self._write_line(f"{record.call.stage} call {record.call.status}")
+
+    def _write_line(self, step: str) -> None:
+        self._last_line_at = monotonic()
+        if self._writes_lines:
+            note(" | ".join(filter(None, [step, self._search(), *self._figures()])))
+
+    def _panel(self) -> list[str]:
+        """Another thread calls this."""
+        bar = ""
+        if self._planned_cases:
+            filled = min(_BAR_WIDTH * self._cases // self._planned_cases, _BAR_WIDTH)
+            bar = f"[{'#' * filled:-<{_BAR_WIDTH}}] {self._search()}"
+        lines = [bar, self._batch(), *self._figures()]
+        if waits := tuple(self._retries.waits):
+            others = f", and {len(waits) - 1} more calls wait" if len(waits) > 1 else ""
+            lines.append(self._waiting(min(waits, key=lambda wait: wait.until)) + others)
+        if self._run.is_stopping:
+            lines.append("stopping after the cases in flight")
+        return [line for line in lines if line]
+
+    def _batch(self) -> str:
+        return f"{self._batch_name} batch: {self._batch_done}/{self._batch_size} cases"
+
+    def _search(self) -> str:
+        if not self._planned_cases:
+            return ""
+        share = f"{min(self._cases / self._planned_cases, 1):.0%}"
+        if not self._cases_run:
+            return share
+        left = max(self._planned_cases - self._cases, 0)
+        seconds = round(left * (monotonic() - self._started_at) / self._cases_run)
+        return f"{share}, about {seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02} left"
+
+    def _waiting(self, wait: Wait) -> str:
+        retry = f"retry {wait.retry} of {self._retries.limit}"
+        seconds = max(wait.until - monotonic(), 0)
+        return f"{wait.stage} call failed with {wait.reason}: {retry} in {seconds:.0f} s"
+
+    def _figures(self) -> list[str]:
+        budgets, limits, best = self._run.budgets, self._limits, self._standing.best
+        own_limits = budgets.max_model_calls, budgets.max_provider_reported_tokens
+        return [
+            f"{self._cases} evaluations, best {score_text(score_of(best))}",
+            f"optimizer: {_against(self._optimizers_spend, *own_limits)}",
+            f"in all: {_against(self._spend, limits.max_total_calls, limits.max_total_tokens)}",
+        ]
+
+
+def _against(spend: Spend, max_calls: int | None, max_tokens: int | None) -> str:
+    spent = total(spend.rows())
+    pairs = (
+        (spent.started_calls, max_calls, "calls"),
+        (spent.charged_tokens, max_tokens, "tokens"),
+    )
+    return ", ".join(
+        f"{used:,}{'' if limit is None else f'/{limit:,}'} {unit}" for used, limit, unit in pairs
+    )

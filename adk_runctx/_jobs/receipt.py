@@ -1,0 +1,112 @@
+"""What a job spent and found, as `receipt.json` holds it, and what one is expected to cost."""
+
+# Annotations are not postponed here: msgspec would look them up in the public module.
+from typing import Literal
+
+from msgspec import Struct
+
+from .._core.values import OptimizationRunSnapshot, RootUsage, UsageCoverage
+from .spend import SpendRow
+
+ScoreBasis = Literal["validation", "training", "training_batch"]
+
+
+class Cost(Struct, frozen=True):
+    calls: int = 0
+    tokens: int = 0
+
+
+class Estimate(Struct, frozen=True, kw_only=True):
+    """What a job is expected to cost if no verdict is reused. Each has `calls` and `tokens`."""
+
+    seed: Cost
+    """To score the seed."""
+    candidate: Cost
+    """To propose and validate one more candidate."""
+    whole: Cost
+    """The whole search, the seed included."""
+
+
+class RootLimits(Struct, frozen=True, kw_only=True):
+    max_total_calls: int | None
+    max_total_tokens: int | None
+
+
+class Versions(Struct, frozen=True, rename="kebab"):
+    adk_runctx: str
+    google_adk: str
+    gepa: str
+
+
+class CaseRow(Struct, frozen=True):
+    """One validation case. A score is `None` if that prompt was never run on it."""
+
+    id: str
+    baseline: float | None
+    best: float | None
+    error: str | None
+    """Why it errored for the best prompt or, if it did not, for the seed."""
+
+    @property
+    def change(self) -> float:
+        """How much better the best prompt scored than the seed, or 0 if that is not known."""
+        return 0 if self.baseline is None or self.best is None else self.best - self.baseline
+
+
+class CaseCounts(Struct, frozen=True):
+    baseline: int = 0
+    best: int = 0
+
+
+class UnfitProposals(Struct, frozen=True):
+    empty: int = 0
+    cut_off: int = 0
+    think_block: int = 0
+    missing_placeholder: int = 0
+    new_placeholder: int = 0
+
+
+class Savings(Struct, frozen=True):
+    """Judge calls that stock ADK would have made."""
+
+    by_stopping_early: int = 0
+    by_reuse: int = 0
+
+
+class EarlierRuns(Struct, frozen=True):
+    runs: int = 0
+    calls: int = 0
+    tokens: int = 0
+
+
+class Receipt(Struct, frozen=True, kw_only=True):
+    """What a job spent and found, over all of its runs. It holds no prompt or answer."""
+
+    format_version: int
+    optimizer: str
+    why: str
+    """Why the latest run ended, for people. Programs should read `run`."""
+    baseline_score: float | None
+    best_score: float | None
+    score_basis: ScoreBasis
+    validation_score: float | None
+    usage_coverage: UsageCoverage | None
+    spend: tuple[SpendRow, ...]
+    root_limits: RootLimits
+    root: RootUsage
+    run: OptimizationRunSnapshot
+    """The latest run."""
+    versions: Versions
+    cases: tuple[CaseRow, ...] = ()
+    errored_cases: CaseCounts = CaseCounts()
+    cases_lacking_a_verdict: CaseCounts = CaseCounts()
+    """Those for which at least one metric gave none."""
+    unfit_proposals: UnfitProposals = UnfitProposals()
+    retries: int = 0
+    judge_calls_saved: Savings = Savings()
+    earlier_runs: EarlierRuns = EarlierRuns()
+    """Their share of `spend` and `root`."""
+    next_candidate: Cost | None = None
+    """After a stop, about what it takes to have one more candidate validated."""
+    notes: tuple[str, ...] = ()
+    """What a reader must know before trusting the scores."""
