@@ -31,7 +31,8 @@ def blocks(page, language):
 @pytest.mark.anyio
 @asyncio_only
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
-async def test_the_examples_run(page, provider, monkeypatch, request):
+async def test_the_examples_run(page, provider, monkeypatch, request, tmp_path):
+    monkeypatch.chdir(tmp_path)
     if "REDIS_URL" in text_of(page):
         monkeypatch.setenv("REDIS_URL", f"unix://{request.getfixturevalue('redis_server').socket}")
     names = {

@@ -113,3 +113,13 @@ def test_the_service_survives_a_disconnect_and_drains_on_sigterm(tmp_path, provi
         ("requested", "cancelled"),
     ]
     assert len(provider.exchanges) == sent
+
+
+def test_the_readmes_first_command_runs_a_job_and_shows_what_was_saved():
+    assert "python examples/run_job.py" in (EXAMPLES.parent / "README.md").read_text()
+    out = subprocess.check_output([sys.executable, EXAMPLES / "run_job.py"], text=True)
+    assert "Score: 0.00 -> 1.00, as a prompt passed every validation case" in out
+    calls = {stage: int(count) for stage, count in re.findall(r"^(\w+) +(\d+) calls", out, re.M)}
+    early, reused = map(int, re.search(r"saved: (\d+) by .* (\d+) by", out).groups())
+    assert calls["judge"] + early + reused == 5 * calls["agent"]
+    assert min(early, reused) > 0

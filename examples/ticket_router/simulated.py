@@ -1,9 +1,11 @@
 """A simulated model, so that the examples run with no key. It is a few rules, not an LLM.
 
 As an agent it obeys the routing rules in its instruction. As an optimizer it writes a new rule
-for each misrouted ticket that it finds in the feedback of its prompt. It is told nothing else.
+for each misrouted ticket that it finds in the feedback of its prompt. As a judge it compares an
+answer with the reference. It is told nothing else.
 """
 
+import json
 import re
 
 from google.adk.models.base_llm import BaseLlm
@@ -14,6 +16,7 @@ from google.genai import types
 RULE = re.compile(r'Send tickets that mention "(\w+)" to (\w+)\.')
 # GEPA shows feedback as Markdown: a heading for each key, with the value on the next line.
 FIELD = re.compile(r"^#+ (user_prompt|agent_response)\n(.*)$", re.MULTILINE)
+JUDGED = re.compile(r'"(?:Agent|Reference) response": (.*),')
 
 
 class SimulatedModel(BaseLlm):
@@ -26,7 +29,7 @@ class SimulatedModel(BaseLlm):
     async def generate_content_async(self, llm_request, stream=False):
         instruction = llm_request.config.system_instruction or ""
         message = llm_request.contents[-1].parts[0].text
-        text = route(instruction, message) if instruction else rewrite(message)
+        text = route(instruction, message) if instruction else judge(message) or rewrite(message)
         prompt_tokens, output_tokens = len(f"{instruction} {message}".split()), len(text.split())
         yield LlmResponse(
             content=types.Content(role="model", parts=[types.Part(text=text)]),
@@ -42,6 +45,14 @@ class SimulatedModel(BaseLlm):
 def route(instruction, ticket):
     queues = (queue for word, queue in RULE.findall(instruction) if word in ticket.lower())
     return next(queues, "general")
+
+
+def judge(prompt):
+    """Return a verdict, or nothing if this is not the prompt of ADK's judge."""
+    if not (answers := JUDGED.findall(prompt)):
+        return None
+    verdict = "valid" if answers[-2] == answers[-1] else "invalid"
+    return json.dumps({"is_the_agent_response_valid": verdict})
 
 
 def rewrite(prompt):

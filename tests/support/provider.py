@@ -2,6 +2,8 @@
 
 import json
 import re
+import socket
+import struct
 import threading
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -18,6 +20,9 @@ class Answer:
     report_usage: bool = True
     cut_off: bool = False
     continuation: bool = False
+    reset: bool = False
+    retry_after: str | None = None
+    message: str = "secret words"
 
 
 @dataclass
@@ -26,6 +31,7 @@ class Exchange:
     model: str
     raw: bytes
     tokens: int = 0
+    failed: bool = False
 
     @property
     def text(self):
@@ -85,9 +91,15 @@ class _Handler(BaseHTTPRequestHandler):
             exchange = Exchange(len(self.server.exchanges) + 1, model, raw)
             self.server.exchanges.append(exchange)
         answer = self.server.answer(exchange)
+        exchange.failed = answer.reset or answer.status != 200
+        if answer.reset:
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.close_connection = True
+            return self.connection.close()
         if answer.status != 200:
-            error = {"code": answer.status, "message": "secret words", "status": "DENIED"}
-            return self._send(answer.status, "application/json", json.dumps({"error": error}))
+            error = {"code": answer.status, "message": answer.message, "status": "DENIED"}
+            text = json.dumps({"error": error})
+            return self._send(answer.status, "application/json", text, answer.retry_after)
         prompt, output = len(raw) // 4, len(answer.text) // 4 + 1
         exchange.tokens = prompt + output
         stream = "streamGenerateContent" in self.path or exchange.body.get("stream")
@@ -97,8 +109,10 @@ class _Handler(BaseHTTPRequestHandler):
         lines = [json.dumps(chunk) for chunk in chunks] + ([] if gemini else ["[DONE]"])
         return self._send(200, "text/event-stream", "".join(f"data: {x}\n\n" for x in lines))
 
-    def _send(self, status, content_type, text):
+    def _send(self, status, content_type, text, retry_after=None):
         self.send_response(status)
+        if retry_after is not None:
+            self.send_header("Retry-After", retry_after)
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(text.encode())))
         self.send_header("Connection", "keep-alive" if self.server.keep_alive else "close")

@@ -1,0 +1,47 @@
+"""Improves the ticket router's prompt in a job, with ADK's own judge. The models are simulated."""
+
+import asyncio
+import warnings
+from pathlib import Path
+
+from google.adk.evaluation.local_eval_sets_manager import LocalEvalSetsManager
+from google.adk.optimization.gepa_root_agent_prompt_optimizer import (
+    GEPARootAgentPromptOptimizerConfig,
+)
+from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEvalSamplerConfig
+from ticket_router.agent import root_agent
+
+from adk_runctx import GEPARootAgentPromptOptimizer, Job, JobResult
+
+HERE = Path(__file__).parent
+
+
+async def main() -> None:
+    criteria = (HERE / "ticket_router" / "judged_config.json").read_bytes()
+    sampler = LocalEvalSampler(
+        LocalEvalSamplerConfig.model_validate_json(criteria), LocalEvalSetsManager(str(HERE))
+    )
+    config = GEPARootAgentPromptOptimizerConfig(optimizer_model="simulated", max_metric_calls=200)
+    optimizer = GEPARootAgentPromptOptimizer(config)
+    job = Job(optimizer, root_agent, sampler, max_total_tokens=500_000, progress=True)
+
+    estimate = await job.estimate()
+    print(f"Expected, if it runs to the end and reuses no verdict: {estimate.whole.calls} calls")
+    show(await job.run())
+
+
+def show(done: JobResult) -> None:
+    receipt, saved = done.receipt, done.receipt.judge_calls_saved
+    print(f"\nScore: {receipt.baseline_score:.2f} -> {receipt.best_score:.2f}, as {receipt.why}")
+    print(f"\n{done.best_agent.instruction}\n")
+    for stage in receipt.root.stages:
+        print(f"{stage.stage:<11} {stage.started_calls:>4} calls {stage.charged_tokens:>7} tokens")
+    print(
+        f"\nJudge calls saved: {saved.by_stopping_early} by stopping votes early, "
+        f"{saved.by_reuse} by reusing verdicts"
+    )
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("ignore", message=r".*\[EXPERIMENTAL\]")
+    asyncio.run(main())

@@ -1,0 +1,112 @@
+"""The flags and the output that belong to jobs."""
+
+import json
+import re
+import shlex
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+
+from support.jobs import files_in
+from support.provider import Answer
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_a_budget_stop_prints_the_command_that_carries_on(cli, project):
+    done = cli(*project.arguments("--max_total_calls=14"))
+    assert (done.status, "The next candidate needs about 19 calls and" in done.out) == (3, True)
+    assert "validating one candidate takes about 31 calls" in done.err
+    command = shlex.split(re.search("^To carry on: (.*)", done.out, re.MULTILINE)[1])
+    assert command[-3:] == ["--max-total-calls", "33", "--resume"]
+    done = cli(*command[1:])
+    assert (done.status, project.receipt()["root"]["started_calls"]) == (0, 31)
+    assert "Earlier runs: 14 of these calls" in done.out
+    assert re.search(r"Cases: 12, 0.000 -> 0.250 on average\n  3 better: validation_\d", done.out)
+
+
+def test_the_report_of_a_killed_job_has_its_scores_and_earlier_runs(cli, project):
+    cli(*project.arguments("--max-total-calls", "14"))
+    cli(*project.arguments("--resume"))
+    from_receipt = json.loads(cli("report", project.out, "--json").out)
+    (project.out / "receipt.json").unlink()
+    from_journal = json.loads(cli("report", project.out, "--json").out)
+    assert from_journal == from_receipt | {"source": "journal"}
+    assert (from_journal["findings"]["best_score"], from_journal["earlier_runs"]["calls"]) == (
+        0.25,
+        14,
+    )
+
+
+def test_the_docs_nightly_command_finishes_the_search(cli, tmp_path):
+    page = (ROOT / "docs" / "jobs.md").read_text(encoding="utf-8").replace("\\\n", "")
+    command = shlex.split(
+        re.search(r"^ *(adk-runctx optimize .*--timeout.*?)( \|\|.*)?$", page, re.M)[1]
+    )
+    folder = shutil.copytree(ROOT / "examples", tmp_path / "examples") / "ticket_router"
+    # The deadline comes at the 50th case of each night, in the place of the clock's.
+    with (folder / "agent.py").open("a", encoding="utf-8") as agent:
+        agent.write(
+            "import itertools\nfrom adk_runctx._runtime.inherited import inherited\n"
+            "cases = itertools.count(1)\n"
+            "def tick(**_):\n    if next(cases) == 50:\n        inherited().run.deadline = 0\n"
+            "root_agent.before_agent_callback = tick\n"
+        )
+    nights = [cli(*command[1:])]
+    while nights[-1].status == 4:
+        assert f"To carry on: {shlex.join(command)}\n" in nights[-1].out
+        nights.append(cli(*command[1:]))
+    unstopped = cli(*command[1:], "--output-dir", "other")
+    while unstopped.status == 4:
+        unstopped = cli(*command[1:], "--output-dir", "other", "--concurrency", "1")
+    assert (len(nights) > 1, nights[-1].status) == (True, 0)
+    assert nights[-1].out.split("stage ")[0] == unstopped.out.split("stage ")[0]
+
+
+def test_an_estimate_spends_five_cases_and_the_job_then_needs_no_resume(cli, project):
+    done = cli(*project.arguments("--estimate"))
+    assert re.findall(r"(\d+) calls and", done.out) == ["12", "19", "31"]
+    assert "only an estimate was made" in cli("report", project.out).out
+    assert cli(*project.arguments()).status == 0
+    receipt = project.receipt()
+    assert (receipt["root"]["started_calls"], receipt["earlier_runs"]["calls"]) == (31, 5)
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("no flag", "add --resume"),
+        ("changed", "the seed prompt changed"),
+        ("release", "no saved work"),
+        ("no folder", "--resume needs --output-dir"),
+    ],
+)
+def test_what_cannot_be_resumed_gets_one_line_and_is_left_alone(cli, project, case, message):
+    arguments = project.arguments(*([] if case == "no flag" else ["--resume"]))
+    if case == "release":
+        shutil.copytree(ROOT / "tests" / "samples" / "run-v1", project.out)
+    else:
+        cli(*project.arguments("--max-total-calls", "2"))
+    if case == "changed":
+        project.add_to_agent("root_agent.instruction = 'Another prompt.'")
+    if case == "no folder":
+        del arguments[2:4]
+    before, done = files_in(project.out), cli(*arguments)
+    assert (done.status, done.out, len(done.err.splitlines())) == (2, "", 1)
+    assert (message in done.err, files_in(project.out)) == (True, before)
+
+
+@pytest.mark.parametrize(("flags", "at_once"), [([], 12), (["--concurrency", "6"], 6)])
+def test_the_eval_configs_parallelism_is_the_default_concurrency(
+    cli, project, provider, flags, at_once
+):
+    together = threading.Barrier(at_once, timeout=60)
+    provider.answer = lambda _: (together.wait(), Answer())[-1]
+    project.add_to_agent("root_agent.model = 'gemini-agent'")
+    criteria = {"response_match_score": 1}
+    project.edit(project.sampler, eval_config={"criteria": criteria, "parallelism": 16})
+    project.edit(project.optimizer, max_metric_calls=12)
+    assert cli(*project.arguments("--retries", "0", *flags)).status == 0
+    assert (together.broken, len(provider.exchanges)) == (False, 12)

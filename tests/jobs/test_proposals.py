@@ -1,0 +1,94 @@
+"""A proposal that cannot serve as a prompt is never evaluated."""
+
+import pytest
+from google.adk.models.registry import LLMRegistry
+from msgspec import structs
+
+from adk_runctx import Job, OptimizationFailedError
+from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
+from support.optimizers import optimizer_for, seed_agent, skilled_agent
+from support.provider import CLIENTS, Answer
+
+pytestmark = pytest.mark.anyio
+
+SEED = "Help a {tier} user with {topic?}."
+FIT = "Draft 1 for {tier}"
+UNFIT = {
+    "empty": (" ", "it was empty"),
+    "cut_off": (reply("Draft 9 for {tier} and", finish_reason="MAX_TOKENS"), "cut off"),
+    "think_block": ("<think>Draft 9 for {tier}", "<think>"),
+    "missing_placeholder": ("Draft 9", "left out {tier}"),
+    "new_placeholder": ("Draft 9 for {tier} in {queue_name}", "added {queue_name}"),
+}
+
+
+def job_with(kind, script, rounds=1, agent=None):
+    size = {"num_iterations": rounds} if kind == "simple" else {"max_metric_calls": 2 + 3 * rounds}
+    model, sampler = ScriptedModel(script=script), ScriptedSampler()
+    agent = agent or seed_agent(instruction=SEED)
+    return Job(optimizer_for(kind, model, **size), agent, sampler), model, sampler
+
+
+def evaluated(sampler):
+    return {call.candidate.instruction for call in sampler.calls}
+
+
+def counts(receipt):
+    return {reason: n for reason, n in structs.asdict(receipt.unfit_proposals).items() if n}
+
+
+@pytest.mark.parametrize("reason", UNFIT)
+async def test_the_model_is_told_what_was_wrong_and_asked_once_more(kind, reason):
+    answer, complaint = UNFIT[reason]
+    job, model, sampler = job_with(kind, [answer, FIT])
+    done = await job.run()
+    assert (done.best_agent.instruction, evaluated(sampler)) == (FIT, {SEED, FIT})
+    assert (counts(done.receipt), done.receipt.run.started_calls) == ({reason: 1}, 2)
+    first, second = (request.contents[-1].parts[-1].text for request in model.requests)
+    assert complaint in second.removeprefix(first)
+
+
+@pytest.mark.parametrize(
+    "text", ["Draft 1 {tier} {new?}", 'Draft 1 { tier } {"json": 1} {a b}', "Draft 1 {{tier}}"]
+)
+async def test_optional_placeholders_and_other_braces_are_free(kind, text):
+    job, *_ = job_with(kind, [text])
+    assert (await job.run()).best_agent.instruction == text
+
+
+async def test_a_round_that_is_unfit_twice_is_lost_and_the_search_goes_on(kind):
+    job, model, sampler = job_with(kind, ["Draft 9", "Draft 9", FIT], rounds=2)
+    done = await job.run()
+    assert (done.best_agent.instruction, evaluated(sampler)) == (FIT, {SEED, FIT})
+    assert (counts(done.receipt), len(model.requests)) == ({"missing_placeholder": 2}, 3)
+
+
+async def test_five_such_rounds_end_the_search(kind, caplog):
+    job, model, _ = job_with(kind, [FIT], rounds=50)
+    done = await job.run()
+    assert (done.receipt.run.run_status, len(model.requests)) == ("completed", 11)
+    assert (done.best_agent.instruction, "the search ends early" in caplog.text) == (FIT, True)
+
+
+async def test_they_fail_the_run_if_no_proposal_was_ever_fit_and_a_resume_asks_anew(kind):
+    job, model, _ = job_with(kind, ["Draft 9"] * 10 + [FIT], rounds=50)
+    with pytest.raises(OptimizationFailedError, match=r"no proposal .* 10 missing_placeholder"):
+        await job.run()
+    assert len(model.requests) == 10
+    assert (await job.run()).best_agent.instruction == FIT
+
+
+async def test_a_skill_is_held_to_its_own_placeholders():
+    agent = skilled_agent().clone(update={"instruction": SEED})
+    job, *_ = job_with("gepa-root", ["Draft 1"], agent=agent)
+    assert counts((await job.run()).receipt) == {}
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+async def test_a_cut_off_answer_is_unfit_on_every_client(kind, client, provider):
+    provider.answer = lambda e: Answer(f"Draft {e.number}", cut_off=e.number == 1)
+    size = {"num_iterations": 1} if kind == "simple" else {"max_metric_calls": 5}
+    optimizer = optimizer_for(kind, LLMRegistry.new_llm(CLIENTS[client]), **size)
+    done = await Job(optimizer, seed_agent(), ScriptedSampler()).run()
+    assert (done.best_agent.instruction, counts(done.receipt)) == ("Draft 2", {"cut_off": 1})
+    assert (2, done.receipt.root.charged_tokens) == provider.tally()

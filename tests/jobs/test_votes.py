@@ -1,0 +1,130 @@
+"""A vote that stops early has the verdict of the full vote, and a reused one costs nothing."""
+
+import itertools
+import json
+
+import anyio
+import pytest
+from google.adk.evaluation.eval_case import Invocation
+from google.adk.evaluation.eval_config import EvalConfig, get_eval_metrics_from_config
+from google.adk.evaluation.metric_evaluator_registry import DEFAULT_METRIC_EVALUATOR_REGISTRY
+
+from adk_runctx._adk.evaluation.votes import Votes
+from adk_runctx._runtime.saved import SavedWork
+from adk_runctx.testing import ScriptedModel
+from support import asyncio_only
+from support.local_eval import said
+from support.provider import Answer
+from support.tickets import healthy, role_of, ticket_job, ticket_sampler
+
+pytestmark = [pytest.mark.anyio, asyncio_only]
+
+TURN = Invocation(user_content=said("Hi"), final_response=said("Hello"))
+MATCH, RUBRICS = "final_response_match_v2", "rubric_based_final_response_quality_v1"
+MATCH_SAMPLES = [json.dumps({"is_the_agent_response_valid": v}) for v in ("valid", "invalid")]
+
+
+def rubric_sample(*verdicts):
+    return "\n\n".join(
+        f"ID: {name}\nProperty: Is {name}\nRationale: So.\nVerdict: {verdict}"
+        for name, verdict in zip("ab", verdicts, strict=True)
+    )
+
+
+RUBRIC_SAMPLES = [rubric_sample(*pair) for pair in itertools.product(["yes", "no"], repeat=2)]
+
+
+async def judge(name, script, *, early, **options):
+    """Return the verdict, and how many samples it took."""
+    criterion = {"threshold": 0.5, "judge_model_options": {"num_samples": len(script), **options}}
+    if name == RUBRICS:
+        criterion["rubrics"] = [
+            {"rubric_id": each, "rubric_content": {"text_property": f"Is {each}"}} for each in "ab"
+        ]
+    (metric,) = (
+        each
+        for each in get_eval_metrics_from_config(EvalConfig(criteria={name: criterion}))
+        if each.metric_name == name
+    )
+    evaluator = DEFAULT_METRIC_EVALUATOR_REGISTRY.get_evaluator(metric)
+    evaluator._judge_model = llm = ScriptedModel(script=list(script))
+    if early:
+        Votes(SavedWork()).take_over(evaluator, metric)
+    result = await evaluator.evaluate_invocations([TURN], [TURN])
+    rubrics = {each.rubric_id: each.score for each in result.overall_rubric_scores or ()}
+    return (result.overall_score, result.overall_eval_status, rubrics), len(llm.requests)
+
+
+@pytest.mark.parametrize(
+    ("name", "samples", "sizes"),
+    [(MATCH, MATCH_SAMPLES, (1, 2, 3, 4, 5)), (RUBRICS, RUBRIC_SAMPLES, (2, 3, 4))],
+    ids=["match", "rubrics"],
+)
+async def test_the_early_verdict_is_the_full_votes_in_every_order(name, samples, sizes):
+    verdicts = set()
+    for size in sizes:
+        for script in itertools.product([*samples, "unreadable"], repeat=size):
+            full, _ = await judge(name, script, early=False)
+            assert (await judge(name, script, early=True))[0] == full, script
+            verdicts.add(full[0])
+    assert verdicts == ({None, 0, 1} if name == MATCH else {None, 0, 0.5, 1})
+
+
+@pytest.mark.parametrize(
+    ("votes", "asked"), [("yyynn", 3), ("nnnyy", 3), ("ynyyn", 4), ("nnyy", 2)]
+)
+async def test_no_sample_is_taken_once_the_majority_is_certain(votes, asked):
+    script = [MATCH_SAMPLES[vote == "n"] for vote in votes]
+    assert (await judge(MATCH, script, early=True))[1] == asked
+
+
+@pytest.mark.parametrize(("options", "together"), [({}, 3), ({"parallelism_limit": 1}, 1)])
+async def test_sure_samples_go_out_together_unless_the_user_set_a_limit(options, together):
+    in_flight, most = [], []
+
+    async def sample(_):
+        in_flight.append(1)
+        await anyio.wait_all_tasks_blocked() if together == 1 else await anyio.lowlevel.checkpoint()
+        most.append(len(in_flight))
+        in_flight.pop()
+        return MATCH_SAMPLES[0]
+
+    await judge(MATCH, [sample] * 5, early=True, **options)
+    assert max(most) == together
+
+
+def judge_requests(provider):
+    return [exchange.raw for exchange in provider.exchanges if role_of(exchange) == "judge"]
+
+
+@pytest.mark.parametrize(
+    ("samples", "reuse", "each_asked"), [(3, True, {2}), (3, False, {2, 4}), (1, True, {1, 2})]
+)
+async def test_only_a_whole_vote_is_reused_and_never_an_answer(
+    provider, samples, reuse, each_asked
+):
+    provider.answer = healthy
+    sampler = ticket_sampler(samples=samples)
+    await ticket_job(sampler=sampler, reuse_verdicts=reuse, max_metric_calls=12).run()
+    asked = judge_requests(provider)
+    assert {asked.count(each) for each in asked} == each_asked
+    assert provider.tally("gemini-agent")[0] == 12
+
+
+async def test_cases_that_need_the_same_vote_at_once_hold_it_once(provider):
+    provider.answer, sampler = healthy, ticket_sampler(queues="aaaa")
+    cases = sampler._eval_sets_manager.get_eval_set("app", "validation").eval_cases
+    for case in cases:
+        case.conversation = cases[0].conversation
+    await ticket_job(sampler=sampler, max_metric_calls=4).run()
+    assert len(judge_requests(provider)) == 2
+
+
+async def test_a_vote_with_no_verdict_is_held_again(provider):
+    def answer(exchange):
+        is_first_vote = role_of(exchange) == "judge" and len(judge_requests(provider)) <= 3
+        return Answer("Hmm") if is_first_vote else healthy(exchange)
+
+    provider.answer = answer
+    receipt = (await ticket_job(max_metric_calls=4, concurrency=1).run()).receipt
+    assert (receipt.errored_cases.baseline, len(judge_requests(provider))) == (0, 3 + 4 * 2)
