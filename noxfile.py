@@ -76,7 +76,7 @@ def wheel(session):
 @nox.session
 def bench(session):
     peers = ["langchain-core", "limits", "pydantic-ai-slim"]
-    session.install("-e", ".[redis]", "matplotlib", "trio", *peers)
+    session.install("-e", ".[cli,redis]", "matplotlib", "trio", *peers)
     session.run("python", "-m", "benchmarks", *session.posargs, env=OFFLINE)
 
 

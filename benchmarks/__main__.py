@@ -11,7 +11,7 @@ import warnings
 from pathlib import Path
 
 # `runs` comes first, because it reads the process's peak memory.
-GROUPS = ("runs", "cycle", "contention", "scale", "roots")
+GROUPS = ("runs", "cycle", "contention", "scale", "roots", "jobs")
 
 
 def number(value):
@@ -21,7 +21,7 @@ def number(value):
 def row(figure):
     spread = "" if figure.low == figure.high else f"{number(figure.low)} to {number(figure.high)}"
     bounds = {"at most": figure.at_most, "at least": figure.at_least}
-    target = "".join(f"{word} {bound}" for word, bound in bounds.items() if bound is not None)
+    target = ", ".join(f"{word} {bound}" for word, bound in bounds.items() if bound is not None)
     verdict = "" if figure.met else "  MISSED"
     value = f"{number(figure.value):>8} {figure.unit:<6}"
     return f"{figure.name:<52}{value}{spread:<22}{target}{verdict}".rstrip()
