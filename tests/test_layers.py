@@ -19,7 +19,7 @@ LAYERS = [
     ({"_budgets"}, set()),
     ({"_calls"}, set()),
     ({"_adk", "testing"}, {"google", "gepa", "pydantic"}),
-    ({"redis", "otel"}, {"redis", "opentelemetry"}),
+    ({"redis", "_redis", "otel"}, {"redis", "opentelemetry"}),
     ({"_jobs"}, {"rich"}),
     ({"_cli", "__main__"}, {"click", "dotenv"}),
 ]

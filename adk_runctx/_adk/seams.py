@@ -470,5 +470,15 @@ def eval_set_path(storage: object, app_name: str, eval_set: str) -> Path | None:
     return Path(locate(app_name, eval_set)) if locate else None
 
 
-def litellm_arguments(llm: object) -> dict[str, Any]:
-    return dict(_need(llm, "_additional_args"))
+# Model clients
+
+
+def is_adk_client(llm: BaseLlm) -> bool:
+    classes = (cls for cls in type(llm).__mro__ if issubclass(cls, BaseLlm) and cls is not BaseLlm)
+    return any(cls.__module__.startswith("google.adk.") for cls in classes)
+
+
+def client_arguments(llm: BaseLlm) -> dict[str, Any]:
+    """Return the keywords that a `LiteLlm` adds to each request. Other clients have none."""
+    is_litellm = _is_a(llm, "models.lite_llm", "LiteLlm")
+    return dict(_need(llm, "_additional_args")) if is_litellm else {}

@@ -1,4 +1,4 @@
-"""The store in memory. It keeps four numbers for each stage, and nothing for each call.
+"""The store in memory. It keeps four numbers for each stage, and nothing for a settled call.
 
 No method ever suspends, so none can be cancelled and any event loop can call them.
 """
@@ -7,24 +7,30 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from time import monotonic
 
 from msgspec import structs
 
 from .._core.normalize import MAX_COUNT
 from .._core.outcome import Outcome
 from .._core.values import RootUsage
-from .store import Refused, Ticket
+from .store import NO_HOLD, SECONDS_UNTIL_NOBODY_WAITS, Hold, Refused, Ticket
 from .terms import RootTerms, Tally
+from .waiting_room import WaitingRoom
 
 
 class MemoryCounter:
     def __init__(self, terms: RootTerms, lock: threading.Lock) -> None:
         self.terms = terms
         self.key: Hashable = object()
+        self.group: Hashable = lock
+        self.waiting_room = WaitingRoom(seconds_between_looks=1)
         self.started = 0
         self.charged = 0
+        self.reserved = 0
         self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
+        self.holders: set[_MemoryTicket] = set()
         self._lock = lock
 
     def carry_over(self, stage: str, counted: Tally) -> None:
@@ -36,7 +42,19 @@ class MemoryCounter:
 
     async def usage(self) -> RootUsage:
         with self._lock:
-            return self.terms.usage(self.tallies)
+            return self.terms.usage(self.tallies, self.reserved)
+
+    async def set_limits(self, changes: Mapping[str, int | None]) -> None:
+        with self._lock:
+            self.terms = structs.replace(self.terms, **changes)
+
+    def has_room_for(self, tokens: int) -> bool:
+        return self.terms.has_room_for(self.charged + self.reserved + tokens)
+
+    def refused(self, position: int) -> Refused:
+        oldest = monotonic() - SECONDS_UNTIL_NOBODY_WAITS
+        in_flight = sum(each.hold.in_flight for each in self.holders if each.held_since > oldest)
+        return Refused(position, self.terms.usage(self.tallies, self.reserved), in_flight)
 
 
 class MemoryStore:
@@ -49,27 +67,50 @@ class MemoryStore:
         return MemoryCounter(terms, self._lock)
 
     async def admit(
-        self, counters: Sequence[MemoryCounter], stage: str, *, overdraft: bool = False
+        self,
+        counters: Sequence[MemoryCounter],
+        stage: str,
+        *,
+        reserve: int = 0,
+        overdraft: bool = False,
     ) -> Ticket | Refused:
+        ticket = _MemoryTicket(counters, stage, self._lock)
         with self._lock:
             for position, counter in enumerate(counters):
                 terms = counter.terms
-                out_of_tokens = terms.tokens_spent(counter.charged) and not overdraft
+                if terms.is_hard:
+                    out_of_tokens = not counter.has_room_for(reserve)
+                else:
+                    out_of_tokens = terms.tokens_spent(counter.charged) and not overdraft
                 if out_of_tokens or terms.calls_spent(counter.started):
-                    return Refused(position, terms.usage(counter.tallies))
+                    return counter.refused(position)
             for counter in counters:
                 counter.started += 1
                 counter.tallies[stage].started += 1
-        return _MemoryTicket(counters, stage, self._lock)
+            if reserve:
+                ticket.replace_hold(Hold(reserve))
+        return ticket
 
 
 class _MemoryTicket:
+    hold = NO_HOLD
+    held_since = 0.0
+
     def __init__(self, counters: Sequence[MemoryCounter], stage: str, lock: threading.Lock) -> None:
         self._counters = counters
         self._stage = stage
         self._lock = lock
 
-    async def charge(self, outcomes: Sequence[Outcome]) -> None:
+    async def resize(self, hold: Hold) -> Refused | None:
+        with self._lock:
+            more = hold.total - self.hold.total
+            for position, counter in enumerate(self._counters):
+                if more > 0 and counter.terms.is_hard and not counter.has_room_for(more):
+                    return counter.refused(position)
+            self.replace_hold(hold)
+        return None
+
+    async def charge(self, outcomes: Sequence[Outcome], stays_reserved: int = 0) -> None:
         with self._lock:
             for counter, outcome in zip(self._counters, outcomes, strict=True):
                 tally, tokens = counter.tallies[self._stage], outcome.charged_tokens
@@ -77,9 +118,20 @@ class _MemoryTicket:
                 tally.charged += tokens
                 tally.unverified += 0 if outcome.is_verified else 1
                 counter.charged = min(counter.charged + tokens, MAX_COUNT)
+            if self.hold is not NO_HOLD:
+                self.replace_hold(Hold(kept=stays_reserved))
 
     async def release(self) -> None:
         with self._lock:
             for counter in self._counters:
                 counter.started -= 1
                 counter.tallies[self._stage].started -= 1
+            self.replace_hold(NO_HOLD)
+
+    def replace_hold(self, hold: Hold) -> None:
+        """The caller has the lock."""
+        for counter in self._counters:
+            if counter.terms.is_hard:
+                counter.reserved += hold.total - self.hold.total
+                (counter.holders.add if hold.in_flight else counter.holders.discard)(self)
+        self.hold, self.held_since = hold, monotonic()

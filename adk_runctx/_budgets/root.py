@@ -9,13 +9,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from .._core import arguments
-from .._core.records import CallSettled, CallStarted, Observer
+from .._core.records import CallSettled, CallStarted, Observer, TokensHeld
 from .._core.values import RootUsage
 from .._runtime.inherited import inherited, inheriting
 from .._runtime.observers import checked_observers
 from .memory import MemoryStore
 from .store import Counter, PublicStore, Store, store_behind
 from .terms import RootTerms
+
+_KEEP: Any = ...  # for a limit that is to stay as it is
 
 
 class Root:
@@ -37,9 +39,11 @@ class Root:
         self.chain: tuple[Root, ...] = (self, *ancestors)
         """This root, its parent, and so on."""
         self.chain_keys = frozenset(root.key for root in self.chain)
+        self.is_hard = terms.is_hard
+        self.chain_is_hard = any(root.is_hard for root in self.chain)
         self.observers = observers
-        self.recorder: Callable[[CallStarted | CallSettled], object] | None = None
-        """Hears of each call before the observers. By raising at its start, it can refuse it."""
+        self.recorder: Callable[[CallStarted | TokensHeld | CallSettled], object] | None = None
+        """Hears of each call before the observers. By raising, it can refuse a request."""
         self.id = uuid.uuid4().hex
         self.sequence = itertools.count(1)
 
@@ -58,6 +62,11 @@ class RootBudget:
 
     With a `parent`, a call must be admitted by this root and by each of its ancestors, and is
     charged to them all.
+
+    `hard=True` makes the token limit a ceiling that is never passed. Each request then reserves
+    the most that it can cost before it is sent, and waits if that does not fit yet.
+
+    A `store` shares the root among processes, by its `name`. `observers` hear of each call.
     """
 
     def __init__(
@@ -65,6 +74,7 @@ class RootBudget:
         *,
         max_model_calls: int | None = None,
         max_total_tokens: int | None = None,
+        hard: bool = False,
         name: str | None = None,
         store: PublicStore | None = None,
         parent: RootBudget | None = None,
@@ -78,6 +88,7 @@ class RootBudget:
             name,
             arguments.limit("max_model_calls", max_model_calls),
             arguments.limit("max_total_tokens", max_total_tokens),
+            arguments.hardness(hard, max_total_tokens),
         )
         self._root: Root = Root(
             terms,
@@ -90,12 +101,29 @@ class RootBudget:
     def bind(self) -> Iterator[RootBudget]:
         """Charge this root, in place of any other, in this block and in tasks started from it."""
         # A background job binds the root itself, and goes on if its sampler call is interrupted.
-        with inheriting(root=self, owning_batches=()):
+        with inheriting(root=self, owning_batches=(), is_on_its_own=True):
             yield self
 
     async def usage(self) -> RootUsage:
         """Return what has been counted so far, the calls of descendants included."""
         return await self._root.counter.usage()
+
+    async def set_limits(
+        self, *, max_model_calls: int | None = _KEEP, max_total_tokens: int | None = _KEEP
+    ) -> None:
+        """Change the limits that are given, for every holder, from the next admission on.
+
+        The counts stay. `None` removes a limit.
+        """
+        root, changes = self._root, {}
+        if max_model_calls is not _KEEP:
+            changes["max_calls"] = arguments.limit("max_model_calls", max_model_calls)
+        if max_total_tokens is not _KEEP:
+            changes["max_tokens"] = arguments.limit("max_total_tokens", max_total_tokens)
+            arguments.hardness(root.is_hard, max_total_tokens)
+        if changes:
+            await root.counter.set_limits(changes)
+            root.counter.waiting_room.wake_the_first()
 
 
 def current_root() -> RootBudget | None:
@@ -112,6 +140,11 @@ def bound_chain() -> tuple[Root, ...]:
     """Return the bound root and its ancestors, in that order."""
     bound = current_root()
     return () if bound is None else bound._root.chain
+
+
+def is_under_a_hard_root() -> bool:
+    bound = current_root()
+    return bound is not None and bound._root.chain_is_hard
 
 
 def bound_keys() -> frozenset[Hashable]:

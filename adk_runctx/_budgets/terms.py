@@ -27,6 +27,7 @@ class RootTerms(Struct, frozen=True):
     name: str | None
     max_calls: int | None
     max_tokens: int | None
+    is_hard: bool = False
 
     CALL_LIMIT: ClassVar[str] = "max_model_calls"
     """What the user called `max_calls`."""
@@ -41,7 +42,10 @@ class RootTerms(Struct, frozen=True):
     def tokens_spent(self, charged: int) -> bool:
         return self.max_tokens is not None and charged >= self.max_tokens
 
-    def usage(self, tallies: Mapping[str, Tally]) -> RootUsage:
+    def has_room_for(self, tokens: int) -> bool:
+        return self.max_tokens is None or tokens <= self.max_tokens
+
+    def usage(self, tallies: Mapping[str, Tally], reserved: int = 0) -> RootUsage:
         stages = tuple(
             StageUsage(
                 stage=stage,
@@ -60,14 +64,23 @@ class RootTerms(Struct, frozen=True):
             settled_calls=sum(stage.settled_calls for stage in stages),
             charged_tokens=charged,
             unverified_calls=sum(stage.unverified_calls for stage in stages),
-            exhausted=self.calls_spent(started) or self.tokens_spent(charged),
+            exhausted=self.calls_spent(started) or self.tokens_spent(charged + reserved),
             stages=stages,
+            reserved_tokens=reserved,
         )
 
-    def refusal(self, usage: RootUsage, *, is_ancestor: bool) -> RootBudgetExceeded:
+    def refusal(self, usage: RootUsage, tokens: int, *, is_ancestor: bool) -> RootBudgetExceeded:
+        """`tokens` are what the call asked to reserve."""
         if self.calls_spent(usage.started_calls):
             limit = "max_model_calls"
             figures = f"{usage.started_calls} calls started, {self.CALL_LIMIT} is {self.max_calls}"
+        elif self.is_hard:
+            limit = "max_total_tokens"
+            figures = (
+                f"it must reserve {tokens} tokens, with {usage.charged_tokens} charged and "
+                f"{usage.reserved_tokens} reserved, and {limit} is {self.max_tokens}. "
+                "A lower max_output_tokens makes the reservation smaller"
+            )
         else:
             limit = "max_total_tokens"
             figures = f"{usage.charged_tokens} tokens charged, {limit} is {self.max_tokens}"

@@ -20,7 +20,8 @@ class Attempt:
     With `accepts_unfinished`, such an answer completes the attempt on every client.
     """
 
-    def __init__(self, *, accepts_unfinished: bool = False) -> None:
+    def __init__(self, *, accepts_unfinished: bool = False, cap_is_ours: bool = False) -> None:
+        self._cap_is_ours = cap_is_ours
         self._accepts_unfinished = accepts_unfinished
         self._usage = NO_USAGE
         self.earlier_reports: tuple[int, ...] = ()
@@ -80,4 +81,5 @@ class Attempt:
             kind,
             usage_is_lower_bound=not is_whole and self._usage is not NO_USAGE,
             cause=error,
+            was_cut_off_by_us=self._cap_is_ours and "MAX_TOKENS" in (self._finish_reason, code),
         )

@@ -7,7 +7,8 @@ Theory of operation. A metered or governed model hands each `generate_content_as
    own call, the run's ledger. Inside a wrapper, an outer call may cover some of them (`nesting`).
 2. Reserve a place in each of the others, or in none (`gates`). Then tell the observers.
 3. Make an attempt: invoke the model, and normalize what each response says (`attempt`). In a
-   job, a passing fault leads to a wait and a further attempt (`retries`).
+   job, a passing fault leads to a wait and a further attempt (`retries`). Under a hard root,
+   each attempt first holds the most that it can cost (`root_gate`).
 4. Settle every reservation with the outcome, on every way out, and tell the observers again.
 5. Hand over the final response. It waits for step 4, because a consumer rarely comes back for
    the end of a stream in time: ADK runs tools and sub-agents while the model's generator is
@@ -24,16 +25,19 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import anyio.lowlevel
+from msgspec import structs
 
 from .._budgets.root import bound_chain, bound_keys
-from .._core.errors import OptimizationStopped, refusal_in
+from .._core.errors import Explained, OptimizationStopped, refusal_in
 from .._core.normalize import model_name
 from .._core.outcome import Outcome
 from .._core.values import CallStatus
 from .._runtime import batch
 from .._runtime.inherited import inherited
+from .._runtime.observers import logger
 from .._runtime.run import Run
 from .attempt import Attempt
+from .bounds import Bound
 from .gates import (
     CallToAdmit,
     LastRound,
@@ -41,11 +45,11 @@ from .gates import (
     Reservation,
     no_last_round,
     reserve_all,
-    root_gates,
     settle_all,
 )
 from .nesting import CallNode
 from .retries import ONE_ATTEMPT, Pacer
+from .root_gate import RootReservation, root_gates
 
 R = TypeVar("R")
 Send = Callable[[], AsyncGenerator[R, None]]
@@ -74,10 +78,11 @@ class ModelCall:
         stands_alone: bool = False,
         last_round: LastRound = no_last_round,
         pacer: Pacer = ONE_ATTEMPT,
+        bound: Bound | None = None,
         accepts_unfinished: bool = False,
     ) -> None:
         self._to_admit = CallToAdmit(
-            next(_call_ids), stage, model_name(model), run is not None, last_round
+            next(_call_ids), stage, model_name(model), run is not None, last_round, bound
         )
         self._pacer = pacer
         self._accepts_unfinished = accepts_unfinished
@@ -122,6 +127,8 @@ class ModelCall:
             while True:
                 status_on_error = CallStatus.ABORTED  # until the model has the request
                 try:
+                    if self._to_admit.bound:
+                        await self._hold_tokens_for(attempt)
                     async with aclosing(send()) as responses:
                         status_on_error = CallStatus.PROVIDER_ERROR
                         while await self._read(responses, attempt, into=held):
@@ -135,7 +142,7 @@ class ModelCall:
                     self._break_off(attempt, status_on_error, error)
                 self._pacer.end_turn(attempt.outcome)
                 # A consumer that has part of one answer cannot be given another.
-                if has_handed_over or not await self._pacer.wait_for_retry(attempt.outcome):
+                if has_handed_over or not await self._wait_for_retry(attempt.outcome):
                     break
                 held.clear()
                 attempt = self._new_attempt()
@@ -164,6 +171,7 @@ class ModelCall:
             # The outer call retries, and holds the turn that this one would wait for.
             self._pacer = ONE_ATTEMPT
             self._outer = outer
+            self._note_an_outer_hold(outer)
         outer_node = None if self._outer is None else self._outer._node
         self._node = CallNode(budgets, outer_node, may_share=not self._stands_alone)
         return bool(budgets or self._outer or self._stands_alone)
@@ -185,12 +193,49 @@ class ModelCall:
             raise
 
     def _new_attempt(self) -> Attempt:
-        attempt = Attempt(accepts_unfinished=self._accepts_unfinished)
+        bound = self._to_admit.bound
+        cap_is_ours = bound is not None and bound.cap_is_ours
+        attempt = Attempt(accepts_unfinished=self._accepts_unfinished, cap_is_ours=cap_is_ours)
         self._node.add(attempt)
         return attempt
 
+    def _note_an_outer_hold(self, outer: ModelCall) -> None:
+        if outer._to_admit.bound or not outer._to_admit.may_wait:
+            self._to_admit = structs.replace(self._to_admit, may_wait=False)
+
+    async def _hold_tokens_for(self, attempt: Attempt) -> None:
+        """Hold them in this call's reservations, and in those of outer calls that it shares."""
+        holders = _at_roots(self._reservations)
+        outer, shared = self._outer, bound_keys() - self._node.needs_admission_from
+        if outer is not None and not outer._lend_its_hold_to(self._to_admit.bound):
+            while outer is not None and shared:
+                for reservation in _at_roots(outer._reservations):
+                    if keys := shared & {root.key for root in reservation.gate.roots}:
+                        holders.append(reservation)
+                        shared -= keys
+                outer = outer._outer
+        for reservation in holders:
+            await reservation.hold_for(attempt, self._to_admit)
+
+    def _lend_its_hold_to(self, inner: Bound | None) -> bool:
+        """One request that passes two meters needs one hold."""
+        own = self._to_admit.bound
+        if own is None or inner is None or not own.covers(inner):
+            return False
+        own.sent = None  # A second inner call would be a second request.
+        return True
+
+    async def _wait_for_retry(self, failed: Outcome) -> bool:
+        if not self._pacer.may_retry(failed):
+            return False
+        for reservation in _at_roots(self._reservations):
+            await reservation.pause()
+        return await self._pacer.wait_for_retry(failed)
+
     def _break_off(self, attempt: Attempt, status: CallStatus, error: Exception) -> None:
-        if self._run is not None and refusal_in(error):  # of an inner call; not a provider's
+        # A budget's refusal of a retry or of an inner call is not the provider's failure.
+        is_a_budgets = refusal_in(error) or isinstance(error, Explained)
+        if self._run is not None and is_a_budgets:
             self._run.record_error(error)
             status = CallStatus.ABORTED
         attempt.break_off(status, error)
@@ -215,9 +260,14 @@ class ModelCall:
     async def _end(self) -> None:
         self._has_ended = True
         self._pacer.end_turn()
+        if self._to_admit.bound and self._outer is None and self.outcome.was_cut_off_by_us:
+            logger.warning(
+                f"an answer of the {self._to_admit.stage} was cut off at the cap that a hard "
+                "budget sets: give its requests a max_output_tokens of your own"
+            )
         if self._run is None and self._outer is None:
             for enclosing in inherited().batches:
-                enclosing.hear(self._to_admit.stage, self.outcome)
+                enclosing.hear(self._to_admit.stage, self._to_admit.model, self.outcome)
         try:
             await self._settle_what_is_due()
         except Exception as error:
@@ -246,3 +296,7 @@ class ModelCall:
         if self._run is not None and is_a_roots:
             self._run.record_error(error)
             self._run.raise_if_stopped()
+
+
+def _at_roots(reservations: list[Reservation]) -> list[RootReservation]:
+    return [each for each in reservations if isinstance(each, RootReservation)]

@@ -1,7 +1,7 @@
 """Budgets as gates: each gives a call a reservation, which is later settled or released.
 
 Theory of operation. A call must be admitted by all of its budgets or by none. Roots that share a
-store form one gate, since the store can admit to them in one atomic step. `reserve_all` passes
+store form one gate (`root_gate`). `reserve_all` passes
 the gates in order, and releases what it holds if one refuses. So the order matters:
 
 1. The roots, from the bound one up. An ancestor is shared more widely, so it is the one that
@@ -13,22 +13,17 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import suppress
-from time import time
 from typing import Protocol
 
 from msgspec import Struct
 
-from .._budgets.root import Root, bound_chain
-from .._budgets.store import Refused, Ticket
 from .._core.errors import OptimizationStopped, RootBudgetExceeded
-from .._core.handles import ModelCallHandle, open_event, settled_event
+from .._core.handles import ModelCallHandle
 from .._core.outcome import Outcome
-from .._core.records import CallSettled, CallStarted
 from .._core.values import CallStatus
-from .._runtime.batch import discard_batches, refuse_if_batch_discarded
-from .._runtime.inherited import inherited
-from .._runtime.observers import logger, notify
+from .._runtime.batch import refuse_if_batch_discarded
 from .._runtime.run import Run
+from .bounds import Bound
 
 OutcomeFor = Callable[[Hashable], Outcome]
 """Gives a call's outcome with the usage that one budget is owed."""
@@ -49,6 +44,10 @@ class CallToAdmit(Struct, frozen=True):
     model: str | None
     in_ledger: bool
     last_round: LastRound
+    bound: Bound | None = None
+    """Under a hard root, the most that an attempt can cost."""
+    may_wait: bool = True
+    """False inside a call that holds tokens, which could be the very ones that it waits for."""
 
 
 class Reservation(Protocol):
@@ -139,102 +138,3 @@ class LedgerGate:
     async def release(self) -> None:
         with suppress(OptimizationStopped):  # An event cannot be taken back, only aborted.
             self._run.end_call(self._handle, Outcome(CallStatus.ABORTED))
-
-
-class RootGate:
-    """The roots of a chain that share one store."""
-
-    def __init__(self, roots: list[Root]) -> None:
-        self._roots = roots
-
-    def check(self) -> None:
-        """Only the store knows."""
-
-    async def reserve(self, call: CallToAdmit) -> Reservation:
-        at_fault, store = self._roots, self._roots[0].store
-        counters = [root.counter for root in self._roots]
-        try:
-            answer = await store.admit(counters, call.stage)
-            if isinstance(answer, Refused) and call.last_round(self._refusal(answer)):
-                answer = await store.admit(counters, call.stage, overdraft=True)
-            if isinstance(answer, Refused):
-                at_fault = [self._roots[answer.position]]
-                raise self._refusal(answer)
-        except Exception as fault:
-            discard_batches(fault, [root.key for root in at_fault])
-            raise
-        return _RootReservation(self._roots, answer, call)
-
-    def _refusal(self, refused: Refused) -> RootBudgetExceeded:
-        root = self._roots[refused.position]
-        return root.counter.terms.refusal(refused.usage, is_ancestor=root is not bound_chain()[0])
-
-
-def root_gates(roots: Sequence[Root]) -> list[Gate]:
-    by_store: dict[object, list[Root]] = {}
-    for root in roots:
-        by_store.setdefault(root.store, []).append(root)
-    return [RootGate(group) for group in by_store.values()]
-
-
-class _RootReservation:
-    waits_for_inner_calls = True
-
-    def __init__(self, roots: list[Root], ticket: Ticket, call: CallToAdmit) -> None:
-        self._roots = roots
-        self._ticket = ticket
-        self._call = call
-        self._listened_to: dict[Root, tuple[ModelCallHandle, CallStarted]] = {}
-
-    def confirm(self) -> None:
-        call, run = self._call, inherited().run
-        for root in self._roots:
-            if root.observers or root.recorder:
-                handle = ModelCallHandle(next(root.sequence), call.stage, call.model, time())
-                started = CallStarted(
-                    call=open_event(handle),
-                    run_id=None if run is None else run.id,
-                    root_id=root.id,
-                    in_ledger=call.in_ledger,
-                    call_id=call.id,
-                )
-                self._listened_to[root] = handle, started
-                try:
-                    if root.recorder:
-                        root.recorder(started)
-                except Exception as fault:
-                    discard_batches(fault, [root.key])
-                    raise
-
-    def announce(self) -> None:
-        for root, (_, started) in self._listened_to.items():
-            notify(root.observers, started)
-
-    async def settle(self, outcome_for: OutcomeFor) -> None:
-        outcomes, end_time = [outcome_for(root.key) for root in self._roots], time()
-        try:
-            await self._ticket.charge(outcomes)
-        except Exception as fault:
-            discard_batches(fault, [root.key for root in self._roots])
-            if outcomes[0].cause is None:
-                raise
-            # The error that ended the call goes on, above all a cancellation.
-            logger.warning("a model call could not be charged yet: %s", fault)
-        finally:
-            for root, (handle, started) in self._listened_to.items():
-                outcome = outcomes[self._roots.index(root)]
-                settled = CallSettled(
-                    call=settled_event(handle, end_time, outcome),
-                    run_id=started.run_id,
-                    root_id=started.root_id,
-                    in_ledger=started.in_ledger,
-                    call_id=started.call_id,
-                    charged_tokens=outcome.charged_tokens,
-                    usage_is_lower_bound=outcome.usage_is_lower_bound,
-                )
-                if root.recorder:
-                    root.recorder(settled)
-                notify(root.observers, settled)
-
-    async def release(self) -> None:
-        await self._ticket.release()

@@ -32,13 +32,14 @@ class CallNode:
         self.is_reading = False
         """Whether the model's own code is running, as opposed to waiting for its consumer."""
         self.was_refused = False
+        self.may_share = may_share
         self.has_inner_calls = False
         self._budgets = budgets
         self._attempts: dict[Attempt, list[CallNode]] = {}  # each with its inner calls
         self._last_attempt: Attempt
         self._latest_inner: CallNode | None = None
 
-        covered: Budgets = frozenset() if outer is None else outer._adopt(self, may_share)
+        covered: Budgets = frozenset() if outer is None else outer._adopt(self)
         self.needs_admission_from: Budgets = budgets - covered
         """The budgets that must admit this call, since no outer call's admission covers it."""
         self._covered: Budgets = budgets | covered
@@ -61,7 +62,7 @@ class CallNode:
                 for call in inner
                 if budget not in call.needs_admission_from
             ]
-            if not _repeats(attempt.outcome, inner):
+            if not _repeats(attempt.outcome, [call for call in inner if call.may_share]):
                 parts.append(attempt.outcome)
         return last.with_usage_of(parts)
 
@@ -81,12 +82,12 @@ class CallNode:
     def earlier_reports(self) -> tuple[int, ...]:
         return self._last_attempt.earlier_reports
 
-    def _adopt(self, inner: CallNode, may_share: bool) -> Budgets:
+    def _adopt(self, inner: CallNode) -> Budgets:
         """Take on an inner call. Return the budgets whose admission it shares."""
         self._attempts[self._last_attempt].append(inner)
         self.has_inner_calls = True
         is_under_other_roots = inner._budgets and inner._budgets.isdisjoint(self._covered)
-        if is_under_other_roots or not may_share:
+        if is_under_other_roots or not inner.may_share:
             return frozenset()
         before, self._latest_inner = self._latest_inner, inner
         return self._covered if before is None or before._has_failed() else frozenset()

@@ -1,16 +1,18 @@
 """When a call is tried again, and how long it waits first.
 
-A job puts its `RetryPolicy` where its tasks inherit it. Outside a job, a call has one attempt.
+A job puts its `RetryPolicy` where its tasks inherit it. Outside a job, a call has one attempt,
+unless a hard budget takes over the retries that its client would have made.
 """
 
 from __future__ import annotations
 
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from email.utils import parsedate_to_datetime
 from time import monotonic, time
 
+import anyio
 from msgspec import Struct
 
 from .._core.errors import causes
@@ -20,7 +22,7 @@ from .._core.outcome import Outcome
 from .._core.values import CallStatus
 from .._runtime.batch import is_batch_discarded
 from .._runtime.run import Run
-from .._runtime.waiting import sleep_unless_stopped
+from .._runtime.waiting import run_at_work, sleep_unless_stopped
 from .throttle import Throttle
 
 FIRST_WAIT_SECONDS = 1.0
@@ -61,8 +63,11 @@ class Pacer:
     def end_turn(self, outcome: Outcome | None = None) -> None:
         """The attempt no longer occupies the provider. It is safe to say so twice."""
 
+    def may_retry(self, failed: Outcome) -> bool:
+        return False
+
     async def wait_for_retry(self, failed: Outcome) -> bool:
-        """Wait until the call may be tried again, or return False if it will not be."""
+        """Wait until the call may be tried again. Return False if a stop came first."""
         return False
 
 
@@ -88,10 +93,12 @@ class RetryingPacer(Pacer):
                 rate_limited=outcome is not None and fault_of(outcome) is Fault.RATE_LIMITED,
             )
 
+    def may_retry(self, failed: Outcome) -> bool:
+        fault = fault_of(failed)
+        return bool(fault and fault.may_pass and self._made < self._allowed and not self._is_over())
+
     async def wait_for_retry(self, failed: Outcome) -> bool:
-        policy, fault = self._policy, fault_of(failed)
-        if fault is None or not fault.may_pass or self._made == self._allowed or self._is_over():
-            return False
+        policy = self._policy
         self._made += 1
         seconds = seconds_before_retry(self._made, failed.cause)
         reason = failed.error_code or failed.error_type or "error"
@@ -117,6 +124,25 @@ class RetryingPacer(Pacer):
     def _is_over(self) -> bool:
         """Whether nobody would use the answer any more."""
         return self._policy.run.is_stopping or is_batch_discarded()
+
+
+class ScheduledPacer(Pacer):
+    """Makes the retries that a request asked its client for, with these waits in seconds."""
+
+    def __init__(self, waits: Iterable[float], status_codes: Collection[int] | None) -> None:
+        self._waits = list(waits)
+        self._status_codes = set(map(str, status_codes or ()))
+
+    def may_retry(self, failed: Outcome) -> bool:
+        fault, code = fault_of(failed), failed.error_code or ""
+        if self._status_codes and code.isdigit():
+            return bool(self._waits) and code in self._status_codes
+        return bool(self._waits and fault and fault.may_pass)
+
+    async def wait_for_retry(self, failed: Outcome) -> bool:
+        seconds, run = self._waits.pop(0) * _jitter.uniform(1, 1.25), run_at_work()
+        await (sleep_unless_stopped(seconds, run) if run else anyio.sleep(seconds))
+        return not ((run and run.is_stopping) or is_batch_discarded())
 
 
 def seconds_before_retry(number: int, error: BaseException | None) -> float:

@@ -64,6 +64,9 @@ def command(context: click.Context) -> None:
 )
 @_limit("--max-total-calls", help="Limit all calls: optimizer, agent, judges, simulated users.")
 @_limit("--max-total-tokens", help="Limit the tokens of all calls.")
+@click.option(
+    "--hard", is_flag=True, help="Make --max-total-tokens a ceiling that is never passed."
+)
 @_duration("--timeout", help="Cancel the run after this long.")
 @_duration(
     "--cancel-grace", default="30", help="How long a step may go on after a cancel; 30 by default."
@@ -104,6 +107,8 @@ def optimize(**arguments: Any) -> int:
     options = Options(**arguments)
     if options.resume and options.output_dir is None:
         raise BadInput("--resume needs --output-dir, which names the job's folder")
+    if options.hard and options.max_total_tokens is None:
+        raise BadInput("--hard needs --max-total-tokens, which it makes a ceiling")
     signals.exit_on_signal()
     set_up_logging(options.log_level)
     load_dotenv(options.agent_dir)

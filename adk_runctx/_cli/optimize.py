@@ -71,6 +71,7 @@ class _Command:
             folder=options.started_in / self._folder,
             max_total_calls=options.max_total_calls,
             max_total_tokens=options.max_total_tokens,
+            hard=options.hard,
             concurrency=options.concurrency or project.parallelism or _DEFAULT_CONCURRENCY,
             retries=options.retries,
             reuse_verdicts=not options.no_reuse_verdicts,

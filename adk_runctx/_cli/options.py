@@ -44,6 +44,7 @@ class Options:
     require_verified_usage: bool
     max_total_calls: int | None
     max_total_tokens: int | None
+    hard: bool
     timeout: float | None
     cancel_grace: float
     output_dir: Path | None

@@ -14,6 +14,8 @@ from .._jobs.scoreboard import texts_of
 from .._jobs.terminal import inert, one_line, score_text
 from .options import Options
 
+_ROOM_FOR_A_RESERVATION = 40_000
+
 
 def render(seed: LlmAgent, best: LlmAgent, receipt: Receipt) -> str:
     scores = f"Score: {score_text(receipt.baseline_score)} -> {score_text(receipt.best_score)}"
@@ -76,6 +78,8 @@ def _higher_limits(receipt: Receipt) -> dict[str, str]:
         ("--max-total-tokens", limits.max_total_tokens, spent.charged_tokens, need and need.tokens),
     ):
         enough = used + (more or used or 1)
+        if limits.hard and flag == "--max-total-tokens":  # Its last request needs room too.
+            enough = max(enough, limit or 0) + spent.reserved_tokens + _ROOM_FOR_A_RESERVATION
         if limit is not None and limit < enough:
             higher[flag] = str(enough)
     return higher

@@ -34,6 +34,7 @@ class Report(Struct, frozen=True, kw_only=True):
     usage_coverage: UsageCoverage | None
     spend: tuple[SpendRow, ...]
     total: SpendRow
+    tokens_at_most: int | None
     retries: int
     judge_calls_saved: Savings
     earlier_runs: EarlierRuns
@@ -79,6 +80,7 @@ def report_of(receipt: Receipt) -> Report:
         usage_coverage=receipt.usage_coverage,
         spend=receipt.spend,
         total=total(receipt.spend),
+        tokens_at_most=receipt.tokens_at_most,
         retries=receipt.retries,
         judge_calls_saved=receipt.judge_calls_saved,
         earlier_runs=receipt.earlier_runs,
@@ -98,6 +100,7 @@ def _from_journal(path: Path, standing: Standing | None) -> Report:
         usage_coverage=history.spend.coverage(),
         spend=rows,
         total=total(rows),
+        tokens_at_most=history.tokens_at_most if history.runs else None,  # as an older receipt has
         retries=history.retries,
         judge_calls_saved=history.savings,
         earlier_runs=history.earlier_runs,
@@ -179,7 +182,9 @@ def _coverage(report: Report) -> str:
     if report.usage_coverage is UsageCoverage.VERIFIED:
         return "verified (every call reported its total)"
     unknown = calls.unverified_calls + calls.started_calls - calls.settled_calls
+    most = report.tokens_at_most
     return (
         f"{report.usage_coverage} ({unknown:,} of {calls.started_calls:,} calls "
-        "gave no final total, so the true spend may be higher)"
+        "gave no final total, so the true spend may be higher"
+        + (")" if most is None else f", up to {most:,} tokens)")
     )

@@ -21,6 +21,14 @@ def limit(name: str, value: object) -> int | None:
     return number
 
 
+def hardness(hard: object, max_total_tokens: object) -> bool:
+    if not isinstance(hard, bool):
+        raise ValueError(f"hard must be True or False; got {reprlib.repr(hard)}")
+    if hard and max_total_tokens is None:
+        raise ValueError("a hard budget needs max_total_tokens, which it makes a ceiling")
+    return hard
+
+
 def count(name: str, value: object, *, at_least: int) -> int:
     number = whole_number(value)
     if number is None or number < at_least:

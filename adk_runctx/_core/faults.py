@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from enum import Enum, auto
 
-from .errors import causes, refusal_in
+from .errors import Explained, causes, refusal_in
 from .normalize import error_code_of
 from .outcome import Outcome
 from .values import CallStatus
@@ -57,7 +57,7 @@ def fault_of(outcome: Outcome) -> Fault | None:
         return None
     if outcome.cause is None:
         return _fault_with_status(outcome.error_code, "")
-    if refusal_in(outcome.cause):
+    if refusal_in(outcome.cause) or isinstance(outcome.cause, Explained):  # ours
         return None
     for error in causes(outcome.cause):
         if fault := _fault_with_status(error_code_of(error), error) or _fault_of_class(error):

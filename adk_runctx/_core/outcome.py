@@ -24,6 +24,8 @@ class Outcome(Struct, frozen=True):
     """What was raised. It becomes a stop error's `__cause__`, and is never part of an event."""
     tokens_beside_the_total: int = 0
     """In a sum of several reports, the charge for those that had no total."""
+    was_cut_off_by_us: bool = False
+    """Whether the answer ended at a cap on its length that a hard budget had set."""
 
     @property
     def charged_tokens(self) -> int:
@@ -52,6 +54,7 @@ class Outcome(Struct, frozen=True):
         return structs.replace(
             self,
             usage=usage,
+            was_cut_off_by_us=any(part.was_cut_off_by_us for part in (self, *parts)),
             usage_is_lower_bound=usage != NO_USAGE and not all(p.is_verified for p in billed),
             tokens_beside_the_total=max(sum(p.charged_tokens for p in billed) - usage.tokens, 0),
         )

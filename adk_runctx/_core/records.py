@@ -26,6 +26,8 @@ class _CallRecord(Struct, frozen=True, kw_only=True):
     """Whether it is the optimizer's own call, which both the run and the root report."""
     call_id: int | None = None
     """Set when a root reports the call. Each root of a chain gives the same one."""
+    reserved_tokens: int = 0
+    """Under a hard root: what the call holds as it starts, or what stays reserved at its end."""
 
 
 class CallStarted(_CallRecord, frozen=True, kw_only=True, tag="call_started"):
@@ -39,6 +41,13 @@ class CallSettled(_CallRecord, frozen=True, kw_only=True, tag="call_settled"):
     """What the call adds to a root's count."""
     usage_is_lower_bound: bool = False
     """Whether more may have been spent than was reported, as when a stream broke."""
+
+
+class TokensHeld(Struct, frozen=True):
+    """What a call holds has changed, as for a retry. Only a job's journal hears of this."""
+
+    sequence: int
+    reserved_tokens: int
 
 
 class BatchScored(Struct, frozen=True, kw_only=True, tag="batch_scored"):

@@ -154,6 +154,8 @@ class RootUsage(Struct, frozen=True, kw_only=True):
     """Whether a limit has been reached, so that the next call would be refused."""
     stages: tuple[StageUsage, ...]
     """In order of name."""
+    reserved_tokens: int = 0
+    """Under a hard limit: for the calls in flight, and for what may have been spent unreported."""
 
 
 class TokenUsage(Struct, frozen=True):

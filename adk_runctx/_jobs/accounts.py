@@ -20,11 +20,20 @@ from .._budgets.root import RootBudget, current_root, root_of
 from .._budgets.terms import RootTerms, Tally
 from .._core import endings
 from .._core.errors import Explained
-from .._core.records import CallSettled, CallStarted, Observer
+from .._core.records import CallSettled, CallStarted, Observer, TokensHeld
 from .._runtime.run import Run
-from .journal import CallSettledLine, CallStartedLine, JournalLine, RunEndedLine, RunStartedLine
+from .journal import (
+    CallSettledLine,
+    CallStartedLine,
+    JournalLine,
+    RunEndedLine,
+    RunStartedLine,
+    TokensHeldLine,
+)
 from .receipt import EarlierRuns, RootLimits, Savings
 from .spend import Spend, total
+
+_UNBOUNDED = None  # in the place of the tokens that a call holds, if it is under no hard root
 
 
 class History:
@@ -38,6 +47,9 @@ class History:
         self.savings = Savings()
         self.ending: RunEndedLine | None = None
         """Of the latest run."""
+        self._held_by_open_calls: dict[int, int | None] = {}
+        self._reserved_for_good = 0
+        self._has_an_unbounded_call = False
         for line in lines:
             self.add(line)
 
@@ -52,8 +64,29 @@ class History:
             self.savings = Savings(*map(sum, zip(*pairs, strict=True)))
             self.retries += line.retries
             self.ending = line
+        elif isinstance(line, TokensHeldLine):
+            self._held_by_open_calls[line.sequence] = line.reserved_tokens
+        elif isinstance(line, CallStartedLine):
+            self.spend.add(line.record())
+            self._held_by_open_calls[line.call.sequence] = line.reserved_tokens or _UNBOUNDED
         else:
             self.spend.add(line.record())
+            self._reserved_for_good += line.reserved_tokens
+            held = self._held_by_open_calls.pop(line.call.sequence, _UNBOUNDED)
+            is_verified = line.call.total_tokens is not None and not line.usage_is_lower_bound
+            self._has_an_unbounded_call |= held is _UNBOUNDED and not is_verified
+
+    @property
+    def reserved_tokens(self) -> int:
+        """A call that was killed in flight keeps all that it held."""
+        return self._reserved_for_good + sum(filter(None, self._held_by_open_calls.values()))
+
+    @property
+    def tokens_at_most(self) -> int | None:
+        """`None` if a call with no final total had no reservation either."""
+        if self._has_an_unbounded_call or _UNBOUNDED in self._held_by_open_calls.values():
+            return None
+        return total(self.spend.rows()).charged_tokens + self.reserved_tokens
 
 
 class _JobTerms(RootTerms, frozen=True):
@@ -87,11 +120,19 @@ class Accounts:
         self.unwritten: list[JournalLine] = []
         """The settlements that the journal did not take. It may take them later."""
 
-        self.budget = RootBudget(parent=current_root(), observers=observers)
+        self.budget = RootBudget(
+            max_total_tokens=limits.max_total_tokens,
+            hard=limits.hard,
+            parent=current_root(),
+            observers=observers,
+        )
         root = root_of(self.budget)
         assert isinstance(root.counter, MemoryCounter)
         self._counter = root.counter
-        self._counter.terms = _JobTerms(None, limits.max_total_calls, limits.max_total_tokens)
+        self._counter.terms = _JobTerms(
+            None, limits.max_total_calls, limits.max_total_tokens, limits.hard
+        )
+        self._counter.reserved = history.reserved_tokens if limits.hard else 0
         for row in history.spend.rows():
             counts = row.started_calls, row.settled_calls, row.charged_tokens, row.unverified_calls
             self._counter.carry_over(row.stage, Tally(*counts))
@@ -103,18 +144,22 @@ class Accounts:
         with self._lock:
             self._is_closed = True
 
-    def _record(self, record: CallStarted | CallSettled) -> None:
+    def _record(self, record: CallStarted | TokensHeld | CallSettled) -> None:
+        line: CallStartedLine | TokensHeldLine
         try:
+            if isinstance(record, CallSettled):
+                return self._record_settlement(CallSettledLine.of(record))
             if isinstance(record, CallStarted):
-                self._record_start(CallStartedLine(call=record.call))
+                line = CallStartedLine(call=record.call, reserved_tokens=record.reserved_tokens)
             else:
-                self._record_settlement(CallSettledLine.of(record))
+                line = TokensHeldLine(**structs.asdict(record))
+            return self._record_before_a_request(line)
         except Explained as error:
             self._run.record_error(error)
-            if isinstance(record, CallStarted):
+            if not isinstance(record, CallSettled):  # whose answer is paid for
                 raise
 
-    def _record_start(self, line: CallStartedLine) -> None:
+    def _record_before_a_request(self, line: CallStartedLine | TokensHeldLine) -> None:
         with self._lock:
             if self._is_closed:
                 raise JobIsOver("the job is over, so its budget admits no more calls")

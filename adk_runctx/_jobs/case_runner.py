@@ -1,7 +1,8 @@
 """Runs one case, and tells the provider's trouble from the case's own.
 
 A 5xx or a timeout that outlasts its retries can be either. To find out, we run another case as a
-control. If that one fails too, the provider is down and the run fails, with no score given.
+control. Unless the same model answers that one, the provider is down, and the run fails with no
+score given.
 """
 
 from __future__ import annotations
@@ -21,7 +22,9 @@ from .._calls.retries import RetryPolicy
 from .._runtime.batch import sampler_call
 from .._runtime.inherited import inheriting
 
-_CONTROLS = 3  # One that has never run could have the same fault as the case in question.
+# A control that has never run may not reach the model, or may have the same fault of its own.
+_UNTRIED_CONTROLS = 10
+_FAILED_CONTROLS_THAT_SHOW_AN_OUTAGE = 3
 _RETRIES_OF_A_CONTROL = 2
 
 
@@ -38,24 +41,24 @@ class CaseRunner:
         self._retries = retries
         self._run = retries.run
         self._reuse_verdicts = reuse_verdicts
-        self._last_good: Case | None = None
+        self._last_good: dict[str | None, Case] = {}  # by a model that answered it
 
     @cached_property
     def _checking_the_provider(self) -> anyio.Lock:
         """Built on the loop that runs the cases, which under trio may be another one."""
         return anyio.Lock()
 
-    def note_good(self, case: Case) -> None:
-        self._last_good = case
+    def note_good(self, case: Case, result: CaseResult) -> None:
+        self._last_good.update(dict.fromkeys(result.answered_by, case))
 
     async def run(self, case: Case, others: Iterable[str]) -> CaseResult | None:
         """Return `None` if a stop may have spoiled the case. `others` are ids in its set."""
         this = CaseTry(self._run, may_reuse_verdicts=self._reuse_verdicts)
         result = await self._try(case, this)
-        if this.outage and not await self._provider_is_up(case, others):
+        if this.outage and not await self._is_up(this.outage.call.model, case, others):
             self._run.record_error(this.outage)
         if result.error is None:
-            self.note_good(case)
+            self.note_good(case, result)
         return None if result.error and self._run.is_stopping else result
 
     async def _try(self, case: Case, this: CaseTry) -> CaseResult:
@@ -74,23 +77,25 @@ class CaseRunner:
             await anyio.lowlevel.checkpoint_if_cancelled()
         return this.result(score, data)
 
-    async def _provider_is_up(self, failed: Case, others: Iterable[str]) -> bool:
+    async def _is_up(self, model: str | None, failed: Case, others: Iterable[str]) -> bool:
         impatient = copy.copy(self._retries)
         impatient.limit = min(impatient.limit, _RETRIES_OF_A_CONTROL)
+        failures = 0
         async with self._checking_the_provider:
-            for control in self._controls_for(failed, others):
-                if self._run.is_stopping:
+            for control in self._controls_for(model, failed, others):
+                if self._run.is_stopping or failures == _FAILED_CONTROLS_THAT_SHOW_AN_OUTAGE:
                     break
                 this = CaseTry(self._run, may_reuse_verdicts=False)  # so that it reaches the judge
                 with inheriting(retry_policy=impatient):
                     await self._try(control, this)
-                if this.outage is None:
+                if this.outage is None and model in this.answered_by:
                     return True
+                failures += this.outage is not None
         return False
 
-    def _controls_for(self, failed: Case, others: Iterable[str]) -> list[Case]:
-        if self._last_good is not None:
-            return [self._last_good]
+    def _controls_for(self, model: str | None, failed: Case, others: Iterable[str]) -> list[Case]:
+        if model in self._last_good:
+            return [self._last_good[model]]
         # From the end of the set, since the cases beside this one are the likeliest to be like it.
-        ids = [each for each in others if each != failed.id][-_CONTROLS:]
-        return [structs.replace(failed, id=each) for each in ids]
+        ids = [each for each in others if each != failed.id][::-1]
+        return [structs.replace(failed, id=each) for each in ids[:_UNTRIED_CONTROLS]]

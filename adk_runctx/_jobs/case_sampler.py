@@ -147,7 +147,7 @@ class CaseSampler(SamplerWrapper[UnstructuredSamplingResult]):
                 results[task.key] = result = convert(found, CaseResult)
                 self._listener.case_ended(result, was_replayed=True)
                 if result.error is None:
-                    self._runner.note_good(task.case)
+                    self._runner.note_good(task.case, result)
         return results
 
     async def _side_by_side(
@@ -181,9 +181,11 @@ class CaseSampler(SamplerWrapper[UnstructuredSamplingResult]):
                     f"{len(in_a_row)} cases in a row errored: {_described(result)}"
                 )
                 self._run.record_error(error)
-                # A resumed job must run them again, and those that errored beside them too.
+                # A resumed job must run them again, and those that errored beside them. The
+                # proposals that were made from their feedback are worthless too.
                 beside = [key for key, each in results.items() if each.deserves_a_second_try]
-                await self._saved.forget(in_a_row + beside)
+                misled = self._saved.keys_since(in_a_row[0], kind="proposal")
+                await self._saved.forget(in_a_row + beside + misled)
                 raise error
 
 

@@ -88,7 +88,7 @@ class Database:
         self.identity = dict(self._connection.execute("SELECT part, digest FROM job"))
         if not self.identity:
             raise self._damaged("it does not say which job made it")
-        for key, text, checksum in self._connection.execute("SELECT * FROM work"):
+        for key, text, checksum in self._connection.execute("SELECT * FROM work ORDER BY rowid"):
             if checksum != _checksum(key, text):
                 raise self._damaged("an entry does not match its checksum")
             self.values[key] = json.loads(text)

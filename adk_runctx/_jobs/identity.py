@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from google.adk.agents import BaseAgent, LlmAgent
+from google.adk.models.base_llm import BaseLlm
 from msgspec import structs
 from pydantic import BaseModel
 
@@ -23,6 +24,11 @@ _MAY_CHANGE = {
     "run_dir": True,
     "model_configuration": {"http_options"},
 }
+# Of a `LiteLlm`'s keywords, those that shape an answer. A key or an address may change.
+_SAMPLING = (
+    *("temperature", "top_p", "top_k", "seed", "stop", "frequency_penalty", "presence_penalty"),
+    *("max_tokens", "max_completion_tokens", "reasoning_effort", "thinking"),
+)
 
 
 def identity_of(optimizer: object, seed: LlmAgent, sampler: Any, app: Any) -> dict[str, str]:
@@ -55,9 +61,12 @@ def _agents_in(agent: BaseAgent, seen: set[int]) -> Iterator[BaseAgent]:
             yield from _agents_in(child, seen)
 
 
-def _model_of(agent: BaseAgent) -> str:
+def _model_of(agent: BaseAgent) -> list[object]:
     model = getattr(agent, "model", "")
-    return str(getattr(model, "model", model))
+    if not isinstance(model, BaseLlm):
+        return [str(model), {}] if model else []
+    arguments = seams.client_arguments(model)
+    return [model.model, {name: repr(arguments[name]) for name in _SAMPLING if name in arguments}]
 
 
 def _tool(tool: Any) -> list[object]:
@@ -81,13 +90,28 @@ def _sub_agent(agent: BaseAgent) -> list[object]:
 
 
 def _settings(agent: BaseAgent) -> list[object]:
-    names = ("name", "description", "global_instruction", "static_instruction", "output_key")
-    texts = [text for name in names if isinstance(text := getattr(agent, name, None), str)]
+    fields = type(agent).model_fields
+    changed = {
+        name: value
+        for name, value in vars(agent).items()
+        if name in fields and value != fields[name].default
+    }
+    plain = {
+        name: value
+        for name, value in changed.items()
+        if isinstance(value, str | int) and name not in ("instruction", "model")
+    }
+    helpers = [
+        type(changed[name]).__name__ for name in ("planner", "code_executor") if name in changed
+    ]
+    thinking = getattr(changed.get("planner"), "thinking_config", None)
     config = getattr(agent, "generate_content_config", None)
     schema = getattr(agent, "output_schema", None)
     is_a_model = isinstance(schema, type) and issubclass(schema, BaseModel)
     return [
-        texts,
+        plain,
+        helpers,
+        thinking and settings_of(thinking),
         settings_of(config, exclude={"http_options"}) if config else {},
         list(schema.model_fields) if schema and is_a_model else None,
     ]

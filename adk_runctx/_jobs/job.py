@@ -56,6 +56,8 @@ class Job:
             written, and the work is kept in this object.
         max_total_calls: A limit on all model calls, over all runs of the job.
         max_total_tokens: The same for tokens. Calls in flight can take the job past it.
+        hard: Whether the token limit is a ceiling that is never passed. Each request then reserves
+            the most that it can cost before it is sent.
         concurrency: How many cases may be in flight.
         retries: How often a call is tried again after a 408, 429, 5xx or a lost connection.
         reuse_verdicts: Whether a judge's vote is reused when the same request comes up again.
@@ -73,6 +75,7 @@ class Job:
         folder: str | os.PathLike[str] | None = None,
         max_total_calls: int | None = None,
         max_total_tokens: int | None = None,
+        hard: bool = False,
         concurrency: int = 4,
         retries: int = 8,
         reuse_verdicts: bool = True,
@@ -95,6 +98,7 @@ class Job:
             limits=RootLimits(
                 max_total_calls=arguments.limit("max_total_calls", max_total_calls),
                 max_total_tokens=arguments.limit("max_total_tokens", max_total_tokens),
+                hard=arguments.hardness(hard, max_total_tokens),
             ),
             concurrency=arguments.count("concurrency", concurrency, at_least=1),
             retries=arguments.count("retries", retries, at_least=0),

@@ -98,9 +98,8 @@ class JobRun:
             run, settings.limits, keeping.history, keeping.write_line, self._observers
         )
         saved = keeping.saved
-        self._hooks = JobHooks(
-            run, saved, not saved.is_empty, scores_pass_or_fail(settings.sampler)
-        )
+        is_replaying = keeping.history.runs > 0 and not saved.is_empty
+        self._hooks = JobHooks(run, saved, is_replaying, scores_pass_or_fail(settings.sampler))
         self._votes = Votes(saved)
         inner = case_by_case(metered_sampler(settings.sampler), self._votes, settings.app)
         runner = CaseRunner(inner, self._retries, reuse_verdicts=settings.reuse_verdicts)
@@ -159,7 +158,7 @@ class JobRun:
     async def batch_scored(
         self, candidate: LlmAgent, example_set: str, results: Mapping[str, CaseResult]
     ) -> None:
-        if not self._is_estimate:
+        if not self._is_estimate and not self._hooks.is_scoring_a_minibatch:
             await self.scoreboard.note(candidate, example_set, results)
 
     # What the job costs
@@ -226,6 +225,7 @@ class JobRun:
             root=await self.accounts.budget.usage(),
             run=self._run.snapshot(),
             versions=_versions(),
+            tokens_at_most=history.tokens_at_most,
             cases=standing.case_rows(),
             errored_cases=standing.errored_cases(),
             cases_lacking_a_verdict=standing.cases_lacking_a_verdict(),

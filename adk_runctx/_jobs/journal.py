@@ -30,15 +30,22 @@ class RunStartedLine(_Line, frozen=True, kw_only=True, tag="run_started"):
 
 class CallStartedLine(_Line, frozen=True, kw_only=True, tag="call_started"):
     call: ModelCallEvent
+    reserved_tokens: int = 0
 
     def record(self) -> CallStarted:
         return CallStarted(call=self.call, run_id=None)
+
+
+class TokensHeldLine(_Line, frozen=True, kw_only=True, tag="tokens_held"):
+    sequence: int
+    reserved_tokens: int
 
 
 class CallSettledLine(_Line, frozen=True, kw_only=True, tag="call_settled"):
     call: ModelCallEvent
     charged_tokens: int | None = None  # The earliest journals have neither of these.
     usage_is_lower_bound: bool = False
+    reserved_tokens: int = 0
 
     @classmethod
     def of(cls, record: CallSettled) -> "CallSettledLine":
@@ -46,6 +53,7 @@ class CallSettledLine(_Line, frozen=True, kw_only=True, tag="call_settled"):
             call=record.call,
             charged_tokens=record.charged_tokens,
             usage_is_lower_bound=record.usage_is_lower_bound,
+            reserved_tokens=record.reserved_tokens,
         )
 
     def record(self) -> CallSettled:
@@ -66,7 +74,7 @@ class RunEndedLine(_Line, frozen=True, kw_only=True, tag="run_ended"):
     judge_calls_saved: Savings = Savings()
 
 
-JournalLine = RunStartedLine | CallStartedLine | CallSettledLine | RunEndedLine
+JournalLine = RunStartedLine | CallStartedLine | TokensHeldLine | CallSettledLine | RunEndedLine
 _decode = msgspec.json.Decoder(JournalLine).decode
 
 

@@ -30,6 +30,7 @@ class Estimate(Struct, frozen=True, kw_only=True):
 class RootLimits(Struct, frozen=True, kw_only=True):
     max_total_calls: int | None
     max_total_tokens: int | None
+    hard: bool = False
 
 
 class Versions(Struct, frozen=True, rename="kebab"):
@@ -97,6 +98,8 @@ class Receipt(Struct, frozen=True, kw_only=True):
     run: OptimizationRunSnapshot
     """The latest run."""
     versions: Versions
+    tokens_at_most: int | None = None
+    """The most that can have been spent. With partial coverage, only a hard budget can tell."""
     cases: tuple[CaseRow, ...] = ()
     errored_cases: CaseCounts = CaseCounts()
     cases_lacking_a_verdict: CaseCounts = CaseCounts()

@@ -57,7 +57,7 @@ class Scoreboard:
             winner = max(scored, key=lambda each: each.overall_score)
             if getattr(result, "gepa_result", None):
                 standing.seed = self._entry_for(candidates[0])
-            is_from_this_run = any(standing.best is entry for entry, _ in self._compared)
+            is_from_this_run = any(standing.best == entry for entry, _ in self._compared)
             if not standing.best or is_from_this_run or winner.overall_score >= standing.best.score:
                 standing.best = self._entry_for(winner)
                 agent: LlmAgent = winner.optimized_agent
@@ -65,7 +65,7 @@ class Scoreboard:
         if standing.best is None:
             return candidates[0].optimized_agent if candidates else self._seed
         texts = standing.best.texts
-        seen = (agent for entry, agent in self._compared if entry is standing.best)
+        seen = (agent for entry, agent in self._compared if entry == standing.best)
         return next(seen, None) or seams.agent_with(self._seed, texts.prompt, texts.skills)
 
     def files(self, best: LlmAgent | None = None) -> dict[str, bytes]:
@@ -79,20 +79,20 @@ class Scoreboard:
 
     def _compare(self, entry: Scored, agent: LlmAgent) -> bool:
         """Return whether the standing has changed. In a replay it has not."""
-        standing = self.standing
+        standing, place = self.standing, len(self._compared)
         self._compared.append((entry, agent))
-        if standing.seed is None and entry.texts == texts_of(self._seed):
+        is_seeds = entry.texts == texts_of(self._seed) and (place == 0 or standing.seed is None)
+        before = standing.milestones[place : place + 1]
+        if before and before[0].score == entry.score and (not is_seeds or entry == standing.seed):
+            return False
+        # New ground. Or cases were run again, and then what came after them is void.
+        spent = total(self._keeping.history.spend.rows())
+        milestone = Milestone(entry.score, spent.started_calls, spent.charged_tokens)
+        standing.milestones[place:] = [milestone]
+        standing.best = max((each for each, _ in self._compared), key=lambda each: each.score)
+        if is_seeds:
             standing.seed = entry
-        is_better = standing.best is None or entry.score > standing.best.score
-        if is_better:
-            standing.best = entry
-        is_new = len(self._compared) > len(standing.milestones)
-        if is_new:
-            spent = total(self._keeping.history.spend.rows())
-            standing.milestones.append(
-                Milestone(entry.score, spent.started_calls, spent.charged_tokens)
-            )
-        return is_better or is_new
+        return True
 
     def _entry_for(self, candidate: Any) -> Scored:
         bare = Scored(texts=texts_of(candidate.optimized_agent), score=candidate.overall_score or 0)

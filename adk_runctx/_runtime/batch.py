@@ -40,7 +40,7 @@ class Batch:
             return BatchAbandoned("the sampler call that this model call was for was interrupted")
         return None
 
-    def hear(self, stage: str, outcome: Outcome) -> None:
+    def hear(self, stage: str, model: str | None, outcome: Outcome) -> None:
         """One of the batch's model calls has ended."""
 
 

@@ -15,6 +15,8 @@ import anyio.lowlevel
 T = TypeVar("T")
 CallSoon = Callable[[Callable[[], object]], bool]
 
+_turnstile = anyio.lowlevel.RunVar[anyio.Lock]("adk_runctx.turnstile")
+
 
 def on_asyncio() -> bool:
     return isinstance(anyio.lowlevel.current_token().native_token, asyncio.AbstractEventLoop)
@@ -60,6 +62,17 @@ def loop_caller() -> CallSoon:
         return True
 
     return call_soon
+
+
+async def wait_for_a_turn_of_ones_own() -> None:
+    """Let the tasks that come here through one at a time, each in its own turn of the loop.
+
+    A thousand tasks that all block for a millisecond would otherwise stall it for a second.
+    """
+    if (turnstile := _turnstile.get(None)) is None:
+        _turnstile.set(turnstile := anyio.Lock(fast_acquire=True))
+    async with turnstile:
+        await anyio.lowlevel.checkpoint()
 
 
 def defer_ctrl_c(*functions: Callable[..., object]) -> None:

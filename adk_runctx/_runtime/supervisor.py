@@ -148,7 +148,7 @@ class Supervisor:
     async def _run_body(self, body: Callable[[], Awaitable[object]]) -> None:
         if not self._body_ended.set_running_or_notify_cancel():
             return
-        inherit_from_now_on(run=self.run)
+        inherit_from_now_on(run=self.run, is_on_its_own=False)
         self._body_task = asyncio.current_task() if on_asyncio() else None
         failure = None
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import anyio
 
+from .inherited import inherited
 from .loops import loop_caller
 from .run import Run
 
@@ -20,6 +21,12 @@ class Wakeup:
 
     async def wait(self) -> None:
         await self._event.wait()
+
+
+def run_at_work() -> Run | None:
+    """Return the run whose stop must end this task's waits. A background job has none."""
+    around = inherited()
+    return None if around.is_on_its_own else around.run
 
 
 async def sleep_unless_stopped(seconds: float, run: Run) -> None:

@@ -174,9 +174,9 @@ async def test_a_root_that_lost_its_counts_does_not_cost_the_others_their_charge
     async def lose_the_tenant(_):
         await redis_client.delete("adk_runctx:root:tenant")
 
-    for script in ([[lose_the_tenant, "ok"]], []):
-        with pytest.raises(RootStoreError, match="'tenant' cannot be counted"):
-            await spend(user, *script)
+    await spend(user, [lose_the_tenant, "ok"])
+    with pytest.raises(RootStoreError, match="'tenant' cannot be counted"):
+        await spend(user)
     assert [await by_stage(root) for root in (user, company)] == [{"agent": (1, 10)}] * 2
 
 

@@ -247,7 +247,7 @@ class Root(RuleBasedStateMachine):
     @invariant()
     def the_usage_is_the_models(self):
         columns = ("started", "settled", "tokens", "unverified")
-        *totals, exhausted, stages = msgspec.structs.astuple(self.wait(self.root.usage()))
+        *totals, exhausted, stages, _ = msgspec.structs.astuple(self.wait(self.root.usage()))
         assert (totals, exhausted) == ([self.total(name) for name in columns], self.exhausted())
         assert [msgspec.structs.astuple(stage) for stage in stages] == [
             (stage, *(min(self.counts[stage, name], MAX) for name in columns))

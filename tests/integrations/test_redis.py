@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -115,9 +116,8 @@ async def test_a_stopped_redis_fails_closed_and_a_charge_lands_once_later(
     redis_server, redis_client
 ):
     root = root_in(redis_client, timeout=2)
+    await spend(root, [lambda _: redis_server.kill(), reply(tokens=7)])  # It keeps its answer.
     with pytest.raises(RootStoreError, match="'n' cannot be counted"):
-        await spend(root, [lambda _: redis_server.kill(), reply(tokens=7)])
-    with pytest.raises(RootStoreError):
         await spend(root, AssertionError("a request was sent"))
     redis_server.start()
     await spend(root)
@@ -133,7 +133,8 @@ async def test_an_operation_whose_answer_never_came_counts_once(redis_server, re
     await spend(root)
     if during == "admission":
         freeze()
-    with pytest.raises(RootStoreError, match="did not answer"):
+    fails = pytest.raises(RootStoreError, match="did not answer")
+    with fails if during == "admission" else nullcontext():
         await spend(root, [freeze, reply(tokens=7)])
     redis_server.process.send_signal(signal.SIGCONT)
     await redis_client.ping()
@@ -280,8 +281,7 @@ async def test_a_burst_larger_than_the_connection_pool_is_counted(redis_server):
 
 async def test_an_owed_charge_outlives_the_root_object_that_owes_it(redis_server, redis_client):
     new_root = partial(RootBudget, name="n", max_total_tokens=5, store=RedisStore(redis_client))
-    with pytest.raises(RootStoreError):
-        await spend(new_root(), [lambda _: redis_server.kill(), reply(tokens=7)])
+    await spend(new_root(), [lambda _: redis_server.kill(), reply(tokens=7)])
     redis_server.start()
     with pytest.raises(RootBudgetExceeded):
         await spend(new_root())

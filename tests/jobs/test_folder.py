@@ -8,6 +8,7 @@ import signal
 import sqlite3
 import sys
 from contextlib import closing, contextmanager
+from fractions import Fraction
 from pathlib import Path
 
 import anyio
@@ -21,7 +22,7 @@ from adk_runctx._jobs.journal import JournalWriter
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
 from support import asyncio_only, context
 from support.jobs import CALLS, World, files_in, findings
-from support.optimizers import Gate, optimizer_for, our_threads, skilled_agent
+from support.optimizers import Gate, optimizer_for, our_threads, seed_agent, skilled_agent
 from support.tickets import healthy, ticket_job, ticket_sampler
 
 pytestmark = pytest.mark.anyio
@@ -87,6 +88,7 @@ CHANGES = {
     "the agent's models": {"agent": {"model": ScriptedModel(model="other")}},
     "the agent's tools": {"agent": {"tools": [a_tool]}},
     "the agent's settings": {"agent": {"generate_content_config": {"temperature": 0}}},
+    "the agent's settings ": {"agent": {"include_contents": "none"}},
     "the sub-agents": {"agent": {"sub_agents": [LlmAgent(name="sub")]}},
     "the training cases": {"sampler": {"train": ["t1", "t2", "t3"]}},
     "the validation cases": {"sampler": {"validation": ["v1", "v3"]}},
@@ -104,7 +106,7 @@ async def test_a_change_is_refused_by_name_with_nothing_spent_or_changed(kind, c
         world.kind = "gepa-root" if kind == "gepa-prompt" else "gepa-prompt"
     if changed == "the sub-agents":
         CHANGES[changed]["agent"]["sub_agents"] = [LlmAgent(name="sub")]  # It has one parent.
-    with pytest.raises(ValueError, match=f"^{changed}( and .*)? changed"):
+    with pytest.raises(ValueError, match=f"^{changed.strip()}( and .*)? changed"):
         await world.job(**CHANGES.get(changed, {})).run(run)
     assert (world.requests, files_in(tmp_path), our_threads()) == (7, before, [])
     assert run.snapshot().run_status is None
@@ -302,3 +304,45 @@ async def test_a_run_dir_gets_a_checkpoint_only_until_there_is_saved_work(gepa_k
     world.folder = tmp_path / "a new job"
     done = await world.job(config=config, max_total_calls=0).run()
     assert (done.best_agent.instruction, done.receipt.best_score) == ("Draft 1", 0.101)
+
+
+async def test_a_minibatch_of_all_the_cases_is_not_taken_for_a_validation(gepa_kind, tmp_path):
+    def score(agent, case):
+        if len(sampler.calls) == 10:  # the first case of the draft's validation
+            on_disk.append((tmp_path / "best_prompt.txt").read_text())
+        return (
+            0.5 if agent.instruction == "Be helpful." else 0.9 if len(sampler.calls) < 10 else 0.2
+        )
+
+    sampler, on_disk = ScriptedSampler(score, train="abc", validation="abc"), []
+    optimizer = optimizer_for(gepa_kind, ScriptedModel(), max_metric_calls=12)
+    done = await Job(optimizer, seed_agent(), sampler, folder=tmp_path, concurrency=1).run()
+    assert (on_disk, done.receipt.best_score) == (["Be helpful."], 0.5)
+
+
+async def test_a_baseline_whose_cases_were_run_again_is_the_new_one(tmp_path):
+    class Rejected(Exception):
+        code = 400
+
+    async def in_call(number):
+        if number > 1 and world.last_model == "agent":
+            raise Rejected
+
+    world = World("simple", tmp_path)
+    world.in_call = in_call
+    with pytest.raises(OptimizationFailedError, match="in a row"):
+        await world.job().run()
+    world.in_call = World("simple").in_call
+    receipt = (await world.job().run()).receipt
+    assert (receipt.baseline_score, receipt.errored_cases.baseline) == (pytest.approx(0.001), 0)
+
+
+async def test_a_score_of_another_numeric_type_is_saved(tmp_path):
+    class Exact(ScriptedSampler):
+        async def sample_and_score(self, *arguments):
+            result = await super().sample_and_score(*arguments)
+            result.scores = dict.fromkeys(result.scores, Fraction(1, 2))
+            return result
+
+    job = Job(optimizer_for("simple", ScriptedModel()), seed_agent(), Exact(), folder=tmp_path)
+    assert [(await job.run()).receipt.best_score for _ in range(2)] == [0.5, 0.5]

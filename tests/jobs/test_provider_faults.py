@@ -10,6 +10,7 @@ from google.genai import types
 
 from adk_runctx import OptimizationFailedError, OptimizationProviderError, OptimizationStopped
 from adk_runctx._calls import retries
+from adk_runctx.testing import reply
 from support import asyncio_only
 from support.optimizers import our_threads, scored
 from support.provider import Answer
@@ -219,3 +220,51 @@ def test_waits_double_from_a_second_to_a_minute_with_jitter(monkeypatch):
     for number, middle in enumerate([1, 2, 4, 8, 16, 32, 60, 60], start=1):
         waits = {retries.seconds_before_retry(number, None) for _ in range(50)}
         assert 0.75 * middle <= min(waits) < max(waits) <= min(1.25 * middle, 60)
+
+
+@asyncio_only
+async def test_cases_that_never_reach_the_model_do_not_hide_an_outage(provider):
+    def canned(callback_context, llm_request):
+        if llm_request.contents[0].parts[0].text.endswith("b"):
+            return reply("QUEUE_b")
+        return None
+
+    provider.answer = failing(lambda e: role_of(e) == "agent", Answer(status=503))
+    agent = router(instruction="RULE_a", before_model_callback=canned)
+    job = ticket_job(agent=agent, sampler=ticket_sampler(queues="baab"), retries=1)
+    with pytest.raises(OptimizationFailedError, match="its retries are used up"):
+        await job.run()
+    provider.answer = healthy
+    assert (await job.run()).receipt.baseline_score == 1
+
+
+@asyncio_only
+async def test_proposals_made_from_errored_cases_are_not_replayed(provider):
+    def answer(exchange):
+        if role_of(exchange) == "reflect":
+            return Answer(f"Junk {exchange.number}")
+        is_prose = role_of(exchange) == "judge" and ticket_of(exchange).startswith("t")
+        return Answer("Fine.") if is_prose else healthy(exchange)
+
+    provider.answer, job = answer, ticket_job(max_metric_calls=20)
+    with pytest.raises(OptimizationFailedError, match="in a row"):
+        await job.run()
+    provider.answer = healthy
+    assert scored((await job.run()).result) == FOUND
+
+
+@asyncio_only
+async def test_a_reflection_that_is_always_rejected_does_not_block_the_job_for_good(provider):
+    rejected = []
+
+    def is_too_long(exchange):
+        tickets = re.findall(r"TICKET_\w+", exchange.text)
+        if role_of(exchange) == "reflect" and not rejected:
+            rejected.append(tickets)
+        return role_of(exchange) == "reflect" and tickets in rejected
+
+    provider.answer, job = failing(is_too_long, Answer(status=400)), ticket_job()
+    for _ in range(2):
+        with pytest.raises(OptimizationProviderError, match="400"):
+            await job.run()
+    assert ((await job.run()).receipt.best_score > 0, failures(provider)) == (True, 2)

@@ -23,6 +23,7 @@ class World:
 
     async def answer(self, request):
         self.requests += 1
+        self.last_model = request.model
         await self.in_call(self.requests)
         self.answers += 1
         if request.model == "agent":

@@ -21,6 +21,8 @@ class Answer:
     cut_off: bool = False
     continuation: bool = False
     reset: bool = False
+    bills_the_most: bool = False
+    """As many tokens as the request has bytes, and all that its cap allows, even if it fails."""
     retry_after: str | None = None
     message: str = "secret words"
 
@@ -40,6 +42,18 @@ class Exchange:
     @property
     def body(self):
         return json.loads(self.raw)
+
+    @property
+    def cap(self):
+        options = self.body.get("generationConfig", self.body)
+        names = ("maxOutputTokens", "max_tokens", "max_completion_tokens")
+        return max(options.get(name) or 0 for name in names) or 1_000_000
+
+    @property
+    def most_tokens(self):
+        options = self.body.get("generationConfig", self.body)
+        choices = options.get("candidateCount") or options.get("n") or 1
+        return len(json.dumps(self.body, ensure_ascii=False).encode()), self.cap * choices
 
 
 class Provider(ThreadingHTTPServer):
@@ -91,6 +105,10 @@ class _Handler(BaseHTTPRequestHandler):
             exchange = Exchange(len(self.server.exchanges) + 1, model, raw)
             self.server.exchanges.append(exchange)
         answer = self.server.answer(exchange)
+        prompt, output = len(raw) // 4, len(answer.text) // 4 + 1
+        if answer.bills_the_most:
+            prompt, output = exchange.most_tokens
+            exchange.tokens = prompt + output
         exchange.failed = answer.reset or answer.status != 200
         if answer.reset:
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -100,7 +118,6 @@ class _Handler(BaseHTTPRequestHandler):
             error = {"code": answer.status, "message": answer.message, "status": "DENIED"}
             text = json.dumps({"error": error})
             return self._send(answer.status, "application/json", text, answer.retry_after)
-        prompt, output = len(raw) // 4, len(answer.text) // 4 + 1
         exchange.tokens = prompt + output
         stream = "streamGenerateContent" in self.path or exchange.body.get("stream")
         chunks = (_gemini if gemini else _openai)(answer, model, prompt, output, stream)

@@ -27,11 +27,13 @@ class CaseError(StrEnum):
     PROVIDER_FAULT = "provider_fault"
     AGENT_RAISED = "agent_raised"
     BAD_SCORE = "bad_score"
+    CUT_OFF_BY_CAP = "cut_off_by_cap"
 
     @property
     def description(self) -> str:
         return {
             CaseError.NO_VERDICT: "no metric gave a verdict, as when a judge cannot be understood",
+            CaseError.CUT_OFF_BY_CAP: "an answer was cut off at the cap that a hard budget sets",
             CaseError.AGENT_RAISED: "the agent raised an error",
             CaseError.BAD_SCORE: "the sampler gave no score, or one that is not finite",
         }.get(self, "a model call failed")
@@ -51,6 +53,8 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     reused_calls: int = 0
     """What the verdicts that it reused would have cost."""
     reused_tokens: int = 0
+    answered_by: tuple[str | None, ...] = ()
+    """The models that it is known to reach."""
 
     @property
     def deserves_a_second_try(self) -> bool:
@@ -60,6 +64,7 @@ class CaseResult(Struct, frozen=True, kw_only=True):
 
 class FailedCall(NamedTuple):
     stage: str
+    model: str | None
     fault: Fault
     outcome: Outcome
 
@@ -93,7 +98,7 @@ class Tally(Batch):
         self.calls = 0
         self.tokens = 0
 
-    def hear(self, stage: str, outcome: Outcome) -> None:
+    def hear(self, stage: str, model: str | None, outcome: Outcome) -> None:
         self.calls += 1
         self.tokens += outcome.charged_tokens
 
@@ -105,6 +110,7 @@ class CaseTry(Tally):
         super().__init__()
         self.may_reuse_verdicts = may_reuse_verdicts
         self.outage: ProviderOutage | None = None
+        self.answered_by: set[str | None] = set()
         self.reused_calls = self.reused_tokens = 0
         # Only a `LocalEvalSampler` lets us see these three.
         self.agent_raised = False
@@ -113,18 +119,22 @@ class CaseTry(Tally):
         self._run = run
         self._failed_call: FailedCall | None = None
         self._answer_was_unfinished = False
+        self._was_cut_off_by_us = False
 
-    def hear(self, stage: str, outcome: Outcome) -> None:
-        super().hear(stage, outcome)
+    def hear(self, stage: str, model: str | None, outcome: Outcome) -> None:
+        super().hear(stage, model, outcome)
+        self._was_cut_off_by_us |= outcome.was_cut_off_by_us
         fault = fault_of(outcome)
         if fault is Fault.BAD_REQUEST:
-            self._failed_call = self._failed_call or FailedCall(stage, fault, outcome)
+            self._failed_call = self._failed_call or FailedCall(stage, model, fault, outcome)
         elif fault is not None:
-            self.outage = self.outage or ProviderOutage(FailedCall(stage, fault, outcome))
+            self.outage = self.outage or ProviderOutage(FailedCall(stage, model, fault, outcome))
             if fault is not Fault.SERVER_ERROR:  # which may be this case's alone
                 self._run.record_error(self.outage)
-        elif stage == "agent" and (outcome.error_code or outcome.finish_reason == "MAX_TOKENS"):
-            self._answer_was_unfinished = True
+        elif outcome.cause is None:
+            self.answered_by.add(model)
+            if stage == "agent" and (outcome.error_code or outcome.finish_reason == "MAX_TOKENS"):
+                self._answer_was_unfinished = True
 
     def discard(self, fault: Exception) -> None:
         super().discard(fault)
@@ -142,7 +152,7 @@ class CaseTry(Tally):
         """Put the sampler's answer together with what happened on the way to it."""
         error = self._error(score)
         return CaseResult(
-            score=0.0 if error or score is None else score,
+            score=0.0 if error or score is None else float(score),
             data=data,
             error=error,
             detail=str(self.outage.call if self.outage else self._failed_call or ""),
@@ -151,18 +161,23 @@ class CaseTry(Tally):
             tokens=self.tokens,
             reused_calls=self.reused_calls,
             reused_tokens=self.reused_tokens,
+            answered_by=tuple(self.answered_by),
         )
 
     def explains(self, error: Exception) -> bool:
         """Whether an error from the sampler is this case's own, and not the sampler's."""
         self.agent_raised = self.agent_raised or _came_through_an_agent(error)
-        return bool(self.outage or self._failed_call or self.agent_raised)
+        return bool(
+            self.outage or self._failed_call or self.agent_raised or self._was_cut_off_by_us
+        )
 
     def _error(self, score: float | None) -> CaseError | None:
         if self.outage:
             return CaseError.PROVIDER_FAULT
         if self._failed_call:
             return CaseError.CALL_FAILED
+        if self._was_cut_off_by_us:
+            return CaseError.CUT_OFF_BY_CAP
         is_a_score = score is not None and math.isfinite(score)
         if is_a_score and self._answer_was_unfinished:  # That is the prompt's doing.
             return None

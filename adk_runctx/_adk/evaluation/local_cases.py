@@ -20,7 +20,8 @@ from google.adk.tools.base_toolset import BaseToolset
 from ..._runtime.loops import in_a_task_of_its_own
 from ..._runtime.observers import logger
 from .. import deriving, seams
-from ..metering.models import models_of, uses_adk_client
+from ..metering.clients import uses_adk_client
+from ..metering.models import models_of
 from ..metering.samplers import replace_local_evals
 from .case import current_case
 from .votes import Votes

@@ -17,6 +17,7 @@ from ..._core.outcome import Outcome
 from ..._core.values import BoundedCallResult, TokenUsage
 from ..._runtime.asyncio_host import AsyncioHost
 from . import models
+from .clients import turn_off_continuation, uses_adk_client
 from .quiet import keep_refusals_out_of_the_log
 from .requests import sending
 
@@ -50,11 +51,11 @@ async def bounded_call(
             system_instruction=system, max_output_tokens=max_output_tokens
         ),
     )
-    _turn_off_continuation(llm, request)
+    turn_off_continuation(llm, request)
     keep_refusals_out_of_the_log()
     stage = stage_name(stage)
-    send_once, pacer = sending(llm, request, llm.generate_content_async, stage)
-    call = ModelCall(stage, llm.model, stands_alone=True, pacer=pacer)
+    send_once, pacer, bound = sending(llm, request, llm.generate_content_async, stage)
+    call = ModelCall(stage, llm.model, stands_alone=True, pacer=pacer, bound=bound)
 
     async def collect() -> tuple[list[LlmResponse], Outcome]:
         if not models.is_governed(llm):
@@ -67,7 +68,7 @@ async def bounded_call(
         return responses, heard.outcome
 
     host = AsyncioHost()
-    hosted = models.uses_adk_client(llm) and not models.is_governed(llm)
+    hosted = uses_adk_client(llm) and not models.is_governed(llm)
     try:
         with anyio.move_on_after(timeout) as scope:
             responses, outcome = await (host.run(collect) if hosted else collect())
@@ -83,12 +84,6 @@ async def bounded_call(
         usage=TokenUsage(outcome.usage.coverage, *structs.astuple(outcome.usage)),
         finish_reason=outcome.finish_reason or outcome.error_code,
     )
-
-
-def _turn_off_continuation(llm: BaseLlm, request: LlmRequest) -> None:
-    """google-genai goes on with a cut-off answer by itself, in any number of billed requests."""
-    if models.uses_adk_client(llm) and hasattr(request.config, "automatic_continuation"):
-        request.config.automatic_continuation = False
 
 
 def _check_input(system: str, prompt: str, limit: int | None) -> None:

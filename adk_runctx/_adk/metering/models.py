@@ -92,20 +92,6 @@ def requested_model(llm: BaseLlm, request: LlmRequest) -> object:
     return attribute(request, "model") or llm.model
 
 
-def uses_adk_client(llm: BaseLlm) -> bool:
-    """Whether the model is one of ADK's own clients, derives from one or wraps some.
-
-    Those clients work on asyncio only.
-    """
-    fields = _fields(llm).values()
-    held = [each for field in fields for each in (field if type(field) is list else [field])]
-    inner = (each for each in held if isinstance(each, BaseLlm) and each is not llm)
-    return any(map(uses_adk_client, inner)) or any(
-        cls is not BaseLlm and issubclass(cls, BaseLlm) and cls.__module__.startswith("google.adk.")
-        for cls in type(llm).__mro__
-    )
-
-
 class Meter:
     """The route of a call that charges the bound root and nothing else."""
 
@@ -114,9 +100,9 @@ class Meter:
         self._last_round = last_round
 
     def __call__(self, llm: BaseLlm, request: LlmRequest, stream: bool, send: Send) -> Responses:
-        send_once, pacer = sending(llm, request, send, self.stage)
+        send_once, pacer, bound = sending(llm, request, send, self.stage)
         model = requested_model(llm, request)
-        call = ModelCall(self.stage, model, last_round=self._last_round, pacer=pacer)
+        call = ModelCall(self.stage, model, last_round=self._last_round, pacer=pacer, bound=bound)
         return call.stream(send_once, hold=_ends_a_stream if stream else _is_whole)
 
 

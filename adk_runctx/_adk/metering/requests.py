@@ -1,4 +1,4 @@
-"""Prepares a request for a job's retries. Outside a job, a request is sent exactly as it came."""
+"""Prepares a request for a job's retries or a hard budget. Any other is sent as it came."""
 
 from __future__ import annotations
 
@@ -12,9 +12,13 @@ from google.adk.models.llm_response import LlmResponse
 from google.genai import types
 from pydantic import BaseModel
 
-from ..._calls.retries import ONE_ATTEMPT, Pacer, RetryingPacer
+from ..._budgets.root import is_under_a_hard_root
+from ..._calls.bounds import Bound
+from ..._calls.retries import ONE_ATTEMPT, Pacer, RetryingPacer, ScheduledPacer
 from ..._runtime.inherited import inherited
 from .. import seams
+from .clients import turn_off_continuation
+from .sizing import cap_to_set, most_tokens
 
 Responses = AsyncGenerator[LlmResponse, None]
 Send = Callable[[LlmRequest], Responses]
@@ -24,28 +28,59 @@ class Sending(NamedTuple):
     send: Callable[[], Responses]
     """Makes one attempt."""
     pacer: Pacer
+    bound: Bound | None
 
 
 def sending(llm: BaseLlm, request: LlmRequest, send: Send, stage: str) -> Sending:
-    policy = inherited().retry_policy
-    if policy is None:
-        return Sending(partial(send, request), ONE_ATTEMPT)
-    options = request.config.http_options and request.config.http_options.retry_options
-    if options is not None and options != seams.default_retry_options():
-        # The user's own, which the client will follow. Ours on top would multiply them.
-        return Sending(partial(send, request), RetryingPacer(policy, stage, retries=0))
+    policy, is_hard = inherited().retry_policy, is_under_a_hard_root()
+    if policy is None and not is_hard:
+        return Sending(partial(send, request), ONE_ATTEMPT, None)
+    asked_for = _retry_options(llm, request)
+    is_the_users_choice = asked_for is not None and asked_for != seams.default_retry_options()
+    if not is_hard and is_the_users_choice:
+        # The client will follow them. Our retries on top would multiply them.
+        return Sending(partial(send, request), RetryingPacer(policy, stage, retries=0), None)
+    if policy is not None and not is_the_users_choice:
+        pacer: Pacer = RetryingPacer(policy, stage, policy.limit)
+    else:  # The client's retries would be requests with no reservation.
+        pacer = ONE_ATTEMPT if asked_for is None else _pacer_for(asked_for)
+    cap = cap_to_set(llm, request) if is_hard else None
 
-    def send_without_the_clients_retries() -> Responses:
+    def send_once() -> Responses:
         # Clients write to a request, so each attempt starts from a copy of the original.
         update = {"config": own_copy(request.config), "contents": own_copy(request.contents)}
         copied = request.model_copy(update=update)
-        http = copied.config.http_options = copied.config.http_options or types.HttpOptions()
-        # LiteLlm takes `attempts` for the number of retries. google-genai counts the first try.
-        is_gemini = any(cls.__name__ == "Gemini" for cls in type(llm).__mro__)
-        http.retry_options = types.HttpRetryOptions(attempts=1 if is_gemini else 0)
+        _turn_off_retries(llm, copied)
+        if bound is not None:
+            turn_off_continuation(llm, copied)
+            copied.config.max_output_tokens = cap or copied.config.max_output_tokens
+            bound.sent = copied
         return send(copied)
 
-    return Sending(send_without_the_clients_retries, RetryingPacer(policy, stage, policy.limit))
+    tokens = partial(most_tokens, llm, request)
+    bound = Bound(tokens, cap is not None, type(llm), request) if is_hard else None
+    return Sending(send_once, pacer, bound)
+
+
+def _retry_options(llm: BaseLlm, request: LlmRequest) -> types.HttpRetryOptions | None:
+    http = request.config.http_options
+    of_the_request = http.retry_options if http else None
+    return of_the_request or getattr(llm, "retry_options", None)
+
+
+def _turn_off_retries(llm: BaseLlm, request: LlmRequest) -> None:
+    # LiteLlm takes `attempts` for the number of retries. google-genai counts the first try.
+    is_gemini = any(cls.__name__ == "Gemini" for cls in type(llm).__mro__)
+    http = request.config.http_options = request.config.http_options or types.HttpOptions()
+    http.retry_options = types.HttpRetryOptions(attempts=1 if is_gemini else 0)
+
+
+def _pacer_for(options: types.HttpRetryOptions) -> Pacer:
+    """What the options leave unset is as in google-genai."""
+    first, base = options.initial_delay or 1, options.exp_base or 2
+    retries = max((5 if options.attempts is None else options.attempts) - 1, 0)
+    waits = (min(first * base ** min(n, 30), options.max_delay or 60) for n in range(retries))
+    return ScheduledPacer(waits, options.http_status_codes)
 
 
 def own_copy(value: Any) -> Any:

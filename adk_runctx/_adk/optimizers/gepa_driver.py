@@ -82,6 +82,7 @@ class GepaDriver(Generic[R]):
         self._state: Any = None  # GEPA's own, once the seed is scored
         self._evaluations_at_boundary = 0
         self._proposing = False
+        self._minibatches_to_come = 0
         self._seed: Candidate = {}
         # The components that this round has still to rewrite: each text now, and in the seed.
         self._rewriting: list[tuple[str, str]] = []
@@ -136,6 +137,9 @@ class GepaDriver(Generic[R]):
 
         def end_proposal(*args: Any, **kwargs: Any) -> Any:
             self._proposing = False
+            if self._job is not None:
+                self._job.is_scoring_a_minibatch = self._minibatches_to_come > 0
+            self._minibatches_to_come -= 1
             return evaluate(*args, **kwargs)
 
         adapter.make_reflective_dataset, adapter.evaluate = start_proposal, end_proposal
@@ -193,6 +197,7 @@ class GepaDriver(Generic[R]):
 
     def _at_boundary(self, gepa_state: Any) -> bool:
         self._proposing = False
+        self._minibatches_to_come = 2  # the parent's, and then its child's
         self._note_state(gepa_state)
         return self._should_stop() or self._job_ends_the_search()
 

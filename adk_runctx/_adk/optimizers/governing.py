@@ -17,6 +17,7 @@ from ..._core.normalize import stage_name
 from ..._runtime.context import OptimizationRunContext, run_of
 from ..._runtime.supervisor import Supervisor
 from ..metering import models
+from ..metering.clients import uses_adk_client
 from ..metering.requests import Responses, Send, sending
 from .governed_sampler import GovernedSampler
 from .job_hooks import hooks_for
@@ -53,16 +54,17 @@ class GovernedRun:
 def governed_model(supervisor: Supervisor, llm: L, stage: str, *, for_a_job: bool = False) -> L:
     """A job judges a cut-off answer itself, and saves one that came in after a stop."""
     models.check_model(llm)
-    needs_asyncio = models.uses_adk_client(llm)
+    needs_asyncio = uses_adk_client(llm)
 
     async def route(governed: BaseLlm, request: LlmRequest, stream: bool, send: Send) -> Responses:
         await supervisor.before_operation()
-        send_once, pacer = sending(llm, request, send, stage)
+        send_once, pacer, bound = sending(llm, request, send, stage)
         call = ModelCall(
             stage,
             models.requested_model(llm, request),
             run=supervisor.run,
             pacer=pacer,
+            bound=bound,
             accepts_unfinished=for_a_job,
         )
         try:

@@ -28,6 +28,8 @@ class JobHooks:
     scores_are_pass_or_fail: bool
     proposals: Proposals = field(init=False)
     found_a_perfect_candidate: bool = False
+    is_scoring_a_minibatch: bool = False
+    """With few cases, a minibatch can have the same ids as the validation set."""
     kept_result: Any = None
     """The optimizer's partial result, for a way out on which no stop error carries it."""
 

@@ -14,7 +14,10 @@ from google.adk.models.llm_request import LlmRequest
 from msgspec import Struct, convert, structs
 
 from ..._calls.attempt import Attempt
-from ..._core.errors import Explained
+from ..._core.errors import Explained, OptimizationProviderError
+from ..._core.faults import Fault, fault_of
+from ..._core.outcome import Outcome
+from ..._core.values import CallStatus
 from ..._runtime.observers import logger
 from ..._runtime.saved import Occurrences, SavedWork
 from ..evaluation.fingerprint import digest
@@ -23,6 +26,7 @@ from ..metering.requests import Responses, Send, own_copy
 from .fitness import Flaw, Unfit, flaw_of
 
 UNFIT_ROUNDS_THAT_END_A_SEARCH = 5
+_RUNS_THAT_A_REQUEST_MAY_FAIL = 2
 
 Ask = Callable[[BaseLlm], Awaitable[str]]
 """Has ADK ask the given model for a proposal, and returns the answer's text."""
@@ -66,7 +70,14 @@ class Proposals:
         flaw = None
         for _ in range(2):
             key = self._occurrences.next(f"proposal:{digest(current)}")
-            answer = await self._answer(key, llm, ask, flaw)
+            if (self._saved.get(f"rejected:{key}") or 0) >= _RUNS_THAT_A_REQUEST_MAY_FAIL:
+                logger.warning("a round is skipped, since the provider keeps rejecting its request")
+                return None
+            try:
+                answer = await self._answer(key, llm, ask, flaw)
+            except OptimizationProviderError as stop:
+                await self._note_if_rejected(key, stop)
+                raise
             proposed = text_in(answer.text)
             flaw = flaw_of(proposed, was_cut_off=answer.was_cut_off, current=current, seed=seed)
             if flaw is None:
@@ -86,6 +97,14 @@ class Proposals:
 
     def summary(self) -> str:
         return ", ".join(f"{count} {reason}" for reason, count in self.unfit.most_common())
+
+    async def _note_if_rejected(self, key: str, stop: OptimizationProviderError) -> None:
+        """A replay leads to the same request, which would otherwise block the job for good."""
+        failed = Outcome(
+            CallStatus.PROVIDER_ERROR, error_code=stop.error_code, cause=stop.__cause__
+        )
+        if fault_of(failed) is Fault.BAD_REQUEST:
+            await self._saved.put(f"rejected:{key}", (self._saved.get(f"rejected:{key}") or 0) + 1)
 
     async def _answer(self, key: str, llm: BaseLlm, ask: Ask, flaw: Flaw | None) -> _Answer:
         if (found := self._saved.get(key)) is not None:

@@ -36,7 +36,7 @@ def _require_one(variables: list[str], user: str) -> None:
 def _key_variables(llm: BaseLlm) -> list[str]:
     """Name the variables of which the client needs one. A user's subclass may need none."""
     client = type(llm).__name__ if type(llm).__module__.startswith("google.adk.") else None
-    settings = seams.litellm_arguments(llm) if client == "LiteLlm" else vars(llm)
+    settings = seams.client_arguments(llm) if client == "LiteLlm" else vars(llm)
     if any(map(settings.get, _OWN_ACCESS)):
         return []
     if client == "Gemini":

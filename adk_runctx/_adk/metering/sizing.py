@@ -1,0 +1,160 @@
+"""Works out the most that a request can cost, for a hard budget to reserve.
+
+No tokenizer makes more tokens of a text than it has bytes, so the input is bounded by its size.
+The output is bounded by a cap on its length, which we set if the request has none.
+"""
+
+from __future__ import annotations
+
+import json
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from google.adk.models.base_llm import BaseLlm
+from google.adk.models.llm_request import LlmRequest
+from google.genai import types
+from pydantic import BaseModel, TypeAdapter
+
+from ..._core.errors import Explained
+from .. import seams
+from .clients import models_in
+
+DEFAULT_CAP = 8192
+THINKING_WITHOUT_A_NUMBER = 24_576
+# For what a provider puts around the input: a chat template, a default system prompt, its rules
+# on how to call tools.
+FRAMING_OF_A_REQUEST = 1000
+FRAMING_OF_A_PART = 32
+
+_CAP_NAMES = ("max_tokens", "max_completion_tokens")
+_TEXTUAL_PARTS = {
+    *("text", "thought", "thought_signature", "part_metadata"),
+    *("function_call", "function_response", "executable_code", "code_execution_result"),
+}
+# Options that change what is billed, behind the request's back. In lower case, without "_".
+_OVERRIDES = {
+    *("maxtokens", "maxcompletiontokens", "maxoutputtokens", "maxnewtokens", "npredict"),
+    *("n", "bestof", "candidatecount", "tools", "websearchoptions", "mcpservers"),
+    *("cachedcontent", "previousresponseid", "previousinteractionid", "conversation"),
+}
+
+
+class UnboundedRequest(Explained, ValueError):
+    """A hard budget cannot reserve for this request, so it is not sent."""
+
+
+def cap_to_set(llm: BaseLlm, request: LlmRequest) -> int | None:
+    """Return the `max_output_tokens` that the request needs, or `None` if it is capped already."""
+    if request.config.max_output_tokens or _clients_caps(llm):
+        return None
+    thinking = request.config.thinking_config or types.ThinkingConfig()
+    if thinking.thinking_budget is not None and thinking.thinking_budget >= 0:
+        return DEFAULT_CAP + thinking.thinking_budget
+    arguments = seams.client_arguments(llm)
+    asks = thinking.thinking_budget, thinking.thinking_level, thinking.include_thoughts
+    asks_the_client = arguments.get("reasoning_effort") or arguments.get("thinking")
+    return DEFAULT_CAP + (THINKING_WITHOUT_A_NUMBER if any(asks) or asks_the_client else 0)
+
+
+def most_tokens(llm: BaseLlm, request: LlmRequest) -> int:
+    """Raise an `UnboundedRequest` if there is no telling."""
+    config, clients = request.config, models_in(llm)
+    if unknown := next(_unknown_sizes(request, clients), None):
+        raise UnboundedRequest(
+            f"a hard budget cannot tell the cost of a request with {unknown}, so it was not "
+            "sent: leave that out, or use a budget that is not hard"
+        )
+    # LiteLlm can send the request's cap beside its own, and the provider may take either.
+    litellms = [cap for client in clients for cap in _clients_caps(client, litellm_only=True)]
+    own = config.max_output_tokens or cap_to_set(llm, request) or max(_clients_caps(llm))
+    choices = [seams.client_arguments(client).get("n") or 1 for client in clients]
+    output: int = max(own, *litellms, 0) * max(config.candidate_count or 1, *choices)
+    return _input_bytes(request, clients) + output
+
+
+def _clients_caps(llm: BaseLlm, *, litellm_only: bool = False) -> list[int]:
+    caps = [seams.client_arguments(llm).get(name) for name in _CAP_NAMES]
+    if not litellm_only and seams.is_adk_client(llm):
+        caps.append(getattr(llm, "max_tokens", None))
+    return [cap for cap in caps if isinstance(cap, int) and cap > 0]
+
+
+def _input_bytes(request: LlmRequest, clients: list[BaseLlm]) -> int:
+    size = FRAMING_OF_A_REQUEST
+    for part in _parts_of(request):
+        rest = part.model_dump(exclude={"text"}, exclude_none=True)
+        size += FRAMING_OF_A_PART + len((part.text or "").encode(errors="backslashreplace"))
+        size += _json_bytes(rest) if rest else 0
+    config = request.config
+    described = [config.tools, config.response_schema, config.response_json_schema]
+    return size + sum(
+        _json_bytes(each) for each in (*described, *_extras(request, clients)) if each
+    )
+
+
+def _json_bytes(value: object) -> int:
+    """As roomily as any chat template prints it: indented, and with only ASCII characters."""
+    return len(json.dumps(value, indent=4, default=_as_json, skipkeys=True))
+
+
+def _as_json(value: Any) -> object:
+    if isinstance(value, BaseModel):
+        return value.model_dump(exclude_none=True, warnings=False)
+    if isinstance(value, type) or typing.get_origin(value):  # a schema for the answer
+        return TypeAdapter(value).json_schema()
+    return str(value)
+
+
+def _parts_of(request: LlmRequest) -> Iterator[types.Part]:
+    instruction: Any = request.config.system_instruction
+    given = instruction if isinstance(instruction, list) else [instruction] if instruction else []
+    for item in (*given, *request.contents):
+        if isinstance(item, types.Content):
+            yield from item.parts or [types.Part()]
+        elif isinstance(item, str | types.Part):
+            yield types.Part(text=item) if isinstance(item, str) else item
+        else:
+            yield types.Part(file_data=types.FileData())
+
+
+def _extras(request: LlmRequest, clients: list[BaseLlm]) -> Iterator[object]:
+    """Yield what is merged into the request's body, past the client's own checks."""
+    yield request.config.http_options and request.config.http_options.extra_body
+    for client in clients:
+        arguments = seams.client_arguments(client)
+        yield getattr(client, "extra_request_args", None)
+        yield arguments.get("extra_body")
+        yield {
+            name: arguments[name] for name in ("web_search_options", "best_of") if name in arguments
+        }
+
+
+def _unknown_sizes(request: LlmRequest, clients: list[BaseLlm]) -> Iterator[str]:
+    for part in _parts_of(request):
+        names = {name for name, value in vars(part).items() if value is not None}
+        if names - _TEXTUAL_PARTS or (part.function_response and part.function_response.parts):
+            yield f"media or a file ({min(names - _TEXTUAL_PARTS, default='in a tool response')})"
+    for tool in request.config.tools or ():
+        fields = vars(tool).items() if isinstance(tool, types.Tool) else [(type(tool).__name__, 1)]
+        for name, value in fields:
+            if value is not None and name != "function_declarations":
+                yield f"a server-side tool ({name})"
+    for owner, name in (
+        (request.config, "cached_content"),
+        (request.config, "continuation_token"),
+        (request, "previous_interaction_id"),
+    ):
+        if getattr(owner, name, None):
+            yield f"content kept elsewhere ({name})"
+    for extra in _extras(request, clients):
+        for name in _keys_in(extra):
+            if name.lower().replace("_", "") in _OVERRIDES:
+                yield f"an override of its options ({name})"
+
+
+def _keys_in(value: object) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield str(key)
+            yield from _keys_in(item)

@@ -1,0 +1,32 @@
+"""What a call under a hard budget reserves, and how much of that it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from .._core.outcome import Outcome
+
+
+class Bound(Struct):
+    """The most that one attempt of a call can cost."""
+
+    tokens: Callable[[], int]
+    """Raises a `ValueError` if that cannot be known. A last round makes it smaller."""
+    cap_is_ours: bool
+    """Whether it was we who limited the answer's length."""
+    model_class: type
+    sent: object
+    """The request, as it was last handed to the model."""
+
+    def covers(self, inner: Bound) -> bool:
+        """Whether a call inside this one is the same request, passing a second meter."""
+        return inner.sent is self.sent and inner.model_class is self.model_class
+
+
+def unaccounted_for(outcome: Outcome, reserved: int) -> int:
+    """Return how much of an attempt's reservation may have been spent without being reported."""
+    if outcome.is_verified or outcome.was_turned_away:
+        return 0
+    return max(reserved - outcome.charged_tokens, 0)

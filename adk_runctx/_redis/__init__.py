@@ -1,0 +1,1 @@
+"""The parts of `adk_runctx.redis`."""

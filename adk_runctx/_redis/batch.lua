@@ -1,0 +1,254 @@
+-- A batch of operations on root budgets, done in order and as one atomic step.
+-- Each root is a hash, whose fields docs/formats.md lists. messages.py has the shapes of the JSON
+-- that comes in and goes out. Lua's numbers are doubles, so tokens are added by Redis alone.
+local request = cjson.decode(ARGV[1])
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+
+local function digits(number) return string.format('%.0f', number) end
+
+local function reached(count, limit)
+  if limit == 'None' then return false end
+  if #count ~= #limit then return #count > #limit end
+  return count >= limit
+end
+
+-- The roots
+
+local function take_limits(root, limits)
+  root.limits = limits
+  root.current = limits:gsub(' changed$', '')
+  root.max_calls, root.max_tokens = limits:match('^max_model_calls=(%w+) max_total_tokens=(%w+)')
+  root.is_hard = limits:find(' hard') ~= nil
+end
+
+local function load(key)
+  local root = {key = key, counts = {}}
+  local held = redis.pcall('HMGET', key,
+    'format', 'limits', 'first_limits', 'epoch', 'revision', 'expiry', 'started', 'reserved')
+  root.format = held.err and 'not a hash' or held[1]
+  if root.format == '1' then
+    take_limits(root, held[2])
+    root.first, root.epoch, root.expiry = held[3] or root.current, held[4], held[6]
+  end
+  local function number(place) return root.format == '1' and tonumber(held[place]) or 0 end
+  root.revision, root.started, root.reserved = number(5), number(7), number(8)
+  return root
+end
+
+local function create(root, holder, id)
+  root.format, root.epoch, root.first = '1', id, holder.first
+  root.expiry = holder.ttl == 0 and '' or digits(now + holder.ttl)
+  take_limits(root, holder.current .. (holder.current == holder.first and '' or ' changed'))
+  redis.call('HSET', root.key, 'format', '1', 'limits', root.limits, 'first_limits', root.first,
+    'epoch', root.epoch, 'expiry', root.expiry)
+  if holder.ttl ~= 0 then redis.call('PEXPIREAT', root.key, root.expiry) end
+end
+
+-- Small counts are added up here, and written once for the whole batch.
+local function count(root, field, amount)
+  root.counts[field] = (root.counts[field] or 0) + amount
+end
+
+local function flush(root)
+  for field, amount in pairs(root.counts) do
+    redis.call('HINCRBY', root.key, field, digits(amount))
+  end
+  root.counts = {}
+end
+
+local function changed(root)
+  root.revision, root.report = root.revision + 1, nil
+  count(root, 'revision', 1)
+end
+
+local function add_tokens(root, field, amount)
+  local answer = redis.pcall('HINCRBY', root.key, field, amount)
+  if type(answer) == 'table' and answer.err then
+    if not string.find(answer.err, 'overflow') then error(answer) end
+    redis.call('HSET', root.key, field, '9223372036854775807')
+  end
+  root.charged = nil
+end
+
+local function charged(root)
+  root.charged = root.charged or redis.call('HGET', root.key, 'charged') or '0'
+  return root.charged
+end
+
+local function report(root)
+  if not root.report then
+    flush(root)
+    local all, fields, in_flight = redis.call('HGETALL', root.key), {}, 0
+    for place = 1, #all, 2 do
+      local field, value = all[place], all[place + 1]
+      if field:sub(1, 5) == 'hold:' then
+        local tokens, since = value:match('^(%d+) %d+ (%d+)$')
+        if now - since < request.stale_after then in_flight = in_flight + tokens end
+      elseif field:sub(1, 5) ~= 'open:' then
+        fields[field] = value
+      end
+    end
+    root.report = {fields = fields, in_flight = digits(in_flight)}
+  end
+  return root.report
+end
+
+-- Holds
+
+local function held_by(root, id)
+  local hold = redis.call('HGET', root.key, 'hold:' .. id) or '0 0 0'
+  local in_flight, kept = hold:match('^(%d+) (%d+)')
+  return in_flight + kept
+end
+
+local function replace_hold(root, op, stays_open)
+  local more = op.in_flight + op.kept - held_by(root, op.id)
+  root.reserved = root.reserved + more
+  count(root, 'reserved', more)
+  if stays_open then
+    redis.call('HSET', root.key, 'hold:' .. op.id, op.in_flight .. ' ' .. op.kept .. ' ' .. digits(now))
+  else
+    redis.call('HDEL', root.key, 'hold:' .. op.id)
+  end
+end
+
+local function lacks_room(root, more)
+  return reached(charged(root), root.max_tokens)
+    or charged(root) + root.reserved + more > tonumber(root.max_tokens)
+end
+
+-- Holders: the `RootBudget` objects, each with what it has seen of its root
+
+local roots, holders = {}, request.holders
+for place, key in ipairs(KEYS) do roots[place] = load(key) end
+for _, holder in ipairs(holders) do
+  local root = roots[holder.key]
+  holder.root = root
+  -- It has seen more than is here, and not because the time to live ran out.
+  holder.has_lost = holder.epoch ~= ''
+    and (root.epoch ~= holder.epoch or root.revision < holder.revision)
+    and (holder.expiry == '' or now < tonumber(holder.expiry))
+end
+
+local function problem_of(holder)
+  local root = holder.root
+  if root.format and root.format ~= '1' then return 'format', root.format end
+  if root.format and holder.epoch ~= root.epoch and holder.first ~= ''
+    and holder.first ~= root.first and holder.current ~= root.current then
+    return 'limits', root.current
+  end
+  if holder.has_lost then return 'lost', '' end
+end
+
+-- Operations. Each returns nothing if all went well. One that is sent twice counts once.
+
+local function is_open(root, op) return redis.call('HEXISTS', root.key, 'open:' .. op.id) == 1 end
+
+local function refuses(root, op)
+  if root.max_calls ~= 'None' and root.started >= tonumber(root.max_calls) then return true end
+  if root.is_hard then return lacks_room(root, tonumber(op.in_flight)) end
+  return op.kind == 'admit' and reached(charged(root), root.max_tokens)
+end
+
+local function refusal(position, root)
+  return {status = 'refused', position = position - 1, report = report(root)}
+end
+
+local operations = {}
+
+function operations.admit(op, chain)
+  for position, holder in ipairs(chain) do
+    local root = holder.root
+    if not root.format then take_limits(root, holder.current) end
+    if refuses(root, op) and not is_open(root, op) then return refusal(position, root) end
+  end
+  for _, holder in ipairs(chain) do
+    local root = holder.root
+    if not root.format then create(root, holder, op.id) end
+    if redis.call('HSETNX', root.key, 'open:' .. op.id, op.stage) == 1 then
+      root.started = root.started + 1
+      count(root, 'started', 1)
+      count(root, 'started:' .. op.stage, 1)
+      if root.is_hard then replace_hold(root, op, true) end
+      changed(root)
+    end
+  end
+end
+
+operations.overdraft = operations.admit
+
+function operations.resize(op, chain)
+  local hard = {}
+  for position, holder in ipairs(chain) do
+    local root = holder.root
+    if root.is_hard and is_open(root, op) then
+      local more = op.in_flight + op.kept - held_by(root, op.id)
+      if more > 0 and lacks_room(root, more) then return refusal(position, root) end
+      table.insert(hard, root)
+    end
+  end
+  for _, root in ipairs(hard) do
+    replace_hold(root, op, true)
+    changed(root)
+  end
+end
+
+function operations.close(op, chain)
+  for position, holder in ipairs(chain) do
+    local root, charge = holder.root, op.charges[position]
+    if root.format == '1' and redis.call('HDEL', root.key, 'open:' .. op.id) == 1 then
+      if charge then
+        count(root, 'settled:' .. op.stage, 1)
+        add_tokens(root, 'charged', charge[1])
+        add_tokens(root, 'charged:' .. op.stage, charge[1])
+        if not charge[2] then count(root, 'unverified:' .. op.stage, 1) end
+      else
+        root.started = root.started - 1
+        count(root, 'started', -1)
+        count(root, 'started:' .. op.stage, -1)
+      end
+      if root.is_hard then replace_hold(root, op, false) end
+      changed(root)
+    end
+  end
+end
+
+function operations.set_limits(op, chain)
+  local root = chain[1].root
+  if not root.format then create(root, chain[1], op.id) end
+  take_limits(root, 'max_model_calls=' .. (op.limits.max_calls or root.max_calls)
+    .. ' max_total_tokens=' .. (op.limits.max_tokens or root.max_tokens)
+    .. (root.is_hard and ' hard' or '') .. ' changed')
+  redis.call('HSET', root.key, 'limits', root.limits, 'first_limits', root.first)
+  changed(root)
+end
+
+function operations.usage(op, chain)
+  return {status = 'ok', position = 0, report = report(chain[1].root)}
+end
+
+local function perform(op)
+  local chain = {}
+  for position, place in ipairs(op.holders) do
+    chain[position] = holders[place]
+    -- A paid call is charged wherever it is still open, whatever else is wrong.
+    if op.kind ~= 'close' then
+      local status, found = problem_of(holders[place])
+      if status then return {status = status, position = position - 1, found = found} end
+    end
+  end
+  return operations[op.kind](op, chain)
+end
+
+local answers, states = {}, {}
+for place, op in ipairs(request.operations) do answers[place] = perform(op) or cjson.null end
+for _, root in ipairs(roots) do flush(root) end
+for place, holder in ipairs(holders) do
+  local root = holder.root
+  states[place] = problem_of(holder) and cjson.null or {
+    epoch = root.epoch or '', revision = root.revision, expiry = root.expiry or '',
+    first = root.first or holder.first, current = root.epoch and root.current or holder.current,
+  }
+end
+return cjson.encode({now = now, answers = answers, states = states})

@@ -1,0 +1,68 @@
+"""A job's hard limit holds over all of its runs."""
+
+import json
+import shutil
+
+import pytest
+
+from support import asyncio_only
+from support.jobs import World
+from support.provider import Answer
+from support.tickets import healthy, role_of, ticket_job, ticket_of
+
+pytestmark = pytest.mark.anyio
+
+
+def billing_the_most(exchange):
+    answer = healthy(exchange)
+    answer.bills_the_most, answer.report_usage = True, exchange.number % 5 != 0
+    return Answer(status=500, bills_the_most=True) if exchange.number % 7 == 0 else answer
+
+
+async def test_each_run_stops_less_than_one_reservation_short_of_the_limit(provider, tmp_path):
+    provider.answer = billing_the_most
+    for limit in (100_000, 100_000, 250_000):
+        job = ticket_job(folder=tmp_path, max_total_tokens=limit, hard=True, concurrency=32)
+        receipt = (await job.run()).receipt
+        assert (receipt.run.run_status, receipt.usage_coverage) == ("budget_exceeded", "partial")
+        assert receipt.root.charged_tokens < provider.tally()[1] <= receipt.tokens_at_most <= limit
+        assert receipt.tokens_at_most == receipt.root.charged_tokens + receipt.root.reserved_tokens
+        assert limit - receipt.tokens_at_most < int(receipt.why.split("reserve ")[1].split()[0])
+
+
+async def test_a_killed_runs_reservations_stay_held(tmp_path):
+    world = World("simple", tmp_path / "job")
+
+    async def in_call(number):
+        if number == 2:
+            shutil.copytree(world.folder, tmp_path / "killed")
+
+    world.in_call = in_call
+    await world.job(max_total_tokens=10**6, hard=True, concurrency=1).run()
+    world.folder = tmp_path / "killed"
+    receipt = (await world.job(max_total_tokens=10**6, hard=True).run()).receipt
+    assert (
+        receipt.root.reserved_tokens == receipt.tokens_at_most - receipt.root.charged_tokens == 9229
+    )
+
+
+@asyncio_only
+async def test_without_a_hard_limit_partial_coverage_has_no_upper_bound(provider, tmp_path):
+    provider.answer = billing_the_most
+    await ticket_job(folder=tmp_path, max_metric_calls=4).run()
+    assert json.loads((tmp_path / "receipt.json").read_bytes())["tokens_at_most"] is None
+
+
+@asyncio_only
+@pytest.mark.parametrize("role", ["agent", "judge"])
+async def test_an_answer_that_our_own_cap_cut_off_is_marked(provider, role):
+    def answer(exchange):
+        answer = healthy(exchange)
+        answer.cut_off = role_of(exchange) == role and ticket_of(exchange) == "v1"
+        return answer
+
+    provider.answer = answer
+    receipt = (
+        await ticket_job(max_metric_calls=4, max_total_tokens=10**6, hard=True).run()
+    ).receipt
+    assert [case.error for case in receipt.cases] == [None, "cut_off_by_cap", None, None]
