@@ -1,10 +1,18 @@
-"""A service that runs optimizations for tenants, each under a root budget of its own.
+"""A service that runs jobs for tenants, each under a budget of its own within the company's.
 
-    POST /tenants/{tenant}/runs     start a run; the body may set max_model_calls
+    POST /tenants/{tenant}/runs     start a job; the body may set max_model_calls for each run of it
     GET  /tenants/{tenant}/usage    what the tenant has spent
+    PUT  /tenants/{tenant}/limit    change the tenant's max_model_calls, also for running jobs
     GET  /runs/{id}                 the snapshot and, once it has ended, the best prompt
-    GET  /runs/{id}/events          its progress from the start, as server-sent events
+    GET  /runs/{id}/events          its progress, as server-sent events
     POST /runs/{id}/cancel          ask it to stop
+
+Several workers can share one --redis-url and one --snapshot-dir. That folder holds, for each job:
+
+    ID/         the job's own folder, which only one worker can have at a time
+    ID.todo     its order. While this is there, any worker takes the job up if nobody has it.
+    ID.stop     a request to stop, for whichever worker has it
+    ID.json     what GET answers
 
 It binds to loopback and has no authentication: that is the job of whatever hosts it.
 """
@@ -13,13 +21,16 @@ import argparse
 import logging
 import uuid
 import warnings
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
+from types import FrameType
+from typing import Any
 
 import anyio
 import msgspec
 import uvicorn
-from fastapi import FastAPI, HTTPException, Response
+from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from google.adk.models.registry import LLMRegistry
 from google.adk.optimization.gepa_root_agent_prompt_optimizer import (
@@ -31,68 +42,70 @@ from ticket_router.sampler import TicketSampler
 
 from adk_runctx import (
     GEPARootAgentPromptOptimizer,
+    Job,
+    JobResult,
     OptimizationBudgets,
     OptimizationFailedError,
     OptimizationRunContext,
     OptimizationStopped,
     RootBudget,
     RootStoreError,
-    RunEnded,
-    metered_sampler,
+    RunStarted,
 )
 
 log = logging.getLogger("service")
+SECONDS_BETWEEN_ROUNDS = 0.5
 
 
 class RunRequest(BaseModel, extra="forbid", strict=True):
     max_model_calls: int = Field(3, ge=0)
 
 
+class Limit(BaseModel, extra="forbid", strict=True):
+    max_model_calls: int = Field(ge=0)
+
+
+class Order(msgspec.Struct):
+    tenant: str
+    max_model_calls: int
+
+
 class Run:
-    """A run in progress, with its records so far."""
+    """A run on this worker, with its records so far."""
 
-    def __init__(self, budgets, settings):
+    def __init__(self, order: Order, cancel_grace: float) -> None:
+        self.order = order
         self.context = OptimizationRunContext(
-            budgets, timeout=3600, cancel_grace=settings.cancel_grace, observers=[self._observe]
+            OptimizationBudgets(max_model_calls=order.max_model_calls),
+            timeout=3600,
+            cancel_grace=cancel_grace,
+            observers=[self.add],
         )
-        self.id = self.context.snapshot().run_id
-        self._records = []
-        self._changed = anyio.Event()
+        self.records: list[object] = []
+        self.changed = anyio.Event()
 
-    def _observe(self, record):
+    def add(self, record: object) -> None:
         # Under asyncio a run's observers are called in the event loop. They must not block it.
-        self._records.append(record)
-        self._changed.set()
-        self._changed = anyio.Event()
-
-    async def events(self):
-        """Each reader keeps its own place, so a slow or vanished one costs the run nothing."""
-        sent = 0
-        while True:
-            if sent == len(self._records):
-                await self._changed.wait()
-            record = self._records[sent]
-            sent += 1
-            yield b"data: " + msgspec.json.encode(record) + b"\n\n"
-            if isinstance(record, RunEnded):
-                return
+        self.records.append(record)
+        self.changed.set()
+        self.changed = anyio.Event()
 
 
 class Service:
-    def __init__(self, settings):
+    def __init__(self, settings: argparse.Namespace) -> None:
         self.settings = settings
-        self.runs = {}
-        self.closing = False
-        self._roots = {}
-        self._store = None
+        self.runs: dict[str, Run] = {}
+        self._is_closing = False
+        self._store: Any = None
+        self._roots: dict[str, RootBudget] = {}
         model = LLMRegistry.new_llm(settings.model)
         self._agent = root_agent.clone(update={"model": model})
-        self._sampler = metered_sampler(TicketSampler())
+        self._sampler = TicketSampler()
         config = GEPARootAgentPromptOptimizerConfig(max_metric_calls=200)
         self._optimizer = GEPARootAgentPromptOptimizer(config, model=model)
 
     @asynccontextmanager
-    async def lifespan(self, app):
+    async def lifespan(self, app: FastAPI) -> AsyncIterator[None]:
         self.settings.snapshot_dir.mkdir(parents=True, exist_ok=True)
         async with AsyncExitStack() as stack:
             if self.settings.redis_url:
@@ -102,117 +115,175 @@ class Service:
 
                 client = await stack.enter_async_context(Redis.from_url(self.settings.redis_url))
                 self._store = RedisStore(client, ttl=24 * 3600)
-            # Leaving the group waits for every run, and so for every snapshot to be saved.
+            # Leaving the group waits for every run, and so for all of its files to be written.
             async with anyio.create_task_group() as self._tasks:
+                self._tasks.start_soon(self._make_rounds)
                 try:
                     yield
                 finally:
                     self.close()
+            if self._store:
+                with anyio.move_on_after(5):
+                    await self._store.flush()
 
-    def close(self):
+    def close(self) -> None:
         """Safe to call from a signal handler."""
-        self.closing = True
+        self._is_closing = True
         for run in list(self.runs.values()):
             run.context.request_cancel("shutdown")
 
-    def root_of(self, tenant):
-        if tenant not in self._roots:
-            self._roots[tenant] = RootBudget(
-                max_model_calls=self.settings.tenant_calls, name=tenant, store=self._store
-            )
-        return self._roots[tenant]
+    def root_of(self, tenant: str) -> RootBudget:
+        # No tenant's name has a slash.
+        company = self._root("/company", self.settings.company_calls, None)
+        return self._root(tenant, self.settings.tenant_calls, company)
 
-    def start(self, tenant, budgets):
-        run = Run(budgets, self.settings)
-        self.runs[run.id] = run
-        if self.closing:
+    def _root(self, name: str, calls: int | None, parent: RootBudget | None) -> RootBudget:
+        root = RootBudget(max_model_calls=calls, name=name, store=self._store, parent=parent)
+        # An object that saw Redis lose its counts fails for good, so on Redis none is kept.
+        return root if self._store else self._roots.setdefault(name, root)
+
+    def path(self, job_id: str, suffix: str = "") -> Path:
+        return Path(self.settings.snapshot_dir, job_id + suffix)
+
+    def accept(self, order: Order) -> str:
+        run = Run(order, self.settings.cancel_grace)
+        job_id = run.context.snapshot().run_id
+        self._write(job_id, ".json", describe(run))
+        self._write(job_id, ".todo", msgspec.json.encode(order))
+        self._start(job_id, run)
+        return job_id
+
+    async def _make_rounds(self) -> None:
+        """Pass on requests to stop, and take up the jobs that a restart or a failure left."""
+        while not self._is_closing:
+            for todo in self.settings.snapshot_dir.glob("*.todo"):
+                try:
+                    if todo.stem not in self.runs:
+                        order = msgspec.json.decode(todo.read_bytes(), type=Order)
+                        self._start(todo.stem, Run(order, self.settings.cancel_grace))
+                except FileNotFoundError:  # Another worker has just finished it.
+                    continue
+                if todo.with_suffix(".stop").exists():
+                    self.runs[todo.stem].context.request_cancel()
+            await anyio.sleep(SECONDS_BETWEEN_ROUNDS)
+
+    def _start(self, job_id: str, run: Run) -> None:
+        self.runs[job_id] = run
+        if self._is_closing:
             run.context.request_cancel("shutdown")
-        self._tasks.start_soon(self._optimize, run, self.root_of(tenant))
-        return run.id
+        self._tasks.start_soon(self._run_job, job_id, run)
 
-    async def _optimize(self, run, root):
-        result = None
+    async def _run_job(self, job_id: str, run: Run) -> None:
         try:
-            with root.bind():
-                result = await self._optimizer.optimize(
-                    self._agent, self._sampler, run_context=run.context
-                )
-        except OptimizationStopped as stop:  # one run's ending must not reach the task group
-            result = stop.partial_result
-            if isinstance(stop, OptimizationFailedError):
-                log.exception("run %s failed", run.id)
+            await self._run_and_save(job_id, run)
+        except Exception as error:  # One job's trouble must not reach the task group.
+            if "in use by another run" not in str(error):
+                log.exception("job %s cannot run", job_id)
+                self.path(job_id, ".todo").unlink(missing_ok=True)
         finally:
-            self._save(run, result)
+            del self.runs[job_id]
+            run.changed.set()
 
-    def _save(self, run, result):
-        path = self.saved_path(run.id)
+    async def _run_and_save(self, job_id: str, run: Run) -> None:
+        def publish(record: object) -> None:
+            if isinstance(record, RunStarted):
+                self._write(job_id, ".json", describe(run))
+
+        folder, is_over = self.path(job_id), True
+        job = Job(self._optimizer, self._agent, self._sampler, folder=folder, observers=[publish])
         try:
-            path.with_suffix(".tmp").write_bytes(describe(run, result))
-            path.with_suffix(".tmp").replace(path)
-        except OSError:
-            log.exception("run %s stays in memory, because it could not be saved", run.id)
-        else:
-            del self.runs[run.id]
+            with self.root_of(run.order.tenant).bind():
+                done = await job.run(run.context)
+        except OptimizationStopped as stop:
+            done, is_stores_fault = stop.partial_result, isinstance(stop.__cause__, RootStoreError)
+            is_over = not is_stores_fault and stop.snapshot.cancel_reason != "shutdown"
+            if isinstance(stop, OptimizationFailedError):
+                log.error("job %s failed: %s", job_id, stop)
+        self._write(job_id, ".json", describe(run, done))
+        if is_over:
+            self.path(job_id, ".todo").unlink(missing_ok=True)
 
-    def saved_path(self, run_id):
-        return self.settings.snapshot_dir / f"{run_id}.json"
+    def _write(self, job_id: str, suffix: str, content: bytes) -> None:
+        draft = self.path(job_id, f".{uuid.uuid4().hex}.tmp")
+        draft.write_bytes(content)
+        draft.replace(self.path(job_id, suffix))
+
+    def saved(self, job_id: str) -> bytes:
+        try:
+            return self.path(job_id, ".json").read_bytes()
+        except FileNotFoundError:
+            raise HTTPException(404, "no such run") from None
+
+    async def events(self, job_id: str) -> AsyncIterator[bytes]:
+        """All the records of a run on this worker. Of any other run, only its end."""
+        sent, run = 0, self.runs.get(job_id)
+        # Each reader keeps its own place, so a slow or vanished one costs the run nothing.
+        while run and (sent < len(run.records) or self.runs.get(job_id) is run):
+            if sent == len(run.records):
+                await run.changed.wait()
+                continue
+            yield b"data: %b\n\n" % msgspec.json.encode(run.records[sent])
+            sent += 1
+        while not sent:
+            snapshot = msgspec.json.decode(self.saved(job_id))["snapshot"]
+            if self._is_closing or not self.path(job_id, ".todo").exists():
+                if snapshot["run_status"]:
+                    ending = {"type": "run_ended", "snapshot": snapshot}
+                    yield b"data: %b\n\n" % msgspec.json.encode(ending)
+                return
+            await anyio.sleep(SECONDS_BETWEEN_ROUNDS)
 
 
-def describe(run, result=None):
-    best = result and max(result.optimized_agents, key=lambda each: each.overall_score or 0)
+def describe(run: Run, done: JobResult | None = None) -> bytes:
     return msgspec.json.encode(
         {
             "snapshot": run.context.snapshot(),
-            "best_prompt": best and best.optimized_agent.instruction,
-            "best_score": best and best.overall_score,
+            "best_prompt": done.best_agent.instruction if done else None,
+            "best_score": done.receipt.best_score if done else None,
         }
     )
 
 
-def create_app(service):
+def create_app(service: Service) -> FastAPI:
     app = FastAPI(lifespan=service.lifespan)
 
-    def saved(run_id):
-        try:
-            return service.saved_path(run_id.hex).read_bytes()
-        except FileNotFoundError:
-            raise HTTPException(404, "no such run") from None
-
     @app.exception_handler(RootStoreError)
-    async def store_failed(request, error):
+    async def store_failed(request: Request, error: RootStoreError) -> Response:
         return JSONResponse({"detail": "the budget store is unavailable"}, 503)
 
     @app.post("/tenants/{tenant}/runs", status_code=202)
-    async def start(tenant: str, body: RunRequest | None = None):
+    async def start(tenant: str, body: RunRequest | None = None) -> dict[str, str]:
         if (await service.root_of(tenant).usage()).exhausted:
             raise HTTPException(429, "the tenant's budget is spent")
-        budgets = OptimizationBudgets(max_model_calls=(body or RunRequest()).max_model_calls)
-        return {"id": service.start(tenant, budgets)}
+        calls = (body or RunRequest.model_validate({})).max_model_calls
+        return {"id": service.accept(Order(tenant, calls))}
 
     @app.get("/tenants/{tenant}/usage")
-    async def usage(tenant: str):
+    async def usage(tenant: str) -> Any:
         return msgspec.to_builtins(await service.root_of(tenant).usage())
 
+    @app.put("/tenants/{tenant}/limit")
+    async def set_limit(tenant: str, body: Limit) -> Limit:
+        await service.root_of(tenant).set_limits(max_model_calls=body.max_model_calls)
+        return body
+
     @app.get("/runs/{run_id}")
-    async def read(run_id: uuid.UUID):
+    async def read(run_id: uuid.UUID) -> Response:
         run = service.runs.get(run_id.hex)
-        return Response(describe(run) if run else saved(run_id), media_type="application/json")
+        content = describe(run) if run and run.records else service.saved(run_id.hex)
+        return Response(content, media_type="application/json")
 
     @app.get("/runs/{run_id}/events")
-    async def events(run_id: uuid.UUID):
-        if run := service.runs.get(run_id.hex):
-            return StreamingResponse(run.events(), media_type="text/event-stream")
-        ending = {"type": "run_ended", "snapshot": msgspec.json.decode(saved(run_id))["snapshot"]}
-        return Response(
-            b"data: %b\n\n" % msgspec.json.encode(ending), media_type="text/event-stream"
-        )
+    async def events(run_id: uuid.UUID) -> Response:
+        service.saved(run_id.hex)
+        return StreamingResponse(service.events(run_id.hex), media_type="text/event-stream")
 
     @app.post("/runs/{run_id}/cancel", status_code=202)
-    async def cancel(run_id: uuid.UUID):
+    async def cancel(run_id: uuid.UUID) -> dict[str, str]:
+        service.saved(run_id.hex)
+        service.path(run_id.hex, ".stop").touch()
         if run := service.runs.get(run_id.hex):
             run.context.request_cancel()
-        else:
-            saved(run_id)
         return {"id": run_id.hex}
 
     return app
@@ -224,7 +295,7 @@ class Server(uvicorn.Server):
     So the runs must be cancelled when the signal arrives, or shutdown would wait them out.
     """
 
-    def __init__(self, service):
+    def __init__(self, service: Service) -> None:
         app = create_app(service)
         port, grace = service.settings.port, service.settings.cancel_grace
         super().__init__(
@@ -232,7 +303,7 @@ class Server(uvicorn.Server):
         )
         self._service = service
 
-    def handle_exit(self, sig, frame):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._service.close()
         super().handle_exit(sig, frame)
 
@@ -244,6 +315,7 @@ if __name__ == "__main__":
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--model", default="simulated", help="any model name that ADK knows")
     parser.add_argument("--tenant-calls", type=int, default=10_000, help="each tenant's call limit")
+    parser.add_argument("--company-calls", type=int, help="the limit for all tenants together")
     parser.add_argument("--redis-url", help="keep the budgets in Redis, for a day at a time")
     parser.add_argument("--cancel-grace", type=float, default=10, help="in seconds")
     parser.add_argument("--snapshot-dir", type=Path, default=Path("adk-runctx-snapshots"))

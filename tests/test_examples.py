@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -123,3 +124,40 @@ def test_the_readmes_first_command_runs_a_job_and_shows_what_was_saved():
     early, reused = map(int, re.search(r"saved: (\d+) by .* (\d+) by", out).groups())
     assert calls["judge"] + early + reused == 5 * calls["agent"]
     assert min(early, reused) > 0
+
+
+def test_workers_share_jobs_and_limits_and_outlive_a_kill_and_an_empty_redis(
+    tmp_path, provider, redis_server
+):
+    reflecting, may_answer = threading.Semaphore(0), threading.Event()
+
+    def answer(exchange):
+        if "systemInstruction" not in exchange.text and not may_answer.is_set():
+            reflecting.release()
+            may_answer.wait()
+        return Answer()
+
+    provider.answer = answer
+    flags = "--model", "gemini-2.5-flash", "--cancel-grace", "0"
+    flags += "--redis-url", f"unix://{redis_server.socket}"
+    with service(tmp_path, *flags) as (first, one), service(tmp_path, *flags) as (second, other):
+        second.send_signal(signal.SIGSTOP)  # so that the first worker gets both jobs
+        stopped, orphan = start(one, "a"), start(one, "b")
+        assert [reflecting.acquire(timeout=120) for _ in range(2)] == [True] * 2
+        second.send_signal(signal.SIGCONT)
+        assert other.get(stopped).json()["snapshot"]["run_status"] is None
+        assert other.post(f"{stopped}/cancel").status_code == 202
+        assert ending(other, stopped)["cancel_reason"] == "requested"
+
+        assert other.put("/tenants/b/limit", json={"max_model_calls": 18}).status_code == 200
+        first.kill()
+        assert reflecting.acquire(timeout=120)  # The second worker has replayed the 15 cases.
+        may_answer.set()
+        assert ending(other, orphan)["exceeded_limit"] == "root_budget"
+        assert other.get("/tenants/b/usage").json()["started_calls"] == 18
+
+        redis_server.kill()
+        assert other.post("/tenants/b/runs").status_code == 503
+        shutil.rmtree(redis_server.folder / "appendonlydir")
+        redis_server.start()
+        assert ending(other, start(other, "b"))["exceeded_limit"] == "max_model_calls"
