@@ -1,5 +1,6 @@
 """The same work on one ledger, split among more and more threads or tasks."""
 
+import importlib.util
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from time import perf_counter
 
 import anyio
 
-from adk_runctx import OptimizationBudgetExceeded
+from adk_runctx import OptimizationBudgetExceeded, RootBudget
 
 from .harness import figure, interleaved, limited_context, plain_usage, ratio, real_usage, worst
 
@@ -147,6 +148,25 @@ def overshoots(reading, limit=5000):
         yield abs(len(admitted) - limit)
 
 
+async def waiting_for_room(callers, calls=2000):
+    """Seconds for each call, under a hard limit that has room for four reservations."""
+    from adk_runctx import bounded_call
+    from adk_runctx.testing import ScriptedModel
+
+    llm = ScriptedModel(script=[[lambda _: anyio.lowlevel.checkpoint(), "ok"]] * calls)
+
+    async def caller():
+        for _ in range(calls // callers):
+            await bounded_call(llm, system="", prompt="", stage="s", max_output_tokens=10**6)
+
+    start = time.perf_counter()
+    with RootBudget(max_total_tokens=4_500_000, hard=True).bind():
+        async with anyio.create_task_group() as tasks:
+            for _ in range(callers):
+                tasks.start_soon(caller)
+    return (time.perf_counter() - start) / calls
+
+
 def measure():
     # Without the GIL, threads on several cores really do queue for the lock.
     target = {"at_most": 2} if getattr(sys, "_is_gil_enabled", lambda: True)() else {}
@@ -169,3 +189,7 @@ def measure():
         yield from wait_figures("switching at 50 µs", {"64 threads": trials[64]})
     excess = (each for reading in [*READING] * 3 for each in overshoots(reading))
     yield worst("overshoot", "calls", excess, at_most=0)
+    if importlib.util.find_spec("google"):  # The session without the GIL has no ADK.
+        trials = {callers: partial(anyio.run, waiting_for_room, callers) for callers in (4, 1000)}
+        no_wait, crowded = interleaved(5, trials).values()
+        yield ratio("a call, 1,000 waiting for room / none waiting", crowded, no_wait)
