@@ -41,11 +41,16 @@ async def test_the_examples_run(page, provider, monkeypatch, request, tmp_path):
         "sampler": ScriptedSampler(),
         "llm": ScriptedModel(),
     }
+    given = set(names)
     for source in blocks(page, "python"):
         outcome = eval(compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
         if inspect.iscoroutine(outcome):
             await outcome
-    used = [value for value in names.values() if type(value).__module__ == "adk_runctx"]
+    used = [
+        value
+        for name, value in names.items()
+        if name not in given and type(value).__module__.startswith("adk_runctx")
+    ]
     assert used != []
 
 
