@@ -1,4 +1,4 @@
-"""Admitting and charging calls at a root, beside two hits of the `limits` package, and in crowds."""
+"""Admitting and charging calls at a root, beside the `limits` package, and in crowds."""
 
 import asyncio
 import shutil

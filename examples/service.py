@@ -9,7 +9,8 @@
 
 Several workers can share one --redis-url and one --snapshot-dir. That folder holds, for each job:
 
-    ID/         the job's own folder, which only one worker can have at a time
+    ID/         the job's own folder
+    ID.lock     held by the worker that has the job, and let go if that worker dies
     ID.todo     its order. While this is there, any worker takes the job up if nobody has it.
     ID.stop     a request to stop, for whichever worker has it
     ID.json     what GET answers
@@ -19,10 +20,11 @@ It binds to loopback and has no authentication: that is the job of whatever host
 
 import argparse
 import logging
+import sqlite3
 import uuid
 import warnings
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -157,13 +159,11 @@ class Service:
         """Pass on requests to stop, and take up the jobs that a restart or a failure left."""
         while not self._is_closing:
             for todo in self.settings.snapshot_dir.glob("*.todo"):
-                try:
+                with suppress(FileNotFoundError):  # Another worker has just finished it.
                     if todo.stem not in self.runs:
                         order = msgspec.json.decode(todo.read_bytes(), type=Order)
                         self._start(todo.stem, Run(order, self.settings.cancel_grace))
-                except FileNotFoundError:  # Another worker has just finished it.
-                    continue
-                if todo.with_suffix(".stop").exists():
+                if todo.stem in self.runs and todo.with_suffix(".stop").exists():
                     self.runs[todo.stem].context.request_cancel()
             await anyio.sleep(SECONDS_BETWEEN_ROUNDS)
 
@@ -175,11 +175,15 @@ class Service:
 
     async def _run_job(self, job_id: str, run: Run) -> None:
         try:
-            await self._run_and_save(job_id, run)
-        except Exception as error:  # One job's trouble must not reach the task group.
-            if "in use by another run" not in str(error):
-                log.exception("job %s cannot run", job_id)
-                self.path(job_id, ".todo").unlink(missing_ok=True)
+            with closing(sqlite3.connect(self.path(job_id, ".lock"), timeout=0)) as lock:
+                if take(lock) and self.path(job_id, ".todo").exists():
+                    await self.root_of(run.order.tenant).usage()
+                    await self._run_and_save(job_id, run)
+        except RootStoreError:  # A later round takes it up, once Redis is back.
+            pass
+        except Exception:  # One job's trouble must not reach the task group.
+            log.exception("job %s cannot run", job_id)
+            self.path(job_id, ".todo").unlink(missing_ok=True)
         finally:
             del self.runs[job_id]
             run.changed.set()
@@ -232,6 +236,13 @@ class Service:
                     yield b"data: %b\n\n" % msgspec.json.encode(ending)
                 return
             await anyio.sleep(SECONDS_BETWEEN_ROUNDS)
+
+
+def take(lock: sqlite3.Connection) -> bool:
+    """A transaction is the standard library's one file lock that works on every system."""
+    with suppress(sqlite3.OperationalError):
+        lock.executescript("PRAGMA journal_mode = OFF; BEGIN IMMEDIATE")
+    return lock.in_transaction
 
 
 def describe(run: Run, done: JobResult | None = None) -> bytes:

@@ -161,3 +161,11 @@ def test_workers_share_jobs_and_limits_and_outlive_a_kill_and_an_empty_redis(
         shutil.rmtree(redis_server.folder / "appendonlydir")
         redis_server.start()
         assert ending(other, start(other, "b"))["exceeded_limit"] == "max_model_calls"
+
+
+def test_two_workers_never_run_a_finished_job_again(tmp_path):
+    with service(tmp_path) as (_, one), service(tmp_path):
+        runs = [start(one, "a", max_model_calls=1) for _ in range(25)]
+        assert {ending(one, run)["exceeded_limit"] for run in runs} == {"max_model_calls"}
+    journals = [path.read_text() for path in tmp_path.rglob("calls.jsonl")]
+    assert [text.count('"run_started"') for text in journals] == [1] * 25

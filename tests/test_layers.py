@@ -101,4 +101,4 @@ def test_the_core_has_no_clock_lock_log_or_file():
 
 
 def test_tasks_inherit_through_two_context_variables():
-    assert sum(path.read_text(encoding="utf-8").count("ContextVar(") for path in MODULES) == 2
+    assert sum(path.read_text(encoding="utf-8").count("ContextVar(") for path in MODULES) == 3

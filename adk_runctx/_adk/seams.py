@@ -9,7 +9,6 @@ import inspect
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 
 import google.adk
@@ -260,6 +259,10 @@ def metric_registry_of(sampler: object) -> Any:
     return _need(sampler, "_metric_evaluator_registry")
 
 
+def evaluator_class(registry: object, metric_name: str) -> Any:
+    return _need(registry, "_registry")[metric_name][0]
+
+
 def local_eval_reading(sampler: Any, eval_sets: object, registry: object) -> Any:
     """Copy a `LocalEvalSampler`, with another eval sets manager and metric registry."""
     clone = copy.copy(sampler)
@@ -464,10 +467,9 @@ def eval_storage(agents_dir: str) -> Any:
     return _need(storage, "create_eval_managers")(None, agents_dir)[0]
 
 
-def eval_set_path(storage: object, app_name: str, eval_set: str) -> Path | None:
-    """Return where an eval set's file would be, or None for storage that is not local."""
-    locate = getattr(storage, "_get_eval_set_file_path", None)
-    return Path(locate(app_name, eval_set)) if locate else None
+def is_local_storage(storage: object) -> bool:
+    """Whether an eval sets manager keeps its sets as files in the agent's folder."""
+    return hasattr(storage, "_get_eval_set_file_path")
 
 
 # Model clients
@@ -482,3 +484,28 @@ def client_arguments(llm: BaseLlm) -> dict[str, Any]:
     """Return the keywords that a `LiteLlm` adds to each request. Other clients have none."""
     is_litellm = _is_a(llm, "models.lite_llm", "LiteLlm")
     return dict(_need(llm, "_additional_args")) if is_litellm else {}
+
+
+def is_fallback_model(llm: BaseLlm) -> bool:
+    """Whether it only hands each request on to its models in turn, as ADK's class does."""
+    method = _module("models._fallback_model").FallbackModel.generate_content_async
+    written = (vars(cls).get("generate_content_async") for cls in type(llm).__mro__)
+    not_ours = (each for each in written if each and not each.__module__.startswith("adk_runctx."))
+    return next(not_ours, None) is method
+
+
+def primary_of(fallback_model: Any) -> BaseLlm:
+    primary: BaseLlm = _need(fallback_model, "_delegate")(fallback_model.models[0])
+    return primary
+
+
+def falling_back_through(fallback_model: BaseLlm, wrap: Callable[[BaseLlm], BaseLlm]) -> Any:
+    """Return its `generate_content_async`, calling `wrap(model)` in the place of each model."""
+    clone, resolve = copy.copy(fallback_model), _need(fallback_model, "_delegate")
+    vars(clone)["_delegate"] = lambda entry: wrap(resolve(entry))
+    return _module("models._fallback_model").FallbackModel.generate_content_async.__get__(clone)
+
+
+def model_name_patterns() -> list[str]:
+    """Return the regular expressions by which ADK knows a model's name."""
+    return list(getattr(_module("models.registry"), "_llm_registry_dict", ()))

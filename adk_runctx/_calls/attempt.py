@@ -18,9 +18,20 @@ class Attempt:
     """Some clients give an error code to an answer that was cut off or blocked, and others do not.
 
     With `accepts_unfinished`, such an answer completes the attempt on every client.
+
+    Gemini's chunks carry a running total, and a stream that is cut between two of them raises
+    nothing. With `expects_a_finish_reason`, an end without one counts as such a break.
     """
 
-    def __init__(self, *, accepts_unfinished: bool = False, cap_is_ours: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        accepts_unfinished: bool = False,
+        cap_is_ours: bool = False,
+        expects_a_finish_reason: bool = False,
+    ) -> None:
+        self._expects_a_finish_reason = expects_a_finish_reason
+        self._has_begun_to_answer = False
         self._cap_is_ours = cap_is_ours
         self._accepts_unfinished = accepts_unfinished
         self._usage = NO_USAGE
@@ -45,11 +56,14 @@ class Attempt:
         if self._accepts_unfinished and code in (self._finish_reason, "MAX_TOKENS"):
             self._finish_reason, code = code or self._finish_reason, None
         self._error_code = self._error_code or code
+        self._has_begun_to_answer |= code is None
 
     def reach_end(self) -> None:
         """The model has sent its last response."""
         status = CallStatus.PROVIDER_ERROR if self._error_code else CallStatus.COMPLETED
-        self._outcome = self._outcome_as(status, is_whole=True)
+        has_an_ending = self._finish_reason or self._error_code
+        is_whole = bool(has_an_ending) or not self._expects_a_finish_reason
+        self._outcome = self._outcome_as(status, is_whole=is_whole)
 
     def break_off(self, status: CallStatus, error: BaseException) -> None:
         """An error, a cancellation or an early close came before the last response."""
@@ -59,6 +73,10 @@ class Attempt:
     def outcome(self) -> Outcome:
         """How it ended or, until it has, how it would end if it were cancelled now."""
         return self._outcome or self._outcome_as(CallStatus.CANCELLED, is_whole=False)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._outcome is not None
 
     @property
     def has_failed(self) -> bool:
@@ -82,4 +100,5 @@ class Attempt:
             usage_is_lower_bound=not is_whole and self._usage is not NO_USAGE,
             cause=error,
             was_cut_off_by_us=self._cap_is_ours and "MAX_TOKENS" in (self._finish_reason, code),
+            had_begun_to_answer=self._has_begun_to_answer,
         )

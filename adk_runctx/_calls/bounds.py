@@ -3,16 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from .._core.outcome import Outcome
 
 
+class Need(NamedTuple):
+    """The tokens that an attempt asks for."""
+
+    own: int = 0
+    for_an_inner_call: int = 0
+    """A wrapper's first inner call may not wait for room, so the wrapper waits for it."""
+
+    @property
+    def total(self) -> int:
+        return self.own + self.for_an_inner_call
+
+
 class Bound(Struct):
     """The most that one attempt of a call can cost."""
 
-    tokens: Callable[[], int]
+    need: Callable[[], Need]
     """Raises a `ValueError` if that cannot be known. A last round makes it smaller."""
     cap_is_ours: bool
     """Whether it was we who limited the answer's length."""

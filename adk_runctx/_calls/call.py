@@ -58,6 +58,9 @@ Send = Callable[[], AsyncGenerator[R, None]]
 # reset around each step of a generator. As a field of `Inherited`, each reset would also undo a
 # root that the model had bound across a `yield`.
 _running_call: ContextVar[ModelCall | None] = ContextVar("adk_runctx.call", default=None)
+# The streams under a hard root that this task has had a chunk of. One that is not over waits for
+# this task, so a call that the task makes must not wait for that stream's tokens.
+_streams_in_hand: ContextVar[tuple[ModelCall, ...]] = ContextVar("adk_runctx.streams", default=())
 _call_ids = itertools.count(1)
 
 
@@ -66,7 +69,7 @@ class ModelCall:
 
     `run` is given for an optimizer's own call, which goes into that run's ledger. A call that
     `stands_alone` never shares a wrapper's admission, and has an `outcome` even with no budget. For
-    `accepts_unfinished`, see `Attempt`.
+    the last two arguments, see `Attempt`.
     """
 
     def __init__(
@@ -80,12 +83,14 @@ class ModelCall:
         pacer: Pacer = ONE_ATTEMPT,
         bound: Bound | None = None,
         accepts_unfinished: bool = False,
+        expects_a_finish_reason: bool = False,
     ) -> None:
         self._to_admit = CallToAdmit(
             next(_call_ids), stage, model_name(model), run is not None, last_round, bound
         )
         self._pacer = pacer
         self._accepts_unfinished = accepts_unfinished
+        self._expects_a_finish_reason = expects_a_finish_reason
         self._run = run
         self._stands_alone = stands_alone
         self._outer: ModelCall | None = None
@@ -133,6 +138,8 @@ class ModelCall:
                         status_on_error = CallStatus.PROVIDER_ERROR
                         while await self._read(responses, attempt, into=held):
                             if not hold(held[-1]):
+                                if self._to_admit.bound and not has_handed_over:
+                                    _streams_in_hand.set((*self._open_streams_in_hand(), self))
                                 has_handed_over = True
                                 self._pacer.end_turn()  # The consumer may never come back.
                                 while held:
@@ -168,10 +175,10 @@ class ModelCall:
         budgets = bound_keys() if self._run is None else bound_keys() | {self._run}
         outer = _running_call.get()
         if outer is not None and not outer._has_ended:
-            # The outer call retries, and holds the turn that this one would wait for.
-            self._pacer = ONE_ATTEMPT
+            self._pacer = self._pacer.inside_another_call()
             self._outer = outer
-            self._note_an_outer_hold(outer)
+        if self._could_wait_for_itself():
+            self._to_admit = structs.replace(self._to_admit, may_wait=False)
         outer_node = None if self._outer is None else self._outer._node
         self._node = CallNode(budgets, outer_node, may_share=not self._stands_alone)
         return bool(budgets or self._outer or self._stands_alone)
@@ -195,13 +202,22 @@ class ModelCall:
     def _new_attempt(self) -> Attempt:
         bound = self._to_admit.bound
         cap_is_ours = bound is not None and bound.cap_is_ours
-        attempt = Attempt(accepts_unfinished=self._accepts_unfinished, cap_is_ours=cap_is_ours)
+        attempt = Attempt(
+            accepts_unfinished=self._accepts_unfinished,
+            cap_is_ours=cap_is_ours,
+            expects_a_finish_reason=self._expects_a_finish_reason,
+        )
         self._node.add(attempt)
         return attempt
 
-    def _note_an_outer_hold(self, outer: ModelCall) -> None:
-        if outer._to_admit.bound or not outer._to_admit.may_wait:
-            self._to_admit = structs.replace(self._to_admit, may_wait=False)
+    def _could_wait_for_itself(self) -> bool:
+        """Whether a call that holds tokens cannot end before this one does."""
+        outer = self._outer
+        is_inside_a_hold = outer and (outer._to_admit.bound or not outer._to_admit.may_wait)
+        return bool(is_inside_a_hold or (self._to_admit.bound and self._open_streams_in_hand()))
+
+    def _open_streams_in_hand(self) -> list[ModelCall]:
+        return [call for call in _streams_in_hand.get() if not call._has_ended]
 
     async def _hold_tokens_for(self, attempt: Attempt) -> None:
         """Hold them in this call's reservations, and in those of outer calls that it shares."""

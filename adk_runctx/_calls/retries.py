@@ -70,6 +70,10 @@ class Pacer:
         """Wait until the call may be tried again. Return False if a stop came first."""
         return False
 
+    def inside_another_call(self) -> Pacer:
+        """The outer call makes a job's retries, and has the turn that this one would wait for."""
+        return ONE_ATTEMPT
+
 
 ONE_ATTEMPT = Pacer()
 
@@ -132,6 +136,10 @@ class ScheduledPacer(Pacer):
     def __init__(self, waits: Iterable[float], status_codes: Collection[int] | None) -> None:
         self._waits = list(waits)
         self._status_codes = set(map(str, status_codes or ()))
+
+    def inside_another_call(self) -> Pacer:
+        """An outer call that makes them itself has turned them off in the request."""
+        return self
 
     def may_retry(self, failed: Outcome) -> bool:
         fault, code = fault_of(failed), failed.error_code or ""

@@ -30,10 +30,11 @@ from .._runtime.inherited import inherited
 from .._runtime.observers import logger, notify
 from .._runtime.waiting import run_at_work
 from .attempt import Attempt
-from .bounds import unaccounted_for
+from .bounds import Need, unaccounted_for
 from .gates import CallToAdmit, Gate, OutcomeFor, Reservation
 
 T = TypeVar("T")
+_NO_NEED = Need()
 
 
 def root_gates(roots: Sequence[Root]) -> list[Gate]:
@@ -54,21 +55,21 @@ class RootGate:
     async def reserve(self, call: CallToAdmit) -> Reservation:
         at_fault = self.roots
         try:
-            tokens = self.tokens_for(call)
-            answer = await self._admit(call, tokens, overdraft=False)
-            if isinstance(answer, Refused) and call.last_round(self.refusal(answer, tokens)):
-                tokens = self.tokens_for(call)  # without its tools
-                answer = await self._admit(call, tokens, overdraft=True)
+            need = self.need_of(call)
+            answer = await self._admit(call, need.total, overdraft=False)
+            if isinstance(answer, Refused) and call.last_round(self.refusal(answer, need.total)):
+                need = self.need_of(call)  # without its tools
+                answer = await self._admit(call, need.total, overdraft=True)
             if isinstance(answer, Refused):
                 at_fault = [self.roots[answer.position]]
-                raise self.refusal(answer, tokens)
+                raise self.refusal(answer, need.total)
         except Exception as fault:
             discard_batches(fault, [root.key for root in at_fault])
             raise
-        return RootReservation(self, answer, call, tokens)
+        return RootReservation(self, answer, call, need)
 
-    def tokens_for(self, call: CallToAdmit) -> int:
-        return call.bound.tokens() if self.hard_roots and call.bound else 0
+    def need_of(self, call: CallToAdmit) -> Need:
+        return call.bound.need() if self.hard_roots and call.bound else _NO_NEED
 
     def refusal(self, refused: Refused, tokens: int) -> RootBudgetExceeded:
         root = self.roots[refused.position]
@@ -135,8 +136,10 @@ class RootGate:
 class RootReservation:
     waits_for_inner_calls = True
 
-    def __init__(self, gate: RootGate, ticket: Ticket, call: CallToAdmit, tokens: int) -> None:
+    def __init__(self, gate: RootGate, ticket: Ticket, call: CallToAdmit, need: Need) -> None:
+        tokens = need.total
         self.gate = gate
+        self._first_need = need
         self._ticket = ticket
         self._call = call
         self._hold = Hold(tokens) if tokens else NO_HOLD
@@ -169,13 +172,13 @@ class RootReservation:
         if self._resizing is None:
             return
         if not self._reserved_for:  # The admission has reserved for the first.
-            self._reserved_for[attempt] = self._hold.total
+            self._reserved_for[attempt] = self._first_need.own
             return
         try:
-            tokens = self.gate.tokens_for(call)
-            refused = await self.gate.in_turn(partial(self._grow, attempt, tokens), call, tokens)
+            need = self.gate.need_of(call)
+            refused = await self.gate.in_turn(partial(self._grow, attempt, need), call, need.total)
             if refused is not None:
-                raise self.gate.refusal(refused, tokens)
+                raise self.gate.refusal(refused, need.total)
         except Exception as fault:
             discard_batches(fault, [root.key for root in self.gate.roots])
             raise
@@ -184,9 +187,7 @@ class RootReservation:
         """Between two attempts, hold only what the earlier ones may have cost."""
         if self._resizing is not None:
             async with self._resizing:
-                reported = sum(attempt.outcome.charged_tokens for attempt in self._reserved_for)
-                kept = min(reported + self._unaccounted_for(), self._hold.total)
-                await self._resize(Hold(kept=kept))
+                await self._resize(Hold(kept=min(self._hold_by_now().total, self._hold.total)))
             self.gate.wake_those_waiting()
 
     async def settle(self, outcome_for: OutcomeFor) -> None:
@@ -224,13 +225,24 @@ class RootReservation:
         finally:
             self.gate.wake_those_waiting()
 
-    async def _grow(self, attempt: Attempt, tokens: int) -> Refused | None:
+    async def _grow(self, attempt: Attempt, need: Need) -> Refused | None:
         assert self._resizing is not None
         async with self._resizing:
-            refused = await self._resize(Hold(self._hold.in_flight + tokens, self._hold.kept))
+            hold = self._hold_by_now()
+            refused = await self._resize(Hold(hold.in_flight + need.total, hold.kept))
             if refused is None:
-                self._reserved_for[attempt] = tokens
+                self._reserved_for[attempt] = need.own
             return refused
+
+    def _hold_by_now(self) -> Hold:
+        """What the attempts in flight can cost, and what those that ended may have cost."""
+        in_flight = kept = 0
+        for attempt, tokens in self._reserved_for.items():
+            if not attempt.has_ended:
+                in_flight += tokens
+            elif tokens:  # A wrapper that sends nothing itself only repeats its inner reports.
+                kept += attempt.outcome.charged_tokens + unaccounted_for(attempt.outcome, tokens)
+        return Hold(in_flight, kept)
 
     async def _resize(self, hold: Hold) -> Refused | None:
         if (refused := await self._ticket.resize(hold)) is None:

@@ -26,6 +26,7 @@ class Outcome(Struct, frozen=True):
     """In a sum of several reports, the charge for those that had no total."""
     was_cut_off_by_us: bool = False
     """Whether the answer ended at a cap on its length that a hard budget had set."""
+    had_begun_to_answer: bool = False
 
     @property
     def charged_tokens(self) -> int:
@@ -45,7 +46,7 @@ class Outcome(Struct, frozen=True):
         """
         code = self.error_code or ""
         declined = code == "503" or (len(code) == 3 and code.startswith("4") and code != "408")
-        return declined and self.usage == NO_USAGE
+        return declined and self.usage == NO_USAGE and not self.had_begun_to_answer
 
     def with_usage_of(self, parts: Sequence["Outcome"]) -> "Outcome":
         """Return this outcome with the summed usage of `parts` in place of its own."""

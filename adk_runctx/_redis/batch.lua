@@ -22,10 +22,24 @@ local function take_limits(root, limits)
   root.is_hard = limits:find(' hard') ~= nil
 end
 
+local function read(key)
+  return redis.pcall('HMGET', key, 'format', 'limits', 'first_limits', 'epoch', 'revision',
+    'expiry', 'started', 'reserved', 'period')
+end
+
+-- Changed limits must outlast a period, so Redis does not expire such a key. We empty it here.
+local function start_the_next_period(key, held)
+  redis.call('DEL', key)
+  redis.call('HSET', key, 'format', '1', 'limits', held[2], 'first_limits', held[3],
+    'epoch', 'after ' .. held[6], 'expiry', digits(now + held[9]), 'period', held[9])
+  return read(key)
+end
+
 local function load(key)
-  local root = {key = key, counts = {}}
-  local held = redis.pcall('HMGET', key,
-    'format', 'limits', 'first_limits', 'epoch', 'revision', 'expiry', 'started', 'reserved')
+  local root, held = {key = key, counts = {}}, read(key)
+  if held[1] == '1' and held[9] and now >= tonumber(held[6]) then
+    held = start_the_next_period(key, held)
+  end
   root.format = held.err and 'not a hash' or held[1]
   if root.format == '1' then
     take_limits(root, held[2])
@@ -36,6 +50,13 @@ local function load(key)
   return root
 end
 
+local function outlast_the_period(root, holder)
+  if root.expiry == '' then return end
+  local period = holder.ttl ~= 0 and holder.ttl or math.max(root.expiry - now, 1)
+  redis.call('HSETNX', root.key, 'period', digits(period))
+  redis.call('PERSIST', root.key)
+end
+
 local function create(root, holder, id)
   root.format, root.epoch, root.first = '1', id, holder.first
   root.expiry = holder.ttl == 0 and '' or digits(now + holder.ttl)
@@ -43,6 +64,7 @@ local function create(root, holder, id)
   redis.call('HSET', root.key, 'format', '1', 'limits', root.limits, 'first_limits', root.first,
     'epoch', root.epoch, 'expiry', root.expiry)
   if holder.ttl ~= 0 then redis.call('PEXPIREAT', root.key, root.expiry) end
+  if holder.current ~= holder.first then outlast_the_period(root, holder) end
 end
 
 -- Small counts are added up here, and written once for the whole batch.
@@ -155,6 +177,16 @@ local function refusal(position, root)
   return {status = 'refused', position = position - 1, report = report(root)}
 end
 
+local function open(holder, op)
+  local root = holder.root
+  if not root.format then create(root, holder, op.id) end
+  if redis.call('HSETNX', root.key, 'open:' .. op.id, op.stage) == 0 then return false end
+  root.started = root.started + 1
+  count(root, 'started', 1)
+  count(root, 'started:' .. op.stage, 1)
+  return true
+end
+
 local operations = {}
 
 function operations.admit(op, chain)
@@ -164,33 +196,33 @@ function operations.admit(op, chain)
     if refuses(root, op) and not is_open(root, op) then return refusal(position, root) end
   end
   for _, holder in ipairs(chain) do
-    local root = holder.root
-    if not root.format then create(root, holder, op.id) end
-    if redis.call('HSETNX', root.key, 'open:' .. op.id, op.stage) == 1 then
-      root.started = root.started + 1
-      count(root, 'started', 1)
-      count(root, 'started:' .. op.stage, 1)
-      if root.is_hard then replace_hold(root, op, true) end
-      changed(root)
+    if open(holder, op) then
+      if holder.root.is_hard then replace_hold(holder.root, op, true) end
+      changed(holder.root)
     end
   end
 end
 
 operations.overdraft = operations.admit
 
+-- A call whose period has ended is open no more. To send another request, it joins the new one.
 function operations.resize(op, chain)
   local hard = {}
   for position, holder in ipairs(chain) do
     local root = holder.root
-    if root.is_hard and is_open(root, op) then
+    if not root.format then take_limits(root, holder.current) end
+    if root.is_hard and (is_open(root, op) or op.in_flight ~= '0') then
       local more = op.in_flight + op.kept - held_by(root, op.id)
-      if more > 0 and lacks_room(root, more) then return refusal(position, root) end
-      table.insert(hard, root)
+      if more > 0 and lacks_room(root, more) or not is_open(root, op) and refuses(root, op) then
+        return refusal(position, root)
+      end
+      table.insert(hard, holder)
     end
   end
-  for _, root in ipairs(hard) do
-    replace_hold(root, op, true)
-    changed(root)
+  for _, holder in ipairs(hard) do
+    open(holder, op)
+    replace_hold(holder.root, op, true)
+    changed(holder.root)
   end
 end
 
@@ -221,6 +253,7 @@ function operations.set_limits(op, chain)
     .. ' max_total_tokens=' .. (op.limits.max_tokens or root.max_tokens)
     .. (root.is_hard and ' hard' or '') .. ' changed')
   redis.call('HSET', root.key, 'limits', root.limits, 'first_limits', root.first)
+  outlast_the_period(root, chain[1])
   changed(root)
 end
 

@@ -1,6 +1,7 @@
 """What a task inherits from the code that started it, in one context variable.
 
-The library has one other, in `_calls.call`, which says why it cannot be a field here.
+The library has two others, in `_calls.call`. They are set between the steps of a generator,
+where a reset of this one would undo them, or be undone.
 """
 
 from __future__ import annotations

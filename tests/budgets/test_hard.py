@@ -7,6 +7,7 @@ from functools import partial
 import anyio
 import pytest
 from google.adk.agents import LlmAgent
+from google.adk.models import FallbackModel, Gemini
 from google.adk.models.lite_llm import LiteLlm
 from google.adk.models.registry import LLMRegistry
 from google.genai import types
@@ -17,6 +18,7 @@ from adk_runctx import (
     RootBudget,
     RootBudgetExceeded,
     RootBudgetPlugin,
+    bounded_call,
     govern,
     metered_model,
     metered_sampler,
@@ -321,3 +323,100 @@ async def test_a_hard_budget_needs_a_token_limit():
         RootBudget(hard=True)
     with pytest.raises(ValueError, match="needs max_total_tokens"):
         await RootBudget(max_total_tokens=1, hard=True).set_limits(max_total_tokens=None)
+
+
+def fallback(*models, each=lambda llm: llm):
+    return metered_model(FallbackModel(models=list(map(each, models))), stage="agent")
+
+
+@on_asyncio
+@pytest.mark.parametrize("each", [lambda llm: llm, partial(metered_model, stage="inner")])
+async def test_callers_of_a_fallback_model_wait_and_all_succeed(hard, provider, each):
+    provider.answer = lambda sent: Answer(status=429 if sent.model == "gemini-a" else 200)
+    llm = fallback(Gemini(model="gemini-a"), Gemini(model="gemini-b"), each=each)
+    with hard(ONE + 5000).bind() as root:
+        async with anyio.create_task_group() as tasks:
+            for _ in range(8):
+                tasks.start_soon(ask, llm)
+    assert (provider.tally()[0], await counts(root)) == (16, (provider.tally()[1], 0))
+    assert (await root.usage()).started_calls == 8
+
+
+@on_asyncio
+@pytest.mark.parametrize("backup", [Answer(bills_the_most=True), Answer(status=429)])
+async def test_each_try_of_a_fallback_model_is_reserved_for(hard, provider, backup):
+    billed_in_vain = Answer(status=500, bills_the_most=True)
+    provider.answer = lambda sent: billed_in_vain if sent.model == "gemini-a" else backup
+    with hard(30_000).bind() as root:
+        for _ in range(6):
+            with suppress(Exception):
+                await ask(fallback("gemini-a", "gemini-b"))
+    assert 20_000 < provider.tally()[1] <= sum(await counts(root)) <= 30_000
+
+
+@asyncio_only
+async def test_a_fallback_models_clients_keep_their_caps_and_retries(provider):
+    provider.answer = lambda sent: Answer(status=503 if sent.model == "gemini-a" else 200)
+    retries = types.HttpRetryOptions(attempts=3, initial_delay=0.001)
+    models = Gemini(model="gemini-a", retry_options=retries), LiteLlm("openai/b", max_tokens=100)
+    with RootBudget(max_total_tokens=10**6, hard=True).bind():
+        await ask(fallback(*models))
+    assert [sent.cap for sent in provider.exchanges] == [8192, 8192, 8192, 100]
+
+
+@each_store
+async def test_callers_of_a_wrapper_wait_for_room_for_its_inner_call_too(hard):
+    llm = metered_model(Wrapper(inner=metered()), stage="outer")
+    with hard(3 * ONE + 100).bind() as root:
+        async with anyio.create_task_group() as tasks:
+            for _ in range(8):
+                tasks.start_soon(ask, llm)
+    assert await counts(root) == (80, 0)
+
+
+@each_store
+async def test_the_reader_of_a_stream_does_not_wait_for_that_stream(hard):
+    stream = metered([reply("a", partial=True), reply("ab")]).generate_content_async(
+        request(), True
+    )
+    guard = partial(bounded_call, ScriptedModel(), system="s", prompt="p", stage="guard")
+    with hard(ONE + 100).bind():
+        await anext(stream)
+        with pytest.raises(RootBudgetExceeded):
+            await guard()
+        assert len([response async for response in stream]) == 1
+        assert (await guard()).usage.total_tokens == 10
+
+
+@each_store
+async def test_a_503_in_the_middle_of_an_answer_gives_nothing_back(hard):
+    class Overloaded(Exception):
+        code = 503
+
+    with hard(ONE).bind() as root, pytest.raises(Overloaded):
+        await ask(metered([reply("a", tokens=None, partial=True), Overloaded()]))
+    assert await counts(root) == (0, ONE)
+
+
+@asyncio_only
+async def test_a_gemini_stream_that_just_stops_is_not_verified(provider):
+    provider.answer = lambda _: Answer(stops_early=True, bills_the_most=True)
+    llm = metered_model(Gemini(model="gemini-a"), stage="agent")
+    with RootBudget(max_total_tokens=ONE, hard=True).bind() as root:
+        async for _ in llm.generate_content_async(request(model=llm.model), True):
+            pass
+    assert (sum(await counts(root)), (await root.usage()).unverified_calls) == (ONE, 1)
+
+
+@asyncio_only
+async def test_what_a_client_adds_to_a_request_is_reserved_for_or_refused(provider):
+    schema = {
+        "type": "json_schema",
+        "json_schema": {"name": "x", "schema": {"title": "x" * 20_000}},
+    }
+    with RootBudget(max_total_tokens=2 * ONE, hard=True).bind():
+        with pytest.raises(RootBudgetExceeded):
+            await ask(metered_model(LiteLlm("openai/a", response_format=schema), stage="agent"))
+        with pytest.raises(ValueError, match="fallbacks"):
+            await ask(metered_model(LiteLlm("openai/a", fallbacks=["openai/b"]), stage="agent"))
+    assert provider.exchanges == []

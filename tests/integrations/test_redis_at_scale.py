@@ -11,13 +11,14 @@ from pathlib import Path
 
 import anyio
 import pytest
+from google.genai import types
 from redis.asyncio import RedisCluster
 
 from adk_runctx import RootBudget, RootBudgetExceeded, RootStoreError, metered_model
 from adk_runctx.redis import RedisStore
 from adk_runctx.testing import ScriptedModel
 from support import asyncio_only
-from support.optimizers import Gate, ask
+from support.optimizers import Gate, ask, request
 from support.provider import Answer
 from support.redis_server import redis_cluster
 
@@ -218,3 +219,44 @@ async def test_four_processes_keep_to_a_hard_limit_though_one_is_killed(
     usage = await RedisStore(redis_client).usage("n")
     assert usage.started_calls - usage.settled_calls == 4
     assert 350_000 < provider.tally()[1] <= usage.charged_tokens + usage.reserved_tokens <= 400_000
+
+
+async def end_the_period(client):
+    """Moves the period's end to now, as the clock would."""
+    await client.hset(KEY, "expiry", 1)
+    if await client.ttl(KEY) > 0:
+        await client.delete(KEY)
+
+
+async def test_a_changed_limit_outlasts_the_period(redis_client):
+    def holder(calls):
+        return RootBudget(name="n", max_model_calls=calls, store=RedisStore(redis_client, ttl=999))
+
+    await spend(holder(100))
+    await holder(100).set_limits(max_model_calls=1)
+    for first in (100, 1):
+        await end_the_period(redis_client)
+        await spend(holder(first))
+        for calls in (100, 1):
+            with pytest.raises(RootBudgetExceeded, match="max_model_calls is 1"):
+                await spend(holder(calls))
+
+
+async def test_a_retry_after_the_period_has_ended_reserves_in_the_new_one(redis_client):
+    class Broken(Exception):
+        code = 500
+
+    async def fail(_):
+        while len(sent) == 0 and await redis_client.exists(KEY):
+            await anyio.lowlevel.checkpoint()
+        sent.append(1)
+        raise Broken
+
+    sent, retries = [], types.HttpRetryOptions(attempts=6, initial_delay=0.001)
+    config = types.GenerateContentConfig(http_options={"retry_options": retries})
+    llm = metered_model(ScriptedModel(script=[fail] * 6), stage="agent")
+    store = RedisStore(redis_client, ttl=0.5)
+    root = RootBudget(name="n", max_total_tokens=10_000, hard=True, store=store)
+    with root.bind(), pytest.raises(RootBudgetExceeded):
+        await anext(llm.generate_content_async(request(config=config)))
+    assert len(sent) == 1

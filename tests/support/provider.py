@@ -21,6 +21,7 @@ class Answer:
     cut_off: bool = False
     continuation: bool = False
     reset: bool = False
+    stops_early: bool = False
     bills_the_most: bool = False
     """As many tokens as the request has bytes, and all that its cap allows, even if it fails."""
     retry_after: str | None = None
@@ -123,6 +124,7 @@ class _Handler(BaseHTTPRequestHandler):
         chunks = (_gemini if gemini else _openai)(answer, model, prompt, output, stream)
         if not stream:
             return self._send(200, "application/json", json.dumps(chunks[0]))
+        chunks = chunks[:1] if answer.stops_early else chunks
         lines = [json.dumps(chunk) for chunk in chunks] + ([] if gemini else ["[DONE]"])
         return self._send(200, "text/event-stream", "".join(f"data: {x}\n\n" for x in lines))
 

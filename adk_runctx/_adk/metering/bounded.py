@@ -10,7 +10,6 @@ from google.genai import types
 from msgspec import structs
 
 from ..._calls.attempt import Attempt
-from ..._calls.call import ModelCall
 from ..._core import arguments
 from ..._core.normalize import stage_name
 from ..._core.outcome import Outcome
@@ -19,7 +18,6 @@ from ..._runtime.asyncio_host import AsyncioHost
 from . import models
 from .clients import turn_off_continuation, uses_adk_client
 from .quiet import keep_refusals_out_of_the_log
-from .requests import sending
 
 _CUT_OFF = types.FinishReason.MAX_TOKENS.value
 
@@ -54,8 +52,8 @@ async def bounded_call(
     turn_off_continuation(llm, request)
     keep_refusals_out_of_the_log()
     stage = stage_name(stage)
-    send_once, pacer, bound = sending(llm, request, llm.generate_content_async, stage)
-    call = ModelCall(stage, llm.model, stands_alone=True, pacer=pacer, bound=bound)
+    send = llm.generate_content_async
+    call, send_once = models.call_for(llm, request, False, send, stage, stands_alone=True)
 
     async def collect() -> tuple[list[LlmResponse], Outcome]:
         if not models.is_governed(llm):

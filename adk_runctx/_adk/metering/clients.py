@@ -7,13 +7,24 @@ from google.adk.models.llm_request import LlmRequest
 
 from .. import seams
 
+ROUTE = "_adk_runctx_route"
+"""The attribute that a metered or governed model has."""
+
+
+def models_held_by(llm: BaseLlm) -> list[BaseLlm]:
+    fields = [vars(llm).get(name) for name in type(llm).model_fields]
+    held = [each for field in fields for each in (field if type(field) is list else [field])]
+    return [each for each in held if isinstance(each, BaseLlm) and each is not llm]
+
 
 def models_in(llm: BaseLlm) -> list[BaseLlm]:
     """Return the model, and every model that its fields hold, however deep."""
-    fields = [vars(llm).get(name) for name in type(llm).model_fields]
-    held = [each for field in fields for each in (field if type(field) is list else [field])]
-    inner = [each for each in held if isinstance(each, BaseLlm) and each is not llm]
-    return [llm, *(model for each in inner for model in models_in(each))]
+    return [llm, *(model for each in models_held_by(llm) for model in models_in(each))]
+
+
+def is_gemini(llm: BaseLlm) -> bool:
+    """By name, so that a program that has no use for google-genai's client need not load it."""
+    return any(cls.__name__ == "Gemini" for cls in type(llm).__mro__)
 
 
 def uses_adk_client(llm: BaseLlm) -> bool:

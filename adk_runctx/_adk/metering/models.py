@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from contextlib import aclosing
+from functools import partial
 from operator import is_
 from typing import Any, TypeVar
 
@@ -17,10 +19,12 @@ from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 
+from ..._budgets.root import is_under_a_hard_root
 from ..._calls.call import ModelCall
 from ..._calls.gates import LastRound, no_last_round
 from ..._core.normalize import attribute, stage_name
-from .. import deriving
+from .. import deriving, seams
+from .clients import ROUTE, is_gemini
 from .quiet import keep_refusals_out_of_the_log
 from .requests import Responses as Responses
 from .requests import Send as Send
@@ -29,7 +33,6 @@ from .requests import sending
 L = TypeVar("L", bound=BaseLlm)
 Route = Callable[[BaseLlm, LlmRequest, bool, Send], Responses]
 
-_ROUTE = "_adk_runctx_route"
 _ORIGINAL = "_adk_runctx_original"
 
 
@@ -46,7 +49,7 @@ class _Routed:
         def send(request: LlmRequest) -> Any:
             return target.generate_content_async(request, *args, **kwargs)
 
-        return state[_ROUTE](self, llm_request, stream, send)
+        return state[ROUTE](self, llm_request, stream, send)
 
 
 def _fields(llm: BaseLlm) -> dict[str, object]:
@@ -62,12 +65,12 @@ def routed(llm: L, route: Route, *, independent: bool = False) -> L:
     check_model(llm)
     clone = deriving.view(copy.copy(llm), _Routed)
     if not (is_governed(llm) and isinstance(route, Meter)):  # which charges the root already
-        vars(clone).update({_ROUTE: route, _ORIGINAL: (None if independent else llm, _fields(llm))})
+        vars(clone).update({ROUTE: route, _ORIGINAL: (None if independent else llm, _fields(llm))})
     return clone
 
 
 def route_of(llm: BaseLlm) -> Route | None:
-    return vars(llm).get(_ROUTE)
+    return vars(llm).get(ROUTE)
 
 
 def is_governed(llm: BaseLlm) -> bool:
@@ -92,6 +95,28 @@ def requested_model(llm: BaseLlm, request: LlmRequest) -> object:
     return attribute(request, "model") or llm.model
 
 
+def call_for(
+    llm: BaseLlm, request: LlmRequest, stream: bool, send: Send, stage: str, **options: Any
+) -> tuple[ModelCall, Callable[[], Responses]]:
+    """Return the call, which also gets `options`, and the function that makes one attempt."""
+    if is_under_a_hard_root() and seams.is_fallback_model(llm):
+
+        def metered(inner: BaseLlm) -> BaseLlm:  # so that each try has its own reservation
+            return inner if route_of(inner) else routed(inner, Meter(stage))
+
+        send = partial(seams.falling_back_through(llm, metered), stream=stream)
+    send_once, pacer, bound = sending(llm, request, send, stage)
+    call = ModelCall(
+        stage,
+        requested_model(llm, request),
+        pacer=pacer,
+        bound=bound,
+        expects_a_finish_reason=stream and is_gemini(llm),
+        **options,
+    )
+    return call, send_once
+
+
 class Meter:
     """The route of a call that charges the bound root and nothing else."""
 
@@ -99,11 +124,17 @@ class Meter:
         self.stage = stage_name(stage)
         self._last_round = last_round
 
-    def __call__(self, llm: BaseLlm, request: LlmRequest, stream: bool, send: Send) -> Responses:
-        send_once, pacer, bound = sending(llm, request, send, self.stage)
-        model = requested_model(llm, request)
-        call = ModelCall(self.stage, model, last_round=self._last_round, pacer=pacer, bound=bound)
-        return call.stream(send_once, hold=_ends_a_stream if stream else _is_whole)
+    async def __call__(
+        self, llm: BaseLlm, request: LlmRequest, stream: bool, send: Send
+    ) -> Responses:
+        # A generator itself, so that it looks for a hard root when the first response is asked for.
+        call, send_once = call_for(
+            llm, request, stream, send, self.stage, last_round=self._last_round
+        )
+        hold = _ends_a_stream if stream else _is_whole
+        async with aclosing(call.stream(send_once, hold)) as responses:
+            async for response in responses:
+                yield response
 
 
 def _is_whole(response: LlmResponse) -> bool:

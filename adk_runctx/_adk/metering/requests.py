@@ -17,8 +17,8 @@ from ..._calls.bounds import Bound
 from ..._calls.retries import ONE_ATTEMPT, Pacer, RetryingPacer, ScheduledPacer
 from ..._runtime.inherited import inherited
 from .. import seams
-from .clients import turn_off_continuation
-from .sizing import cap_to_set, most_tokens
+from .clients import is_gemini, turn_off_continuation
+from .sizing import cap_to_set, need_of
 
 Responses = AsyncGenerator[LlmResponse, None]
 Send = Callable[[LlmRequest], Responses]
@@ -40,16 +40,22 @@ def sending(llm: BaseLlm, request: LlmRequest, send: Send, stage: str) -> Sendin
     if not is_hard and is_the_users_choice:
         # The client will follow them. Our retries on top would multiply them.
         return Sending(partial(send, request), RetryingPacer(policy, stage, retries=0), None)
+    # Each model of a `FallbackModel` is metered by then, and prepares the request for itself.
+    only_hands_it_on = is_hard and seams.is_fallback_model(llm)
     if policy is not None and not is_the_users_choice:
         pacer: Pacer = RetryingPacer(policy, stage, policy.limit)
+    elif asked_for is None or only_hands_it_on:
+        pacer = ONE_ATTEMPT
     else:  # The client's retries would be requests with no reservation.
-        pacer = ONE_ATTEMPT if asked_for is None else _pacer_for(asked_for)
-    cap = cap_to_set(llm, request) if is_hard else None
+        pacer = _pacer_for(asked_for)
+    cap = cap_to_set(llm, request) if is_hard and not only_hands_it_on else None
 
     def send_once() -> Responses:
         # Clients write to a request, so each attempt starts from a copy of the original.
         update = {"config": own_copy(request.config), "contents": own_copy(request.contents)}
         copied = request.model_copy(update=update)
+        if only_hands_it_on:
+            return send(copied)
         _turn_off_retries(llm, copied)
         if bound is not None:
             turn_off_continuation(llm, copied)
@@ -57,8 +63,8 @@ def sending(llm: BaseLlm, request: LlmRequest, send: Send, stage: str) -> Sendin
             bound.sent = copied
         return send(copied)
 
-    tokens = partial(most_tokens, llm, request)
-    bound = Bound(tokens, cap is not None, type(llm), request) if is_hard else None
+    need = partial(need_of, llm, request)
+    bound = Bound(need, cap is not None, type(llm), request) if is_hard else None
     return Sending(send_once, pacer, bound)
 
 
@@ -70,9 +76,8 @@ def _retry_options(llm: BaseLlm, request: LlmRequest) -> types.HttpRetryOptions 
 
 def _turn_off_retries(llm: BaseLlm, request: LlmRequest) -> None:
     # LiteLlm takes `attempts` for the number of retries. google-genai counts the first try.
-    is_gemini = any(cls.__name__ == "Gemini" for cls in type(llm).__mro__)
     http = request.config.http_options = request.config.http_options or types.HttpOptions()
-    http.retry_options = types.HttpRetryOptions(attempts=1 if is_gemini else 0)
+    http.retry_options = types.HttpRetryOptions(attempts=1 if is_gemini(llm) else 0)
 
 
 def _pacer_for(options: types.HttpRetryOptions) -> Pacer:

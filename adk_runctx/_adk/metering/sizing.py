@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import typing
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,9 +17,10 @@ from google.adk.models.llm_request import LlmRequest
 from google.genai import types
 from pydantic import BaseModel, TypeAdapter
 
+from ..._calls.bounds import Need
 from ..._core.errors import Explained
 from .. import seams
-from .clients import models_in
+from .clients import ROUTE, models_held_by, models_in
 
 DEFAULT_CAP = 8192
 THINKING_WITHOUT_A_NUMBER = 24_576
@@ -28,6 +30,7 @@ FRAMING_OF_A_REQUEST = 1000
 FRAMING_OF_A_PART = 32
 
 _CAP_NAMES = ("max_tokens", "max_completion_tokens")
+_LITELLMS_OWN_TRIES = ("fallbacks", "context_window_fallback_dict", "model_list", "retry_policy")
 _TEXTUAL_PARTS = {
     *("text", "thought", "thought_signature", "part_metadata"),
     *("function_call", "function_response", "executable_code", "code_execution_result"),
@@ -57,8 +60,23 @@ def cap_to_set(llm: BaseLlm, request: LlmRequest) -> int | None:
     return DEFAULT_CAP + (THINKING_WITHOUT_A_NUMBER if any(asks) or asks_the_client else 0)
 
 
-def most_tokens(llm: BaseLlm, request: LlmRequest) -> int:
+def need_of(llm: BaseLlm, request: LlmRequest) -> Need:
     """Raise an `UnboundedRequest` if there is no telling."""
+    if seams.is_fallback_model(llm):
+        return Need(for_an_inner_call=need_of(seams.primary_of(llm), request).total)
+    held = models_held_by(llm)
+    metered = [each for each in held if ROUTE in vars(each)]
+    if len(held) - len(metered) > 1:
+        warnings.warn(
+            f"a hard budget reserves for one request of {type(llm).__name__}, which holds several "
+            "models: if it may call more than one, wrap each in metered_model",
+            stacklevel=1,
+        )
+    inner = max((need_of(each, request).total for each in metered), default=0)
+    return Need(_most_tokens(llm, request), inner)
+
+
+def _most_tokens(llm: BaseLlm, request: LlmRequest) -> int:
     config, clients = request.config, models_in(llm)
     if unknown := next(_unknown_sizes(request, clients), None):
         raise UnboundedRequest(
@@ -87,10 +105,11 @@ def _input_bytes(request: LlmRequest, clients: list[BaseLlm]) -> int:
         size += FRAMING_OF_A_PART + len((part.text or "").encode(errors="backslashreplace"))
         size += _json_bytes(rest) if rest else 0
     config = request.config
-    described = [config.tools, config.response_schema, config.response_json_schema]
-    return size + sum(
-        _json_bytes(each) for each in (*described, *_extras(request, clients)) if each
-    )
+    described: list[object] = [config.tools, config.response_schema, config.response_json_schema]
+    extra_body = config.http_options and config.http_options.extra_body
+    for client in clients:  # Any of a client's own settings may end up in the request.
+        described += [seams.client_arguments(client), getattr(client, "extra_request_args", None)]
+    return size + sum(_json_bytes(each) for each in (*described, extra_body) if each)
 
 
 def _json_bytes(value: object) -> int:
@@ -147,6 +166,10 @@ def _unknown_sizes(request: LlmRequest, clients: list[BaseLlm]) -> Iterator[str]
     ):
         if getattr(owner, name, None):
             yield f"content kept elsewhere ({name})"
+    for client in clients:
+        for name in _LITELLMS_OWN_TRIES:
+            if seams.client_arguments(client).get(name):
+                yield f"further tries inside LiteLLM ({name}), which a FallbackModel could make"
     for extra in _extras(request, clients):
         for name in _keys_in(extra):
             if name.lower().replace("_", "") in _OVERRIDES:

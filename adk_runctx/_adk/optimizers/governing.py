@@ -11,14 +11,13 @@ from google.adk.models.llm_request import LlmRequest
 from google.adk.optimization.data_types import SamplingResultT
 from google.adk.optimization.sampler import Sampler
 
-from ..._calls.call import ModelCall
 from ..._core.errors import OptimizationBudgetExceeded, OptimizationStopped
 from ..._core.normalize import stage_name
 from ..._runtime.context import OptimizationRunContext, run_of
 from ..._runtime.supervisor import Supervisor
 from ..metering import models
 from ..metering.clients import uses_adk_client
-from ..metering.requests import Responses, Send, sending
+from ..metering.requests import Responses, Send
 from .governed_sampler import GovernedSampler
 from .job_hooks import hooks_for
 
@@ -58,14 +57,8 @@ def governed_model(supervisor: Supervisor, llm: L, stage: str, *, for_a_job: boo
 
     async def route(governed: BaseLlm, request: LlmRequest, stream: bool, send: Send) -> Responses:
         await supervisor.before_operation()
-        send_once, pacer, bound = sending(llm, request, send, stage)
-        call = ModelCall(
-            stage,
-            models.requested_model(llm, request),
-            run=supervisor.run,
-            pacer=pacer,
-            bound=bound,
-            accepts_unfinished=for_a_job,
+        call, send_once = models.call_for(
+            llm, request, stream, send, stage, run=supervisor.run, accepts_unfinished=for_a_job
         )
         try:
             responses = await supervisor.perform(partial(call.collect, send_once), needs_asyncio)

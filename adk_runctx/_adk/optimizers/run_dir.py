@@ -30,7 +30,7 @@ class ForeignCheckpointError(Explained, ValueError):
     """The `run_dir` holds the checkpoint of another optimization."""
 
 
-class UnwritableRunDir(Explained):
+class UnwritableRunDir(Explained, OSError):
     """No checkpoint could be saved, so nothing more is spent."""
 
 
