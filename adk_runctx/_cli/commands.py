@@ -14,6 +14,7 @@ from .._jobs.reading import BadInput
 from . import report as reports
 from . import signals
 from .inputs.environment import load_dotenv
+from .inputs.minimal_config import advice_on_a_sampler_config
 from .logs import set_up_logging
 from .options import Options, count, seconds
 
@@ -44,7 +45,9 @@ def command(context: click.Context) -> None:
 )
 @click.argument("agent_dir", type=_FOLDER)
 @click.option(
-    "--sampler-config-file-path", type=_FILE, required=True, help="Eval sets and criteria."
+    "--sampler-config-file-path",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Eval sets and criteria. Required.",
 )
 @click.option(
     "--optimizer-config-file-path", type=_FILE, help="The optimizer's model and settings."
@@ -104,6 +107,9 @@ def optimize(**arguments: Any) -> int:
 
     Flags take hyphens or underscores. A limit N can be written 2_000_000, 500k or 2M.
     """
+    if arguments["sampler_config_file_path"] is None:
+        advice = advice_on_a_sampler_config(arguments["agent_dir"])
+        raise BadInput(f"--sampler-config-file-path is required. {advice}")
     options = Options(**arguments)
     if options.resume and options.output_dir is None:
         raise BadInput("--resume needs --output-dir, which names the job's folder")

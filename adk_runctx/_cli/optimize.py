@@ -75,6 +75,7 @@ class _Command:
             concurrency=options.concurrency or project.parallelism or _DEFAULT_CONCURRENCY,
             retries=options.retries,
             reuse_verdicts=not options.no_reuse_verdicts,
+            app=project.app,
             progress=True,
             observers=[self._say_where],
         )

@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TextIO
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_DEPTH = 100
+MAX_VALUES = 3_000_000
 
 
 class BadInput(ValueError):
@@ -42,10 +43,15 @@ def read_json(path: Path) -> Any:
     return parse_json(read_text(path), str(path))
 
 
-def parse_json(text: str, source: str) -> Any:
+def parse_json(text: str, source: str, **hooks: Any) -> Any:
+    """Given no `hooks` for `json.loads`, it refuses a repeated key and NaN."""
+    # Parsed, a value can take a hundred times the room of its text.
+    if sum(map(text.count, ",[{")) > MAX_VALUES:
+        raise BadInput(f"{source} has more than the limit of {MAX_VALUES:,} commas and brackets")
     too_deep = BadInput(f"{source} is nested deeper than the limit of {MAX_DEPTH} levels")
+    hooks = hooks or {"object_pairs_hook": _without_repeats, "parse_constant": _not_a_number}
     try:
-        data = json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_not_a_number)
+        data = json.loads(text, **hooks)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:

@@ -38,6 +38,10 @@ def criterion(**fields):
         ("optimizer", {"max_metric_calls": "many"}, "max_metric_calls: Input should be"),
         ("optimizer", {"reflection_minibatch_size": 0}, "must be at least 1"),
         ("optimizer", {"optimizer_model": "nonesuch"}, "Model nonesuch not found"),
+        ("optimizer", {"optimizer_model": "nonesuch"}, "a name looks like 'gemini-2.5-flash'"),
+        ("optimizer", {"optimizer_model": "gemnii-2.5-pro"}, "did you mean 'gemini-2.5-pro'?"),
+        ("optimizer", {"optimizer_model": "OpenAl/gpt-4o"}, "did you mean 'openai/gpt-4o'?"),
+        ("sampler", criterion(threshold=float("nan")), "can reach its threshold"),
         ("sampler", {"validation_evalset": "x"}, "did you mean 'validation_eval_set'?"),
         ("sampler", {"eval_config": {"critera": {}}}, "did you mean 'criteria'?"),
         ("sampler", {"eval_config": {}}, "criteria is empty"),
@@ -71,14 +75,13 @@ def test_a_bad_setting_is_named(refused, project, file, fields, expected):
     [
         (b'{"a": 1,\n}', "not valid JSON"),
         (b"", "not valid JSON"),
-        (b'{"a": 1, "a": 2}', "'a' is given twice"),
-        (b'{"a": NaN}', "NaN is not a number"),
+        (b"[" + b"[]," * 2_000_000 + b"[]]", "limit of 3,000,000 commas and brackets"),
         (b'{"a": "caf\xe9"}', "save it as UTF-8"),
         (b"3", "top level"),
         (b"[" * 101 + b"]" * 101, "limit of 100 levels"),
         (b"[" * 100_000, "limit of 100 levels"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_a_broken_file_is_named(refused, project, name, content, expected):
     (project.dir / name).write_bytes(content)
@@ -103,7 +106,7 @@ def test_an_empty_eval_set_is_refused(refused, project):
         ("def broken(:", "SyntaxError"),
         ("del root_agent", "root_agent"),
         ("root_agent.instruction = lambda _: ''", "text instruction"),
-        ("root_agent.sub_agents = [LlmAgent(name='sub', model='nonesuch')]", "agent 'sub'"),
+        ("root_agent.model = 'simulatd'", "did you mean 'simulated'?"),
     ],
 )
 def test_a_broken_agent_is_named(refused, project, code, expected):

@@ -1,22 +1,68 @@
-"""Validates JSON as one of ADK's models, without letting a misspelled key pass."""
+"""Validates JSON as one of ADK's models, and looks for keys that ADK would pass over in silence.
+
+A key that looks like a misspelling is refused. Any other unknown key may be a note of the user's,
+or belong to another version of ADK, so it only gets a warning.
+"""
 
 from __future__ import annotations
 
 import difflib
 import functools
 import json
-import types
-import typing
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from google.adk.evaluation.eval_metrics import BaseCriterion
 from pydantic import BaseModel, ValidationError
 
-from ..._jobs.reading import BadInput
+from ..._jobs.reading import BadInput, parse_json, read_text
+from ..._jobs.terminal import note
+from .model_names import advice_on_an_unknown_model
 
 M = TypeVar("M", bound=BaseModel)
+
+# How much like a real key an unknown one must be, from 0 to 1, to count as a misspelling.
+_LIKENESS = 0.8
+_LIKENESS_AMONG_OWN_KEYS = 0.88
+_COMMENT_MARKS = ("$", "_", "//", "#")
+
+
+def read_config(path: Path) -> Any:
+    """Read JSON as pydantic does for ADK: NaN is a number, and a key's last value counts."""
+
+    def last_value_counts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        mapping: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in mapping:
+                repeated.append(key)
+            mapping[key] = value
+        return mapping
+
+    repeated: list[str] = []
+    data = parse_json(read_text(path), str(path), object_pairs_hook=last_value_counts)
+    if repeated:
+        note(f"warning: {path}: the key {repeated[0]!r} is given twice; its last value counts")
+    return data
+
+
+def validated(model: type[M], data: Any, source: object, *, has_own_keys: bool = False) -> M:
+    """With `has_own_keys`, users are expected to add keys, and only a misspelling is mentioned."""
+    text = json.dumps(data)  # as JSON, which is how ADK reads it
+    try:
+        try:
+            value = model.model_validate_json(text)
+        except ValidationError:
+            # If an unknown key is all that is wrong, we can say which one was meant.
+            _refuse_misspellings(data, model.model_validate_json(text, extra="ignore"), source)
+            raise
+    except ValidationError as error:
+        raise BadInput(f"{source}: {first_problem(error)}") from error
+    for key in _refuse_misspellings(data, value, source, has_own_keys=has_own_keys):
+        if not has_own_keys:
+            note(f"warning: {source}: ADK ignores the unknown key {key!r}")
+    return value
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
@@ -24,13 +70,6 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     if close := difflib.get_close_matches(word[:200], choices, n=1):
         return f"did you mean {close[0]!r}?"
     return f"expected one of: {', '.join(choices[:20])}" if choices else "there are none"
-
-
-def validated(model: type[M], data: Any, path: Path) -> M:
-    try:
-        return model.model_validate_json(json.dumps(data))  # as JSON, which is how ADK reads it
-    except ValidationError as error:
-        raise BadInput(f"{path}: {first_problem(error)}") from error
 
 
 @contextmanager
@@ -44,8 +83,8 @@ def blaming(subject: str) -> Iterator[None]:
         invalid = next(
             (e for e in (error, error.__cause__) if isinstance(e, ValidationError)), None
         )
-        problem = first_problem(invalid) if invalid else f"{type(error).__name__}: {error}"
-        raise BadInput(f"{subject}: {problem}") from error
+        problem = first_problem(invalid) if invalid else advice_on_an_unknown_model(error)
+        raise BadInput(f"{subject}: {problem or f'{type(error).__name__}: {error}'}") from error
 
 
 def first_problem(error: ValidationError) -> str:
@@ -54,57 +93,58 @@ def first_problem(error: ValidationError) -> str:
     return f"{'.'.join(map(str, problem['loc'])) or 'top level'}: {problem['msg']}"
 
 
-def reject_unknown_keys(
-    data: Any, expected: list[Any], path: Path, where: str = "", *, likeness: float = 0
-) -> None:
-    """Raise for a key that none of the `expected` types has. Most of ADK's models ignore them.
+class _UnknownKey(NamedTuple):
+    where: str
+    key: str
+    real_keys: tuple[str, ...]
+    """Those that its object could have."""
+    unused_keys: tuple[str, ...]
+    """Those of them that it does not have."""
 
-    Where users may add keys of their own, `likeness` is how near a real key counts as a typo.
-    """
-    if not isinstance(data, list | dict):
+
+def _refuse_misspellings(
+    data: Any, value: BaseModel, source: object, *, has_own_keys: bool = False
+) -> list[str]:
+    """Return the unknown keys, none of which looks like a misspelling."""
+    unknown = list(_unknown_keys(data, value, ""))
+    for where, key, real_keys, unused_keys in unknown:
+        if has_own_keys:  # `thresholds` beside `threshold` may well be the user's own.
+            meant = _nearest(key, unused_keys, _LIKENESS_AMONG_OWN_KEYS)
+        else:
+            meant = _nearest(key, real_keys, _LIKENESS)
+        if meant:
+            raise BadInput(f"{source}: unknown key {where + key!r}; did you mean {meant!r}?")
+    return [each.where + each.key for each in unknown]
+
+
+@functools.lru_cache
+def _nearest(key: str, keys: tuple[str, ...], likeness: float) -> str | None:
+    in_its_style = [each for each in keys if each.islower()] if key.islower() else keys
+    return next(iter(difflib.get_close_matches(key[:200], in_its_style, 1, likeness)), None)
+
+
+def _unknown_keys(data: Any, value: Any, where: str) -> Iterator[_UnknownKey]:
+    """Walk the JSON beside what pydantic made of it, which has the class that each part got."""
+    if type(value) is BaseCriterion:  # It is checked later, as the type that its metric asks for.
         return
-    options = [option for annotation in expected for option in _members(annotation)]
-    if any(option in (Any, dict, list, object) for option in options):
-        return
-    if isinstance(data, list):
-        items = [typing.get_args(o)[0] for o in options if typing.get_origin(o) is list]
-        for index, item in enumerate(data):
-            reject_unknown_keys(item, items, path, f"{where}{index}.", likeness=likeness)
-    else:
-        values = [typing.get_args(o)[1] for o in options if typing.get_origin(o) is dict]
-        fields = _fields(*filter(_is_model, options))
-        for key, value in data.items():
-            unknown = not values and key not in fields
-            if unknown and difflib.get_close_matches(key[:200], fields, cutoff=likeness):
-                # Suggest a name in the style that the key was written in.
-                names = [name for name in fields if name.islower()] if key.islower() else fields
-                raise BadInput(f"{path}: unknown key {where + key!r}; {suggestion(key, names)}")
-            reject_unknown_keys(
-                value, values + fields.get(key, []), path, f"{where}{key}.", likeness=likeness
-            )
-
-
-def _is_model(annotation: Any) -> bool:
-    return isinstance(annotation, type) and issubclass(annotation, BaseModel)
-
-
-def _members(annotation: Any) -> list[Any]:
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is typing.Annotated:
-        return _members(arguments[0])
-    if origin in (typing.Union, types.UnionType):
-        return [member for argument in arguments for member in _members(argument)]
-    # A model that allows extra keys, such as a criterion, is later read as a subclass.
-    if _is_model(annotation) and annotation.model_config.get("extra") == "allow":
-        return [annotation, *(m for cls in annotation.__subclasses__() for m in _members(cls))]
-    return [annotation]
+    if isinstance(data, list) and isinstance(value, list | tuple):
+        for index, pair in enumerate(zip(data, value, strict=False)):
+            yield from _unknown_keys(*pair, f"{where}{index}.")
+    elif isinstance(data, dict) and isinstance(value, dict):
+        for key in data.keys() & value.keys():
+            yield from _unknown_keys(data[key], value[key], f"{where}{key}.")
+    elif isinstance(data, dict) and isinstance(value, BaseModel):
+        fields = _fields_by_key(type(value))
+        for key, item in data.items():
+            if key in fields:
+                yield from _unknown_keys(item, getattr(value, fields[key]), f"{where}{key}.")
+            elif not key.startswith(_COMMENT_MARKS):
+                used = {fields.get(each) for each in data.keys() & fields.keys()}
+                unused = tuple(each for each in fields if fields[each] not in used)
+                yield _UnknownKey(where, key, tuple(fields), unused)
 
 
 @functools.cache
-def _fields(*models: type[BaseModel]) -> dict[str, list[Any]]:
-    fields: dict[str, list[Any]] = {}
-    for model in models:
-        for name, field in model.model_fields.items():
-            for spelling in {name, field.alias or name}:
-                fields.setdefault(spelling, []).append(field.annotation)
-    return fields
+def _fields_by_key(model: type[BaseModel]) -> dict[str, str]:
+    fields = model.model_fields.items()
+    return {key: name for name, field in fields for key in (name, field.alias or name)}

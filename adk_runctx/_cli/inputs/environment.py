@@ -17,7 +17,10 @@ def load_dotenv(agent_dir: Path) -> None:
         return
     candidates = (folder / ".env" for folder in (agent_dir, *agent_dir.parents))
     if path := next(filter(Path.is_file, candidates), None):
+        set_before = dict(os.environ)
         try:
-            dotenv.load_dotenv(stream=io.StringIO(read_text(path)))
+            # As in ADK, `${NAME}` within the file means the file's own value.
+            dotenv.load_dotenv(stream=io.StringIO(read_text(path)), override=True)
         except ValueError as error:
             raise BadInput(f"{path}: {error}") from error
+        os.environ.update(set_before)

@@ -14,6 +14,15 @@ from ..._jobs.reading import BadInput
 _GEMINI_KEYS = ["GOOGLE_API_KEY", "GEMINI_API_KEY"]
 _VERTEX_SWITCHES = ("GOOGLE_GENAI_USE_VERTEXAI", "GOOGLE_GENAI_USE_ENTERPRISE")
 _OWN_ACCESS = ("api_key", "api_base", "base_url", "client", "client_kwargs")
+# With any of these, LiteLLM may not ask the provider that the name suggests, or need no key for it.
+_LITELLM_ARGUMENTS = (
+    *("custom_llm_provider", "extra_headers", "headers", "mock_response"),
+    *("fallbacks", "use_litellm_proxy"),
+)
+_LITELLM_SETTINGS = (
+    *("api_base", "headers", "custom_provider_map", "model_alias_map"),
+    *("secret_manager_client", "use_litellm_proxy"),
+)
 
 
 def check_key(llm: BaseLlm) -> None:
@@ -43,8 +52,22 @@ def _key_variables(llm: BaseLlm) -> list[str]:
         on_vertex = any(os.environ.get(s, "").lower() in ("1", "true") for s in _VERTEX_SWITCHES)
         return [] if on_vertex or llm.model.startswith("projects/") else _GEMINI_KEYS
     if client == "LiteLlm":
-        litellm = importlib.import_module("litellm")
-        missing: list[str] = litellm.validate_environment(llm.model)["missing_keys"]
-        # Providers that also want a project or a region have other ways to sign in.
-        return missing if all(name.endswith("_API_KEY") for name in missing) else []
+        return _litellms_key_variables(llm)
     return ["OPENAI_API_KEY"] if client == "OpenAILlm" else []
+
+
+def _litellms_key_variables(llm: BaseLlm) -> list[str]:
+    litellm = importlib.import_module("litellm")
+    settings = vars(litellm)
+    has_another_way = (
+        any(map(seams.client_arguments(llm).get, _LITELLM_ARGUMENTS))
+        or any(map(settings.get, _LITELLM_SETTINGS))
+        or any(isinstance(settings[name], str) for name in settings if name.endswith("_key"))
+        or os.environ.get("USE_LITELLM_PROXY")
+        or not type(vars(llm)["llm_client"]).__module__.startswith("google.adk.")
+    )
+    if has_another_way:
+        return []
+    missing: list[str] = litellm.validate_environment(llm.model)["missing_keys"]
+    # Providers that also want a project or a region have other ways to sign in.
+    return missing if all(name.endswith("_API_KEY") for name in missing) else []

@@ -1,0 +1,83 @@
+"""Reads a sampler config, and checks its metrics. ADK would turn their errors into zero scores."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+from google.adk.evaluation.eval_config import get_eval_metrics_from_config
+from google.adk.evaluation.eval_metrics import EvalMetric, MetricInfo
+from google.adk.evaluation.in_memory_eval_sets_manager import InMemoryEvalSetsManager
+from google.adk.evaluation.metric_evaluator_registry import register_custom_metrics_from_config
+from google.adk.evaluation.simulation.user_simulator_provider import UserSimulatorProvider
+from google.adk.optimization.local_eval_sampler import LocalEvalSamplerConfig
+
+from ..._adk import seams
+from ..._adk.metering.models import models_of
+from ..._jobs.reading import BadInput
+from .configs import blaming, read_config, suggestion, validated
+from .keys import check_hosted_metric, check_key
+from .minimal_config import advice_on_a_sampler_config
+
+
+def read_sampler_config(path: Path, agent_dir: Path) -> LocalEvalSamplerConfig:
+    try:
+        config = validated(LocalEvalSamplerConfig, read_config(path), path)
+        if config.app_name != agent_dir.name:
+            raise BadInput(
+                f"{path}: app_name is {config.app_name!r}, but the agent's folder is "
+                f"{agent_dir.name!r}"
+            )
+        if not config.eval_config.criteria:
+            raise BadInput(f"{path}: eval_config.criteria is empty, so every score would be 0")
+    except BadInput as problem:
+        stop = "" if str(problem).endswith("?") else "."
+        raise BadInput(f"{problem}{stop} {advice_on_a_sampler_config(agent_dir)}") from problem
+    return config
+
+
+def check_evaluation(
+    config: LocalEvalSamplerConfig, eval_sets: InMemoryEvalSetsManager, path: Path
+) -> None:
+    """Build each judge and simulated user once. The agent's code must have been loaded."""
+    eval_config = config.eval_config
+    registry = register_custom_metrics_from_config(eval_config)
+    known = {info.metric_name: info for info in registry.get_registered_metrics()}
+    for metric in get_eval_metrics_from_config(eval_config):
+        name = metric.metric_name
+        if name not in known:
+            raise BadInput(f"{path}: unknown metric {name!r}; {suggestion(name, known)}")
+        if name not in (eval_config.custom_metrics or ()):
+            _check_threshold(metric, known[name], path)
+            _check_criterion(metric, seams.evaluator_class(registry, name), path)
+        check_hosted_metric(name)
+        with blaming(f"{path}: metric {name!r}"):
+            for llm in models_of(registry.get_evaluator(metric)).values():
+                check_key(llm)
+    sets = (
+        eval_sets.get_eval_set(config.app_name, n)
+        for n in eval_sets.list_eval_sets(config.app_name)
+    )
+    cases = (case for each in sets if each for case in each.eval_cases)
+    if scenario := next((case for case in cases if case.conversation_scenario), None):
+        with blaming(f"{path}: the simulated user"):
+            user = UserSimulatorProvider(eval_config.user_simulator_config).provide(scenario)
+            for llm in models_of(user).values():
+                check_key(llm)
+
+
+def _check_threshold(metric: EvalMetric, info: MetricInfo, path: Path) -> None:
+    scale, threshold = info.metric_value_info.interval, metric.threshold or 0
+    if scale and (math.isnan(threshold) or threshold > scale.max_value):
+        raise BadInput(
+            f"{path}: no {metric.metric_name} can reach its threshold; "
+            f"the most is {scale.max_value}"
+        )
+
+
+def _check_criterion(metric: EvalMetric, evaluator: Any, path: Path) -> None:
+    """An evaluator of the user's own may read any key, whatever type it declares."""
+    if metric.criterion is not None and evaluator.__module__.startswith("google.adk."):
+        written = metric.criterion.model_dump(mode="json", exclude_unset=True)
+        validated(evaluator.criterion_type, written, f"{path}: metric {metric.metric_name!r}")
