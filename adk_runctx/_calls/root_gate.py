@@ -120,7 +120,7 @@ class RootGate:
                     await wakeup.wait()
 
     def _room_to_wait_in(self, answer: object, tokens: int) -> WaitingRoom | None:
-        if not isinstance(answer, Refused):
+        if not isinstance(answer, Refused) or not answer.tokens_in_flight:  # No room will come.
             return None
         counter, usage = self.roots[answer.position].counter, answer.usage
         at_best = usage.charged_tokens + usage.reserved_tokens - answer.tokens_in_flight + tokens

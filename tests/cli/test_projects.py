@@ -102,7 +102,11 @@ def test_a_key_that_may_not_be_needed_stops_nothing(
         monkeypatch.delenv("OPENAI_API_KEY")
     project.add_to_agent(f"import litellm; from google.adk.models.lite_llm import LiteLlm; {code}")
     done = scored()
-    ours = [line for line in done.warnings if line.startswith("warning: the model of")]
+    ours = [
+        line
+        for line in done.warnings
+        if line.startswith(("warning: the model of", "warning: model"))
+    ]
     assert (len(done.baselines), len(ours)) == (12, warnings), done.warnings
 
 
