@@ -117,6 +117,21 @@ async def test_an_apps_plugins_take_part(provider):
     assert [score for _, score in scored(done.result)] == [0.25, 0.5]
 
 
+async def test_a_sampler_that_runs_cases_itself_is_told_that_the_app_is_unused(provider, caplog):
+    provider.answer = healthy
+    sampler = ticket_sampler()
+    stock = type(sampler)
+
+    class Own(stock):
+        async def _evaluate_agent(self, *arguments):
+            return await stock._evaluate_agent(self, *arguments)
+
+    sampler.__class__ = Own
+    app = App(name="app", root_agent=router())
+    await ticket_job(app=app, sampler=sampler, max_metric_calls=1).run()
+    assert caplog.text.count("the app's plugins are not used") == 1
+
+
 async def test_the_search_ends_once_every_validation_case_passes(provider):
     provider.answer = healthy
     agent, sampler = router(instruction="RULE_a"), ticket_sampler(queues="aaaa")

@@ -85,6 +85,8 @@ class _CaseRunner:
         self._app = app
         self._evaluate_as_a_subclass_does = seams.own_way_to_run_cases(sampler)
         self._toolsets = _SharedToolsets()
+        if app is not None and self._evaluate_as_a_subclass_does is not None:
+            logger.warning("the app's plugins are not used: the sampler runs cases in its own way")
 
     async def run_cases(self, agent: Any, eval_set_id: str, eval_case_ids: list[str]) -> list[Any]:
         async with self._toolsets.kept_open_for(agent):
