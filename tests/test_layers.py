@@ -20,7 +20,7 @@ LAYERS = [
     ({"_calls"}, set()),
     ({"_adk", "testing"}, {"google", "gepa", "pydantic"}),
     ({"redis", "_redis", "otel"}, {"redis", "opentelemetry"}),
-    ({"_jobs"}, {"rich"}),
+    ({"_jobs"}, {"rich", "jinja2"}),
     ({"_cli", "__main__"}, {"click", "dotenv"}),
 ]
 

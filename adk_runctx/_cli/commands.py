@@ -11,6 +11,7 @@ import click
 import msgspec
 
 from .._jobs.reading import BadInput
+from .._jobs.report import read_report
 from . import report as reports
 from . import signals
 from .inputs.environment import load_dotenv
@@ -131,9 +132,16 @@ def optimize(**arguments: Any) -> int:
 @command.command()
 @click.argument("folder", metavar="DIR", type=_FOLDER)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
-def report(folder: Path, as_json: bool) -> None:
+@click.option(
+    "--html",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write a page to look at. It holds the prompts.",
+)
+def report(folder: Path, as_json: bool, html: Path | None) -> None:
     """Print what the job in DIR spent and found, and why it ended."""
-    summary = reports.read_report(folder)
+    summary = read_report(folder)
+    if html is not None:
+        reports.write_page(summary, folder, html)
     if as_json:
         click.echo(json.dumps(msgspec.to_builtins(summary), indent=2))
     else:

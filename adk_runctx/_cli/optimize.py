@@ -16,6 +16,7 @@ from .._core.values import OptimizationRunSnapshot, RunStatus
 from .._jobs.folder import CannotWrite
 from .._jobs.job import Job, JobResult
 from .._jobs.reading import BadInput
+from .._jobs.report import read_report, report_of
 from .._jobs.terminal import note
 from .._runtime.context import OptimizationRunContext, run_of
 from .._runtime.files import FolderInUse
@@ -109,7 +110,7 @@ class _Command:
             raise
         except BaseException as error:  # The job has written its files on this way out too.
             note(f"error: the run was ended by {type(error).__name__}")
-            summary = report.read_report(self._options.started_in / self._folder)
+            summary = read_report(self._options.started_in / self._folder)
             return _Output([report.render(summary), outcome.files_line(self._folder)], 1)
         return _Output(self._result_lines(done), 0)
 
@@ -132,7 +133,7 @@ class _Command:
             lines += [json.dumps(details, indent=2, default=repr), ""]
         return [
             *lines,
-            report.render(report.report_of(receipt)),
+            report.render(report_of(receipt)),
             *outcome.how_to_carry_on(receipt, self._options, self._folder),
             outcome.files_line(self._folder),
         ]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import shlex
 import sys
 
 from google.adk.agents import LlmAgent
 
 from .._core.values import RunStatus
+from .._jobs.diffs import diff_of
 from .._jobs.receipt import Cost, Estimate, Receipt
 from .._jobs.scoreboard import texts_of
 from .._jobs.terminal import inert, one_line, score_text
@@ -23,21 +23,9 @@ def render(seed: LlmAgent, best: LlmAgent, receipt: Receipt) -> str:
         scores += f" on training batches; {score_text(receipt.validation_score)} on validation"
     elif receipt.score_basis == "training":
         scores += " on the training cases"
-    before, after = _named_texts(seed), _named_texts(best)
-    diff = [
-        line
-        for name, text in after.items()
-        for line in difflib.unified_diff(
-            before[name].split("\n"), text.split("\n"), f"seed {name}", f"best {name}", lineterm=""
-        )
-    ]
+    diff = diff_of(texts_of(seed), texts_of(best))
     unchanged = "no improvement" + (" (nothing was scored)" if receipt.best_score is None else "")
-    return f"{scores}\n\n" + (inert("\n".join(diff)) or unchanged)
-
-
-def _named_texts(agent: LlmAgent) -> dict[str, str]:
-    texts = texts_of(agent)
-    return {"prompt": texts.prompt} | {f"skill {name}": text for name, text in texts.skills.items()}
+    return f"{scores}\n\n" + (inert("\n".join(line.text for line in diff)) or unchanged)
 
 
 def render_estimate(estimate: Estimate) -> str:

@@ -14,6 +14,7 @@ STANDING = "scores.json"
 SAVED_WORK = "saved_work.sqlite"
 BEST_PROMPT = "best_prompt.txt"
 BEST_SKILLS = "best_skills.json"
+JOB_FILES = (RECEIPT, JOURNAL, STANDING, SAVED_WORK, BEST_PROMPT, BEST_SKILLS)
 
 
 class NewerFormat(BadInput):

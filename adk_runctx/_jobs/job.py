@@ -1,6 +1,7 @@
 """`Job`: an optimization whose unit of work is one case."""
 
 # Annotations are not postponed here: msgspec would look them up in the public module.
+import copy
 import os
 import random
 from collections.abc import Iterable
@@ -33,16 +34,28 @@ from .job_run import JobRun, Settings
 from .plan import CASES_FOR_AN_ESTIMATE, kind_of
 from .reading import BadInput
 from .receipt import Estimate, Receipt, RootLimits
+from .report import report_of
+from .standing import Standing
 
 
 class JobResult(Struct, frozen=True, kw_only=True):
-    """What a job found, and what that cost."""
+    """What a job found, and what that cost. A notebook shows it as the HTML report."""
 
     best_agent: LlmAgent
     """The best of all the job's runs, or the seed if nothing beat it."""
     result: OptimizerResult[Any]
     """The optimizer's own result, or its partial one after a stop."""
     receipt: Receipt
+    """What all the job's runs spent and found."""
+    _standing: Standing | None = None
+
+    def _repr_html_(self) -> str | None:
+        try:
+            from .page import part_of_a_page
+        except ImportError:
+            logger.warning("to see a JobResult as a report, install the 'cli' extra of adk-runctx")
+            return None
+        return part_of_a_page(report_of(self.receipt), self._standing)
 
 
 class Job:
@@ -226,7 +239,8 @@ async def _conclude(
         problems = await keeping.close(files, [*job_run.accounts.unwritten, last_line])
     for message in dict.fromkeys(map(str, problems)):
         logger.error("%s", message)
-    return JobResult(best_agent=best, result=result, receipt=receipt), problems
+    standing = copy.deepcopy(job_run.scoreboard.standing)  # The job's next run changes its own.
+    return JobResult(best_agent=best, result=result, receipt=receipt, _standing=standing), problems
 
 
 def _raise_if_unwritten(problems: list[CannotWrite], done: JobResult) -> None:

@@ -76,8 +76,8 @@ class Standing(Struct, kw_only=True):
                 "cases and may flatter the best prompt"
             )
         if seed.errors or best.errors:
-            counts = f"{len(seed.errors)} for the seed and {len(best.errors)} for the best prompt"
-            notes.append(f"cases that errored count as 0: {counts}")
+            counts = f"the seed has {len(seed.errors)}, and the best prompt {len(best.errors)}"
+            notes.append(f"cases that errored count as 0 ({counts})")
         if 0 < best.score - seed.score <= _most_lost_to_errors(seed, best) + 1e-9:
             notes.append("the seed's errors could explain the whole gain")
         if seed.lacking_a_verdict or best.lacking_a_verdict:

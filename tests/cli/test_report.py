@@ -11,7 +11,9 @@ from adk_runctx import Receipt
 from adk_runctx._cli import report
 from adk_runctx._jobs import formats
 from adk_runctx._jobs.journal import JournalLine
+from adk_runctx._jobs.page import whole_page
 from adk_runctx._jobs.reading import BadInput
+from adk_runctx._jobs.report import read_report
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "run-v1"
 FILES = {name: (SAMPLE / name).read_bytes() for name in ("receipt.json", "calls.jsonl")}
@@ -40,7 +42,10 @@ def test_version_1_opens_whole():
 def test_the_journal_tells_what_the_receipt_does(cli, folder):
     from_receipt = json.loads(cli("report", folder, "--json").out)
     (folder / "receipt.json").unlink()
-    assert json.loads(cli("report", folder, "--json").out) == from_receipt | {"source": "journal"}
+    assert json.loads(cli("report", folder, "--json").out) == from_receipt | {
+        "source": "journal",
+        "findings": None,
+    }
     root = json.loads(FILES["receipt.json"])["root"]
     assert from_receipt["total"]["charged_tokens"] == root["charged_tokens"]
     assert cli("report", folder).out.splitlines()[-2:] == [
@@ -102,7 +107,7 @@ def test_a_journal_cut_anywhere_gives_the_spend_up_to_the_cut(tmp_path, size):
     cut = FILES["calls.jsonl"][:size]
     (tmp_path / "calls.jsonl").write_bytes(cut)
     whole = [json.loads(a) for a, b in zip(cut.splitlines(), LINES, strict=False) if a == b.strip()]
-    total = report.read_report(tmp_path).total
+    total = read_report(tmp_path).total
     assert total.started_calls == sum(line["type"] == "call_started" for line in whole)
     calls = [line["call"] for line in whole if line["type"] == "call_settled"]
     assert total.charged_tokens == sum(call["total_tokens"] for call in calls)
@@ -110,10 +115,11 @@ def test_a_journal_cut_anywhere_gives_the_spend_up_to_the_cut(tmp_path, size):
 
 def read_or_refuse(folder):
     try:
-        summary = report.read_report(folder)
+        summary = read_report(folder)
     except BadInput as problem:
         return str(problem)
     json.dumps(msgspec.to_builtins(summary))
+    whole_page(summary, None, None).encode()
     return report.render(summary)
 
 
@@ -144,3 +150,9 @@ def test_a_wrong_value_anywhere_is_read_or_refused_by_name(tmp_path_factory, nam
     (folder / name).write_text(json.dumps(document))
     outcome = read_or_refuse(folder)
     assert name in outcome or ("Ended: " in outcome and "\x1b" not in outcome)
+
+
+def test_a_file_with_too_many_values_is_refused(cli, tmp_path):
+    (tmp_path / "receipt.json").write_text("[" + "[]," * 1_500_000 + "0]")
+    done = cli("report", tmp_path)
+    assert (done.status, "limit of 3,000,000" in done.err) == (2, True)

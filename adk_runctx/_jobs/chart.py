@@ -1,0 +1,74 @@
+"""Lays out the chart of score against spend. Every position is a percentage of the chart's box."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .spend import SpendRow
+from .standing import Milestone
+
+
+class Dot(NamedTuple):
+    """One candidate."""
+
+    x: float
+    y: float
+    score: float
+    spent: int
+    is_best_so_far: bool
+
+
+class Line(NamedTuple):
+    x1: float
+    y1: float
+    x2: float
+    y2: float
+
+
+class Chart:
+    """`milestones` must not be empty."""
+
+    def __init__(self, milestones: list[Milestone], total: SpendRow) -> None:
+        has_tokens = total.charged_tokens > 0
+        self.unit = "tokens" if has_tokens else "calls"
+        spends = [each.tokens if has_tokens else each.calls for each in milestones]
+        scores = [each.score for each in milestones]
+        self.spent = max(total.charged_tokens if has_tokens else total.started_calls, *spends)
+        self._lowest, self._highest = min(0, *scores), max(1, *scores)
+        self.dots: list[Dot] = []
+        self._leaders: list[Dot] = []
+        for spent, score in zip(spends, scores, strict=True):
+            leads = not self._leaders or score > self._leaders[-1].score
+            self.dots.append(Dot(self._x(spent), self._y(score), score, spent, leads))
+            if leads:
+                self._leaders.append(self.dots[-1])
+
+    def steps(self) -> list[Line]:
+        """Return the line of the best score so far, which runs on to the end of the spend."""
+        last = self._leaders[-1]
+        lines = [Line(last.x, last.y, 100, last.y)]
+        for old, new in zip(self._leaders, self._leaders[1:], strict=False):
+            lines += [Line(old.x, old.y, new.x, old.y), Line(new.x, old.y, new.x, new.y)]
+        return lines
+
+    def score_ticks(self) -> list[tuple[float, str]]:
+        scores = [self._lowest + (self._highest - self._lowest) * part / 4 for part in range(5)]
+        return [(self._y(score), f"{score:.3g}") for score in scores]
+
+    def caption(self) -> str:
+        """Say how long ago the last gain was, which is the hint on whether to spend more."""
+        best = self._leaders[-1]
+        if len(self.dots) == 1:
+            return "Only the seed has a score so far."
+        if len(self._leaders) == 1:
+            return "Nothing has beaten the seed."
+        return (
+            f"The last gain came after {best.x:.0f}% of the spend. "
+            "The longer the flat stretch after it, the less likely that more budget helps."
+        )
+
+    def _x(self, spent: int) -> float:
+        return round(100 * spent / max(self.spent, 1), 2)
+
+    def _y(self, score: float) -> float:
+        return round(100 * (self._highest - score) / (self._highest - self._lowest), 2)
