@@ -58,17 +58,17 @@ def matrix(session, dependencies):
 
 @nox.session
 def wheel(session):
-    """The command and the service, from a built wheel, outside the checkout."""
+    """The tutorial, the command and the service, from a built wheel, outside the checkout."""
     session.install(".[cli,redis]", "pytest", "pytest-timeout", "trio")
     folder = Path(session.create_tmp()).resolve()
-    for name in ("examples", "tests"):
+    for name in ("docs", "examples", "tests"):
         shutil.copytree(name, folder / name, dirs_exist_ok=True)
     session.chdir(folder)
     session.run("adk-runctx", "report", "tests/samples/run-v1")
     session.run(
         *("pytest", "-q", "-c", os.devnull, "--rootdir", ".", "--import-mode=importlib"),
         *("--timeout=180", "-W", "ignore", "tests/cli/test_processes.py", "tests/test_examples.py"),
-        *("-k", "terminal or (tenant and redis)"),
+        *("tests/test_tutorial.py", "-k", "tutorial or terminal or (tenant and redis)"),
         env={"PYTHONPATH": "tests"},
     )
 

@@ -17,7 +17,7 @@ from support import asyncio_only
 from support.optimizers import config_for, seed_agent
 
 ROOT = Path(__file__).parents[1]
-PAGES = {p.name: p for p in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {p.name: p for p in [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]}
 
 
 def text_of(page):
@@ -30,7 +30,9 @@ def blocks(page, language):
 
 @pytest.mark.anyio
 @asyncio_only
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python") and page != "tutorial.md"]
+)
 async def test_the_examples_run(page, provider, monkeypatch, request, tmp_path):
     monkeypatch.chdir(tmp_path)
     if "REDIS_URL" in text_of(page):

@@ -150,7 +150,7 @@ async def test_a_case_that_always_fails_beside_healthy_ones_is_errored(provider,
     assert [(case.baseline, case.error) for case in receipt.cases[:2]] == [(0, error), (1, None)]
     assert failures(provider) == (4 if status == 500 else 2)
     assert receipt.notes == (
-        "cases that errored count as 0: 1 for the seed and 1 for the best prompt",
+        "cases that errored count as 0 (the seed has 1, and the best prompt 1)",
     )
 
 
