@@ -5,7 +5,9 @@ import asyncio
 import sys
 import warnings
 
+from google.adk.models.base_llm import BaseLlm
 from google.adk.models.registry import LLMRegistry
+from google.adk.optimization.data_types import AgentWithScores
 from google.adk.optimization.gepa_root_agent_prompt_optimizer import (
     GEPARootAgentPromptOptimizerConfig,
 )
@@ -17,13 +19,15 @@ from adk_runctx import (
     OptimizationBudgetExceeded,
     OptimizationBudgets,
     OptimizationRunContext,
+    OptimizationRunSnapshot,
     OptimizationStopped,
     RootBudget,
+    RootUsage,
     metered_sampler,
 )
 
 
-async def main(model, max_model_calls):
+async def main(model: BaseLlm, max_model_calls: int) -> int:
     agent = root_agent.clone(update={"model": model})
     config = GEPARootAgentPromptOptimizerConfig(max_metric_calls=200)
     optimizer = GEPARootAgentPromptOptimizer(config, model=model)
@@ -48,14 +52,14 @@ async def main(model, max_model_calls):
     return 0 if stop is None or isinstance(stop, OptimizationBudgetExceeded) else 1
 
 
-def show_prompt(title, candidate):
+def show_prompt(title: str, candidate: AgentWithScores) -> None:
     score = candidate.overall_score
     print(f"\n{title}: " + ("not scored" if score is None else f"score {score:.2f}"))
-    for line in candidate.optimized_agent.instruction.splitlines():
+    for line in str(candidate.optimized_agent.instruction).splitlines():
         print("  " + (line if line.isprintable() else repr(line)))
 
 
-def show_spend(snapshot, usage):
+def show_spend(snapshot: OptimizationRunSnapshot, usage: RootUsage) -> None:
     row = "  {!s:<5} {!s:<11} {!s:<15} {!s:>7} {!s:>7} {!s:>7}".format
     print("\nThe run's ledger: the optimizer's own calls")
     print(row("call", "stage", "status", "prompt", "output", "total"))

@@ -3,13 +3,14 @@
 import json
 from pathlib import Path
 
+from google.adk.agents import LlmAgent
 from google.adk.optimization.data_types import UnstructuredSamplingResult
 from google.adk.optimization.sampler import Sampler
-from google.adk.runners import InMemoryRunner
+from google.adk.runners import InMemoryRunner, Runner
 from google.genai import types
 
 
-def load_tickets(example_set):
+def load_tickets(example_set: str) -> dict[str, list[str]]:
     """Return each ticket's text and right queue, by id."""
     path = Path(__file__).with_name(f"{example_set}.evalset.json")
     cases = json.loads(path.read_bytes())["eval_cases"]
@@ -20,19 +21,23 @@ def load_tickets(example_set):
     }
 
 
-class TicketSampler(Sampler):
-    def __init__(self):
+class TicketSampler(Sampler[UnstructuredSamplingResult]):
+    def __init__(self) -> None:
         self.tickets = {name: load_tickets(name) for name in ("train", "validation")}
 
-    def get_train_example_ids(self):
+    def get_train_example_ids(self) -> list[str]:
         return list(self.tickets["train"])
 
-    def get_validation_example_ids(self):
+    def get_validation_example_ids(self) -> list[str]:
         return list(self.tickets["validation"])
 
     async def sample_and_score(
-        self, candidate, example_set="validation", batch=None, capture_full_eval_data=False
-    ):
+        self,
+        candidate: LlmAgent,
+        example_set: str = "validation",
+        batch: list[str] | None = None,
+        capture_full_eval_data: bool = False,
+    ) -> UnstructuredSamplingResult:
         scores, feedback = {}, {}
         async with InMemoryRunner(candidate) as runner:
             for ticket_id in batch or self.tickets[example_set]:
@@ -46,7 +51,7 @@ class TicketSampler(Sampler):
         return UnstructuredSamplingResult(scores=scores, data=feedback)
 
 
-async def ask(runner, ticket):
+async def ask(runner: Runner, ticket: str) -> str:
     session = await runner.session_service.create_session(app_name=runner.app_name, user_id="u")
     message = types.Content(role="user", parts=[types.Part(text=ticket)])
     answer = ""

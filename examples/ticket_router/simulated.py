@@ -7,8 +7,10 @@ answer with the reference. It is told nothing else.
 
 import json
 import re
+from collections.abc import AsyncGenerator
 
 from google.adk.models.base_llm import BaseLlm
+from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 from google.adk.models.registry import LLMRegistry
 from google.genai import types
@@ -16,6 +18,7 @@ from google.genai import types
 RULE = re.compile(r'Send tickets that mention "(\w+)" to (\w+)\.')
 # GEPA shows feedback as Markdown: a heading for each key, with the value on the next line.
 FIELD = re.compile(r"^#+ (user_prompt|agent_response)\n(.*)$", re.MULTILINE)
+CURRENT_PROMPT = re.compile(r"(?:```|<current_prompt>)\n(.*?)\n(?:```|</)", re.DOTALL)
 JUDGED = re.compile(r'"(?:Agent|Reference) response": (.*),')
 
 
@@ -23,12 +26,14 @@ class SimulatedModel(BaseLlm):
     model: str = "simulated"
 
     @classmethod
-    def supported_models(cls):
+    def supported_models(cls) -> list[str]:
         return ["simulated"]
 
-    async def generate_content_async(self, llm_request, stream=False):
-        instruction = llm_request.config.system_instruction or ""
-        message = llm_request.contents[-1].parts[0].text
+    async def generate_content_async(
+        self, llm_request: LlmRequest, stream: bool = False
+    ) -> AsyncGenerator[LlmResponse, None]:
+        instruction = str(llm_request.config.system_instruction or "")
+        message = "".join(part.text or "" for part in llm_request.contents[-1].parts or ())
         text = route(instruction, message) if instruction else judge(message) or rewrite(message)
         prompt_tokens, output_tokens = len(f"{instruction} {message}".split()), len(text.split())
         yield LlmResponse(
@@ -42,12 +47,12 @@ class SimulatedModel(BaseLlm):
         )
 
 
-def route(instruction, ticket):
+def route(instruction: str, ticket: str) -> str:
     queues = (queue for word, queue in RULE.findall(instruction) if word in ticket.lower())
     return next(queues, "general")
 
 
-def judge(prompt):
+def judge(prompt: str) -> str | None:
     """Return a verdict, or nothing if this is not the prompt of ADK's judge."""
     if not (answers := JUDGED.findall(prompt)):
         return None
@@ -55,8 +60,8 @@ def judge(prompt):
     return json.dumps({"is_the_agent_response_valid": verdict})
 
 
-def rewrite(prompt):
-    current = re.search(r"(?:```|<current_prompt>)\n(.*?)\n(?:```|</)", prompt, re.DOTALL)[1]
+def rewrite(prompt: str) -> str:
+    current: str = CURRENT_PROMPT.findall(prompt)[0]
     # Each example gives the ticket and the answer, and then the ticket and the right answer.
     values = [value for _, value in FIELD.findall(prompt)]
     for ticket, answer, right in zip(values[0::4], values[1::4], values[3::4], strict=True):
