@@ -1,4 +1,4 @@
-"""Call limits, a usage ledger and clean cancellation for Google ADK's agent optimizers."""
+"""Google ADK's agent optimizers as jobs with a budget, a receipt and a way to resume."""
 
 from __future__ import annotations
 

@@ -18,7 +18,11 @@ class OpenTelemetryObserver:
     """Makes a span for each run and each call, and records token and duration metrics.
 
     One instance can observe any number of runs and roots. A call that reaches it from its run
-    and from several roots is reported once. The providers default to the global ones.
+    and from several roots is reported once.
+
+    Args:
+        tracer_provider: Where the spans go. With `None`, to the global provider.
+        meter_provider: The same for the metrics.
     """
 
     def __init__(

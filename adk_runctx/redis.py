@@ -21,8 +21,11 @@ _MAX_TTL = 100 * 365 * 86400
 class RedisStore(PublicStore):
     """Keeps root budgets in Redis or a Redis Cluster, by name. It works on asyncio only.
 
-    With a `ttl`, a root's counts expire that many seconds after its first call. If Redis is silent
-    for `timeout` seconds, no call starts, and each raises `RootStoreError`.
+    Args:
+        client: An asyncio client. It stays yours to close.
+        ttl: How many seconds after a root's first call its counts start again. `None` is never.
+        timeout: How many seconds Redis may be silent. After that no call starts, and each raises
+            `RootStoreError`.
     """
 
     def __init__(

@@ -85,10 +85,15 @@ def _draft_score(candidate: LlmAgent, example_id: str) -> float:
 
 
 class ScriptedSampler(Sampler[UnstructuredSamplingResult]):
-    """Scores examples with `score(candidate, example_id)`, and records its `calls`.
+    """A simulated sampler. Its `calls` record each `candidate`, `example_set` and `batch`.
 
-    By default each later draft of a `ScriptedModel` scores higher. `on_call(n)` runs as call n
-    starts, to block, raise or cancel there. Either function may be async.
+    Args:
+        score: A plain or async function of a candidate and an example's id. By default each later
+            draft of a `ScriptedModel` scores higher.
+        train: The ids of the training examples.
+        validation: The ids of the validation examples.
+        on_call: A plain or async function that is given n as call n starts, to block, raise or
+            cancel there.
     """
 
     def __init__(

@@ -70,7 +70,20 @@ def test_ci_runs_the_readmes_test_command():
 
 
 def test_the_reference_has_every_public_name():
-    assert [name for name in adk_runctx.__all__ if f"`{name}`" not in text_of("reference.md")] == []
+    assert set(adk_runctx.__all__) - code_words_of("reference.md") == set()
+
+
+def code_words_of(page):
+    return set(re.findall(r"\w+", " ".join(re.findall(r"`(.*?)`", text_of(page)))))
+
+
+@pytest.mark.parametrize("name", ["Job", "OptimizationRunContext", "RootBudget", "bounded_call"])
+def test_each_argument_is_explained_in_the_docstring_and_the_reference(name):
+    public = getattr(adk_runctx, name)
+    arguments = list(inspect.signature(public).parameters)
+    explained = re.findall(r"^    ([a-z_]+): ", inspect.getdoc(public), re.MULTILINE)
+    assert explained == arguments
+    assert set(arguments) <= code_words_of("reference.md")
 
 
 @pytest.mark.parametrize("page", PAGES)

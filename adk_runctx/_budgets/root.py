@@ -57,16 +57,16 @@ def _memory_store_for(ancestors: tuple[Root, ...]) -> Store[Any]:
 class RootBudget:
     """One counter for every metered model call made while it is bound.
 
-    The call limit is exact. Once the charged tokens reach their limit no further call is
-    admitted, and calls in flight finish and are charged. `None` is unlimited.
-
-    With a `parent`, a call must be admitted by this root and by each of its ancestors, and is
-    charged to them all.
-
-    `hard=True` makes the token limit a ceiling that is never passed. Each request then reserves
-    the most that it can cost before it is sent, and waits if that does not fit yet.
-
-    A `store` shares the root among processes, by its `name`. `observers` hear of each call.
+    Args:
+        max_model_calls: No more calls than this ever start. `None` is unlimited.
+        max_total_tokens: No call starts once the charged tokens reach this. The calls in flight
+            finish and are charged, so they can pass it. `None` is unlimited.
+        hard: Whether the token limit is a ceiling that is never passed. Each request then reserves
+            the most that it can cost before it is sent, and waits if that does not fit yet.
+        name: What refusals call this root, and its key in a `store`.
+        store: A `RedisStore`, to share the root among processes. With `None` it is in memory.
+        parent: A root that must also admit each call, and is also charged for it.
+        observers: Callables that get a `CallStarted` and a `CallSettled` for each call.
     """
 
     def __init__(

@@ -10,7 +10,12 @@ from .values import OptimizationRunSnapshot, RootUsage
 
 
 class OptimizationStopped(Exception):
-    """A governed run ended in some way other than success."""
+    """A governed run ended in some way other than success.
+
+    Attributes:
+        snapshot: The run's final ledger.
+        partial_result: The best result so far, in the type that the run would have returned.
+    """
 
     def __init__(
         self, message: str, snapshot: OptimizationRunSnapshot, partial_result: Any = None

@@ -50,8 +50,9 @@ class OptimizationBudgets(Struct, frozen=True, kw_only=True):
     max_model_calls: int | None = None
     """Exact: no more calls than this ever start."""
     max_provider_reported_tokens: int | None = None
-    """Reactive: the call that takes the reported totals above this is the last one."""
+    """No call starts once the reported totals are above this. The calls in flight finish."""
     on_budget_exceeded: Literal["raise", "return_partial"] = "raise"
+    """Whether a budget stop raises, or returns the best result so far."""
     require_verified_usage: bool = False
     """End the run at the first completed call whose provider reports no total."""
 
@@ -74,9 +75,12 @@ class ModelCallEvent(Struct, frozen=True, gc=False):
     """One logical model call. A counter that the provider did not report is `None`, never 0."""
 
     sequence: int
+    """The order of admission, from 1."""
     stage: str
+    """What the call was for, such as `"reflection"`."""
     requested_model: str | None
     start_time: float
+    """In seconds since the epoch, as is `end_time`."""
     end_time: float | None = None
     status: CallStatus | None = None
     """`None` while the call is open."""
@@ -104,12 +108,15 @@ class OptimizationRunSnapshot(Struct, frozen=True, kw_only=True):
     """`None` until the run has an ending."""
     budgets: OptimizationBudgets
     events: tuple[ModelCallEvent, ...]
+    """One for each of the optimizer's own calls, open ones too."""
     started_calls: int
     settled_calls: int
     verified_total_tokens: int
     """The sum of the events' `total_tokens`."""
     usage_coverage: UsageCoverage | None
+    """How complete the settled calls' reports are. `None` until one has settled."""
     token_budget_status: TokenBudgetStatus | None
+    """`None` if there is no token limit."""
     exceeded_limit: str | None
     """The budgets field that ended the run, or `"root_budget"`."""
     terminal_sequence: int | None
@@ -124,11 +131,17 @@ class OptimizerCapabilities(Struct, frozen=True, kw_only=True):
     """What an optimizer promises to do with a run context."""
 
     accepts_run_context: bool = False
+    """Its `optimize` takes `run_context=`."""
     optimizer_calls_observable: bool = False
+    """Each of its own model calls is recorded in the ledger."""
     logical_call_limit_enforced: bool = False
+    """It keeps to `max_model_calls`."""
     reported_token_limit_enforced: bool = False
+    """It keeps to `max_provider_reported_tokens`."""
     cooperative_cancellation: bool = False
+    """It stops when a cancel is requested."""
     sampler_usage_included: bool = False
+    """The ledger also holds the sampler's calls."""
 
 
 class StageUsage(Struct, frozen=True, kw_only=True):

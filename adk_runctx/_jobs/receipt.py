@@ -88,24 +88,35 @@ class Receipt(Struct, frozen=True, kw_only=True):
     why: str
     """Why the latest run ended, for people. Programs should read `run`."""
     baseline_score: float | None
+    """The seed's score, or `None` if the job stopped before it had one."""
     best_score: float | None
     score_basis: ScoreBasis
+    """Which cases those two scores were measured on."""
     validation_score: float | None
+    """The best prompt's score on the validation set, if it was run on that."""
     usage_coverage: UsageCoverage | None
+    """How complete the providers' reports are. Unless `verified`, more may have been spent."""
     spend: tuple[SpendRow, ...]
+    """The calls and tokens for each stage and model."""
     root_limits: RootLimits
+    """The job's limits in its latest run."""
     root: RootUsage
+    """The totals: `root.started_calls` and `root.charged_tokens`."""
     run: OptimizationRunSnapshot
     """The latest run."""
     versions: Versions
     tokens_at_most: int | None = None
     """The most that can have been spent. With partial coverage, only a hard budget can tell."""
     cases: tuple[CaseRow, ...] = ()
+    """Each validation case, with its score for the seed and for the best prompt."""
     errored_cases: CaseCounts = CaseCounts()
+    """How many cases count as 0 because they could not be scored."""
     cases_lacking_a_verdict: CaseCounts = CaseCounts()
     """Those for which at least one metric gave none."""
     unfit_proposals: UnfitProposals = UnfitProposals()
+    """How many proposals were never evaluated, for each reason."""
     retries: int = 0
+    """How many requests were sent again after a passing fault."""
     judge_calls_saved: Savings = Savings()
     earlier_runs: EarlierRuns = EarlierRuns()
     """Their share of `spend` and `root`."""

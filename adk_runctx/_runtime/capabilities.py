@@ -24,7 +24,11 @@ async def run_optimizer(
     *,
     run_context: OptimizationRunContext | None = None,
 ) -> Any:
-    """Run `optimizer`, refusing beforehand a context that it would not honour."""
+    """Call any optimizer's `optimize` on `initial_agent` and `sampler`.
+
+    If its `capabilities` say that it would not honour `run_context`, this raises
+    `UnsupportedOptimizationContextError` before anything is spent.
+    """
     if run_context is None:
         return await optimizer.optimize(initial_agent, sampler)
     require_support(optimizer, run_of(run_context))

@@ -23,9 +23,14 @@ _COMPLETED = CallStatus.COMPLETED  # Looking it up on its enum would show in a c
 class OptimizationRunContext:
     """The ledger, limits and cancellation of one optimization run.
 
-    Every method is synchronous and thread-safe. `timeout` requests a cancel that many seconds
-    after attachment. `cancel_grace` is how long an operation in flight may go on after any
-    cancel; by default it may finish.
+    Every method is synchronous and thread-safe.
+
+    Args:
+        budgets: Limits on the optimizer's own model calls. With `None` there are none.
+        timeout: How many seconds after the run starts a cancel is requested.
+        cancel_grace: How many seconds the work in flight may go on after any cancel. With `None`
+            it may finish.
+        observers: Callables that hear of the run's start, its calls, its batches and its end.
     """
 
     def __init__(

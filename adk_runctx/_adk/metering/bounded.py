@@ -34,8 +34,20 @@ async def bounded_call(
 ) -> BoundedCallResult:
     """Send one system and one user message, with no tools, and charge the bound root.
 
-    Raises `ValueError` for input above `max_input_bytes` of UTF-8, `TimeoutError` after
-    `timeout` seconds, and `RuntimeError` for an answer that carries an error code.
+    Args:
+        llm: The model to ask.
+        system: The system instruction.
+        prompt: The user's message.
+        stage: The name that the call is counted under, such as `"advisor"`.
+        timeout: How many seconds to wait for the answer. `None` waits for ever.
+        max_output_tokens: The cap on the answer. One that reaches it is returned cut off.
+        max_input_bytes: The most UTF-8 bytes that `system` and `prompt` may have together.
+
+    Raises:
+        ValueError: The input is too large. Nothing was sent.
+        TimeoutError: No answer came in time.
+        RuntimeError: The answer carries an error code.
+        RootBudgetExceeded: The bound root refused the call.
     """
     models.check_model(llm)
     timeout = arguments.seconds("timeout", timeout)

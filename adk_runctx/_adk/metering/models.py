@@ -151,6 +151,11 @@ def metered_stage(llm: BaseLlm) -> str | None:
 
 
 def metered_model(llm: L, *, stage: str) -> L:
-    """Return a copy of `llm` whose calls charge the bound root, or run unchanged without one."""
+    """Return a copy of `llm` whose calls charge the bound root, or run unchanged without one.
+
+    Args:
+        llm: Any model. The copy is still an instance of its class.
+        stage: The name that its calls are counted under, such as `"advisor"`.
+    """
     keep_refusals_out_of_the_log()
     return routed(llm, Meter(stage), independent=True)

@@ -46,7 +46,12 @@ class _Governable:
 
 
 class SimplePromptOptimizer(_Governable, adk_simple.SimplePromptOptimizer):
-    """ADK's `SimplePromptOptimizer`. `model` takes the place of the config's model name."""
+    """ADK's `SimplePromptOptimizer`, which can also run in a job or under a run context.
+
+    Args:
+        config: ADK's own config for it.
+        model: A model to write the proposals, in place of the one that `config` names.
+    """
 
     def __init__(
         self, config: adk_simple.SimplePromptOptimizerConfig, *, model: BaseLlm | None = None
@@ -63,7 +68,11 @@ class SimplePromptOptimizer(_Governable, adk_simple.SimplePromptOptimizer):
         *,
         run_context: OptimizationRunContext | None = None,
     ) -> OptimizerResult[AgentWithScores]:
-        """Optimize under `run_context`, or exactly as ADK does without one."""
+        """Search for a better prompt for `initial_agent`, as scored by `sampler`.
+
+        `run_context` limits, records and cancels the run, and a stop raises an
+        `OptimizationStopped`. Without one, this is ADK's own method.
+        """
         if run_context is None:
             return await super().optimize(initial_agent, sampler)
 
@@ -79,7 +88,12 @@ class SimplePromptOptimizer(_Governable, adk_simple.SimplePromptOptimizer):
 
 
 class GEPARootAgentPromptOptimizer(_Governable, adk_prompt.GEPARootAgentPromptOptimizer):
-    """ADK's `GEPARootAgentPromptOptimizer`. `model` takes the place of the config's model name."""
+    """ADK's `GEPARootAgentPromptOptimizer`, which can also run in a job or under a run context.
+
+    Args:
+        config: ADK's own config for it.
+        model: A model to write the proposals, in place of the one that `config` names.
+    """
 
     def __init__(
         self, config: adk_prompt.GEPARootAgentPromptOptimizerConfig, *, model: BaseLlm | None = None
@@ -96,7 +110,11 @@ class GEPARootAgentPromptOptimizer(_Governable, adk_prompt.GEPARootAgentPromptOp
         *,
         run_context: OptimizationRunContext | None = None,
     ) -> adk_prompt.GEPARootAgentPromptOptimizerResult:
-        """Optimize under `run_context`, or exactly as ADK does without one."""
+        """Search for a better prompt for `initial_agent`, as scored by `sampler`.
+
+        `run_context` limits, records and cancels the run, and a stop raises an
+        `OptimizationStopped`. Without one, this is ADK's own method.
+        """
         if run_context is None:
             return await super().optimize(initial_agent, sampler)
         result_type = adk_prompt.GEPARootAgentPromptOptimizerResult
@@ -104,7 +122,12 @@ class GEPARootAgentPromptOptimizer(_Governable, adk_prompt.GEPARootAgentPromptOp
 
 
 class GEPARootAgentOptimizer(_Governable, adk_root.GEPARootAgentOptimizer):
-    """ADK's `GEPARootAgentOptimizer`. `model` takes the place of the config's model name."""
+    """ADK's `GEPARootAgentOptimizer`, which can also run in a job or under a run context.
+
+    Args:
+        config: ADK's own config for it.
+        model: A model to write the proposals, in place of the one that `config` names.
+    """
 
     def __init__(
         self, config: adk_root.GEPARootAgentOptimizerConfig, *, model: BaseLlm | None = None
@@ -121,7 +144,11 @@ class GEPARootAgentOptimizer(_Governable, adk_root.GEPARootAgentOptimizer):
         *,
         run_context: OptimizationRunContext | None = None,
     ) -> adk_root.GEPARootAgentOptimizerResult:
-        """Optimize under `run_context`, or exactly as ADK does without one."""
+        """Search for a better prompt for `initial_agent`, as scored by `sampler`.
+
+        `run_context` limits, records and cancels the run, and a stop raises an
+        `OptimizationStopped`. Without one, this is ADK's own method.
+        """
         if run_context is None:
             return await super().optimize(initial_agent, sampler)
         parts, result_type = seams.GepaRootParts, adk_root.GEPARootAgentOptimizerResult

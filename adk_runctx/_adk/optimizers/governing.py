@@ -82,8 +82,11 @@ async def govern(
     """Await `body(run)` as one governed run, and end that run on every way out.
 
     A stop error carries what `run.keep` was last given. Under `return_partial`, a budget stop
-    returns that instead, provided that something was kept. `None` stands for a new context
-    with no limits.
+    returns that instead, provided that something was kept.
+
+    Args:
+        run_context: An unused context. `None` stands for a new one with no limits.
+        body: Your optimizer's work. It gets its models and samplers from the `GovernedRun`.
     """
     context = OptimizationRunContext() if run_context is None else run_context
     run = GovernedRun(context)
