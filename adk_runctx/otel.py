@@ -47,10 +47,12 @@ class OpenTelemetryObserver:
         )
         # Each key is written by one call or run alone, so plain dicts are safe across threads.
         self._runs: dict[str | None, trace.Span] = {}
+        # A root repeats these runs' own calls. A job's observers hear the root's report alone.
+        self._runs_that_report_calls: set[str | None] = set()
         self._calls: dict[tuple[str | None, int | None], trace.Span] = {}
 
     def __call__(self, record: object) -> None:
-        if isinstance(record, RunStarted):
+        if isinstance(record, RunStarted) and record.run_id not in self._runs:
             attributes = {"adk_runctx.run.id": record.run_id}
             self._runs[record.run_id] = self._tracer.start_span("optimize", attributes=attributes)
         elif isinstance(record, CallStarted):
@@ -59,12 +61,17 @@ class OpenTelemetryObserver:
             if (span := self._calls.pop(_key(record), None)) is not None:
                 self._end_call(span, record.call)
         elif isinstance(record, RunEnded):
-            _end_run(self._runs.pop(record.snapshot.run_id), record.snapshot)
+            self._runs_that_report_calls.discard(record.snapshot.run_id)
+            if (span := self._runs.pop(record.snapshot.run_id, None)) is not None:
+                _end_run(span, record.snapshot)
 
     def _start_call(self, record: CallStarted) -> None:
         run = self._runs.get(record.run_id)
-        is_reported_by_its_run = run is not None and record.root_id and record.in_ledger
-        if is_reported_by_its_run or _key(record) in self._calls:
+        if record.root_id is None:
+            self._runs_that_report_calls.add(record.run_id)
+        elif record.in_ledger and record.run_id in self._runs_that_report_calls:
+            return
+        if _key(record) in self._calls:  # from another root of the chain
             return
         call = record.call
         self._calls[_key(record)] = self._tracer.start_span(

@@ -16,6 +16,7 @@ from adk_runctx.otel import OpenTelemetryObserver
 from adk_runctx.testing import ScriptedModel, reply
 from support import attached, context, usage
 from support.agents import SwallowingSampler
+from support.jobs import World
 from support.optimizers import SEED, optimize, seed_agent
 
 pytestmark = pytest.mark.anyio
@@ -72,6 +73,17 @@ async def test_a_run_and_its_root_give_one_span_for_each_call(kind, sdk):
         calls
     )
     assert [s for s in sdk.spans() if "Draft" in s.to_json() or SEED in s.to_json()] == []
+
+
+@pytest.mark.parametrize("context_is_observed_too", [False, True])
+async def test_a_job_gives_one_span_for_each_call(kind, sdk, context_is_observed_too, caplog):
+    run = context(observers=sdk.observers if context_is_observed_too else ())
+    done = await World(kind).job(observers=sdk.observers).run(run)
+    *calls, whole = sdk.spans()
+    stages = Counter(call.attributes["adk_runctx.stage"] for call in calls)
+    assert stages == {stage.stage: stage.started_calls for stage in done.receipt.root.stages}
+    assert {call.parent.span_id for call in calls} == {whole.context.span_id}
+    assert "failed on" not in caplog.text
 
 
 async def test_a_root_alone_reports_the_optimizers_calls(sdk):
