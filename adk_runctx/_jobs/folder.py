@@ -23,7 +23,7 @@ from .._runtime.saved import SavedWork
 from . import formats
 from .accounts import History
 from .database import Database
-from .journal import JournalLine, JournalWriter, read_journal
+from .journal import CallStartedLine, JournalLine, JournalWriter, read_journal
 from .reading import BadInput
 from .standing import Standing, read_standing
 
@@ -79,6 +79,7 @@ class Folder(Keeping):
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="adk-runctx-disk")
         self._database: Database | None = None
         self._journal: JournalWriter | None = None
+        self._has_started_a_call = False
 
     async def open(self, identify: Callable[[], Identity]) -> None:
         try:
@@ -89,6 +90,10 @@ class Folder(Keeping):
 
     def write_line(self, line: JournalLine) -> None:
         assert self._journal is not None
+        if isinstance(line, CallStartedLine) and not self._has_started_a_call:
+            # An estimate leaves the last run's receipt in place for as long as that stays true.
+            self._write(formats.RECEIPT, None)
+            self._has_started_a_call = True
         with _writing(self._path / formats.JOURNAL):
             self._journal.append(line)
 

@@ -187,8 +187,7 @@ class Job:
             await job_run.perform(run_cases)
         finally:
             last_lines = [*job_run.accounts.unwritten, job_run.last_line()]
-            spent_more = keeping.history.earlier_runs.calls < keeping.history.spend.started_calls
-            await keeping.close({formats.RECEIPT: None} if spent_more else {}, last_lines)
+            _log(await keeping.close({}, last_lines))
         if (estimate := job_run.estimate()) is None:
             raise ValueError("there is no case to estimate from: the seed's first batch is empty")
         return estimate
@@ -237,10 +236,14 @@ async def _conclude(
         files = job_run.scoreboard.files(best) | {formats.RECEIPT: formats.as_json(receipt)}
     finally:
         problems = await keeping.close(files, [*job_run.accounts.unwritten, last_line])
-    for message in dict.fromkeys(map(str, problems)):
-        logger.error("%s", message)
+    _log(problems)
     standing = copy.deepcopy(job_run.scoreboard.standing)  # The job's next run changes its own.
     return JobResult(best_agent=best, result=result, receipt=receipt, _standing=standing), problems
+
+
+def _log(problems: list[CannotWrite]) -> None:
+    for message in dict.fromkeys(map(str, problems)):
+        logger.error("%s", message)
 
 
 def _raise_if_unwritten(problems: list[CannotWrite], done: JobResult) -> None:

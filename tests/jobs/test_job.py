@@ -173,6 +173,22 @@ async def test_an_estimate_runs_a_few_cases_which_the_job_keeps(kind, tmp_path):
     assert findings(done) == findings(await World(kind).job(sampler=sampler).run())
 
 
+async def test_an_estimate_removes_a_receipt_only_as_it_is_about_to_make_it_false(tmp_path):
+    world, receipt, was_there = World("gepa-prompt", tmp_path), tmp_path / "receipt.json", []
+
+    async def in_call(number):
+        was_there.append(receipt.exists())
+
+    await world.job(max_total_calls=1).run()
+    assert receipt.exists()
+    world.in_call = in_call
+    await world.job().estimate()
+    assert was_there == [False]
+    await world.job().run()
+    await world.job().estimate()
+    assert receipt.exists()
+
+
 @asyncio_only
 async def test_an_estimate_counts_reused_verdicts_as_if_they_were_paid(provider):
     provider.answer, sampler = healthy, ticket_sampler(queues="aaaa")
