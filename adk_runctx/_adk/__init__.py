@@ -1,1 +1,1 @@
-"""Everything that touches google-adk or gepa."""
+"""Adapts ADK's models, optimizers and evaluation to the layers below."""

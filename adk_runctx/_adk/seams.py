@@ -20,7 +20,7 @@ from google.adk.optimization import gepa_root_agent_prompt_optimizer as prompt_m
 from google.adk.tools.skill_toolset import SkillToolset
 from google.genai import types
 
-from .._core.errors import Explained
+from .._core.errors import SafeToQuoteError
 from . import deriving
 
 Candidate = dict[str, str]
@@ -28,7 +28,7 @@ Reflect = Callable[[Any], str]
 Step = Callable[..., Awaitable[Any]]
 
 
-class UnsupportedAdkError(Explained):
+class UnsupportedAdkError(SafeToQuoteError):
     """The installed ADK lacks a private name that we rely on."""
 
 
@@ -222,6 +222,10 @@ def _adapter_class(create: Callable[[], type[Any]]) -> type[Any]:
 
 
 # Evaluation
+
+
+def is_local_eval(sampler: object) -> bool:
+    return _is_a(sampler, "optimization.local_eval_sampler", "LocalEvalSampler")
 
 
 def local_eval_config(sampler: object) -> Any:

@@ -15,7 +15,7 @@ from msgspec import structs
 from .._core.normalize import MAX_COUNT
 from .._core.outcome import Outcome
 from .._core.values import RootUsage
-from .store import NO_HOLD, SECONDS_UNTIL_NOBODY_WAITS, Hold, Refused, Ticket
+from .store import NO_HOLD, STALE_HOLD_SECONDS, Hold, Refused, Ticket
 from .terms import RootTerms, Tally
 from .waiting_room import WaitingRoom
 
@@ -52,7 +52,7 @@ class MemoryCounter:
         return self.terms.has_room_for(self.charged + self.reserved + tokens)
 
     def refused(self, position: int) -> Refused:
-        oldest = monotonic() - SECONDS_UNTIL_NOBODY_WAITS
+        oldest = monotonic() - STALE_HOLD_SECONDS
         in_flight = sum(each.hold.in_flight for each in self.holders if each.held_since > oldest)
         return Refused(position, self.terms.usage(self.tallies, self.reserved), in_flight)
 

@@ -100,8 +100,8 @@ class RootBudget:
     @contextmanager
     def bind(self) -> Iterator[RootBudget]:
         """Charge this root, in place of any other, in this block and in tasks started from it."""
-        # A background job binds the root itself, and goes on if its sampler call is interrupted.
-        with inheriting(root=self, owning_batches=(), is_on_its_own=True):
+        # A background task binds the root itself, and goes on if its sampler call is interrupted.
+        with inheriting(root=self, owning_batches=(), outlives_run=True):
             yield self
 
     async def usage(self) -> RootUsage:

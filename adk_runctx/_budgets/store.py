@@ -12,7 +12,7 @@ from .._core.values import RootUsage
 from .terms import RootTerms
 from .waiting_room import WaitingRoom
 
-SECONDS_UNTIL_NOBODY_WAITS = 600
+STALE_HOLD_SECONDS = 600
 """An older reservation stays held, but its worker has most likely died."""
 
 

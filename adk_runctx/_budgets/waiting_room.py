@@ -56,7 +56,7 @@ class WaitingRoom:
     def is_first(self, place: Place) -> bool:
         return self._first() is place
 
-    def patience_of(self, place: Place) -> float:
+    def seconds_until_next_check(self, place: Place) -> float:
         """How long it may sleep if nobody wakes it."""
         return self._seconds_between_looks if self.is_first(place) else math.inf
 

@@ -15,8 +15,9 @@ _REPORTS_KEPT = 64  # A wrapper does not read further ahead of the chunk that it
 
 
 class Attempt:
-    """Some clients give an error code to an answer that was cut off or blocked, and others do not.
+    """Collects the responses to one invocation of a model into an `Outcome`.
 
+    Some clients give an error code to an answer that was cut off or blocked, and others do not.
     With `accepts_unfinished`, such an answer completes the attempt on every client.
 
     Gemini's chunks carry a running total, and a stream that is cut between two of them raises

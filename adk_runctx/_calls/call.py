@@ -28,16 +28,16 @@ import anyio.lowlevel
 from msgspec import structs
 
 from .._budgets.root import bound_chain, bound_keys
-from .._core.errors import Explained, OptimizationStopped, refusal_in
+from .._core.errors import OptimizationStopped, is_raised_by_this_library
 from .._core.normalize import model_name
 from .._core.outcome import Outcome
 from .._core.values import CallStatus
 from .._runtime import batch
 from .._runtime.inherited import inherited
-from .._runtime.observers import logger
+from .._runtime.log import logger
 from .._runtime.run import Run
 from .attempt import Attempt
-from .bounds import Bound
+from .ceiling import CostCeiling
 from .gates import (
     CallToAdmit,
     LastRound,
@@ -67,9 +67,13 @@ _call_ids = itertools.count(1)
 class ModelCall:
     """One logical call.
 
-    `run` is given for an optimizer's own call, which goes into that run's ledger. A call that
-    `stands_alone` never shares a wrapper's admission, and has an `outcome` even with no budget. For
-    the last two arguments, see `Attempt`.
+    Args:
+        run: For an optimizer's own call, the run whose ledger records it.
+        stands_alone: It never shares a wrapper's admission, and has an `outcome` with no budget.
+        last_round: Is asked, after a refusal, whether the call may pass the token limit once.
+        pacer: Decides when attempts start, and whether to retry.
+        ceiling: Under a hard root, the most that one attempt can cost.
+        accepts_unfinished, expects_a_finish_reason: See `Attempt`.
     """
 
     def __init__(
@@ -81,12 +85,12 @@ class ModelCall:
         stands_alone: bool = False,
         last_round: LastRound = no_last_round,
         pacer: Pacer = ONE_ATTEMPT,
-        bound: Bound | None = None,
+        ceiling: CostCeiling | None = None,
         accepts_unfinished: bool = False,
         expects_a_finish_reason: bool = False,
     ) -> None:
         self._to_admit = CallToAdmit(
-            next(_call_ids), stage, model_name(model), run is not None, last_round, bound
+            next(_call_ids), stage, model_name(model), run is not None, last_round, ceiling
         )
         self._pacer = pacer
         self._accepts_unfinished = accepts_unfinished
@@ -96,7 +100,7 @@ class ModelCall:
         self._outer: ModelCall | None = None
         self._node: CallNode
         self._reservations: list[Reservation] = []
-        self._held: deque[Any] = deque()
+        self._withheld: deque[Any] = deque()
         self._has_ended = False
 
     @property
@@ -108,14 +112,18 @@ class ModelCall:
     def late_answer(self) -> list[Any]:
         """The responses of a call that completed, but whose settlement raised a stop error."""
         return (
-            list(self._held) if self._held and self.outcome.status is CallStatus.COMPLETED else []
+            list(self._withheld)
+            if self._withheld and self.outcome.status is CallStatus.COMPLETED
+            else []
         )
 
-    async def stream(self, send: Send[R], hold: Callable[[R], bool]) -> AsyncGenerator[R, None]:
+    async def stream(
+        self, send: Send[R], may_be_final: Callable[[R], bool]
+    ) -> AsyncGenerator[R, None]:
         """Make the call and yield its responses.
 
-        Those for which `hold` is true may be final. They wait until one comes that is not held,
-        or until the call is settled.
+        A response that `may_be_final` is withheld, until one comes that cannot be final or until
+        the call is settled.
         """
         if not self._find_budgets():
             async with aclosing(send()) as responses:
@@ -124,7 +132,7 @@ class ModelCall:
             return
 
         await self._admit()
-        held: deque[R] = self._held
+        withheld: deque[R] = self._withheld
         attempt, has_handed_over = self._new_attempt(), False
         try:
             for reservation in self._reservations:
@@ -132,18 +140,18 @@ class ModelCall:
             while True:
                 status_on_error = CallStatus.ABORTED  # until the model has the request
                 try:
-                    if self._to_admit.bound:
+                    if self._to_admit.ceiling:
                         await self._hold_tokens_for(attempt)
                     async with aclosing(send()) as responses:
                         status_on_error = CallStatus.PROVIDER_ERROR
-                        while await self._read(responses, attempt, into=held):
-                            if not hold(held[-1]):
-                                if self._to_admit.bound and not has_handed_over:
+                        while await self._read(responses, attempt, into=withheld):
+                            if not may_be_final(withheld[-1]):
+                                if self._to_admit.ceiling and not has_handed_over:
                                     _streams_in_hand.set((*self._open_streams_in_hand(), self))
                                 has_handed_over = True
                                 self._pacer.end_turn()  # The consumer may never come back.
-                                while held:
-                                    yield held.popleft()
+                                while withheld:
+                                    yield withheld.popleft()
                     attempt.reach_end()
                 except Exception as error:
                     self._break_off(attempt, status_on_error, error)
@@ -151,21 +159,21 @@ class ModelCall:
                 # A consumer that has part of one answer cannot be given another.
                 if has_handed_over or not await self._wait_for_retry(attempt.outcome):
                     break
-                held.clear()
+                withheld.clear()
                 attempt = self._new_attempt()
         except BaseException as error:
             attempt.break_off(CallStatus.CANCELLED, error)
             await self._end()
             raise
         await self._end()
-        while held:
-            yield held.popleft()
+        while withheld:
+            yield withheld.popleft()
         if attempt.outcome.cause is not None:
             raise attempt.outcome.cause
 
     async def collect(self, send: Send[R]) -> list[R]:
         """Make the call, read it to its end, and return its responses."""
-        return [response async for response in self.stream(send, hold=lambda _: True)]
+        return [response async for response in self.stream(send, may_be_final=lambda _: True)]
 
     def _find_budgets(self) -> bool:
         """Work out who counts this call, and say whether anyone needs it followed."""
@@ -200,8 +208,8 @@ class ModelCall:
             raise
 
     def _new_attempt(self) -> Attempt:
-        bound = self._to_admit.bound
-        cap_is_ours = bound is not None and bound.cap_is_ours
+        ceiling = self._to_admit.ceiling
+        cap_is_ours = ceiling is not None and ceiling.cap_is_ours
         attempt = Attempt(
             accepts_unfinished=self._accepts_unfinished,
             cap_is_ours=cap_is_ours,
@@ -213,8 +221,8 @@ class ModelCall:
     def _could_wait_for_itself(self) -> bool:
         """Whether a call that holds tokens cannot end before this one does."""
         outer = self._outer
-        is_inside_a_hold = outer and (outer._to_admit.bound or not outer._to_admit.may_wait)
-        return bool(is_inside_a_hold or (self._to_admit.bound and self._open_streams_in_hand()))
+        is_inside_a_hold = outer and (outer._to_admit.ceiling or not outer._to_admit.may_wait)
+        return bool(is_inside_a_hold or (self._to_admit.ceiling and self._open_streams_in_hand()))
 
     def _open_streams_in_hand(self) -> list[ModelCall]:
         return [call for call in _streams_in_hand.get() if not call._has_ended]
@@ -223,7 +231,7 @@ class ModelCall:
         """Hold them in this call's reservations, and in those of outer calls that it shares."""
         holders = _at_roots(self._reservations)
         outer, shared = self._outer, bound_keys() - self._node.needs_admission_from
-        if outer is not None and not outer._lend_its_hold_to(self._to_admit.bound):
+        if outer is not None and not outer._lend_its_hold_to(self._to_admit.ceiling):
             while outer is not None and shared:
                 for reservation in _at_roots(outer._reservations):
                     if keys := shared & {root.key for root in reservation.gate.roots}:
@@ -233,12 +241,12 @@ class ModelCall:
         for reservation in holders:
             await reservation.hold_for(attempt, self._to_admit)
 
-    def _lend_its_hold_to(self, inner: Bound | None) -> bool:
+    def _lend_its_hold_to(self, inner: CostCeiling | None) -> bool:
         """One request that passes two meters needs one hold."""
-        own = self._to_admit.bound
+        own = self._to_admit.ceiling
         if own is None or inner is None or not own.covers(inner):
             return False
-        own.sent = None  # A second inner call would be a second request.
+        own.last_request = None  # A second inner call would be a second request.
         return True
 
     async def _wait_for_retry(self, failed: Outcome) -> bool:
@@ -250,8 +258,7 @@ class ModelCall:
 
     def _break_off(self, attempt: Attempt, status: CallStatus, error: Exception) -> None:
         # A budget's refusal of a retry or of an inner call is not the provider's failure.
-        is_a_budgets = refusal_in(error) or isinstance(error, Explained)
-        if self._run is not None and is_a_budgets:
+        if self._run is not None and is_raised_by_this_library(error):
             self._run.record_error(error)
             status = CallStatus.ABORTED
         attempt.break_off(status, error)
@@ -276,7 +283,7 @@ class ModelCall:
     async def _end(self) -> None:
         self._has_ended = True
         self._pacer.end_turn()
-        if self._to_admit.bound and self._outer is None and self.outcome.was_cut_off_by_us:
+        if self._to_admit.ceiling and self._outer is None and self.outcome.was_cut_off_by_us:
             logger.warning(
                 f"an answer of the {self._to_admit.stage} was cut off at the cap that a hard "
                 "budget sets: give its requests a max_output_tokens of your own"

@@ -23,7 +23,7 @@ from .._core.outcome import Outcome
 from .._core.values import CallStatus
 from .._runtime.batch import refuse_if_batch_discarded
 from .._runtime.run import Run
-from .bounds import Bound
+from .ceiling import CostCeiling
 
 OutcomeFor = Callable[[Hashable], Outcome]
 """Gives a call's outcome with the usage that one budget is owed."""
@@ -44,7 +44,7 @@ class CallToAdmit(Struct, frozen=True):
     model: str | None
     in_ledger: bool
     last_round: LastRound
-    bound: Bound | None = None
+    ceiling: CostCeiling | None = None
     """Under a hard root, the most that an attempt can cost."""
     may_wait: bool = True
     """False inside a call that holds tokens, which could be the very ones that it waits for."""
@@ -77,18 +77,18 @@ async def reserve_all(gates: Sequence[Gate], call: CallToAdmit) -> list[Reservat
     """Return a reservation from every gate, or raise with none held."""
     for gate in gates:
         gate.check()
-    held: list[Reservation] = []
+    granted: list[Reservation] = []
     try:
         for gate in gates:
-            held.append(await gate.reserve(call))
+            granted.append(await gate.reserve(call))
         if not call.in_ledger:
             refuse_if_batch_discarded()  # which may have happened while a gate kept us waiting
-        for reservation in held:
+        for reservation in granted:
             reservation.confirm()
     except BaseException:
-        await _for_each(held, lambda reservation: reservation.release())
+        await _for_each(granted, lambda reservation: reservation.release())
         raise
-    return held
+    return granted
 
 
 async def settle_all(reservations: Sequence[Reservation], outcome_for: OutcomeFor) -> None:

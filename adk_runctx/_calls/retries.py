@@ -6,6 +6,7 @@ unless a hard budget takes over the retries that its client would have made.
 
 from __future__ import annotations
 
+import copy
 import random
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -22,7 +23,7 @@ from .._core.outcome import Outcome
 from .._core.values import CallStatus
 from .._runtime.batch import is_batch_discarded
 from .._runtime.run import Run
-from .._runtime.waiting import run_at_work, sleep_unless_stopped
+from .._runtime.waiting import run_that_ends_waits, sleep_unless_stopped
 from .throttle import Throttle
 
 FIRST_WAIT_SECONDS = 1.0
@@ -50,8 +51,20 @@ class RetryPolicy:
         self.on_wait = on_wait
         self.throttle = Throttle()
         self.waits: set[Wait] = set()
-        self.made: list[str] = []
-        """The stage of each retry that was sent."""
+        self._sent: list[None] = []  # A list, as copies share it and threads append to it safely.
+
+    @property
+    def retries_sent(self) -> int:
+        return len(self._sent)
+
+    def count_a_retry(self) -> None:
+        self._sent.append(None)
+
+    def with_at_most(self, retries: int) -> RetryPolicy:
+        """Return a less patient policy, which shares this one's throttle, waits and count."""
+        policy = copy.copy(self)
+        policy.limit = min(self.limit, retries)
+        return policy
 
 
 class Pacer:
@@ -118,7 +131,7 @@ class RetryingPacer(Pacer):
         if self._is_over():
             self.end_turn()
             return False
-        policy.made.append(self._stage)
+        policy.count_a_retry()
         return True
 
     async def _wait_for_turn(self) -> None:
@@ -148,7 +161,7 @@ class ScheduledPacer(Pacer):
         return bool(self._waits and fault and fault.may_pass)
 
     async def wait_for_retry(self, failed: Outcome) -> bool:
-        seconds, run = self._waits.pop(0) * _jitter.uniform(1, 1.25), run_at_work()
+        seconds, run = self._waits.pop(0) * _jitter.uniform(1, 1.25), run_that_ends_waits()
         await (sleep_unless_stopped(seconds, run) if run else anyio.sleep(seconds))
         return not ((run and run.is_stopping) or is_batch_discarded())
 

@@ -27,10 +27,11 @@ from .._core.handles import ModelCallHandle, open_event, settled_event
 from .._core.records import CallSettled, CallStarted, TokensHeld
 from .._runtime.batch import BatchAbandoned, discard_batches
 from .._runtime.inherited import inherited
-from .._runtime.observers import logger, notify
-from .._runtime.waiting import run_at_work
+from .._runtime.log import logger
+from .._runtime.observers import notify
+from .._runtime.waiting import run_that_ends_waits
 from .attempt import Attempt
-from .bounds import Need, unaccounted_for
+from .ceiling import Need, unaccounted_for
 from .gates import CallToAdmit, Gate, OutcomeFor, Reservation
 
 T = TypeVar("T")
@@ -69,7 +70,7 @@ class RootGate:
         return RootReservation(self, answer, call, need)
 
     def need_of(self, call: CallToAdmit) -> Need:
-        return call.bound.need() if self.hard_roots and call.bound else _NO_NEED
+        return call.ceiling.need() if self.hard_roots and call.ceiling else _NO_NEED
 
     def refusal(self, refused: Refused, tokens: int) -> RootBudgetExceeded:
         root = self.roots[refused.position]
@@ -106,7 +107,7 @@ class RootGate:
         tokens: int,
     ) -> T | Refused:
         """Return the first answer that is no reason to stay in this room."""
-        run = inherited().run if call.in_ledger else run_at_work()
+        run = inherited().run if call.in_ledger else run_that_ends_waits()
         with room.joined() as place, run.listening_for_a_stop(place.wake) if run else nullcontext():
             while True:
                 wakeup = place.listen()
@@ -116,7 +117,7 @@ class RootGate:
                     answer = await ask()
                     if self._room_to_wait_in(answer, tokens) is not room:
                         return answer
-                with anyio.move_on_after(room.patience_of(place)):
+                with anyio.move_on_after(room.seconds_until_next_check(place)):
                     await wakeup.wait()
 
     def _room_to_wait_in(self, answer: object, tokens: int) -> WaitingRoom | None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import rich.console  # noqa: F401 - for the progress. A missing extra is named before any work.
 
-from .._core.errors import Explained, OptimizationStopped, RootBudgetExceeded, causes
+from .._core.errors import OptimizationStopped, RootBudgetExceeded, SafeToQuoteError, causes
 from .._core.records import RunStarted
 from .._core.values import OptimizationRunSnapshot, RunStatus
 from .._jobs.folder import CannotWrite
@@ -20,7 +20,7 @@ from .._jobs.report import read_report, report_of
 from .._jobs.terminal import note
 from .._runtime.context import OptimizationRunContext, run_of
 from .._runtime.files import FolderInUse
-from . import outcome, report, signals
+from . import report, result_text, signals
 from .inputs.project import Project, load_project
 from .options import Options
 from .output_dir import choose_folder
@@ -111,14 +111,14 @@ class _Command:
         except BaseException as error:  # The job has written its files on this way out too.
             note(f"error: the run was ended by {type(error).__name__}")
             summary = read_report(self._options.started_in / self._folder)
-            return _Output([report.render(summary), outcome.files_line(self._folder)], 1)
+            return _Output([report.render(summary), result_text.files_line(self._folder)], 1)
         return _Output(self._result_lines(done), 0)
 
     async def _estimate(self) -> _Output:
-        files = outcome.files_line(self._folder)
+        files = result_text.files_line(self._folder)
         try:
             async with asyncio.timeout(self._options.timeout):
-                return _Output([outcome.render_estimate(await self._job.estimate()), files], 0)
+                return _Output([result_text.render_estimate(await self._job.estimate()), files], 0)
         except OptimizationStopped as stop:
             _note_cause(stop)
             return _Output([f"No estimate: {stop}", files], _exit_status(stop.snapshot))
@@ -127,22 +127,22 @@ class _Command:
 
     def _result_lines(self, done: JobResult) -> list[str]:
         receipt = done.receipt
-        lines = [outcome.render(self._seed, done.best_agent, receipt), ""]
+        lines = [result_text.render(self._seed, done.best_agent, receipt), ""]
         if self._options.print_detailed_results:
             details = getattr(done.result, "gepa_result", None)
             lines += [json.dumps(details, indent=2, default=repr), ""]
         return [
             *lines,
             report.render(report_of(receipt)),
-            *outcome.how_to_carry_on(receipt, self._options, self._folder),
-            outcome.files_line(self._folder),
+            *result_text.how_to_carry_on(receipt, self._options, self._folder),
+            result_text.files_line(self._folder),
         ]
 
 
 def _note_cause(stop: OptimizationStopped) -> None:
     """An error's own words may quote a prompt, so they go to stderr and not into the receipt."""
     for cause in causes(stop):
-        if not isinstance(cause, OptimizationStopped | Explained | RootBudgetExceeded):
+        if not isinstance(cause, OptimizationStopped | SafeToQuoteError | RootBudgetExceeded):
             note(f"error: {type(cause).__name__}: {cause}")
             return
 

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 from .._jobs import formats
-from .._jobs.accounts import History
 from .._jobs.folder import earlier_file_in
+from .._jobs.history import History
 from .._jobs.journal import read_journal
 from .._jobs.reading import BadInput
 from .options import Options

@@ -10,6 +10,11 @@ from . import errors
 from .normalize import error_code_of, error_type_of
 from .values import CallStatus, ModelCallEvent, OptimizationRunSnapshot, RunStatus
 
+# The reasons for a cancel that the library gives by itself.
+NATIVE_CANCEL = "native"  # The event loop cancelled the task: `Task.cancel()`, a scope or Ctrl-C.
+DEADLINE = "deadline"  # The context's timeout ran out.
+STOP_FILE = "stop_file"  # GEPA found `gepa.stop` in its `run_dir`.
+
 
 @final
 class Ending(Struct, frozen=True):
@@ -105,7 +110,7 @@ def raised(error: BaseException) -> Ending:
         error = error.exceptions[0]
     if refusal := errors.refusal_in(error):
         return _over_budget("root_budget", str(refusal), cause=refusal)
-    if isinstance(error, errors.Explained):
+    if isinstance(error, errors.SafeToQuoteError):
         explained = failed(error_type_of(error), str(error), error)
         return structs.replace(explained, error_code=error_code_of(error))
     return failed(error_type_of(error), cause=error)

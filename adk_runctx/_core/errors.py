@@ -91,14 +91,14 @@ class RootBudgetExceeded(Exception):
         return type(self), (str(self), self.usage), vars(self)
 
 
-class Explained(Exception):
+class SafeToQuoteError(Exception):
     """Marks errors whose text we wrote, which a stop error may therefore repeat.
 
     Any other exception's text could quote a prompt.
     """
 
 
-class RootStoreError(Explained):
+class RootStoreError(SafeToQuoteError):
     """A root budget's store failed, so spending cannot be counted."""
 
 
@@ -121,3 +121,8 @@ def causes(error: BaseException) -> Iterator[BaseException]:
 def refusal_in(error: BaseException) -> RootBudgetExceeded | None:
     """Find a root's refusal, which ADK or a task group may have wrapped."""
     return next((each for each in causes(error) if isinstance(each, RootBudgetExceeded)), None)
+
+
+def is_raised_by_this_library(error: BaseException) -> bool:
+    """Whether a model call ended on a budget's refusal or the like, not on a provider's fault."""
+    return refusal_in(error) is not None or isinstance(error, SafeToQuoteError)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from enum import Enum, auto
 
-from .errors import Explained, causes, refusal_in
-from .normalize import error_code_of
+from .errors import causes, is_raised_by_this_library
+from .normalize import class_names, error_code_of
 from .outcome import Outcome
 from .values import CallStatus
 
@@ -57,7 +57,7 @@ def fault_of(outcome: Outcome) -> Fault | None:
         return None
     if outcome.cause is None:
         return _fault_with_status(outcome.error_code, "")
-    if refusal_in(outcome.cause) or isinstance(outcome.cause, Explained):  # ours
+    if is_raised_by_this_library(outcome.cause):
         return None
     for error in causes(outcome.cause):
         if fault := _fault_with_status(error_code_of(error), error) or _fault_of_class(error):
@@ -79,5 +79,5 @@ def _fault_with_status(code: str | None, details: object) -> Fault | None:
 
 
 def _fault_of_class(error: BaseException) -> Fault | None:
-    names = {cls.__name__ for cls in type(error).__mro__}
+    names = class_names(error)
     return next((fault for fault, known in _ERROR_CLASSES if names & known), None)

@@ -117,3 +117,8 @@ class Vocabulary(dict[object, T]):
         # The key is the result and not the value, so that no free text is kept.
         normalized = self._normalize(value)
         return self.setdefault(normalized, normalized)
+
+
+def class_names(value: object) -> frozenset[str]:
+    """Name the classes of `value`, so that one from an optional library need not be imported."""
+    return frozenset(base.__name__ for base in type(value).__mro__)

@@ -19,74 +19,17 @@ from .._budgets.memory import MemoryCounter
 from .._budgets.root import RootBudget, current_root, root_of
 from .._budgets.terms import RootTerms, Tally
 from .._core import endings
-from .._core.errors import Explained
+from .._core.errors import SafeToQuoteError
 from .._core.records import CallSettled, CallStarted, Observer, TokensHeld
 from .._runtime.run import Run
+from .history import History
 from .journal import (
     CallSettledLine,
     CallStartedLine,
     JournalLine,
-    RunEndedLine,
-    RunStartedLine,
     TokensHeldLine,
 )
-from .receipt import EarlierRuns, RootLimits, Savings
-from .spend import Spend, total
-
-_UNBOUNDED = None  # in the place of the tokens that a call holds, if it is under no hard root
-
-
-class History:
-    """The sum of a journal's lines."""
-
-    def __init__(self, lines: Iterable[JournalLine] = ()) -> None:
-        self.spend = Spend()
-        self.runs = 0
-        self.earlier_runs = EarlierRuns()
-        self.retries = 0
-        self.savings = Savings()
-        self.ending: RunEndedLine | None = None
-        """Of the latest run."""
-        self._held_by_open_calls: dict[int, int | None] = {}
-        self._reserved_for_good = 0
-        self._has_an_unbounded_call = False
-        for line in lines:
-            self.add(line)
-
-    def add(self, line: JournalLine) -> None:
-        if isinstance(line, RunStartedLine):
-            spent = total(self.spend.rows())
-            self.earlier_runs = EarlierRuns(self.runs, spent.started_calls, spent.charged_tokens)
-            self.runs += not line.is_estimate
-            self.ending = None
-        elif isinstance(line, RunEndedLine):
-            pairs = map(structs.astuple, (self.savings, line.judge_calls_saved))
-            self.savings = Savings(*map(sum, zip(*pairs, strict=True)))
-            self.retries += line.retries
-            self.ending = line
-        elif isinstance(line, TokensHeldLine):
-            self._held_by_open_calls[line.sequence] = line.reserved_tokens
-        elif isinstance(line, CallStartedLine):
-            self.spend.add(line.record())
-            self._held_by_open_calls[line.call.sequence] = line.reserved_tokens or _UNBOUNDED
-        else:
-            self.spend.add(line.record())
-            self._reserved_for_good += line.reserved_tokens
-            held = self._held_by_open_calls.pop(line.call.sequence, _UNBOUNDED)
-            is_verified = line.call.total_tokens is not None and not line.usage_is_lower_bound
-            self._has_an_unbounded_call |= held is _UNBOUNDED and not is_verified
-
-    @property
-    def reserved_tokens(self) -> int:
-        """A call that was killed in flight keeps all that it held."""
-        return self._reserved_for_good + sum(filter(None, self._held_by_open_calls.values()))
-
-    @property
-    def tokens_at_most(self) -> int | None:
-        """`None` if a call with no final total had no reservation either."""
-        if self._has_an_unbounded_call or _UNBOUNDED in self._held_by_open_calls.values():
-            return None
-        return total(self.spend.rows()).charged_tokens + self.reserved_tokens
+from .receipt import RootLimits
 
 
 class _JobTerms(RootTerms, frozen=True):
@@ -96,12 +39,12 @@ class _JobTerms(RootTerms, frozen=True):
         return "the job's budget"
 
 
-class JobIsOver(Explained):
+class JobIsOver(SafeToQuoteError):
     """Refuses the call of a task that outlived its job, since no receipt could show it."""
 
 
 class Accounts:
-    """For one run. `write` appends a line to the journal, or raises."""
+    """One run's root budget, which journals each call. `write` appends a line, or raises."""
 
     def __init__(
         self,
@@ -154,7 +97,7 @@ class Accounts:
             else:
                 line = TokensHeldLine(**structs.asdict(record))
             return self._record_before_a_request(line)
-        except Explained as error:
+        except SafeToQuoteError as error:
             self._run.record_error(error)
             if not isinstance(record, CallSettled):  # whose answer is paid for
                 raise

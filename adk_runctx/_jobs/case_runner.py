@@ -7,7 +7,6 @@ score given.
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -78,8 +77,7 @@ class CaseRunner:
         return this.result(score, data)
 
     async def _is_up(self, model: str | None, failed: Case, others: Iterable[str]) -> bool:
-        impatient = copy.copy(self._retries)
-        impatient.limit = min(impatient.limit, _RETRIES_OF_A_CONTROL)
+        impatient = self._retries.with_at_most(_RETRIES_OF_A_CONTROL)
         failures = 0
         async with self._checking_the_provider:
             for control in self._controls_for(model, failed, others):

@@ -23,7 +23,7 @@ from msgspec import convert, structs
 from .._adk.evaluation.case import CaseResult
 from .._adk.evaluation.fingerprint import digest
 from .._adk.metering.samplers import SamplerWrapper, local_evals_in
-from .._core.errors import Explained
+from .._core.errors import SafeToQuoteError
 from .._runtime.asyncio_host import AsyncioHost
 from .._runtime.run import Run
 from .._runtime.saved import Occurrences, SavedWork
@@ -33,7 +33,7 @@ from .scoreboard import texts_of
 ERRORS_IN_A_ROW_THAT_FAIL_A_RUN = 10
 
 
-class EvaluationOutage(Explained):
+class EvaluationOutage(SafeToQuoteError):
     """So many cases errored that their zeros would steer the search."""
 
 

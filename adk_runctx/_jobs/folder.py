@@ -16,13 +16,13 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from .._core.errors import Explained
+from .._core.errors import SafeToQuoteError
 from .._runtime.files import write_whole
 from .._runtime.loops import drain
 from .._runtime.saved import SavedWork
 from . import formats
-from .accounts import History
 from .database import Database
+from .history import History
 from .journal import CallStartedLine, JournalLine, JournalWriter, read_journal
 from .reading import BadInput
 from .standing import Standing, read_standing
@@ -34,11 +34,11 @@ Identity = Mapping[str, str]
 _RESULTS = (formats.RECEIPT, formats.STANDING, formats.BEST_PROMPT, formats.BEST_SKILLS)
 
 
-class CannotWrite(Explained):
+class CannotWrite(SafeToQuoteError):
     """One of the folder's files could not be written."""
 
 
-class Keeping:
+class JobStorage:
     """The work of a job that has no folder. It lasts as long as the `Job` does."""
 
     def __init__(self) -> None:
@@ -70,7 +70,7 @@ class Keeping:
         return []
 
 
-class Folder(Keeping):
+class Folder(JobStorage):
     """Serves one run."""
 
     def __init__(self, path: Path) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 from google.adk.agents import BaseAgent, LlmAgent
@@ -12,6 +11,7 @@ from msgspec import structs
 from pydantic import BaseModel
 
 from .._adk import seams
+from .._adk.agent_tree import agents_in
 from .._adk.evaluation.fingerprint import cases_digest, criteria_digest, digest, settings_of
 from .._adk.metering.models import models_of
 from .plan import kind_of
@@ -32,7 +32,7 @@ _SAMPLING = (
 
 
 def identity_of(optimizer: object, seed: LlmAgent, sampler: Any, app: Any) -> dict[str, str]:
-    agents = list(_agents_in(seed, set()))
+    agents = list(agents_in(seed, set()))
     parts = {
         "the seed prompt": structs.astuple(texts_of(seed)),
         "the agent's models": [(each.name, _model_of(each)) for each in agents if _model_of(each)],
@@ -48,17 +48,6 @@ def identity_of(optimizer: object, seed: LlmAgent, sampler: Any, app: Any) -> di
         "the validation cases": cases_digest(sampler, "validation"),
         "the criteria": criteria_digest(sampler),
     }
-
-
-def _agents_in(agent: BaseAgent, seen: set[int]) -> Iterator[BaseAgent]:
-    if id(agent) in seen:
-        return
-    seen.add(id(agent))
-    yield agent
-    held = (getattr(tool, "agent", None) for tool in getattr(agent, "tools", ()))
-    for child in (*agent.sub_agents, *held):
-        if isinstance(child, BaseAgent):
-            yield from _agents_in(child, seen)
 
 
 def _model_of(agent: BaseAgent) -> list[object]:

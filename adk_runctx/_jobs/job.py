@@ -25,10 +25,11 @@ from .._core.records import Observer
 from .._core.values import OptimizationBudgets
 from .._runtime.capabilities import require_support
 from .._runtime.context import OptimizationRunContext, run_of
-from .._runtime.observers import checked_observers, logger
+from .._runtime.log import logger
+from .._runtime.observers import checked_observers
 from . import formats
 from .case_sampler import CaseSampler
-from .folder import CannotWrite, Folder, Keeping
+from .folder import CannotWrite, Folder, JobStorage
 from .identity import identity_of
 from .job_run import JobRun, Settings
 from .plan import CASES_FOR_AN_ESTIMATE, kind_of
@@ -122,7 +123,7 @@ class Job:
         )
         # Absolute, because the agent's code may change directory.
         self._folder = None if folder is None else Path(folder).absolute()
-        self._in_memory = Keeping()
+        self._in_memory = JobStorage()
 
     async def run(self, run_context: OptimizationRunContext | None = None) -> JobResult:
         """Run the job, or carry on from where its last run stopped.
@@ -144,20 +145,20 @@ class Job:
                 settings.agent, sampler, run_context=run_context
             )
 
-        keeping, job_run = await self._begin(run_context, is_estimate=False)
+        storage, job_run = await self._begin(run_context, is_estimate=False)
         try:
             result = await job_run.perform(optimize)
         except OptimizationStopped as stop:
-            stop.partial_result, problems = await _conclude(keeping, job_run, stop.partial_result)
+            stop.partial_result, problems = await _conclude(storage, job_run, stop.partial_result)
             if not isinstance(stop, OptimizationFailedError):
                 _raise_if_unwritten(problems, stop.partial_result)
             raise
         except BaseException as error:
-            done, _ = await _conclude(keeping, job_run, job_run.kept_result())
+            done, _ = await _conclude(storage, job_run, job_run.kept_result())
             if isinstance(error, CannotWrite):  # before the optimizer could start
                 _raise_if_unwritten([error], done)
             raise
-        done, problems = await _conclude(keeping, job_run, result)
+        done, problems = await _conclude(storage, job_run, result)
         _raise_if_unwritten(problems, done)
         return done
 
@@ -171,11 +172,11 @@ class Job:
             name = type(self._settings.optimizer).__name__
             raise ValueError(f"only a built-in optimizer's cost can be estimated; got {name}")
         context = OptimizationRunContext()
-        keeping, job_run = await self._begin(context, is_estimate=True)
+        storage, job_run = await self._begin(context, is_estimate=True)
 
         async def run_cases(sampler: CaseSampler) -> None:
             async def body(run: Any) -> None:
-                example_set, ids = await self._seeds_first_batch(keeping)
+                example_set, ids = await self._seeds_first_batch(storage)
                 # With their data, since we cannot know whether the optimizer will want it.
                 await run.sampler(sampler).sample_and_score(
                     self._settings.agent, example_set, ids[:CASES_FOR_AN_ESTIMATE], True
@@ -187,45 +188,45 @@ class Job:
             await job_run.perform(run_cases)
         finally:
             last_lines = [*job_run.accounts.unwritten, job_run.last_line()]
-            _log(await keeping.close({}, last_lines))
+            _log(await storage.close({}, last_lines))
         if (estimate := job_run.estimate()) is None:
             raise ValueError("there is no case to estimate from: the seed's first batch is empty")
         return estimate
 
     async def _begin(
         self, context: OptimizationRunContext, *, is_estimate: bool
-    ) -> tuple[Keeping, JobRun]:
+    ) -> tuple[JobStorage, JobRun]:
         settings = self._settings
-        keeping = self._in_memory if self._folder is None else Folder(self._folder)
+        storage = self._in_memory if self._folder is None else Folder(self._folder)
         parts = settings.optimizer, settings.agent, settings.sampler, settings.app
-        await keeping.open(partial(identity_of, *parts))
+        await storage.open(partial(identity_of, *parts))
         try:
-            if keeping.history.runs and kind_of(settings.optimizer) is None:
+            if storage.history.runs and kind_of(settings.optimizer) is None:
                 raise BadInput(
                     f"this job has run before, and {type(settings.optimizer).__name__} cannot "
                     "resume, as only the built-in optimizers can: use a new Job and folder"
                 )
-            return keeping, JobRun(settings, keeping, run_of(context), is_estimate=is_estimate)
+            return storage, JobRun(settings, storage, run_of(context), is_estimate=is_estimate)
         except BaseException:
-            await keeping.close({}, ())
+            await storage.close({}, ())
             raise
 
-    async def _seeds_first_batch(self, keeping: Keeping) -> tuple[str, list[str]]:
+    async def _seeds_first_batch(self, storage: JobStorage) -> tuple[str, list[str]]:
         optimizer, sampler = self._settings.optimizer, self._settings.sampler
         train, validation = sampler.get_train_example_ids(), sampler.get_validation_example_ids()
         if kind_of(optimizer) != "simple":  # ADK tells GEPA's sets apart by their ids alone.
             return "train" if set(validation) <= set(train) else "validation", validation
-        if keeping.saved.get(FIRST_DRAW) is None:
+        if storage.saved.get(FIRST_DRAW) is None:
             # What Simple would draw now, without using up the numbers that it draws from.
             chance = random.Random()
             chance.setstate(random.getstate())
             size = min(seams.config_of(optimizer).batch_size, len(train))
-            await keeping.saved.put(FIRST_DRAW, chance.sample(train, size))
-        return "train", keeping.saved.get(FIRST_DRAW)
+            await storage.saved.put(FIRST_DRAW, chance.sample(train, size))
+        return "train", storage.saved.get(FIRST_DRAW)
 
 
 async def _conclude(
-    keeping: Keeping, job_run: JobRun, result: Any
+    storage: JobStorage, job_run: JobRun, result: Any
 ) -> tuple[JobResult, list[CannotWrite]]:
     """Write the files and let go of the folder. Nothing here waits before the writing starts."""
     files: dict[str, bytes] = {}
@@ -235,7 +236,7 @@ async def _conclude(
         receipt = await job_run.receipt(last_line.why)
         files = job_run.scoreboard.files(best) | {formats.RECEIPT: formats.as_json(receipt)}
     finally:
-        problems = await keeping.close(files, [*job_run.accounts.unwritten, last_line])
+        problems = await storage.close(files, [*job_run.accounts.unwritten, last_line])
     _log(problems)
     standing = copy.deepcopy(job_run.scoreboard.standing)  # The job's next run changes its own.
     return JobResult(best_agent=best, result=result, receipt=receipt, _standing=standing), problems

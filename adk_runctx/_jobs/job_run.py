@@ -21,13 +21,14 @@ from .._core import endings
 from .._core.records import CallSettled, CallStarted, Observer
 from .._core.values import RunStatus
 from .._runtime.inherited import inheriting
-from .._runtime.observers import logger, notify
+from .._runtime.log import logger
+from .._runtime.observers import notify
 from .._runtime.run import Run
 from . import formats
 from .accounts import Accounts
 from .case_runner import CaseRunner
 from .case_sampler import CaseSampler
-from .folder import Keeping
+from .folder import JobStorage
 from .journal import RunEndedLine, RunStartedLine
 from .plan import CASES_FOR_AN_ESTIMATE, kind_of, plan_of
 from .progress import Progress
@@ -67,10 +68,10 @@ class JobRun:
     """Puts the parts together, and hears from the sampler of each case and batch."""
 
     def __init__(
-        self, settings: Settings, keeping: Keeping, run: Run, *, is_estimate: bool
+        self, settings: Settings, storage: JobStorage, run: Run, *, is_estimate: bool
     ) -> None:
         self._settings = settings
-        self._keeping = keeping
+        self._storage = storage
         self._run = run
         self._is_estimate = is_estimate
         self._first_cases: list[CaseResult] = []
@@ -80,25 +81,25 @@ class JobRun:
         validation = list(dict.fromkeys(settings.sampler.get_validation_example_ids()))
         self._plan = plan_of(settings.optimizer, len(train), len(validation))
         self._validates_on_training_cases = bool(validation) and set(validation) <= set(train)
-        keeping.standing = keeping.standing or Standing(
+        storage.standing = storage.standing or Standing(
             score_basis=self._score_basis(), validation_ids=validation
         )
-        self.scoreboard = Scoreboard(settings.agent, keeping.standing, keeping)
+        self.scoreboard = Scoreboard(settings.agent, storage.standing, storage)
 
         self._retries = RetryPolicy(settings.retries, run, lambda w: self._progress.retry_due(w))
         self._progress: Progress = Progress(
             retries=self._retries,
-            spend=keeping.history.spend,
+            spend=storage.history.spend,
             limits=settings.limits,
-            standing=keeping.standing,
+            standing=storage.standing,
             planned_cases=self._plan.whole if self._plan and not is_estimate else None,
         )
         self._observers = (*settings.observers, self._progress.observe)
         self.accounts = Accounts(
-            run, settings.limits, keeping.history, keeping.write_line, self._observers
+            run, settings.limits, storage.history, storage.write_line, self._observers
         )
-        saved = keeping.saved
-        is_replaying = keeping.history.runs > 0 and not saved.is_empty
+        saved = storage.saved
+        is_replaying = storage.history.runs > 0 and not saved.is_empty
         self._hooks = JobHooks(run, saved, is_replaying, scores_pass_or_fail(settings.sampler))
         self._votes = Votes(saved)
         inner = case_by_case(metered_sampler(settings.sampler), self._votes, settings.app)
@@ -109,11 +110,11 @@ class JobRun:
         """Await `work` under the job's budget. However it ends, the run is sealed."""
         run, started = self._run, RunStartedLine(is_estimate=self._is_estimate)
         run.observers += (self._pass_on,)
-        self._keeping.history.add(started)
+        self._storage.history.add(started)
         try:
-            self._keeping.write_line(started)
+            self._storage.write_line(started)
             if not self._is_estimate:  # After a kill, the last run's receipt would be false.
-                await self._keeping.write({formats.RECEIPT: None})
+                await self._storage.write({formats.RECEIPT: None})
             with (
                 self.accounts.budget.bind(),
                 inheriting(retry_policy=self._retries, job_hooks=self._hooks),
@@ -128,7 +129,7 @@ class JobRun:
             await self._sampler.aclose()
 
     def _end_the_run_for(self, error: BaseException) -> None:
-        """An optimizer of the user's may not have, and none can before it has started."""
+        """Seal the run if the optimizer did not: a user's may forget, or may not have started."""
         run = self._run
         if run.is_sealed or isinstance(error, GeneratorExit):
             return
@@ -137,7 +138,7 @@ class JobRun:
         if isinstance(error, Exception):
             run.seal(endings.raised(error))
         else:
-            run.seal_as_cancelled("native")
+            run.seal_as_cancelled(endings.NATIVE_CANCEL)
 
     def _pass_on(self, record: Any) -> None:
         """The job's root reports every call, the optimizer's too."""
@@ -202,14 +203,14 @@ class JobRun:
         line = RunEndedLine(
             run_status=ending and ending.status,
             why=(ending and ending.message) or self._why_it_completed(),
-            retries=len(self._retries.made),
+            retries=self._retries.retries_sent,
             judge_calls_saved=Savings(votes.saved_by_stopping_early, votes.saved_by_reuse),
         )
-        self._keeping.history.add(line)
+        self._storage.history.add(line)
         return line
 
     async def receipt(self, why: str) -> Receipt:
-        history, standing = self._keeping.history, self.scoreboard.standing
+        history, standing = self._storage.history, self.scoreboard.standing
         validated, unfit = standing.best_on_validation, self._hooks.proposals.unfit
         return Receipt(
             format_version=formats.FORMAT_VERSION,

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from .._core.records import CallSettled, CallStarted
+from .._core.records import CallSettled
 from .._core.usage import charge_for
 from .._core.values import ModelCallEvent, RunStatus
 from .._runtime.files import write_whole
@@ -32,9 +32,6 @@ class CallStartedLine(_Line, frozen=True, kw_only=True, tag="call_started"):
     call: ModelCallEvent
     reserved_tokens: int = 0
 
-    def record(self) -> CallStarted:
-        return CallStarted(call=self.call, run_id=None)
-
 
 class TokensHeldLine(_Line, frozen=True, kw_only=True, tag="tokens_held"):
     sequence: int
@@ -56,15 +53,11 @@ class CallSettledLine(_Line, frozen=True, kw_only=True, tag="call_settled"):
             reserved_tokens=record.reserved_tokens,
         )
 
-    def record(self) -> CallSettled:
+    @property
+    def charge(self) -> int:
         call = self.call
         reported = charge_for(call.prompt_tokens, call.output_tokens, call.total_tokens)
-        return CallSettled(
-            call=call,
-            run_id=None,
-            charged_tokens=self.charged_tokens or reported,
-            usage_is_lower_bound=self.usage_is_lower_bound,
-        )
+        return self.charged_tokens or reported
 
 
 class RunEndedLine(_Line, frozen=True, kw_only=True, tag="run_ended"):
@@ -78,7 +71,9 @@ JournalLine = RunStartedLine | CallStartedLine | TokensHeldLine | CallSettledLin
 _decode = msgspec.json.Decoder(JournalLine).decode
 
 
-def read_journal(path: Path, on_torn_end: Callable[[], object] = object) -> Iterator[JournalLine]:
+def read_journal(
+    path: Path, on_torn_end: Callable[[], object] = lambda: None
+) -> Iterator[JournalLine]:
     """Only the last line can have been cut short. It is left out, and other damage is an error."""
     torn: BadInput | None = None
     with open_text(path, errors="replace") as file:  # a tear can split a character

@@ -20,7 +20,7 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 class Progress:
-    """`planned_cases` is how many the whole search takes, if that is known."""
+    """Counts cases and spend, and prints them. `planned_cases` is the whole search's, if known."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Progress:
                     f"{record.example_set} batch scored {score_text(record.mean_score)}"
                 )
         elif isinstance(record, CallStarted | CallSettled) and record.in_ledger:
-            self._optimizers_spend.add(record)
+            self._optimizers_spend.observe(record)
             if record.call.status:
                 self._write_line(f"{record.call.stage} call {record.call.status}")
 

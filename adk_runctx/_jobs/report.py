@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from .._core.values import RunStatus, UsageCoverage
 from . import formats
-from .accounts import History
+from .history import History
 from .journal import read_journal
 from .reading import BadInput, read_json
 from .receipt import CaseRow, EarlierRuns, Receipt, Savings

@@ -10,7 +10,7 @@ from google.adk.agents import LlmAgent
 from .._adk import seams
 from .._adk.evaluation.case import CaseResult
 from . import formats
-from .folder import Keeping
+from .folder import JobStorage
 from .spend import total
 from .standing import Milestone, Scored, Standing, Texts
 
@@ -25,10 +25,10 @@ def texts_of(agent: LlmAgent) -> Texts:
 class Scoreboard:
     """A resumed run starts from the earlier standing, so a stop in its replay loses nothing."""
 
-    def __init__(self, seed: LlmAgent, standing: Standing, keeping: Keeping) -> None:
+    def __init__(self, seed: LlmAgent, standing: Standing, storage: JobStorage) -> None:
         self.standing = standing
         self._seed = seed
-        self._keeping = keeping
+        self._storage = storage
         self._validation_ids = set(standing.validation_ids)
         self._compared: list[tuple[Scored, LlmAgent]] = []
 
@@ -43,7 +43,7 @@ class Scoreboard:
                 return
         else:
             return
-        await self._keeping.write(self.files())
+        await self._storage.write(self.files())
 
     def best_agent(self, result: Any) -> LlmAgent:
         """Return the job's best agent, having made the standing agree with the optimizer's result.
@@ -86,7 +86,7 @@ class Scoreboard:
         if before and before[0].score == entry.score and (not is_seeds or entry == standing.seed):
             return False
         # New ground. Or cases were run again, and then what came after them is void.
-        spent = total(self._keeping.history.spend.rows())
+        spent = total(self._storage.history.spend.rows())
         milestone = Milestone(entry.score, spent.started_calls, spent.charged_tokens)
         standing.milestones[place:] = [milestone]
         standing.best = max((each for each, _ in self._compared), key=lambda each: each.score)

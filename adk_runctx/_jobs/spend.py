@@ -3,7 +3,7 @@
 from msgspec import Struct, structs
 
 from .._core.records import CallSettled, CallStarted
-from .._core.values import UsageCoverage
+from .._core.values import ModelCallEvent, UsageCoverage
 
 
 class SpendRow(Struct, frozen=True):
@@ -23,22 +23,30 @@ class Spend:
         self._coverages: set[UsageCoverage | None] = set()
         self.started_calls = 0
 
-    def add(self, record: CallStarted | CallSettled) -> None:
-        call = record.call
-        key = (call.stage, call.requested_model or "")
-        row = self._rows.get(key) or SpendRow(call.stage, call.requested_model)
-        if isinstance(record, CallStarted):
-            self.started_calls += 1
-            self._rows[key] = structs.replace(row, started_calls=row.started_calls + 1)
-            return
-        coverage = UsageCoverage.PARTIAL if record.usage_is_lower_bound else call.usage_coverage
+    def add_start(self, call: ModelCallEvent) -> None:
+        self.started_calls += 1
+        row = self._row_for(call)
+        self._rows[_key(call)] = structs.replace(row, started_calls=row.started_calls + 1)
+
+    def add_settlement(self, call: ModelCallEvent, charged: int, is_lower_bound: bool) -> None:
+        coverage = UsageCoverage.PARTIAL if is_lower_bound else call.usage_coverage
         self._coverages.add(coverage)
-        self._rows[key] = structs.replace(
+        row = self._row_for(call)
+        self._rows[_key(call)] = structs.replace(
             row,
             settled_calls=row.settled_calls + 1,
-            charged_tokens=row.charged_tokens + record.charged_tokens,
+            charged_tokens=row.charged_tokens + charged,
             unverified_calls=row.unverified_calls + (coverage is not UsageCoverage.VERIFIED),
         )
+
+    def observe(self, record: CallStarted | CallSettled) -> None:
+        if isinstance(record, CallStarted):
+            self.add_start(record.call)
+        else:
+            self.add_settlement(record.call, record.charged_tokens, record.usage_is_lower_bound)
+
+    def _row_for(self, call: ModelCallEvent) -> SpendRow:
+        return self._rows.get(_key(call)) or SpendRow(call.stage, call.requested_model)
 
     def rows(self) -> tuple[SpendRow, ...]:
         return tuple(row for _, row in sorted(self._rows.copy().items()))
@@ -49,6 +57,10 @@ class Spend:
         if any(row.started_calls > row.settled_calls for row in self._rows.values()):
             coverages.add(UsageCoverage.UNREPORTED)
         return UsageCoverage.PARTIAL if len(coverages) > 1 else next(iter(coverages), None)
+
+
+def _key(call: ModelCallEvent) -> tuple[str, str]:
+    return call.stage, call.requested_model or ""
 
 
 def total(rows: tuple[SpendRow, ...]) -> SpendRow:

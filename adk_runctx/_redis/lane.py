@@ -112,7 +112,7 @@ class Lane:
             self._on_idle()
 
 
-class Silence:
+class SilenceTimeout:
     """Times a wait for Redis. Time in which our own event loop was stalled hardly counts.
 
     A plain timeout would fire after a stall, though the reply had long been in the socket.

@@ -27,15 +27,15 @@ import msgspec
 from redis.asyncio import RedisCluster
 from redis.exceptions import NoScriptError
 
-from .._budgets.store import SECONDS_UNTIL_NOBODY_WAITS, Hold, Refused, Ticket
+from .._budgets.store import STALE_HOLD_SECONDS, Hold, Refused, Ticket
 from .._budgets.terms import RootTerms, Tally
 from .._budgets.waiting_room import WaitingRoom
-from .._core.errors import Explained, RootStoreError
+from .._core.errors import RootStoreError, SafeToQuoteError
 from .._core.outcome import Outcome
 from .._core.values import RootUsage
+from .._runtime.log import logger
 from .._runtime.loops import on_asyncio
-from .._runtime.observers import logger
-from .lane import Lane, Parcel, Silence
+from .lane import Lane, Parcel, SilenceTimeout
 from .messages import (
     Answer,
     Holder,
@@ -55,7 +55,7 @@ _ROUND_TRIPS_AT_ONCE = 16  # in a cluster, whose client raises if it runs out of
 _SECONDS_BETWEEN_LOOKS = 0.05
 
 
-class OtherLimits(Explained, ValueError):
+class OtherLimits(SafeToQuoteError, ValueError):
     """Two holders of one name disagree on its limits."""
 
 
@@ -136,7 +136,7 @@ class Store:
             for counter in places
         ]
         operations = [parcel.operation for parcel in parcels]
-        request = Request(holders, operations, SECONDS_UNTIL_NOBODY_WAITS * 1000)
+        request = Request(holders, operations, STALE_HOLD_SECONDS * 1000)
         reply = await self._run_script(list(keys), msgspec.json.encode(request))
         for counter, state in zip(places, reply.states, strict=True):
             if state is not None:
@@ -147,7 +147,7 @@ class Store:
 
     async def _run_script(self, keys: list[bytes], request: bytes) -> Reply:
         try:
-            async with self._connections, Silence(self._timeout):
+            async with self._connections, SilenceTimeout(self._timeout):
                 try:
                     raw = await self.client.evalsha(_SCRIPT_DIGEST, len(keys), *keys, request)
                 except NoScriptError:
@@ -195,7 +195,7 @@ class _Ticket(msgspec.Struct, frozen=True):
         parcel = self.store.post(operation, self.counters)
         await parcel.wait()
         if parcel.failure is not None:
-            logger.warning("a call will be charged once Redis is back: %s", parcel.failure)
+            logger.warning("a call will be settled once Redis is back: %s", parcel.failure)
 
 
 class Counter:

@@ -18,7 +18,7 @@ from .inherited import inherited, inheriting
 
 
 class BatchAbandoned(RuntimeError):
-    """Refuses a model call for a sampler call whose scores nobody will use."""
+    """Refuses a model call whose answer nobody will use, as its batch or its run has stopped."""
 
 
 class Batch:

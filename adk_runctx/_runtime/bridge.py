@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
+from .._core import endings
 from .loops import defer_ctrl_c, drain, forget_backend_name, loop_caller, on_asyncio
 from .supervisor import Supervisor
 
@@ -88,7 +89,7 @@ class Bridge:
                 self._tasks.start_soon(self._serve, operation, posted)
 
         if not self._call_soon(spawn):
-            self._supervisor.run.request_cancel("native")
+            self._supervisor.run.request_cancel(endings.NATIVE_CANCEL)
             raise Abort
         try:
             return posted.result()
@@ -134,6 +135,6 @@ class Bridge:
             self._outcome.cancel()
 
     def _interrupt(self) -> None:
-        self._supervisor.run.request_cancel("native")
+        self._supervisor.run.request_cancel(endings.NATIVE_CANCEL)
         # A closing loop cancels every task, and one that has not started would never answer.
         self._posted.cancel()

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from .._core.errors import Explained
+from .._core.errors import SafeToQuoteError
 
 LOCK_FILE = "adk_runctx.lock"
 
 
-class FolderInUse(Explained, ValueError):
+class FolderInUse(SafeToQuoteError, ValueError):
     """Another run holds the folder."""
 
     def __init__(self, folder: Path | str) -> None:

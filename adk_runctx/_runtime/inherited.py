@@ -26,9 +26,9 @@ class Inherited(Struct, frozen=True):
     batches: tuple[Batch, ...] = ()
     """The sampler calls around the task, outermost first. They hear of its refused calls."""
     owning_batches: tuple[Batch, ...] = ()
-    """Those of them that take the task down with them. Binding a root sets a task free."""
-    is_on_its_own: bool = False
-    """Whether it has bound a root since its run began, as a background job does."""
+    """Those whose discarding refuses this task's model calls. `RootBudget.bind` empties it."""
+    outlives_run: bool = False
+    """Whether it is a background task, which says so by binding a root inside its run."""
     invocation_id: str | None = None
     """Inside a tool, the outermost ADK invocation, whose last round the tool's agents share."""
     retry_policy: Any = None

@@ -64,7 +64,7 @@ def loop_caller() -> CallSoon:
     return call_soon
 
 
-async def wait_for_a_turn_of_ones_own() -> None:
+async def stagger_across_loop_turns() -> None:
     """Let the tasks that come here through one at a time, each in its own turn of the loop.
 
     A thousand tasks that all block for a millisecond would otherwise stall it for a second.
@@ -101,8 +101,9 @@ def is_cancellation(error: BaseException) -> bool:
 async def drain(
     future: Future[Any], on_interrupt: Callable[[], object] | None = None
 ) -> BaseException | None:
-    """Wait for `future` whatever happens, and return the interruption that the caller now owes.
+    """Wait for `future` whatever happens.
 
+    Return any cancellation or Ctrl-C that arrived meanwhile, which the caller must raise.
     A shield alone is not enough: `Task.cancel()` and Ctrl-C go straight through one.
     """
     done = anyio.Event()

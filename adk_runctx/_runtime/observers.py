@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import inspect
-import logging
 from collections.abc import Iterable
 
 from .._core.records import Observer, Record
-
-logger = logging.getLogger("adk_runctx")
+from .log import logger
 
 
 def checked_observers(observers: Iterable[Observer]) -> tuple[Observer, ...]:

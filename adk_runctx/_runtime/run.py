@@ -235,7 +235,7 @@ class Run:
     def _cancel_if_overdue(self) -> None:
         is_overdue = self.deadline is not None and monotonic() >= self.deadline
         if is_overdue and self._ledger.cancel_reason is None:
-            self.request_cancel("deadline")
+            self.request_cancel(endings.DEADLINE)
 
 
 def _back_off_until_acquired(lock: threading.RLock) -> None:

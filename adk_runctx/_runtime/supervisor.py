@@ -22,6 +22,7 @@ from typing import TypeVar
 import anyio
 import anyio.lowlevel
 
+from .._core import endings
 from .._core.errors import RunContextMisuseError
 from .asyncio_host import AsyncioHost
 from .inherited import inherit_from_now_on
@@ -54,13 +55,13 @@ class Supervisor:
         try:
             run.attach()
         except KeyboardInterrupt:  # in an observer of the start
-            run.seal_as_cancelled("native")
+            run.seal_as_cancelled(endings.NATIVE_CANCEL)
             raise
         try:
             with run.listening_for_a_stop(lambda: call_soon(self._apply_grace)):
                 await self._wait_for(body)
         except GeneratorExit:  # abandoned, so there may be no loop left
-            run.seal_as_cancelled("native")
+            run.seal_as_cancelled(endings.NATIVE_CANCEL)
             raise
         except BaseException as error:
             self.record(error)
@@ -72,7 +73,7 @@ class Supervisor:
     def record(self, error: BaseException) -> None:
         """Let an exception that ends the run decide how."""
         if is_cancellation(error):
-            self.run.request_cancel("native")
+            self.run.request_cancel(endings.NATIVE_CANCEL)
         else:
             self.run.record_error(error)
 
@@ -84,7 +85,7 @@ class Supervisor:
             raise RunContextMisuseError("the run has completed, so it makes no more calls")
         # The caller may have been cancelled, and not have had its turn to say so yet.
         if self._caller.has_pending_cancellation():
-            self.run.request_cancel("native")
+            self.run.request_cancel(endings.NATIVE_CANCEL)
         self.run.raise_if_stopped()
 
     async def perform(self, operation: Callable[[], Awaitable[T]], needs_asyncio: bool) -> T:
@@ -143,12 +144,12 @@ class Supervisor:
     async def _cancel_at(self, deadline: float, timer: anyio.CancelScope) -> None:
         with timer:
             await anyio.sleep(max(deadline - monotonic(), 0))
-            self.run.request_cancel("deadline")
+            self.run.request_cancel(endings.DEADLINE)
 
     async def _run_body(self, body: Callable[[], Awaitable[object]]) -> None:
         if not self._body_ended.set_running_or_notify_cancel():
             return
-        inherit_from_now_on(run=self.run, is_on_its_own=False)
+        inherit_from_now_on(run=self.run, outlives_run=False)
         self._body_task = asyncio.current_task() if on_asyncio() else None
         failure = None
         try:
@@ -164,7 +165,7 @@ class Supervisor:
 
     def _interrupt(self) -> None:
         """Pass a native cancel on to the body, in the form in which it came."""
-        self.run.request_cancel("native")
+        self.run.request_cancel(endings.NATIVE_CANCEL)
         # A closing loop cancels every task, and one that has not started would never answer.
         if self._body_ended.cancel() or self._body_scope is None or self._draining:
             return

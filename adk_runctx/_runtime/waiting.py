@@ -23,10 +23,10 @@ class Wakeup:
         await self._event.wait()
 
 
-def run_at_work() -> Run | None:
-    """Return the run whose stop must end this task's waits. A background job has none."""
+def run_that_ends_waits() -> Run | None:
+    """Return the run whose stop must end this task's waits. A background task has none."""
     around = inherited()
-    return None if around.is_on_its_own else around.run
+    return None if around.outlives_run else around.run
 
 
 async def sleep_unless_stopped(seconds: float, run: Run) -> None:

@@ -207,7 +207,7 @@ async def test_a_stop_ends_the_wait_and_a_raised_limit_lets_a_waiter_in(hard):
 @each_store
 async def test_nobody_waits_for_an_old_reservation(hard, monkeypatch):
     for module in (memory, redis_store):
-        monkeypatch.setattr(module, "SECONDS_UNTIL_NOBODY_WAITS", 0)
+        monkeypatch.setattr(module, "STALE_HOLD_SECONDS", 0)
     gate = Gate()
     with hard(ONE + 10).bind() as root:
         async with anyio.create_task_group() as tasks:

@@ -35,7 +35,7 @@ async def test_a_gemini_stream_closed_after_its_first_chunk_is_unverified(provid
     assert usage.charged_tokens == first.usage_metadata.prompt_token_count < provider.tally()[1]
     assert (usage.unverified_calls, isinstance(records[-1], CallSettled)) == (1, True)
     for record in records:
-        spend.add(record)
+        spend.observe(record)
     assert (total(spend.rows()).unverified_calls, spend.coverage()) == (1, "partial")
 
 

@@ -181,7 +181,7 @@ import adk_runctx as lib
 from adk_runctx._redis import store
 from adk_runctx.redis import RedisStore
 
-store.SECONDS_UNTIL_NOBODY_WAITS = 3  # for the reservations of the worker that is killed
+store.STALE_HOLD_SECONDS = 3  # for the reservations of the worker that is killed
 
 async def spend(llm):
     with contextlib.suppress(lib.RootBudgetExceeded):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from ..._budgets.root import bound_keys
-from ..._core.errors import Explained, causes
+from ..._core.errors import SafeToQuoteError, causes
 from ..._core.faults import Fault, fault_of
 from ..._core.outcome import Outcome
 from ..._core.values import RunStatus
@@ -73,7 +73,7 @@ class FailedCall(NamedTuple):
         return f"a call of the {self.stage} failed with {cause}"
 
 
-class ProviderOutage(Explained):
+class ProviderOutage(SafeToQuoteError):
     """The provider cannot serve the job for now. That must never become a score."""
 
     def __init__(self, call: FailedCall) -> None:
@@ -87,10 +87,11 @@ class ProviderOutage(Explained):
         self.__cause__ = call.outcome.cause
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Explained, self.args
+        # The constructor needs a `FailedCall`, so a pickled copy keeps only the message.
+        return SafeToQuoteError, self.args
 
 
-class Tally(Batch):
+class CountingBatch(Batch):
     """Adds up the model calls that are made inside it."""
 
     def __init__(self) -> None:
@@ -103,7 +104,7 @@ class Tally(Batch):
         self.tokens += outcome.charged_tokens
 
 
-class CaseTry(Tally):
+class CaseTry(CountingBatch):
     """The batch around one case. It hears what the sampler would swallow."""
 
     def __init__(self, run: Run, *, may_reuse_verdicts: bool) -> None:

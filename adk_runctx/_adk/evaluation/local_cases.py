@@ -17,8 +17,8 @@ from typing import Any
 from google.adk.models.base_llm import BaseLlm
 from google.adk.tools.base_toolset import BaseToolset
 
+from ..._runtime.log import logger
 from ..._runtime.loops import in_a_task_of_its_own
-from ..._runtime.observers import logger
 from .. import deriving, seams
 from ..metering.clients import uses_adk_client
 from ..metering.models import models_of
@@ -36,7 +36,7 @@ def case_by_case(sampler: Any, votes: Votes, app: object) -> Any:
         cases = _CaseIndex(seams.eval_sets_of(local))
         registry = _VotingJudges(seams.metric_registry_of(local), votes)
         copy = seams.local_eval_reading(local, cases, registry)
-        seams.run_cases_with(copy, _CaseRunner(copy, cases, app).run_cases)
+        seams.run_cases_with(copy, _LocalEvalCases(copy, cases, app).run_cases)
         return copy
 
     return replace_local_evals(sampler, replace)
@@ -78,7 +78,7 @@ class _VotingJudges:
                 setattr(evaluator, name, self._models.setdefault((metric, name), llm))
 
 
-class _CaseRunner:
+class _LocalEvalCases:
     def __init__(self, sampler: Any, cases: _CaseIndex, app: object) -> None:
         self._sampler = sampler
         self._cases = cases

@@ -20,7 +20,7 @@ from ..._runtime.batch import sampler_call
 from ..._runtime.saved import SavedWork
 from .. import seams
 from ..metering.requests import own_copy
-from .case import CaseTry, Tally, current_case
+from .case import CaseTry, CountingBatch, current_case
 from .fingerprint import criterion_settings, digest, settings_of
 from .majority import samples_surely_needed
 
@@ -52,7 +52,7 @@ class Votes:
 
         async def vote(request: LlmRequest, *turn: Any) -> Any:
             case, questions = current_case(), judge.questions(*turn)
-            hold = partial(self._hold, judge, _without_adks_retries(request), turn, at_once)
+            hold = partial(self._take_vote, judge, _without_adks_retries(request), turn, at_once)
             if case is None or not case.may_reuse_verdicts or judge.num_samples == 1:
                 return await hold()
             asked = [settings_of(content) for content in request.contents]
@@ -76,7 +76,7 @@ class Votes:
             return verdict
         self._in_progress[key] = anyio.Event()
         try:
-            with sampler_call(Tally()) as cost:
+            with sampler_call(CountingBatch()) as cost:
                 result = await hold()
             fields = result.model_dump(mode="json", include=_VERDICT_FIELDS)
             verdict = _Verdict(fields, cost.calls, cost.tokens)
@@ -93,7 +93,7 @@ class Votes:
             case.discard(error)  # ADK would take it for a judge that gave no verdict.
             raise
 
-    async def _hold(
+    async def _take_vote(
         self,
         judge: seams.MajorityJudge,
         request: LlmRequest,

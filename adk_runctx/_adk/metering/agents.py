@@ -21,7 +21,8 @@ from ..._budgets.root import current_root
 from .. import deriving, seams
 from . import unseen
 from .by_name import SIMULATION_STAGE, metered_name
-from .models import Meter, Responses, Send, metered_stage, route_of, routed
+from .models import Meter, metered_stage, route_of, routed
+from .requests import Responses, Send
 
 AGENT_STAGE = "agent"
 ADVISOR_STAGE = "advisor"
@@ -35,9 +36,10 @@ _PACKAGES_OF_PARTS = (
 
 
 class Walk:
-    """`stage` is for the models that are not an agent's own.
+    """One pass over an agent tree, which replaces each model with a metered copy.
 
-    `under_the_plugin`, an agent is left as it is if the plugin's callbacks will reach it.
+    `stage` is for the models that are not an agent's own.
+    With `under_the_plugin`, an agent is left as it is if the plugin's callbacks will reach it.
     """
 
     def __init__(self, stage: str = ADVISOR_STAGE, *, under_the_plugin: bool = False) -> None:

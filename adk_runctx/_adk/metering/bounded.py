@@ -52,8 +52,7 @@ async def bounded_call(
     models.check_model(llm)
     timeout = arguments.seconds("timeout", timeout)
     _check_input(system, prompt, arguments.limit("max_input_bytes", max_input_bytes))
-    if not arguments.limit("max_output_tokens", max_output_tokens):
-        raise ValueError(f"max_output_tokens must be at least 1; got {max_output_tokens}")
+    max_output_tokens = arguments.count("max_output_tokens", max_output_tokens, at_least=1)
     request = LlmRequest(
         model=llm.model,
         contents=[types.Content(role="user", parts=[types.Part(text=prompt)])],

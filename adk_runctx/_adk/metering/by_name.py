@@ -12,7 +12,8 @@ from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.registry import LLMRegistry
 
-from .models import Meter, Responses, routed
+from .models import Meter, routed
+from .requests import Responses
 
 SIMULATION_STAGE = "tool_simulator"
 _PREFIX = "AdkRunctxMetered:"  # The registry looks a prefix up among its classes' names.

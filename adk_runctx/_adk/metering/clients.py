@@ -5,6 +5,7 @@ from __future__ import annotations
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 
+from ..._core.normalize import class_names
 from .. import seams
 
 ROUTE = "_adk_runctx_route"
@@ -24,7 +25,7 @@ def models_in(llm: BaseLlm) -> list[BaseLlm]:
 
 def is_gemini(llm: BaseLlm) -> bool:
     """By name, so that a program that has no use for google-genai's client need not load it."""
-    return any(cls.__name__ == "Gemini" for cls in type(llm).__mro__)
+    return "Gemini" in class_names(llm)
 
 
 def uses_adk_client(llm: BaseLlm) -> bool:

@@ -7,7 +7,6 @@ model for `LLMRegistry`, keeps every choice that ADK makes by that name.
 from __future__ import annotations
 
 import functools
-import sys
 from typing import Any, TypeVar
 
 from .. import seams
@@ -24,12 +23,6 @@ HOSTED_METRICS = {
     "response_evaluation_score",
     "safety_v1",
 }
-
-
-def is_local_eval(sampler: object) -> bool:
-    # The module takes seconds to import and needs extras. If it is not loaded, this is not one.
-    module = sys.modules.get("google.adk.optimization.local_eval_sampler")
-    return isinstance(sampler, getattr(module, "LocalEvalSampler", ()))
 
 
 def with_metered_evaluation(sampler: Any) -> Any:

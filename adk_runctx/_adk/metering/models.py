@@ -26,9 +26,7 @@ from ..._core.normalize import attribute, stage_name
 from .. import deriving, seams
 from .clients import ROUTE, is_gemini
 from .quiet import keep_refusals_out_of_the_log
-from .requests import Responses as Responses
-from .requests import Send as Send
-from .requests import sending
+from .requests import Responses, Send, prepare_attempts
 
 L = TypeVar("L", bound=BaseLlm)
 Route = Callable[[BaseLlm, LlmRequest, bool, Send], Responses]
@@ -74,6 +72,7 @@ def route_of(llm: BaseLlm) -> Route | None:
 
 
 def is_governed(llm: BaseLlm) -> bool:
+    """Whether a run admits its calls. Every route but `Meter` is a run's, or leads to one."""
     return not isinstance(route_of(llm), Meter | None)
 
 
@@ -105,12 +104,12 @@ def call_for(
             return inner if route_of(inner) else routed(inner, Meter(stage))
 
         send = partial(seams.falling_back_through(llm, metered), stream=stream)
-    send_once, pacer, bound = sending(llm, request, send, stage)
+    send_once, pacer, ceiling = prepare_attempts(llm, request, send, stage)
     call = ModelCall(
         stage,
         requested_model(llm, request),
         pacer=pacer,
-        bound=bound,
+        ceiling=ceiling,
         expects_a_finish_reason=stream and is_gemini(llm),
         **options,
     )
@@ -131,8 +130,8 @@ class Meter:
         call, send_once = call_for(
             llm, request, stream, send, self.stage, last_round=self._last_round
         )
-        hold = _ends_a_stream if stream else _is_whole
-        async with aclosing(call.stream(send_once, hold)) as responses:
+        may_be_final = _ends_a_stream if stream else _is_whole
+        async with aclosing(call.stream(send_once, may_be_final)) as responses:
             async for response in responses:
                 yield response
 

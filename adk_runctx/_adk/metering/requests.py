@@ -13,7 +13,7 @@ from google.genai import types
 from pydantic import BaseModel
 
 from ..._budgets.root import is_under_a_hard_root
-from ..._calls.bounds import Bound
+from ..._calls.ceiling import CostCeiling
 from ..._calls.retries import ONE_ATTEMPT, Pacer, RetryingPacer, ScheduledPacer
 from ..._runtime.inherited import inherited
 from .. import seams
@@ -24,22 +24,23 @@ Responses = AsyncGenerator[LlmResponse, None]
 Send = Callable[[LlmRequest], Responses]
 
 
-class Sending(NamedTuple):
+class Attempts(NamedTuple):
     send: Callable[[], Responses]
     """Makes one attempt."""
     pacer: Pacer
-    bound: Bound | None
+    ceiling: CostCeiling | None
 
 
-def sending(llm: BaseLlm, request: LlmRequest, send: Send, stage: str) -> Sending:
+def prepare_attempts(llm: BaseLlm, request: LlmRequest, send: Send, stage: str) -> Attempts:
+    """Return how to send one attempt, who retries it, and the most that it can cost."""
     policy, is_hard = inherited().retry_policy, is_under_a_hard_root()
     if policy is None and not is_hard:
-        return Sending(partial(send, request), ONE_ATTEMPT, None)
+        return Attempts(partial(send, request), ONE_ATTEMPT, None)
     asked_for = _retry_options(llm, request)
     is_the_users_choice = asked_for is not None and asked_for != seams.default_retry_options()
     if not is_hard and is_the_users_choice:
         # The client will follow them. Our retries on top would multiply them.
-        return Sending(partial(send, request), RetryingPacer(policy, stage, retries=0), None)
+        return Attempts(partial(send, request), RetryingPacer(policy, stage, retries=0), None)
     # Each model of a `FallbackModel` is metered by then, and prepares the request for itself.
     only_hands_it_on = is_hard and seams.is_fallback_model(llm)
     if policy is not None and not is_the_users_choice:
@@ -57,15 +58,15 @@ def sending(llm: BaseLlm, request: LlmRequest, send: Send, stage: str) -> Sendin
         if only_hands_it_on:
             return send(copied)
         _turn_off_retries(llm, copied)
-        if bound is not None:
+        if ceiling is not None:
             turn_off_continuation(llm, copied)
             copied.config.max_output_tokens = cap or copied.config.max_output_tokens
-            bound.sent = copied
+            ceiling.last_request = copied
         return send(copied)
 
     need = partial(need_of, llm, request)
-    bound = Bound(need, cap is not None, type(llm), request) if is_hard else None
-    return Sending(send_once, pacer, bound)
+    ceiling = CostCeiling(need, cap is not None, type(llm), request) if is_hard else None
+    return Attempts(send_once, pacer, ceiling)
 
 
 def _retry_options(llm: BaseLlm, request: LlmRequest) -> types.HttpRetryOptions | None:

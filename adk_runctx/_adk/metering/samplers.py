@@ -11,10 +11,11 @@ from google.adk.optimization.sampler import Sampler
 
 from ..._budgets.root import bound_keys
 from ..._runtime import batch
-from ..._runtime.observers import logger
+from ..._runtime.log import logger
 from .. import deriving
+from ..seams import is_local_eval
 from .agents import metered_tree
-from .local_eval import is_local_eval, with_metered_evaluation
+from .local_eval import with_metered_evaluation
 from .quiet import keep_refusals_out_of_the_log
 
 

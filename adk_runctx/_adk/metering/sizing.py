@@ -17,8 +17,8 @@ from google.adk.models.llm_request import LlmRequest
 from google.genai import types
 from pydantic import BaseModel, TypeAdapter
 
-from ..._calls.bounds import Need
-from ..._core.errors import Explained
+from ..._calls.ceiling import Need
+from ..._core.errors import SafeToQuoteError
 from .. import seams
 from .clients import ROUTE, models_held_by, models_in
 
@@ -43,7 +43,7 @@ _OVERRIDES = {
 }
 
 
-class UnboundedRequest(Explained, ValueError):
+class UnboundedRequest(SafeToQuoteError, ValueError):
     """A hard budget cannot reserve for this request, so it is not sent."""
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
+from ..._core.normalize import class_names
 from .models import metered_stage, models_of
 
 _CALL_OUT = {
@@ -23,11 +24,6 @@ _EMBEDDING_TOOLS = (
 
 def warn_unmetered(what: str) -> None:
     warnings.warn(f"a root budget cannot see the model calls of {what}", stacklevel=2)
-
-
-def class_names(value: object) -> frozenset[str]:
-    """Classes that need an extra are known by name, so that none has to be imported."""
-    return frozenset(base.__name__ for base in type(value).__mro__)
 
 
 def warn_if_it_calls_out(part: object) -> None:

@@ -20,7 +20,7 @@ from google.adk.optimization.sampler import Sampler
 from ..._core.errors import OptimizationStopped
 from ..._core.values import OptimizerCapabilities
 from ..._runtime.context import OptimizationRunContext
-from ..._runtime.loops import wait_for_a_turn_of_ones_own
+from ..._runtime.loops import stagger_across_loop_turns
 from .. import seams
 from ..metering.requests import own_copy
 from .gepa_driver import GepaDriver
@@ -164,7 +164,7 @@ async def _gepa(
     context: OptimizationRunContext,
 ) -> R:
     async def body(run: GovernedRun) -> R:
-        await wait_for_a_turn_of_ones_own()  # Setting up and starting a thread block the loop.
+        await stagger_across_loop_turns()  # Setting up and starting a thread block the loop.
         await supervisor_of(run).before_operation()
         config = own_copy(seams.config_of(optimizer))
         return await GepaDriver(run, parts(optimizer), config, agent, result_type).optimize(sampler)

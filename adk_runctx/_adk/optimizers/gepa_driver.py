@@ -22,6 +22,7 @@ from google.adk.models.base_llm import BaseLlm
 from google.adk.optimization.data_types import AgentWithScores, UnstructuredSamplingResult
 from google.adk.optimization.sampler import Sampler
 
+from ..._core import endings
 from ..._core.errors import OptimizationStopped
 from ..._runtime.bridge import Abort, Bridge
 from ..metering.samplers import SamplerWrapper
@@ -32,8 +33,6 @@ from .job_hooks import hooks_for
 from .run_dir import RunDir, logger
 
 R = TypeVar("R")
-
-STOP_FILE_REASON = "stop_file"
 
 
 class _BlockingSampler(SamplerWrapper[UnstructuredSamplingResult]):
@@ -75,9 +74,9 @@ class GepaDriver(Generic[R]):
         self._agent = agent
         self._result_type = result_type
         self._bridge = Bridge(self._supervisor)
-        self._job = hooks_for(self._run)
+        self._job_hooks = hooks_for(self._run)
         self._run_dir = RunDir(
-            config.run_dir, has_checkpoint=not (self._job and self._job.is_replaying)
+            config.run_dir, has_checkpoint=not (self._job_hooks and self._job_hooks.is_replaying)
         )
         self._state: Any = None  # GEPA's own, once the seed is scored
         self._evaluations_at_boundary = 0
@@ -103,16 +102,15 @@ class GepaDriver(Generic[R]):
             self._supervisor,
             parts.llm_class(model=config.optimizer_model),
             "reflection",
-            for_a_job=self._job is not None,
+            for_a_job=self._job_hooks is not None,
         )
         reflect = partial(self._reflect, llm, parts.reflection_config(config))
         governed = GovernedSampler(self._supervisor, sampler, keeps_late_scores=True)
         blocking = _BlockingSampler(governed, self._bridge)
         adapter = parts.adapter(self._agent, blocking, reflect)
         train, validation = sampler.get_train_example_ids(), sampler.get_validation_example_ids()
-        # A job says in its result if it validates on the training cases.
-        is_said = self._job is not None and set(validation) <= set(train)
-        if not is_said and not set(train).isdisjoint(validation):
+        job_reports_the_overlap = self._job_hooks is not None and set(validation) <= set(train)
+        if not job_reports_the_overlap and not set(train).isdisjoint(validation):
             logger.warning("an id in both the train and validation sets must mean one example")
         self._watch_proposals(adapter)
         self._seed = parts.seed(self._agent)
@@ -135,14 +133,14 @@ class GepaDriver(Generic[R]):
             self._rewriting = [(candidate[name], self._seed[name]) for name in components]
             return make_dataset(candidate, evaluation, components)
 
-        def end_proposal(*args: Any, **kwargs: Any) -> Any:
+        def evaluate_and_track(*args: Any, **kwargs: Any) -> Any:
             self._proposing = False
-            if self._job is not None:
-                self._job.is_scoring_a_minibatch = self._minibatches_to_come > 0
+            if self._job_hooks is not None:
+                self._job_hooks.is_scoring_a_minibatch = self._minibatches_to_come > 0
             self._minibatches_to_come -= 1
             return evaluate(*args, **kwargs)
 
-        adapter.make_reflective_dataset, adapter.evaluate = start_proposal, end_proposal
+        adapter.make_reflective_dataset, adapter.evaluate = start_proposal, evaluate_and_track
 
     def _keep_validated_candidates(self) -> None:
         """Build the partial result. Doing so at each boundary would cost more than GEPA does."""
@@ -192,7 +190,7 @@ class GepaDriver(Generic[R]):
         # GEPA looks for the stop file just after we do, and then returns as if it had finished.
         ended_early = outcome.total_metric_calls < config.max_metric_calls
         if ended_early and not self._job_ends_the_search() and not self._should_stop():
-            self._run.request_cancel(STOP_FILE_REASON)
+            self._run.request_cancel(endings.STOP_FILE)
         return outcome
 
     def _at_boundary(self, gepa_state: Any) -> bool:
@@ -202,7 +200,7 @@ class GepaDriver(Generic[R]):
         return self._should_stop() or self._job_ends_the_search()
 
     def _job_ends_the_search(self) -> bool:
-        return self._job is not None and self._job.search_is_over
+        return self._job_hooks is not None and self._job_hooks.search_is_over
 
     def _reflect(self, llm: BaseLlm, config: object, prompt: Any) -> str:
         async def ask(llm: BaseLlm) -> str:
@@ -211,12 +209,14 @@ class GepaDriver(Generic[R]):
             )
             return text
 
-        if self._job is None:
+        if self._job_hooks is None:
             return self._bridge.call(partial(ask, llm))
         # After an error GEPA reflects once more in the same round, which must cost nothing.
         if self._rewriting:
             current, seed = self._rewriting.pop(0)
-            propose = partial(self._job.proposals.propose, llm, ask, current=current, seed=seed)
+            propose = partial(
+                self._job_hooks.proposals.propose, llm, ask, current=current, seed=seed
+            )
             if answer := self._bridge.call(partial(propose, text_in=_text_in)):
                 return answer
         self._rewriting.clear()
@@ -224,7 +224,7 @@ class GepaDriver(Generic[R]):
 
     def _should_stop(self) -> bool:
         if self._run_dir.has_stop_file():
-            self._run.request_cancel(STOP_FILE_REASON)
+            self._run.request_cancel(endings.STOP_FILE)
         try:
             self._run.raise_if_stopped()
         except OptimizationStopped:
@@ -233,9 +233,9 @@ class GepaDriver(Generic[R]):
 
     def _note_state(self, state: Any) -> None:
         self._state, self._evaluations_at_boundary = state, state.total_num_evals
-        if self._job is not None:
+        if self._job_hooks is not None:
             for scores in state.prog_candidate_val_subscores:
-                self._job.note_validation(scores.values())
+                self._job_hooks.note_validation(scores.values())
 
     def log(self, message: str) -> None:
         """GEPA's logger. It is also the only place that hears of an error that GEPA swallows.

@@ -51,7 +51,11 @@ class GovernedRun:
 
 
 def governed_model(supervisor: Supervisor, llm: L, stage: str, *, for_a_job: bool = False) -> L:
-    """A job judges a cut-off answer itself, and saves one that came in after a stop."""
+    """Return a copy of `llm` whose calls the run admits and records.
+
+    With `for_a_job`, a cut-off answer is no error, and one that arrives after a stop is still
+    returned. The job judges the first, and saves the second.
+    """
     models.check_model(llm)
     needs_asyncio = uses_adk_client(llm)
 

@@ -14,11 +14,11 @@ from google.adk.models.llm_request import LlmRequest
 from msgspec import Struct, convert, structs
 
 from ..._calls.attempt import Attempt
-from ..._core.errors import Explained, OptimizationProviderError
+from ..._core.errors import OptimizationProviderError, SafeToQuoteError
 from ..._core.faults import Fault, fault_of
 from ..._core.outcome import Outcome
 from ..._core.values import CallStatus
-from ..._runtime.observers import logger
+from ..._runtime.log import logger
 from ..._runtime.saved import Occurrences, SavedWork
 from ..evaluation.fingerprint import digest
 from ..metering import models
@@ -32,7 +32,7 @@ Ask = Callable[[BaseLlm], Awaitable[str]]
 """Has ADK ask the given model for a proposal, and returns the answer's text."""
 
 
-class NoFitProposal(Explained):
+class NoFitProposal(SafeToQuoteError):
     """The optimizer's model never gave a text that could be used."""
 
 

@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from ..._core.errors import Explained
+from ..._core.errors import SafeToQuoteError
 from ..._runtime.files import folder_lock, write_whole
 from ..evaluation.fingerprint import cases_digest, criteria_digest
 
@@ -26,11 +26,11 @@ _CHECKPOINT = "gepa_state.bin"
 _ORIGIN = "adk_runctx.json"
 
 
-class ForeignCheckpointError(Explained, ValueError):
+class ForeignCheckpointError(SafeToQuoteError, ValueError):
     """The `run_dir` holds the checkpoint of another optimization."""
 
 
-class UnwritableRunDir(Explained, OSError):
+class UnwritableRunDir(SafeToQuoteError, OSError):
     """No checkpoint could be saved, so nothing more is spent."""
 
 
@@ -43,7 +43,10 @@ class _Origin(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class RunDir:
-    """With no path, there is no checkpoint and the log goes to `logging` alone."""
+    """Locks and checks GEPA's folder, and keeps its log.
+
+    With no path, there is no checkpoint and the log goes to `logging` alone.
+    """
 
     def __init__(self, path: str | None, *, has_checkpoint: bool = True) -> None:
         self._path = None if path is None else Path(path)
@@ -52,7 +55,10 @@ class RunDir:
 
     @contextmanager
     def claimed(
-        self, seed: dict[str, str], sampler: Any, on_checkpoint: Callable[[Any], object] = id
+        self,
+        seed: dict[str, str],
+        sampler: Any,
+        on_checkpoint: Callable[[Any], object] = lambda _: None,
     ) -> Iterator[None]:
         """Hold the folder. `on_checkpoint` gets the state that GEPA will resume from, if any."""
         with ExitStack() as held:

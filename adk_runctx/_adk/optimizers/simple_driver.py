@@ -31,17 +31,17 @@ class SimpleDriver:
         self._supervisor = supervisor
         self._seed = seed
         self._on_best = on_best
-        self._job = hooks_for(supervisor.run)
+        self._job_hooks = hooks_for(supervisor.run)
         self._adk = seams.SimpleParts(optimizer, own_copy(seams.config_of(optimizer)))
         self._llm = governed_model(
-            supervisor, self._adk.llm, "candidate_generation", for_a_job=bool(self._job)
+            supervisor, self._adk.llm, "candidate_generation", for_a_job=bool(self._job_hooks)
         )
         self._has_no_proposal = False
 
     async def optimize(self, sampler: Sampler[UnstructuredSamplingResult]) -> Any:
         sampler = GovernedSampler(self._supervisor, sampler, keeps_late_scores=True)
-        if self._job is not None:
-            sampler = SavedDraws(sampler, self._job.saved)
+        if self._job_hooks is not None:
+            sampler = SavedDraws(sampler, self._job_hooks.saved)
         worker = self._adk.with_steps(self._propose, self._score, self._validate)
         return await SimplePromptOptimizer.optimize(worker, self._seed, sampler)
 
@@ -51,12 +51,14 @@ class SimpleDriver:
         async def ask(llm: BaseLlm) -> str:
             return await self._adk.propose(llm, best, best_score)
 
-        if self._job is None:
+        if self._job_hooks is None:
             return await ask(self._llm)
         proposed = None
-        if not self._job.search_is_over:
+        if not self._job_hooks.search_is_over:
             current, seed = str(best.instruction), str(self._seed.instruction)
-            proposed = await self._job.proposals.propose(self._llm, ask, current=current, seed=seed)
+            proposed = await self._job_hooks.proposals.propose(
+                self._llm, ask, current=current, seed=seed
+            )
         self._has_no_proposal = proposed is None
         return proposed or best.instruction
 

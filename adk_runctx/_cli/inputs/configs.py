@@ -73,7 +73,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 
 @contextmanager
-def blaming(subject: str) -> Iterator[None]:
+def as_bad_input(subject: str) -> Iterator[None]:
     """Turn whatever ADK or the user's code raises into one line about `subject`."""
     try:
         yield

@@ -11,7 +11,7 @@ from google.adk.evaluation.local_eval_sets_manager import convert_eval_set_to_py
 from pydantic import BaseModel
 
 from ..._jobs.reading import BadInput
-from .configs import blaming, read_config, validated
+from .configs import as_bad_input, read_config, validated
 from .minimal_config import EVAL_SET_SUFFIX, TEST_FILE_SUFFIX
 
 
@@ -66,7 +66,7 @@ def _check_each(model: type[BaseModel], items: list[Any], label: str) -> None:
 
 
 def _converted(conversations: list[Any], path: Path) -> list[EvalCase]:
-    with blaming(str(path)):
+    with as_bad_input(str(path)):
         return convert_eval_set_to_pydantic_schema(path.name, conversations).eval_cases
 
 

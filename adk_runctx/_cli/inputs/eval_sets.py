@@ -13,7 +13,7 @@ from google.adk.optimization.local_eval_sampler import LocalEvalSamplerConfig
 from ..._adk import seams
 from ..._jobs.reading import BadInput
 from ..._jobs.terminal import note
-from .configs import blaming, suggestion
+from .configs import as_bad_input, suggestion
 from .eval_files import cases_in
 from .minimal_config import EVAL_SET_SUFFIX, advice_on_a_sampler_config, eval_sets_near
 
@@ -29,7 +29,7 @@ def load_eval_sets(
     sets: dict[str, dict[str, EvalCase]] = {}
     for name, wanted in selections:
         if name not in sets:
-            with blaming(f"eval set {name!r}"):
+            with as_bad_input(f"eval set {name!r}"):
                 sets[name] = _by_id(_cases_of(name, agent_dir, config_dir), name)
                 loaded.create_eval_set(config.app_name, name)
                 for case in sets[name].values():

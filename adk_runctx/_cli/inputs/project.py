@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from google.adk.agents import BaseAgent, LlmAgent
+from google.adk.agents import LlmAgent
 from google.adk.apps import App
 from google.adk.cli.cli_eval import get_app_or_root_agent
 from google.adk.models.registry import LLMRegistry
@@ -15,14 +14,14 @@ from google.adk.optimization import gepa_root_agent_optimizer as adk_root
 from google.adk.optimization import gepa_root_agent_prompt_optimizer as adk_prompt
 from google.adk.optimization import simple_prompt_optimizer as adk_simple
 from google.adk.optimization.local_eval_sampler import LocalEvalSampler
-from google.adk.tools.agent_tool import AgentTool
 
 from ..._adk import seams
+from ..._adk.agent_tree import agents_in
 from ..._adk.optimizers import built_in
 from ..._adk.optimizers.run_dir import RunDir
 from ..._jobs.reading import BadInput
 from ..._jobs.terminal import note
-from .configs import blaming, read_config, validated
+from .configs import as_bad_input, read_config, validated
 from .eval_sets import load_eval_sets, separate_shared_ids
 from .keys import check_key
 from .sampler_config import check_evaluation, read_sampler_config
@@ -67,18 +66,18 @@ async def load_project(
     separate_shared_ids(sampler_config, eval_sets)
     app, agent = await _app_and_agent(agent_dir)  # which may register models and define metrics
 
-    with blaming(f"optimizer_model {config.optimizer_model!r}"):
+    with as_bad_input(f"optimizer_model {config.optimizer_model!r}"):
         optimizer = optimizer_class(config)
         check_key(LLMRegistry.new_llm(config.optimizer_model))
     _check_models(agent, app)
     check_evaluation(sampler_config, eval_sets, sampler_path)
-    with blaming(str(sampler_path)):
+    with as_bad_input(str(sampler_path)):
         sampler = LocalEvalSampler(sampler_config, eval_sets)
     if not sampler.get_train_example_ids() or not sampler.get_validation_example_ids():
         raise BadInput(f"{sampler_path} selects no training cases or no validation cases")
     if gepa_parts is not None:
         seed = gepa_parts(optimizer).seed(agent)
-        with blaming("run_dir"), RunDir(config.run_dir).claimed(seed, sampler):
+        with as_bad_input("run_dir"), RunDir(config.run_dir).claimed(seed, sampler):
             pass  # The run claims it again. Here a refusal is still bad input, with nothing spent.
     parallelism = getattr(sampler_config.eval_config, "parallelism", None)  # in newer ADKs
     return Project(agent, app, sampler, optimizer, parallelism)
@@ -97,7 +96,7 @@ def _optimizer_config(config_class: Any, path: Path) -> Any:
 async def _app_and_agent(agent_dir: Path) -> tuple[App | None, LlmAgent]:
     if not (agent_dir / "__init__.py").is_file():
         raise BadInput(f"{agent_dir} is not an agent folder: it has no __init__.py")
-    with blaming(f"cannot load the agent in {agent_dir}"):
+    with as_bad_input(f"cannot load the agent in {agent_dir}"):
         app, agent = await get_app_or_root_agent(str(agent_dir))
     if not isinstance(agent, LlmAgent) or not isinstance(agent.instruction, str):
         raise BadInput(f"the root agent in {agent_dir} must be an LlmAgent with a text instruction")
@@ -107,23 +106,14 @@ async def _app_and_agent(agent_dir: Path) -> tuple[App | None, LlmAgent]:
 def _check_models(root: LlmAgent, app: App | None) -> None:
     """Only a model that is sure to be called can keep the job from starting."""
     can_step_in = root.before_agent_callback or root.before_model_callback or (app and app.plugins)
-    for agent in _llm_agents(root, set()):
+    for agent in agents_in(root, set()):
+        if not isinstance(agent, LlmAgent):
+            continue
         is_sure = agent is root and not can_step_in
         try:
-            with blaming(f"the model of agent {agent.name!r}"):
+            with as_bad_input(f"the model of agent {agent.name!r}"):
                 check_key(agent.canonical_model)
         except BadInput as problem:
             if is_sure:
                 raise
             note(f"warning: {problem}")
-
-
-def _llm_agents(agent: BaseAgent, seen: set[int]) -> Iterator[LlmAgent]:
-    if id(agent) in seen:
-        return
-    seen.add(id(agent))
-    if isinstance(agent, LlmAgent):
-        yield agent
-    tools = [tool.agent for tool in getattr(agent, "tools", ()) if isinstance(tool, AgentTool)]
-    for child in (*getattr(agent, "sub_agents", ()), *tools):
-        yield from _llm_agents(child, seen)

@@ -16,7 +16,7 @@ from google.adk.optimization.local_eval_sampler import LocalEvalSamplerConfig
 from ..._adk import seams
 from ..._adk.metering.models import models_of
 from ..._jobs.reading import BadInput
-from .configs import blaming, read_config, suggestion, validated
+from .configs import as_bad_input, read_config, suggestion, validated
 from .keys import check_hosted_metric, check_key
 from .minimal_config import advice_on_a_sampler_config
 
@@ -52,7 +52,7 @@ def check_evaluation(
             _check_threshold(metric, known[name], path)
             _check_criterion(metric, seams.evaluator_class(registry, name), path)
         check_hosted_metric(name)
-        with blaming(f"{path}: metric {name!r}"):
+        with as_bad_input(f"{path}: metric {name!r}"):
             for llm in models_of(registry.get_evaluator(metric)).values():
                 check_key(llm)
     sets = (
@@ -61,7 +61,7 @@ def check_evaluation(
     )
     cases = (case for each in sets if each for case in each.eval_cases)
     if scenario := next((case for case in cases if case.conversation_scenario), None):
-        with blaming(f"{path}: the simulated user"):
+        with as_bad_input(f"{path}: the simulated user"):
             user = UserSimulatorProvider(eval_config.user_simulator_config).provide(scenario)
             for llm in models_of(user).values():
                 check_key(llm)

@@ -22,7 +22,7 @@ class Need(NamedTuple):
         return self.own + self.for_an_inner_call
 
 
-class Bound(Struct):
+class CostCeiling(Struct):
     """The most that one attempt of a call can cost."""
 
     need: Callable[[], Need]
@@ -30,12 +30,12 @@ class Bound(Struct):
     cap_is_ours: bool
     """Whether it was we who limited the answer's length."""
     model_class: type
-    sent: object
+    last_request: object
     """The request, as it was last handed to the model."""
 
-    def covers(self, inner: Bound) -> bool:
+    def covers(self, inner: CostCeiling) -> bool:
         """Whether a call inside this one is the same request, passing a second meter."""
-        return inner.sent is self.sent and inner.model_class is self.model_class
+        return inner.last_request is self.last_request and inner.model_class is self.model_class
 
 
 def unaccounted_for(outcome: Outcome, reserved: int) -> int:

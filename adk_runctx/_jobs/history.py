@@ -1,0 +1,71 @@
+"""Adds up a journal: what all the runs of a job have spent, and how the latest one ended."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from msgspec import structs
+
+from .journal import (
+    CallStartedLine,
+    JournalLine,
+    RunEndedLine,
+    RunStartedLine,
+    TokensHeldLine,
+)
+from .receipt import EarlierRuns, Savings
+from .spend import Spend, total
+
+
+class History:
+    """The sum of a journal's lines."""
+
+    def __init__(self, lines: Iterable[JournalLine] = ()) -> None:
+        self.spend = Spend()
+        self.runs = 0
+        self.earlier_runs = EarlierRuns()
+        self.retries = 0
+        self.savings = Savings()
+        self.ending: RunEndedLine | None = None
+        """Of the latest run."""
+        # By sequence. `None` is a call that reserved nothing, so its cost has no upper bound.
+        self._held_by_open_calls: dict[int, int | None] = {}
+        self._reserved_for_good = 0
+        self._has_an_unbounded_call = False
+        for line in lines:
+            self.add(line)
+
+    def add(self, line: JournalLine) -> None:
+        if isinstance(line, RunStartedLine):
+            spent = total(self.spend.rows())
+            self.earlier_runs = EarlierRuns(self.runs, spent.started_calls, spent.charged_tokens)
+            self.runs += not line.is_estimate
+            self.ending = None
+        elif isinstance(line, RunEndedLine):
+            pairs = map(structs.astuple, (self.savings, line.judge_calls_saved))
+            self.savings = Savings(*map(sum, zip(*pairs, strict=True)))
+            self.retries += line.retries
+            self.ending = line
+        elif isinstance(line, TokensHeldLine):
+            self._held_by_open_calls[line.sequence] = line.reserved_tokens
+        elif isinstance(line, CallStartedLine):
+            self.spend.add_start(line.call)
+            self._held_by_open_calls[line.call.sequence] = line.reserved_tokens or None
+        else:
+            self.spend.add_settlement(line.call, line.charge, line.usage_is_lower_bound)
+            self._reserved_for_good += line.reserved_tokens
+            held = self._held_by_open_calls.pop(line.call.sequence, None)
+            is_verified = line.call.total_tokens is not None and not line.usage_is_lower_bound
+            self._has_an_unbounded_call |= held is None and not is_verified
+
+    @property
+    def reserved_tokens(self) -> int:
+        """A call that was killed in flight keeps all that it held."""
+        return self._reserved_for_good + sum(filter(None, self._held_by_open_calls.values()))
+
+    @property
+    def tokens_at_most(self) -> int | None:
+        """`None` if a call with no final total had no reservation either."""
+        if self._has_an_unbounded_call or None in self._held_by_open_calls.values():
+            return None
+        return total(self.spend.rows()).charged_tokens + self.reserved_tokens
