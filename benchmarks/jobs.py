@@ -8,7 +8,7 @@ import sys
 import time
 from contextlib import redirect_stdout
 from functools import partial
-from statistics import median
+from statistics import mean
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
@@ -116,11 +116,18 @@ def scale():
         gc.collect()
         return spent.cpu / size, (sys.getallocatedblocks() - before) / size
 
-    cpus, blocks = zip(*(cost_of_each(30) for _ in range(9)), strict=True)
-    cpu, held = cost_of_each(3000)
-    yield figure("CPU for each of 30 cases", "ms", [each * 1e3 for each in cpus])
-    yield figure("CPU for each case, 3,000 / 30", "x", [cpu / median(cpus)], at_most=1.25)
-    yield figure("memory for each case, 3,000 / 30", "x", [held / median(blocks)], at_most=1.25)
+    def one_round():
+        """The machine's speed drifts, so small jobs run on both sides of the large one."""
+        small = [cost_of_each(30) for _ in range(15)]
+        cpu, held = cost_of_each(3000)
+        small += [cost_of_each(30) for _ in range(15)]
+        small_cpu, small_held = map(mean, zip(*small, strict=True))
+        return small_cpu * 1e3, cpu / small_cpu, held / small_held
+
+    milliseconds, cpu_growth, memory_growth = zip(*(one_round() for _ in range(3)), strict=True)
+    yield figure("CPU for each of 30 cases", "ms", milliseconds)
+    yield figure("CPU for each case, 3,000 / 30", "x", cpu_growth, at_most=1.25)
+    yield figure("memory for each case, 3,000 / 30", "x", memory_growth, at_most=1.25)
 
 
 def replaying():

@@ -11,7 +11,7 @@ import click
 import msgspec
 
 from .._jobs.reading import BadInput
-from .._jobs.report import read_report
+from .._jobs.reporting.report import read_report
 from . import report as reports
 from . import signals
 from .inputs.environment import load_dotenv

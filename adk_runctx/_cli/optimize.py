@@ -13,10 +13,10 @@ import rich.console  # noqa: F401 - for the progress. A missing extra is named b
 from .._core.errors import OptimizationStopped, RootBudgetExceeded, SafeToQuoteError, causes
 from .._core.records import RunStarted
 from .._core.values import OptimizationRunSnapshot, RunStatus
-from .._jobs.folder import CannotWrite
 from .._jobs.job import Job, JobResult
 from .._jobs.reading import BadInput
-from .._jobs.report import read_report, report_of
+from .._jobs.reporting.report import read_report, report_of
+from .._jobs.storage.folder import CannotWrite
 from .._jobs.terminal import note
 from .._runtime.context import OptimizationRunContext, run_of
 from .._runtime.files import FolderInUse

@@ -6,11 +6,11 @@ import itertools
 import time
 from pathlib import Path
 
-from .._jobs import formats
-from .._jobs.folder import earlier_file_in
-from .._jobs.history import History
-from .._jobs.journal import read_journal
 from .._jobs.reading import BadInput
+from .._jobs.storage import formats
+from .._jobs.storage.folder import earlier_file_in
+from .._jobs.storage.history import History
+from .._jobs.storage.journal import read_journal
 from .options import Options
 
 

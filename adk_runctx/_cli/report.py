@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from .._jobs import formats
 from .._jobs.reading import BadInput, read_text
-from .._jobs.report import Findings, Report, readable_standing, sentences_on_the_spend
+from .._jobs.reporting.report import Findings, Report, readable_standing, sentences_on_the_spend
+from .._jobs.storage import formats
 from .._jobs.terminal import one_line, score_text
 from .._runtime.files import LOCK_FILE, write_whole
 
@@ -14,7 +14,7 @@ _IDS_SHOWN = 20
 
 def write_page(report: Report, folder: Path, file: Path) -> None:
     try:
-        from .._jobs.page import whole_page
+        from .._jobs.reporting.page import whole_page
     except ImportError as error:
         raise BadInput("--html needs the 'cli' extra of adk-runctx; missing: jinja2") from error
     if file.resolve() in {folder / name for name in (*formats.JOB_FILES, LOCK_FILE)}:

@@ -9,9 +9,9 @@ from google.adk.agents import LlmAgent
 
 from .._core import endings
 from .._core.values import RunStatus
-from .._jobs.diffs import diff_of
+from .._jobs.cases.scoreboard import texts_of
 from .._jobs.receipt import Cost, Estimate, Receipt
-from .._jobs.scoreboard import texts_of
+from .._jobs.reporting.diffs import diff_of
 from .._jobs.terminal import inert, one_line, score_text
 from .options import Options
 

@@ -22,14 +22,14 @@ from .._core import endings
 from .._core.errors import SafeToQuoteError
 from .._core.records import CallSettled, CallStarted, Observer, TokensHeld
 from .._runtime.run import Run
-from .history import History
-from .journal import (
+from .receipt import RootLimits
+from .storage.history import History
+from .storage.journal import (
     CallSettledLine,
     CallStartedLine,
     JournalLine,
     TokensHeldLine,
 )
-from .receipt import RootLimits
 
 
 class _JobTerms(RootTerms, frozen=True):

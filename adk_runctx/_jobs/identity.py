@@ -14,8 +14,8 @@ from .._adk import seams
 from .._adk.agent_tree import agents_in
 from .._adk.evaluation.fingerprint import cases_digest, criteria_digest, digest, settings_of
 from .._adk.metering.models import models_of
+from .cases.scoreboard import texts_of
 from .plan import kind_of
-from .scoreboard import texts_of
 
 # These say how long the search is, where it logs and how a request travels, not what it finds.
 _MAY_CHANGE = {

@@ -27,16 +27,16 @@ from .._runtime.capabilities import require_support
 from .._runtime.context import OptimizationRunContext, run_of
 from .._runtime.log import logger
 from .._runtime.observers import checked_observers
-from . import formats
-from .case_sampler import CaseSampler
-from .folder import CannotWrite, Folder, JobStorage
+from .cases.case_sampler import CaseSampler
 from .identity import identity_of
 from .job_run import JobRun, Settings
 from .plan import CASES_FOR_AN_ESTIMATE, kind_of
 from .reading import BadInput
 from .receipt import Estimate, Receipt, RootLimits
-from .report import report_of
-from .standing import Standing
+from .reporting.report import report_of
+from .storage import formats
+from .storage.folder import CannotWrite, Folder, JobStorage
+from .storage.standing import Standing
 
 
 class JobResult(Struct, frozen=True, kw_only=True):
@@ -52,7 +52,7 @@ class JobResult(Struct, frozen=True, kw_only=True):
 
     def _repr_html_(self) -> str | None:
         try:
-            from .page import part_of_a_page
+            from .reporting.page import part_of_a_page
         except ImportError:
             logger.warning("to see a JobResult as a report, install the 'cli' extra of adk-runctx")
             return None

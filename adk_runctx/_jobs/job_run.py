@@ -24,14 +24,11 @@ from .._runtime.inherited import inheriting
 from .._runtime.log import logger
 from .._runtime.observers import notify
 from .._runtime.run import Run
-from . import formats
 from .accounts import Accounts
-from .case_runner import CaseRunner
-from .case_sampler import CaseSampler
-from .folder import JobStorage
-from .journal import RunEndedLine, RunStartedLine
+from .cases.case_runner import CaseRunner
+from .cases.case_sampler import CaseSampler
+from .cases.scoreboard import Scoreboard, texts_of
 from .plan import CASES_FOR_AN_ESTIMATE, kind_of, plan_of
-from .progress import Progress
 from .receipt import (
     Cost,
     Estimate,
@@ -42,8 +39,11 @@ from .receipt import (
     UnfitProposals,
     Versions,
 )
-from .scoreboard import Scoreboard, texts_of
-from .standing import Standing, score_of
+from .reporting.progress import Progress
+from .storage import formats
+from .storage.folder import JobStorage
+from .storage.journal import RunEndedLine, RunStartedLine
+from .storage.standing import Standing, score_of
 
 T = TypeVar("T")
 

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from adk_runctx import Receipt
 from adk_runctx._cli import report
-from adk_runctx._jobs import formats
-from adk_runctx._jobs.journal import JournalLine
-from adk_runctx._jobs.page import whole_page
 from adk_runctx._jobs.reading import BadInput
-from adk_runctx._jobs.report import read_report
+from adk_runctx._jobs.reporting.page import whole_page
+from adk_runctx._jobs.reporting.report import read_report
+from adk_runctx._jobs.storage import formats
+from adk_runctx._jobs.storage.journal import JournalLine
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "run-v1"
 FILES = {name: (SAMPLE / name).read_bytes() for name in ("receipt.json", "calls.jsonl")}

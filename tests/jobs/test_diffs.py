@@ -3,8 +3,8 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from adk_runctx._jobs.diffs import diff_of
-from adk_runctx._jobs.standing import Texts
+from adk_runctx._jobs.reporting.diffs import diff_of
+from adk_runctx._jobs.storage.standing import Texts
 
 LINES = st.lists(st.sampled_from(["", "a", "b", "- c", "+ d", "@@"]), min_size=1, max_size=30)
 

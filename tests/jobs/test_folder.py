@@ -17,8 +17,8 @@ from google.adk.agents import LlmAgent
 
 from adk_runctx import Job, OptimizationCancelledError, OptimizationFailedError
 from adk_runctx._jobs import folder as folder_module
-from adk_runctx._jobs.database import Database
-from adk_runctx._jobs.journal import JournalWriter
+from adk_runctx._jobs.storage.database import Database
+from adk_runctx._jobs.storage.journal import JournalWriter
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
 from support import asyncio_only, context
 from support.jobs import CALLS, World, files_in, findings

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 from msgspec import structs
 
+from ..receipt import EarlierRuns, Savings
+from ..spend import Spend, total
 from .journal import (
     CallStartedLine,
     JournalLine,
@@ -13,8 +15,6 @@ from .journal import (
     RunStartedLine,
     TokensHeldLine,
 )
-from .receipt import EarlierRuns, Savings
-from .spend import Spend, total
 
 
 class History:

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import monotonic
 
-from .._calls.retries import RetryPolicy, Wait
-from .._core.records import BatchScored, CallSettled, CallStarted
-from .receipt import RootLimits
-from .spend import Spend, total
-from .standing import Standing, score_of
-from .terminal import note, score_text
+from ..._calls.retries import RetryPolicy, Wait
+from ..._core.records import BatchScored, CallSettled, CallStarted
+from ..receipt import RootLimits
+from ..spend import Spend, total
+from ..storage.standing import Standing, score_of
+from ..terminal import note, score_text
 
 _BAR_WIDTH = 24
 _SECONDS_BETWEEN_LINES = 30

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from ..reading import read_json
+from ..receipt import CaseCounts, CaseRow, ScoreBasis
 from . import formats
-from .reading import read_json
-from .receipt import CaseCounts, CaseRow, ScoreBasis
 
 
 class Texts(Struct, frozen=True):

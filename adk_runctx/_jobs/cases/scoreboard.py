@@ -7,12 +7,12 @@ from typing import Any
 
 from google.adk.agents import LlmAgent
 
-from .._adk import seams
-from .._adk.evaluation.case import CaseResult
-from . import formats
-from .folder import JobStorage
-from .spend import total
-from .standing import Milestone, Scored, Standing, Texts
+from ..._adk import seams
+from ..._adk.evaluation.case import CaseResult
+from ..spend import total
+from ..storage import formats
+from ..storage.folder import JobStorage
+from ..storage.standing import Milestone, Scored, Standing, Texts
 
 
 def texts_of(agent: LlmAgent) -> Texts:

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from .reading import BadInput
+from ..reading import BadInput
 
 FORMAT_VERSION = 1
 RECEIPT = "receipt.json"

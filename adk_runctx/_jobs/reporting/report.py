@@ -6,15 +6,15 @@ from typing import Literal
 
 from msgspec import Struct
 
-from .._core.values import RunStatus, UsageCoverage
-from . import formats
-from .history import History
-from .journal import read_journal
-from .reading import BadInput, read_json
-from .receipt import CaseRow, EarlierRuns, Receipt, Savings
-from .spend import SpendRow, total
-from .standing import Standing, read_standing, score_of
-from .terminal import note
+from ..._core.values import RunStatus, UsageCoverage
+from ..reading import BadInput, read_json
+from ..receipt import CaseRow, EarlierRuns, Receipt, Savings
+from ..spend import SpendRow, total
+from ..storage import formats
+from ..storage.history import History
+from ..storage.journal import read_journal
+from ..storage.standing import Standing, read_standing, score_of
+from ..terminal import note
 
 
 class Findings(Struct, frozen=True, kw_only=True):

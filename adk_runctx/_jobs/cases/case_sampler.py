@@ -20,13 +20,13 @@ from google.adk.agents import LlmAgent
 from google.adk.optimization.data_types import UnstructuredSamplingResult
 from msgspec import convert, structs
 
-from .._adk.evaluation.case import CaseResult
-from .._adk.evaluation.fingerprint import digest
-from .._adk.metering.samplers import SamplerWrapper, local_evals_in
-from .._core.errors import SafeToQuoteError
-from .._runtime.asyncio_host import AsyncioHost
-from .._runtime.run import Run
-from .._runtime.saved import Occurrences, SavedWork
+from ..._adk.evaluation.case import CaseResult
+from ..._adk.evaluation.fingerprint import digest
+from ..._adk.metering.samplers import SamplerWrapper, local_evals_in
+from ..._core.errors import SafeToQuoteError
+from ..._runtime.asyncio_host import AsyncioHost
+from ..._runtime.run import Run
+from ..._runtime.saved import Occurrences, SavedWork
 from .case_runner import Case, CaseRunner
 from .scoreboard import texts_of
 

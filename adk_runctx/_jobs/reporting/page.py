@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import jinja2
 
+from ..receipt import CaseRow
+from ..storage.standing import Standing
+from ..terminal import inert, score_text
 from .chart import Chart
 from .diffs import diff_of
-from .receipt import CaseRow
 from .report import Report, sentences_on_the_spend
-from .standing import Standing
-from .terminal import inert, score_text
 
 
 def _as_text(value: object) -> object:

@@ -15,9 +15,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .._runtime.files import FolderInUse
+from ..._runtime.files import FolderInUse
+from ..reading import MAX_DEPTH, BadInput
 from .formats import FORMAT_VERSION, NewerFormat
-from .reading import MAX_DEPTH, BadInput
 
 _APPLICATION_ID = int.from_bytes(b"ARCX")
 _SCHEMA = f"""

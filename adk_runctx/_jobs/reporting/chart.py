@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .spend import SpendRow
-from .standing import Milestone
+from ..spend import SpendRow
+from ..storage.standing import Milestone
 
 
 class Dot(NamedTuple):

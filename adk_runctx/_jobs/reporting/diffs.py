@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from .standing import Texts
+from ..storage.standing import Texts
 
 _CONTEXT = 3
 # difflib's time grows with the square of the lines, or faster when they repeat.

@@ -9,13 +9,13 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from .._core.records import CallSettled
-from .._core.usage import charge_for
-from .._core.values import ModelCallEvent, RunStatus
-from .._runtime.files import write_whole
+from ..._core.records import CallSettled
+from ..._core.usage import charge_for
+from ..._core.values import ModelCallEvent, RunStatus
+from ..._runtime.files import write_whole
+from ..reading import BadInput, open_text, parse_json
+from ..receipt import Savings
 from .formats import FORMAT_VERSION, convert
-from .reading import BadInput, open_text, parse_json
-from .receipt import Savings
 
 MAX_LINE_CHARACTERS = 65_536
 

@@ -16,15 +16,15 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from .._core.errors import SafeToQuoteError
-from .._runtime.files import write_whole
-from .._runtime.loops import drain
-from .._runtime.saved import SavedWork
+from ..._core.errors import SafeToQuoteError
+from ..._runtime.files import write_whole
+from ..._runtime.loops import drain
+from ..._runtime.saved import SavedWork
+from ..reading import BadInput
 from . import formats
 from .database import Database
 from .history import History
 from .journal import CallStartedLine, JournalLine, JournalWriter, read_journal
-from .reading import BadInput
 from .standing import Standing, read_standing
 
 T = TypeVar("T")

@@ -16,10 +16,10 @@ import anyio.lowlevel
 from google.adk.agents import LlmAgent
 from msgspec import Struct, structs
 
-from .._adk.evaluation.case import CaseResult, CaseTry
-from .._calls.retries import RetryPolicy
-from .._runtime.batch import sampler_call
-from .._runtime.inherited import inheriting
+from ..._adk.evaluation.case import CaseResult, CaseTry
+from ..._calls.retries import RetryPolicy
+from ..._runtime.batch import sampler_call
+from ..._runtime.inherited import inheriting
 
 # A control that has never run may not reach the model, or may have the same fault of its own.
 _UNTRIED_CONTROLS = 10

@@ -1,0 +1,1 @@
+"""Runs a batch case by case, and keeps each candidate's scores."""

@@ -1,0 +1,1 @@
+"""Shows a job to people: as it runs, as a summary and as a page."""
