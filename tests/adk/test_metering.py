@@ -266,6 +266,12 @@ async def test_oversized_input_is_refused_before_it_is_counted():
         await advise(llm, prompt="éé", max_input_bytes=5)
 
 
+@pytest.mark.parametrize("cap", [-1, 0, None])
+async def test_a_bounded_call_needs_a_cap_and_does_not_advise_going_without(cap):
+    with pytest.raises(ValueError, match=r"max_output_tokens must be a whole number from 1 up; "):
+        await bounded_call(ScriptedModel(), system="", prompt="", stage="s", max_output_tokens=cap)
+
+
 async def test_a_bounded_call_that_times_out_is_charged():
     root = RootBudget()
     with root.bind(), pytest.raises(TimeoutError, match="advisor"):

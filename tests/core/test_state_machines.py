@@ -221,7 +221,7 @@ class Root(RuleBasedStateMachine):
             if fails:
                 raise ConnectionError
 
-        stream, refused = ModelCall(stage, noise).stream(send, hold=lambda _: False), False
+        stream, refused = ModelCall(stage, noise).stream(send, may_be_final=lambda _: False), False
         try:
             self.wait(anext(stream))
         except RootBudgetExceeded:
