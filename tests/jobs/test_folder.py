@@ -16,7 +16,7 @@ import pytest
 from google.adk.agents import LlmAgent
 
 from adk_runctx import Job, OptimizationCancelledError, OptimizationFailedError
-from adk_runctx._jobs import folder as folder_module
+from adk_runctx._jobs.storage import folder as folder_module
 from adk_runctx._jobs.storage.database import Database
 from adk_runctx._jobs.storage.journal import JournalWriter
 from adk_runctx.testing import ScriptedModel, ScriptedSampler

@@ -24,7 +24,7 @@ from ..reading import BadInput
 from . import formats
 from .database import Database
 from .history import History
-from .journal import CallStartedLine, JournalLine, JournalWriter, read_journal
+from .journal import CallStartedLine, JournalLine, JournalWriter, RunStartedLine, read_journal
 from .standing import Standing, read_standing
 
 T = TypeVar("T")
@@ -79,7 +79,7 @@ class Folder(JobStorage):
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="adk-runctx-disk")
         self._database: Database | None = None
         self._journal: JournalWriter | None = None
-        self._has_started_a_call = False
+        self._has_an_old_receipt = False
 
     async def open(self, identify: Callable[[], Identity]) -> None:
         try:
@@ -90,10 +90,12 @@ class Folder(JobStorage):
 
     def write_line(self, line: JournalLine) -> None:
         assert self._journal is not None
-        if isinstance(line, CallStartedLine) and not self._has_started_a_call:
-            # An estimate leaves the last run's receipt in place for as long as that stays true.
+        # An estimate leaves the last run's receipt in place for as long as that stays true.
+        if isinstance(line, RunStartedLine):
+            self._has_an_old_receipt = line.is_estimate
+        elif isinstance(line, CallStartedLine) and self._has_an_old_receipt:
             self._write(formats.RECEIPT, None)
-            self._has_started_a_call = True
+            self._has_an_old_receipt = False
         with _writing(self._path / formats.JOURNAL):
             self._journal.append(line)
 
