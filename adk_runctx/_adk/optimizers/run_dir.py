@@ -130,7 +130,7 @@ def _read_origin(path: Path) -> _Origin | None:
         return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=_Origin)
     except FileNotFoundError:
         return None
-    except ValueError as error:
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise ForeignCheckpointError(
             f"{path} is damaged, or from a later adk-runctx: {error}"
         ) from error

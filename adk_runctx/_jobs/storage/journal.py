@@ -103,7 +103,7 @@ def read_journal(
 
 def _ordinary_line(text: str) -> JournalLine | None:
     """Many times quicker than the way that can say what is wrong with a line."""
-    with suppress(ValueError, RecursionError):
+    with suppress(msgspec.DecodeError, ValueError, RecursionError):
         line: JournalLine = _decode(text)
         if line.format_version == FORMAT_VERSION:
             return line
