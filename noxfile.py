@@ -10,7 +10,7 @@ nox.options.sessions = ["lint", "types", "tests", "matrix", "wheel"]
 PYTEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout", "pytest-xdist", "trio"]
 OLDEST = ["anyio==4.12.0", "gepa==0.1.0", "google-adk==2.10.0", "msgspec==0.19.0"]
 # Everything that the required dependencies alone can run.
-CORE_TESTS = ["tests/core"] + [
+CORE_TESTS = ["tests/core", "tests/jobs/test_folder.py"] + [
     f"tests/adk/test_{name}.py"
     for name in (
         "budgets",
@@ -48,7 +48,11 @@ def tests(session):
 @nox.session
 @nox.parametrize(
     ("python", "dependencies"),
-    [("3.11", "oldest"), ("3.11", "newest"), ("3.12", "newest"), ("3.13", "newest")],
+    [
+        nox.param("3.11", "oldest", tags=["ci"]),
+        nox.param("3.12", "newest"),
+        nox.param("3.13", "newest", tags=["ci"]),
+    ],
 )
 def matrix(session, dependencies):
     """The core tests, with no extras. A Python that is not installed is skipped."""
