@@ -9,19 +9,12 @@ nox.options.sessions = ["lint", "types", "tests", "matrix", "wheel"]
 
 PYTEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout", "pytest-xdist", "trio"]
 OLDEST = ["anyio==4.12.0", "gepa==0.1.0", "google-adk==2.10.0", "msgspec==0.19.0"]
-# Everything that the required dependencies alone can run.
-CORE_TESTS = ["tests/core", "tests/jobs/test_folder.py"] + [
-    f"tests/adk/test_{name}.py"
-    for name in (
-        "budgets",
-        "cancellation",
-        "checkpoints",
-        "failures",
-        "metering",
-        "own_optimizers",
-        "parity",
-        "sweep",
-    )
+# These need only the required dependencies.
+ADK_TESTS = "budgets cancellation checkpoints failures metering own_optimizers parity sweep"
+CORE_TESTS = [
+    "tests/core",
+    *(f"tests/adk/test_{name}.py" for name in ADK_TESTS.split()),
+    "tests/jobs/test_sweep.py::test_a_budget_of_one_proposal_a_night_finishes_the_search",
 ]
 OFFLINE = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "NO_GCE_CHECK": "true"}
 
