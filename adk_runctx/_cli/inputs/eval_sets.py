@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from google.adk.evaluation.eval_case import EvalCase
 from google.adk.evaluation.in_memory_eval_sets_manager import InMemoryEvalSetsManager
@@ -21,7 +22,9 @@ from .minimal_config import EVAL_SET_SUFFIX, advice_on_a_sampler_config, eval_se
 def load_eval_sets(
     config: LocalEvalSamplerConfig, agent_dir: Path, config_dir: Path
 ) -> InMemoryEvalSetsManager:
+    _give_one_set_one_name(config, agent_dir, config_dir)
     loaded = InMemoryEvalSetsManager()
+    selected: list[list[EvalCase]] = []
     selections = [(config.train_eval_set, config.train_eval_case_ids)]
     if config.validation_eval_set or config.validation_eval_case_ids:
         name = config.validation_eval_set or config.train_eval_set
@@ -34,23 +37,58 @@ def load_eval_sets(
                 loaded.create_eval_set(config.app_name, name)
                 for case in sets[name].values():
                     loaded.add_eval_case(config.app_name, name, case)
+        if wanted:  # A report may show an id with its set's name in front.
+            wanted[:] = [i if i in sets[name] else i.removeprefix(f"{name}/") for i in wanted]
         for case_id in wanted or sets[name]:
             _check_case(sets[name], case_id, name)
+        selected.append([sets[name][case_id] for case_id in wanted or sets[name]])
+    if len(sets) == 2:
+        _warn_of_shared_cases(*selected)
     return loaded
+
+
+def _give_one_set_one_name(
+    config: LocalEvalSamplerConfig, agent_dir: Path, config_dir: Path
+) -> None:
+    """However its path is spelled, the job must know that it validates on the training set."""
+    if (name := config.validation_eval_set) is None:
+        return
+    train = _path_of(config.train_eval_set, agent_dir, config_dir)
+    validation = _path_of(name, agent_dir, config_dir)
+    if train and validation and train.samefile(validation):
+        config.validation_eval_set = config.train_eval_set
+
+
+def _warn_of_shared_cases(train: list[EvalCase], validation: list[EvalCase]) -> None:
+    learnt_from = set(map(_content_of, train))
+    if shared := [case.eval_id for case in validation if _content_of(case) in learnt_from]:
+        note(
+            f"warning: {len(shared)} of the {len(validation)} validation cases, such as "
+            f"{shared[0]!r}, are training cases too, so the scores may flatter the best prompt"
+        )
+
+
+def _content_of(case: EvalCase) -> str:
+    each_turn = {"__all__": {"invocation_id", "creation_timestamp"}}
+    labels: Any = {"eval_id": True, "creation_timestamp": True, "conversation": each_turn}
+    return repr(case.model_dump(exclude=labels))
+
+
+def _path_of(name: str, agent_dir: Path, config_dir: Path) -> Path | None:
+    places = [agent_dir / f"{name}{EVAL_SET_SUFFIX}"]
+    places += [base / name for base in (agent_dir, config_dir, Path.cwd()) if name]
+    return next((path for path in places if os.path.exists(path)), None)
 
 
 def _cases_of(name: str, agent_dir: Path, config_dir: Path) -> list[EvalCase]:
     """A name is that of a set in ADK's storage or, failing that, a path."""
     storage = seams.eval_storage(str(agent_dir.parent))
     own_file = agent_dir / f"{name}{EVAL_SET_SUFFIX}"
-    if seams.is_local_storage(storage):
-        if own_file.is_file():
-            return cases_in(own_file)
-    elif os.sep not in name and (stored := storage.get_eval_set(agent_dir.name, name)):
+    may_be_in_the_cloud = not seams.is_local_storage(storage) and os.sep not in name
+    if may_be_in_the_cloud and (stored := storage.get_eval_set(agent_dir.name, name)):
         return list(stored.eval_cases)
-    for base in (agent_dir, config_dir, Path.cwd()):
-        if name and (base / name).exists():
-            return cases_in(base / name)
+    if path := _path_of(name, agent_dir, config_dir):
+        return cases_in(path)
     if name.endswith(".json") or os.sep in name:
         where = "in the agent's folder, beside the sampler config or in the current folder"
     else:

@@ -31,9 +31,17 @@ def eval_sets_near(agent_dir: Path) -> list[str]:
     """Return the names that a config could give: ADK's own, and then folders of test files."""
     files = sorted(agent_dir.glob(f"*{EVAL_SET_SUFFIX}"))
     folders = {
-        os.path.relpath(path.parent, agent_dir)
+        _name_of(path.parent, agent_dir)
         for base in (agent_dir, *(agent_dir.parent / name for name in _USUAL_NEIGHBOURS))
         for depth in range(3)
         for path in base.glob("[!.]*/" * depth + f"*{TEST_FILE_SUFFIX}")
     }
     return [path.name.removesuffix(EVAL_SET_SUFFIX) for path in files] + sorted(folders)
+
+
+def _name_of(folder: Path, agent_dir: Path) -> str:
+    """A path is looked for in the agent's folder first, but reads best from the current one."""
+    from_here = os.path.relpath(folder)
+    is_clear = not from_here.startswith("..") and not (agent_dir / from_here).exists()
+    is_inside = folder.is_relative_to(agent_dir)
+    return from_here if is_clear and not is_inside else os.path.relpath(folder, agent_dir)
