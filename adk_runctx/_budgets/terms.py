@@ -69,7 +69,9 @@ class RootTerms(Struct, frozen=True):
             reserved_tokens=reserved,
         )
 
-    def refusal(self, usage: RootUsage, tokens: int, *, is_ancestor: bool) -> RootBudgetExceeded:
+    def refusal(
+        self, usage: RootUsage, stage: str, tokens: int, *, is_ancestor: bool
+    ) -> RootBudgetExceeded:
         """`tokens` are what the call asked to reserve."""
         if self.calls_spent(usage.started_calls):
             limit = "max_model_calls"
@@ -79,7 +81,7 @@ class RootTerms(Struct, frozen=True):
             figures = (
                 f"it must reserve {tokens} tokens, with {usage.charged_tokens} charged and "
                 f"{usage.reserved_tokens} reserved, and {limit} is {self.max_tokens}. "
-                "A lower max_output_tokens makes the reservation smaller"
+                f"A lower max_output_tokens for the {stage} makes the reservation smaller"
             )
         else:
             limit = "max_total_tokens"

@@ -58,12 +58,14 @@ class RootGate:
         try:
             need = self.need_of(call)
             answer = await self._admit(call, need.total, overdraft=False)
-            if isinstance(answer, Refused) and call.last_round(self.refusal(answer, need.total)):
+            if isinstance(answer, Refused) and call.last_round(
+                self.refusal(answer, call.stage, need.total)
+            ):
                 need = self.need_of(call)  # without its tools
                 answer = await self._admit(call, need.total, overdraft=True)
             if isinstance(answer, Refused):
                 at_fault = [self.roots[answer.position]]
-                raise self.refusal(answer, need.total)
+                raise self.refusal(answer, call.stage, need.total)
         except Exception as fault:
             discard_batches(fault, [root.key for root in at_fault])
             raise
@@ -72,10 +74,10 @@ class RootGate:
     def need_of(self, call: CallToAdmit) -> Need:
         return call.ceiling.need() if self.hard_roots and call.ceiling else _NO_NEED
 
-    def refusal(self, refused: Refused, tokens: int) -> RootBudgetExceeded:
+    def refusal(self, refused: Refused, stage: str, tokens: int) -> RootBudgetExceeded:
         root = self.roots[refused.position]
         is_ancestor = root is not next(iter(bound_chain()), root)
-        return root.counter.terms.refusal(refused.usage, tokens, is_ancestor=is_ancestor)
+        return root.counter.terms.refusal(refused.usage, stage, tokens, is_ancestor=is_ancestor)
 
     def _admit(
         self, call: CallToAdmit, tokens: int, overdraft: bool
@@ -179,7 +181,7 @@ class RootReservation:
             need = self.gate.need_of(call)
             refused = await self.gate.in_turn(partial(self._grow, attempt, need), call, need.total)
             if refused is not None:
-                raise self.gate.refusal(refused, need.total)
+                raise self.gate.refusal(refused, call.stage, need.total)
         except Exception as fault:
             discard_batches(fault, [root.key for root in self.gate.roots])
             raise

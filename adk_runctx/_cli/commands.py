@@ -42,7 +42,7 @@ def command(context: click.Context) -> None:
 
 @command.command(
     epilog="Exit status: 0 completed, 1 failed, 2 bad input (nothing spent), 3 budget exceeded, "
-    "4 deadline or stop file, 130 SIGINT, 143 SIGTERM."
+    "4 deadline or stop file, 129 SIGHUP, 130 SIGINT, 143 SIGTERM."
 )
 @click.argument("agent_dir", type=_FOLDER)
 @click.option(

@@ -19,9 +19,18 @@ class _Log(logging.Handler):
             if self._in_full:
                 print(inert(self.format(record)), file=sys.stderr)
             else:
-                note(f"{record.levelname.lower()}: {record.getMessage()}")
+                note(f"{record.levelname.lower()}: {_with_its_error(record)}")
         except Exception:
             self.handleError(record)
+
+
+def _with_its_error(record: logging.LogRecord) -> str:
+    """With no traceback, some of ADK's messages would say only that something failed."""
+    message, error = record.getMessage(), record.exc_info and record.exc_info[1]
+    if not error:
+        return message
+    details = "" if str(error) in message else f": {error}"
+    return f"{message} ({type(error).__name__}{details})"
 
 
 def set_up_logging(level: str) -> None:

@@ -54,8 +54,10 @@ def render(report: Report) -> str:
 def _findings(found: Findings) -> Iterator[str]:
     if found.cases and found.best_score is not None:
         scores = f"{score_text(found.baseline_score)} -> {score_text(found.best_score)}"
-        on = "on training batches" if found.score_basis == "training_batch" else "on average"
-        yield f"Cases: {len(found.cases):,}, {scores} {on}"
+        if found.score_basis == "training_batch":
+            yield f"Cases: {len(found.cases):,} for validation. Training batches went {scores}"
+        else:
+            yield f"Cases: {len(found.cases):,}, {scores} on average"
     for label, ids in (
         ("better", [case.id for case in found.cases if case.change > 0]),
         ("worse", [case.id for case in found.cases if case.change < 0]),

@@ -7,7 +7,6 @@ import sys
 
 from google.adk.agents import LlmAgent
 
-from .._core import endings
 from .._core.values import RunStatus
 from .._jobs.cases.scoreboard import texts_of
 from .._jobs.receipt import Cost, Estimate, Receipt
@@ -45,9 +44,9 @@ def _cost(cost: Cost) -> str:
 
 
 def how_to_carry_on(receipt: Receipt, options: Options, folder: str) -> list[str]:
-    """After a budget or a deadline, return the lines that say how to go on."""
+    """After any stop, return the lines that say how to go on."""
     run, need = receipt.run, receipt.next_candidate
-    if run.run_status is not RunStatus.BUDGET_EXCEEDED and run.cancel_reason != endings.DEADLINE:
+    if run.run_status is RunStatus.COMPLETED:
         return []
     flags = {"--output-dir": folder} if options.output_dir is None else {}
     if run.exceeded_limit == "root_budget":

@@ -156,7 +156,7 @@ async def test_a_report_above_the_reservation_is_charged_in_full_and_warned_of(h
 async def test_a_call_that_can_never_fit_is_refused_with_the_remedy(hard):
     llm = metered()
     with hard(ONE - 1).bind():
-        with pytest.raises(RootBudgetExceeded, match=f"reserve {ONE} tokens.*max_output_tokens"):
+        with pytest.raises(RootBudgetExceeded, match=f"reserve {ONE} .*max_output_tokens for the"):
             await ask(llm)
         small = request(config=types.GenerateContentConfig(max_output_tokens=100))
         assert len([each async for each in llm.generate_content_async(small)]) == 1

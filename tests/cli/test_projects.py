@@ -194,3 +194,65 @@ def test_the_minimal_sampler_config_in_a_message_runs(cli, scored, project, file
     assert done.status == 2
     project.sampler.write_text(re.search(r"for this agent: (.*)", done.err)[1])
     assert next(iter(scored().baselines)).startswith("validation")
+
+
+def test_another_path_to_the_training_set_is_still_the_training_set(scored, project):
+    write(project.dir / "evals" / "hi.test.json", [turn("Hi", "general")])
+    project.edit(project.sampler, train_eval_set="evals", validation_eval_set="./evals/")
+    assert scored().baselines == {"hi": 1}
+    assert project.receipt()["score_basis"] == "training"
+
+
+def test_validation_cases_that_are_training_cases_too_are_warned_of(scored, project):
+    write(project.dir / "evals" / "train" / "hi.test.json", [turn("Hi", "general")])
+    write(project.dir / "evals" / "hello.test.json", [turn("Hello", "general")])
+    project.edit(project.sampler, train_eval_set="evals/train", validation_eval_set="evals")
+    (warning,) = scored().warnings
+    assert "1 of the 2 validation cases, such as 'train/hi', are training cases too" in warning
+
+
+def test_an_id_can_be_selected_as_a_report_shows_it(scored, project):
+    for name in ("a/one", "b/one", "b/two"):
+        write(project.dir / f"{name}.test.json", [turn(name, "general")])
+    sets = {"train_eval_set": "a", "validation_eval_set": "b"}
+    project.edit(project.sampler, **sets, validation_eval_case_ids=["b/one"])
+    assert scored().baselines == {"b/one": 1}
+
+
+def test_a_path_is_suggested_as_seen_from_the_current_folder(cli, project):
+    write(project.dir.parent / "evals" / "train" / "hi.test.json", [turn("Hi", "general")])
+    project.edit(project.sampler, train_eval_set="evals/trian")
+    assert "did you mean 'evals/train'?" in cli(*project.arguments()).err
+
+
+def test_the_log_says_why_a_case_failed_only_if_asked(cli, project):
+    write(project.dir / "v.test.json", [turn("Hi", "general"), turn("My card", "billing")])
+    project.edit(project.sampler, validation_eval_set="v.test.json")
+    assert "answered" not in cli(*project.arguments("--estimate", "--output-dir", "quiet")).err
+    lines = cli(*project.arguments("--estimate", "--log-level", "info")).err.splitlines()
+    assert [line for line in lines if line.startswith("info: case")] == [
+        "info: case 'v' failed in turn 2: response_match_score is 0. "
+        "The agent called no tool, and answered 'general'"
+    ]
+
+
+def test_an_agent_that_raises_is_named_and_a_resume_is_said_to_keep_it(cli, project):
+    project.add_to_agent("""
+def trip(llm_request, **_):
+    if llm_request.contents[-1].parts[0].text == "Boom":
+        raise KeyError("order")
+root_agent.before_model_callback = trip
+""")
+    for text in ("Hi", "Boom"):
+        write(project.dir / "v" / f"{text}.test.json", [turn(text, "general")])
+    project.edit(project.sampler, validation_eval_set="v")
+    done = cli(*project.arguments(*QUICK))
+    assert "KeyError" in done.err
+    assert "once they are fixed, use a new folder" in done.out
+
+
+def test_a_failed_run_says_how_to_carry_on(cli, project):
+    project.add_to_agent("root_agent.before_model_callback = lambda **_: 1 / 0")
+    done = cli(*project.arguments())
+    assert done.status == 1
+    assert re.search("^To carry on: adk-runctx optimize .* --resume$", done.out, re.MULTILINE)

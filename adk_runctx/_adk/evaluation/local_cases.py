@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from typing import Any
 
+from google.adk.evaluation.eval_case import get_all_tool_calls
 from google.adk.models.base_llm import BaseLlm
 from google.adk.tools.base_toolset import BaseToolset
 
@@ -27,6 +29,7 @@ from .case import current_case
 from .votes import Votes
 
 _SECONDS_TO_CLOSE = 10  # as in ADK's Runner
+_failed_cases_log = logging.getLogger("adk_runctx.cases")  # apart, since it quotes answers
 
 
 def case_by_case(sampler: Any, votes: Votes, app: object) -> Any:
@@ -94,6 +97,7 @@ class _LocalEvalCases:
             results = await in_a_task_of_its_own(self._run(agent, eval_set_id, eval_case_ids))
         for result in results:
             self._note_verdicts(result)
+            _log_why_it_failed(result)
         return results
 
     async def _run(self, agent: Any, eval_set_id: str, ids: list[str]) -> list[Any]:
@@ -114,6 +118,27 @@ class _LocalEvalCases:
             metric.metric_name in criteria and metric.eval_status.name == "NOT_EVALUATED"
             for metric in metrics
         )
+
+
+def _log_why_it_failed(result: Any) -> None:
+    """A score of 0 does not tell the agent's author which metric failed, or on what answer."""
+    if not _failed_cases_log.isEnabledFor(logging.INFO):
+        return
+    for number, turn in enumerate(result.eval_metric_result_per_invocation, 1):
+        failed = [
+            f"{metric.metric_name} is {metric.score:.3g}"
+            for metric in turn.eval_metric_results
+            if metric.eval_status.name == "FAILED" and metric.score is not None
+        ]
+        if failed and result.final_eval_status.name == "FAILED":
+            said = turn.actual_invocation
+            calls = [(call.name, call.args) for call in get_all_tool_calls(said.intermediate_data)]
+            parts = getattr(said.final_response, "parts", None) or ()
+            answer = "".join(part.text or "" for part in parts if not part.thought)
+            _failed_cases_log.info(
+                "case %r failed in turn %d: %s. The agent called %s, and answered %r",
+                *(result.eval_id, number, ", ".join(failed), calls or "no tool", answer),
+            )
 
 
 class _SharedToolsets:

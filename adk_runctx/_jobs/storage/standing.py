@@ -78,6 +78,8 @@ class Standing(Struct, kw_only=True):
         if seed.errors or best.errors:
             counts = f"the seed has {len(seed.errors)}, and the best prompt {len(best.errors)}"
             notes.append(f"cases that errored count as 0 ({counts})")
+        if "agent_raised" in (*seed.errors.values(), *best.errors.values()):
+            notes.append("a resume keeps the agent's errors: once they are fixed, use a new folder")
         if 0 < best.score - seed.score <= _most_lost_to_errors(seed, best) + 1e-9:
             notes.append("the seed's errors could explain the whole gain")
         if seed.lacking_a_verdict or best.lacking_a_verdict:
