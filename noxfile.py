@@ -65,7 +65,7 @@ def wheel(session):
     session.run(
         *("pytest", "-q", "-c", os.devnull, "--rootdir", ".", "--import-mode=importlib"),
         *("--timeout=180", "-W", "ignore", "tests/cli/test_processes.py", "tests/test_examples.py"),
-        *("tests/test_tutorial.py", "-k", "tutorial or terminal or (tenant and redis)"),
+        *("tests/test_tutorial.py", "-k", "tutorial_goes or terminal or (tenant and redis)"),
         env={"PYTHONPATH": "tests"},
     )
 

@@ -49,6 +49,14 @@ def without_counts(text):
     return re.sub(r" +\d[\d,]*(?![\d.])", " N", text)
 
 
+def test_the_tutorials_program_finds_the_same_prompt(tmp_path, provider):
+    provider.answer = simulated
+    write_the_project(tmp_path)
+    command = [sys.executable, "optimize.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.splitlines() == [SEED, *RULES.values()], done.stderr
+
+
 def test_the_tutorial_goes_as_it_says(tmp_path, provider):
     provider.answer = simulated
     write_the_project(tmp_path)
