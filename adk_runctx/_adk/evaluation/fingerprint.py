@@ -36,6 +36,11 @@ def cases_digest(sampler: Any, example_set: str) -> str:
     return digest([list(map(str, ids)), cases])
 
 
+def content_digest(case: Any) -> str:
+    """Of one eval case, whatever its id."""
+    return digest(settings_of(case, exclude=_MADE_UP | {"eval_id": True}))
+
+
 def criteria_digest(sampler: object) -> str:
     """Of a `LocalEvalSampler`'s metrics and simulated user. Another sampler's cannot be seen."""
     configs = map(seams.local_eval_config, local_evals_in(sampler))

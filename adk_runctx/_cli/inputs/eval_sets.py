@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 from google.adk.evaluation.eval_case import EvalCase
 from google.adk.evaluation.in_memory_eval_sets_manager import InMemoryEvalSetsManager
 from google.adk.optimization.local_eval_sampler import LocalEvalSamplerConfig
 
 from ..._adk import seams
+from ..._adk.evaluation.fingerprint import content_digest
 from ..._jobs.reading import BadInput
 from ..._jobs.terminal import note
 from .configs import as_bad_input, suggestion
@@ -37,11 +37,7 @@ def load_eval_sets(
                 loaded.create_eval_set(config.app_name, name)
                 for case in sets[name].values():
                     loaded.add_eval_case(config.app_name, name, case)
-        if wanted:  # A report may show an id with its set's name in front.
-            wanted[:] = [i if i in sets[name] else i.removeprefix(f"{name}/") for i in wanted]
-        for case_id in wanted or sets[name]:
-            _check_case(sets[name], case_id, name)
-        selected.append([sets[name][case_id] for case_id in wanted or sets[name]])
+        selected.append(_select(sets[name], wanted, name))
     if len(sets) == 2:
         _warn_of_shared_cases(*selected)
     return loaded
@@ -60,22 +56,20 @@ def _give_one_set_one_name(
 
 
 def _warn_of_shared_cases(train: list[EvalCase], validation: list[EvalCase]) -> None:
-    learnt_from = set(map(_content_of, train))
-    if shared := [case.eval_id for case in validation if _content_of(case) in learnt_from]:
+    learnt_from = set(map(content_digest, train))
+    if shared := [case.eval_id for case in validation if content_digest(case) in learnt_from]:
         note(
             f"warning: {len(shared)} of the {len(validation)} validation cases, such as "
             f"{shared[0]!r}, are training cases too, so the scores may flatter the best prompt"
         )
 
 
-def _content_of(case: EvalCase) -> str:
-    each_turn = {"__all__": {"invocation_id", "creation_timestamp"}}
-    labels: Any = {"eval_id": True, "creation_timestamp": True, "conversation": each_turn}
-    return repr(case.model_dump(exclude=labels))
+def _own_file(name: str, agent_dir: Path) -> Path:
+    return agent_dir / f"{name}{EVAL_SET_SUFFIX}"
 
 
 def _path_of(name: str, agent_dir: Path, config_dir: Path) -> Path | None:
-    places = [agent_dir / f"{name}{EVAL_SET_SUFFIX}"]
+    places = [_own_file(name, agent_dir)]
     places += [base / name for base in (agent_dir, config_dir, Path.cwd()) if name]
     return next((path for path in places if os.path.exists(path)), None)
 
@@ -83,7 +77,6 @@ def _path_of(name: str, agent_dir: Path, config_dir: Path) -> Path | None:
 def _cases_of(name: str, agent_dir: Path, config_dir: Path) -> list[EvalCase]:
     """A name is that of a set in ADK's storage or, failing that, a path."""
     storage = seams.eval_storage(str(agent_dir.parent))
-    own_file = agent_dir / f"{name}{EVAL_SET_SUFFIX}"
     may_be_in_the_cloud = not seams.is_local_storage(storage) and os.sep not in name
     if may_be_in_the_cloud and (stored := storage.get_eval_set(agent_dir.name, name)):
         return list(stored.eval_cases)
@@ -92,7 +85,7 @@ def _cases_of(name: str, agent_dir: Path, config_dir: Path) -> list[EvalCase]:
     if name.endswith(".json") or os.sep in name:
         where = "in the agent's folder, beside the sampler config or in the current folder"
     else:
-        where = f"at {own_file}"
+        where = f"at {_own_file(name, agent_dir)}"
     raise BadInput(
         f"eval set {name!r} not found {where}; {suggestion(name, eval_sets_near(agent_dir))} "
         + advice_on_a_sampler_config(agent_dir)
@@ -114,7 +107,14 @@ def _by_id(cases: list[EvalCase], name: str) -> dict[str, EvalCase]:
     return by_id
 
 
-def _check_case(cases: dict[str, EvalCase], case_id: str, name: str) -> None:
+def _select(cases: dict[str, EvalCase], wanted: list[str] | None, name: str) -> list[EvalCase]:
+    """A report may show an id with its set's name in front, so that is taken off in `wanted`."""
+    if wanted:
+        wanted[:] = [each if each in cases else each.removeprefix(f"{name}/") for each in wanted]
+    return [_checked_case(cases, case_id, name) for case_id in wanted or cases]
+
+
+def _checked_case(cases: dict[str, EvalCase], case_id: str, name: str) -> EvalCase:
     if case_id not in cases:
         raise BadInput(f"eval set {name!r} has no case {case_id!r}; {suggestion(case_id, cases)}")
     if (session := cases[case_id].session_input) and not session.app_name:
@@ -122,6 +122,7 @@ def _check_case(cases: dict[str, EvalCase], case_id: str, name: str) -> None:
             f"eval set {name!r}: case {case_id!r} has an empty session_input.app_name, with which "
             "ADK cannot start its session: give it any name"
         )
+    return cases[case_id]
 
 
 def separate_shared_ids(config: LocalEvalSamplerConfig, loaded: InMemoryEvalSetsManager) -> None:
