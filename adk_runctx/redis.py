@@ -37,8 +37,7 @@ class RedisStore(PublicStore):
         ttl = arguments.seconds("ttl", ttl)
         if ttl is not None and not 0.001 <= ttl <= _MAX_TTL:
             raise ValueError(f"ttl must be from a millisecond to 100 years, or None; got {ttl}")
-        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
-            raise ValueError(f"timeout must be a number of seconds above 0; got {timeout!r}")
+        timeout = arguments.positive_seconds("timeout", timeout)
         self._redis = Store(client, ttl, timeout)
         super().__init__(self._redis)
 

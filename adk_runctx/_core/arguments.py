@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import reprlib
+from typing import TypeGuard
 
 from .normalize import whole_number
 
@@ -42,8 +43,18 @@ def seconds(name: str, value: object) -> float | None:
     """Return `value` as a duration."""
     if value is None:
         return None
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= math.inf:
+    if not _is_a_duration(value):
         raise ValueError(
             f"{name} must be a number of seconds from 0 up, or None; got {reprlib.repr(value)}"
         )
     return float(value)
+
+
+def positive_seconds(name: str, value: object) -> float:
+    if not _is_a_duration(value) or value == 0:
+        raise ValueError(f"{name} must be a number of seconds above 0; got {value!r}")
+    return float(value)
+
+
+def _is_a_duration(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= math.inf
