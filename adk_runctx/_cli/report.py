@@ -4,7 +4,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .._jobs.reading import BadInput, read_text
-from .._jobs.reporting.report import Findings, Report, readable_standing, sentences_on_the_spend
+from .._jobs.reporting.report import (
+    Findings,
+    Report,
+    cases_by_change,
+    readable_standing,
+    sentences_on_the_spend,
+)
 from .._jobs.storage import formats
 from .._jobs.terminal import one_line, score_text
 from .._runtime.files import LOCK_FILE, write_whole
@@ -58,12 +64,10 @@ def _findings(found: Findings) -> Iterator[str]:
             yield f"Cases: {len(found.cases):,} for validation. Training batches went {scores}"
         else:
             yield f"Cases: {len(found.cases):,}, {scores} on average"
-    for label, ids in (
-        ("better", [case.id for case in found.cases if case.change > 0]),
-        ("worse", [case.id for case in found.cases if case.change < 0]),
-        ("errored", [f"{case.id} ({case.error})" for case in found.cases if case.error]),
-    ):
-        if ids:
+    groups = cases_by_change(found.cases)
+    for label in ("better", "worse", "errored"):
+        if cases := groups.get(label):
+            ids = [f"{case.id} ({case.error})" if label == "errored" else case.id for case in cases]
             yield f"  {len(ids):,} {label}: {_some_of(ids)}"
     for text in found.notes:
         yield f"Note: {one_line(text)}"

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import jinja2
 
-from ..receipt import CaseRow
 from ..storage.standing import Standing
 from ..terminal import inert, score_text
 from .chart import Chart
 from .diffs import diff_of
-from .report import Report, sentences_on_the_spend
+from .report import Report, cases_by_change, sentences_on_the_spend
 
 
 def _as_text(value: object) -> object:
@@ -46,20 +45,7 @@ def _render(name: str, report: Report, standing: Standing | None, best_prompt: s
         found=report.findings,
         chart=Chart(milestones, report.total) if milestones else None,
         about_the_spend=list(sentences_on_the_spend(report)),
-        case_groups=_grouped(report.findings.cases if report.findings else ()),
+        case_groups=cases_by_change(report.findings.cases if report.findings else ()),
         diff=diff_of(seed.texts, best.texts) if seed and best else None,
         best_prompt=best.texts.prompt if best else best_prompt,
     )
-
-
-def _grouped(cases: tuple[CaseRow, ...]) -> dict[str, list[CaseRow]]:
-    """Bad news comes first. A case that errored is also listed under its change, as in a shell."""
-    compared = [case for case in cases if case.baseline is not None and case.best is not None]
-    groups = {
-        "worse": [case for case in compared if case.change < 0],
-        "errored": [case for case in cases if case.error],
-        "better": [case for case in compared if case.change > 0],
-        "unchanged": [case for case in compared if case.change == 0],
-        "not compared": [case for case in cases if case.baseline is None or case.best is None],
-    }
-    return {label: members for label, members in groups.items() if members}

@@ -37,7 +37,7 @@ class Report(Struct, frozen=True, kw_only=True):
     judge_calls_saved: Savings
     earlier_runs: EarlierRuns
     findings: Findings | None
-    """`None` if the folder does not have the scores of single cases."""
+    """`None` if no score is recorded."""
 
 
 def read_report(folder: Path) -> Report:
@@ -114,6 +114,19 @@ def _findings_in(standing: Standing) -> Findings:
         cases=standing.case_rows(),
         notes=tuple(standing.notes()),
     )
+
+
+def cases_by_change(cases: tuple[CaseRow, ...]) -> dict[str, list[CaseRow]]:
+    """Bad news comes first. A case that errored is also listed under its change."""
+    compared = [case for case in cases if case.baseline is not None and case.best is not None]
+    groups = {
+        "worse": [case for case in compared if case.change < 0],
+        "errored": [case for case in cases if case.error],
+        "better": [case for case in compared if case.change > 0],
+        "unchanged": [case for case in compared if case.change == 0],
+        "not compared": [case for case in cases if case.baseline is None or case.best is None],
+    }
+    return {label: members for label, members in groups.items() if members}
 
 
 def sentences_on_the_spend(report: Report) -> Iterator[str]:
