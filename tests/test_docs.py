@@ -70,7 +70,8 @@ def test_ci_runs_the_readmes_test_command():
 
 
 def test_the_reference_has_every_public_name():
-    assert set(adk_runctx.__all__) - code_words_of("reference.md") == set()
+    listed = re.findall(r"`(\w+)[`(]", text_of("reference.md"))
+    assert [name for name in adk_runctx.__all__ if name not in listed] == []
 
 
 def code_words_of(page):

@@ -100,5 +100,5 @@ def test_the_core_has_no_clock_lock_log_or_file():
     assert tops.isdisjoint({"time", "threading", "logging", "os", "pathlib", "asyncio"})
 
 
-def test_tasks_inherit_through_two_context_variables():
+def test_the_package_has_three_context_variables():
     assert sum(path.read_text(encoding="utf-8").count("ContextVar(") for path in MODULES) == 3

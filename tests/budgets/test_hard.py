@@ -156,7 +156,8 @@ async def test_a_report_above_the_reservation_is_charged_in_full_and_warned_of(h
 async def test_a_call_that_can_never_fit_is_refused_with_the_remedy(hard):
     llm = metered()
     with hard(ONE - 1).bind():
-        with pytest.raises(RootBudgetExceeded, match=f"reserve {ONE} .*max_output_tokens for the"):
+        remedy = f"reserve {ONE} tokens.*max_output_tokens for the agent"
+        with pytest.raises(RootBudgetExceeded, match=remedy):
             await ask(llm)
         small = request(config=types.GenerateContentConfig(max_output_tokens=100))
         assert len([each async for each in llm.generate_content_async(small)]) == 1
@@ -420,3 +421,11 @@ async def test_what_a_client_adds_to_a_request_is_reserved_for_or_refused(provid
         with pytest.raises(ValueError, match="fallbacks"):
             await ask(metered_model(LiteLlm("openai/a", fallbacks=["openai/b"]), stage="agent"))
     assert provider.exchanges == []
+
+
+@asyncio_only
+async def test_one_reservation_is_one_request_though_gemini_offers_to_continue(provider):
+    provider.answer = lambda sent: Answer("Part", continuation=sent.number <= 3)
+    with RootBudget(max_total_tokens=ONE, hard=True).bind() as root:
+        await ask(metered_model(Gemini(model="gemini-a"), stage="agent"))
+    assert provider.tally() == (1, (await root.usage()).charged_tokens)
