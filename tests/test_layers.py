@@ -47,7 +47,7 @@ def test_a_module_imports_only_from_its_layer_and_below(path):
             assert rest[0] in ours, name
         else:
             assert top in theirs | sys.stdlib_module_names, name
-        if top == "google" and path.name != "seams.py":
+        if top == "google" and path.parent.name != "seams":
             assert "._" not in name
 
 
@@ -91,7 +91,7 @@ class Ours:
 def test_no_module_but_the_seams_touches_the_private_names_of_another(path):
     # os._exit is public, and the other is a slot of the classes that `deriving` builds.
     allowed = {"_exit"} | ({"_adk_runctx_overrides"} if path.name == "deriving.py" else set())
-    assert path.name == "seams.py" or foreign_private_names(path.read_bytes()) <= allowed
+    assert path.parent.name == "seams" or foreign_private_names(path.read_bytes()) <= allowed
 
 
 def test_the_core_has_no_clock_lock_log_or_file():

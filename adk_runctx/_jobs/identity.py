@@ -10,10 +10,11 @@ from google.adk.models.base_llm import BaseLlm
 from msgspec import structs
 from pydantic import BaseModel
 
-from .._adk import seams
 from .._adk.agent_tree import agents_in
 from .._adk.evaluation.fingerprint import cases_digest, criteria_digest, digest, settings_of
 from .._adk.metering.models import models_of
+from .._adk.seams.clients import client_arguments
+from .._adk.seams.optimizers import config_of
 from .cases.scoreboard import texts_of
 from .plan import kind_of
 
@@ -54,7 +55,7 @@ def _model_of(agent: BaseAgent) -> list[object]:
     model = getattr(agent, "model", "")
     if not isinstance(model, BaseLlm):
         return [str(model), {}] if model else []
-    arguments = seams.client_arguments(model)
+    arguments = client_arguments(model)
     return [model.model, {name: repr(arguments[name]) for name in _SAMPLING if name in arguments}]
 
 
@@ -109,6 +110,6 @@ def _settings(agent: BaseAgent) -> list[object]:
 def _optimizer_settings(optimizer: object) -> object:
     if kind_of(optimizer) is None:
         return None
-    config = seams.config_of(optimizer)
+    config = config_of(optimizer)
     # The model is named even where it is the default, since a later ADK may have another.
     return [config.optimizer_model, settings_of(config, exclude=_MAY_CHANGE)]

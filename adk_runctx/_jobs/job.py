@@ -15,10 +15,10 @@ from google.adk.optimization.data_types import OptimizerResult, UnstructuredSamp
 from google.adk.optimization.sampler import Sampler
 from msgspec import Struct
 
-from .._adk import seams
 from .._adk.metering.samplers import local_evals_in
 from .._adk.optimizers.governing import govern
 from .._adk.optimizers.job_hooks import FIRST_DRAW
+from .._adk.seams.optimizers import config_of
 from .._core import arguments
 from .._core.errors import OptimizationFailedError, OptimizationStopped
 from .._core.records import Observer
@@ -220,7 +220,7 @@ class Job:
             # What Simple would draw now, without using up the numbers that it draws from.
             chance = random.Random()
             chance.setstate(random.getstate())
-            size = min(seams.config_of(optimizer).batch_size, len(train))
+            size = min(config_of(optimizer).batch_size, len(train))
             await storage.saved.put(FIRST_DRAW, chance.sample(train, size))
         return "train", storage.saved.get(FIRST_DRAW)
 

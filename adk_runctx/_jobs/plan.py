@@ -7,9 +7,9 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
-from .._adk import seams
 from .._adk.evaluation.case import CaseResult
 from .._adk.optimizers import built_in
+from .._adk.seams.optimizers import config_of
 from .receipt import Cost, Estimate
 
 CASES_FOR_AN_ESTIMATE = 5
@@ -61,7 +61,7 @@ def plan_of(optimizer: object, train: int, validation: int) -> Plan | None:
     """`train` and `validation` are the sizes of those sets."""
     if (kind := kind_of(optimizer)) is None:
         return None
-    config = seams.config_of(optimizer)
+    config = config_of(optimizer)
     if kind == "simple":
         batch, rounds = min(config.batch_size, train), config.num_iterations
         whole = batch + rounds * batch + validation

@@ -6,8 +6,8 @@ import hashlib
 import json
 from typing import Any
 
-from .. import seams
 from ..metering.samplers import local_evals_in
+from ..seams.evaluation import local_eval_config, local_eval_set
 
 # ADK makes these up afresh each time that it reads an eval file of the older form.
 _MADE_UP = {
@@ -30,7 +30,7 @@ def cases_digest(sampler: Any, example_set: str) -> str:
     cases = {
         case.eval_id: settings_of(case, exclude=_MADE_UP)
         for local in local_evals_in(sampler)
-        for case in seams.local_eval_set(local, example_set).eval_cases
+        for case in local_eval_set(local, example_set).eval_cases
         if case.eval_id in wanted
     }
     return digest([list(map(str, ids)), cases])
@@ -43,7 +43,7 @@ def content_digest(case: Any) -> str:
 
 def criteria_digest(sampler: object) -> str:
     """Of a `LocalEvalSampler`'s metrics and simulated user. Another sampler's cannot be seen."""
-    configs = map(seams.local_eval_config, local_evals_in(sampler))
+    configs = map(local_eval_config, local_evals_in(sampler))
     return digest([criterion_settings(config) for config in configs])
 
 

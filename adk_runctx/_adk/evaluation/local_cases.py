@@ -21,10 +21,19 @@ from google.adk.tools.base_toolset import BaseToolset
 
 from ..._runtime.log import logger
 from ..._runtime.loops import in_a_task_of_its_own
-from .. import deriving, seams
+from .. import deriving
 from ..metering.clients import uses_adk_client
 from ..metering.models import models_of
 from ..metering.samplers import replace_local_evals
+from ..seams.evaluation import (
+    eval_sets_of,
+    local_eval_config,
+    local_eval_with,
+    metric_registry_of,
+    own_way_to_run_cases,
+    run_case,
+    run_cases_with,
+)
 from .case import current_case
 from .votes import Votes
 
@@ -36,10 +45,10 @@ def case_by_case(sampler: Any, votes: Votes, app: object) -> Any:
     """Return `sampler`, with each `LocalEvalSampler` in it replaced by a copy that runs so."""
 
     def replace(local: Any) -> Any:
-        cases = _CaseIndex(seams.eval_sets_of(local))
-        registry = _VotingJudges(seams.metric_registry_of(local), votes)
-        copy = seams.local_eval_reading(local, cases, registry)
-        seams.run_cases_with(copy, _LocalEvalCases(copy, cases, app).run_cases)
+        cases = _CaseIndex(eval_sets_of(local))
+        registry = _VotingJudges(metric_registry_of(local), votes)
+        copy = local_eval_with(local, cases, registry)
+        run_cases_with(copy, _LocalEvalCases(copy, cases, app).run_cases)
         return copy
 
     return replace_local_evals(sampler, replace)
@@ -86,7 +95,7 @@ class _LocalEvalCases:
         self._sampler = sampler
         self._cases = cases
         self._app = app
-        self._evaluate_as_a_subclass_does = seams.own_way_to_run_cases(sampler)
+        self._evaluate_as_a_subclass_does = own_way_to_run_cases(sampler)
         self._toolsets = _SharedToolsets()
         if app is not None and self._evaluate_as_a_subclass_does is not None:
             logger.warning("the app's plugins are not used: the sampler runs cases in its own way")
@@ -104,13 +113,13 @@ class _LocalEvalCases:
         if self._evaluate_as_a_subclass_does is not None:
             results: list[Any] = await self._evaluate_as_a_subclass_does(agent, eval_set_id, ids)
             return results
-        run = functools.partial(seams.run_case, self._sampler, agent, eval_set_id, app=self._app)
+        run = functools.partial(run_case, self._sampler, agent, eval_set_id, app=self._app)
         return [result for case_id in ids if (result := await run(case_id))]
 
     def _note_verdicts(self, result: Any) -> None:
         if (case := current_case()) is None:
             return
-        criteria = seams.local_eval_config(self._sampler).criteria
+        criteria = local_eval_config(self._sampler).criteria
         metrics = result.overall_eval_metric_results
         case.agent_raised |= result.final_eval_status.name == "FAILED" and not metrics
         case.has_no_verdict |= result.final_eval_status.name == "NOT_EVALUATED"

@@ -18,8 +18,9 @@ from msgspec import Struct, convert, structs
 
 from ..._runtime.batch import sampler_call
 from ..._runtime.saved import SavedWork
-from .. import seams
 from ..metering.requests import own_copy
+from ..seams.evaluation import default_retry_options
+from ..seams.judges import MajorityJudge, majority_judge
 from .case import CaseTry, CountingBatch, current_case
 from .fingerprint import criterion_settings, digest, settings_of
 from .majority import samples_surely_needed
@@ -44,7 +45,7 @@ class Votes:
 
     def take_over(self, evaluator: Any, metric: Any) -> None:
         """Have a newly built evaluator vote our way, if it decides by majority."""
-        if (judge := seams.majority_judge(evaluator)) is None:
+        if (judge := majority_judge(evaluator)) is None:
             return
         settings = criterion_settings(metric.criterion)
         limit = _parallelism_set_by_user(metric.criterion) or judge.num_samples
@@ -95,7 +96,7 @@ class Votes:
 
     async def _take_vote(
         self,
-        judge: seams.MajorityJudge,
+        judge: MajorityJudge,
         request: LlmRequest,
         turn: tuple[Any, ...],
         at_once: anyio.Semaphore,
@@ -144,7 +145,7 @@ def _parallelism_set_by_user(criterion: Any) -> int | None:
 def _without_adks_retries(request: LlmRequest) -> LlmRequest:
     """The judge retries timeouts by these options itself, outside the call that we retry."""
     options = request.config.http_options
-    if options is None or options.retry_options != seams.default_retry_options():
+    if options is None or options.retry_options != default_retry_options():
         return request
     config = own_copy(request.config)
     config.http_options.retry_options = None

@@ -18,7 +18,9 @@ from google.adk.tools.base_tool import BaseTool
 from pydantic import BaseModel
 
 from ..._budgets.root import current_root
-from .. import deriving, seams
+from .. import deriving
+from ..seams.parts import replace_simulation, simulation_behind, simulation_with, with_wrapped_model
+from ..seams.plugins import invocation_of
 from . import unseen
 from .by_name import SIMULATION_STAGE, metered_name
 from .models import Meter, metered_stage, route_of, routed
@@ -66,7 +68,7 @@ class Walk:
             return value if len(value) > _DATA_NOT_PARTS else self._container(value)
         if type(value) is FunctionType:
             unseen.warn_if_it_embeds(value)
-            engine = seams.simulation_behind(value)
+            engine = simulation_behind(value)
             return value if engine is None else _metered_simulation(engine).simulate
         if isinstance(value, BaseLlm):
             return self._model(value)
@@ -95,7 +97,7 @@ class Walk:
 
     def _part(self, part: BaseModel) -> Any:
         unseen.warn_if_it_calls_out(part)
-        if (wrapped := seams.with_wrapped_model(part, self._model)) is not None:
+        if (wrapped := with_wrapped_model(part, self._model)) is not None:
             return wrapped
         fields, private = self.changes(vars(part)), self.changes(part.__pydantic_private__ or {})
         if not (fields or private):
@@ -123,7 +125,7 @@ def _is_a_part(value: object) -> bool:
 
 
 def _metered_simulation(engine: object) -> Any:
-    return seams.simulation_with(engine, metered_name, Walk(SIMULATION_STAGE).metered)
+    return simulation_with(engine, metered_name, Walk(SIMULATION_STAGE).metered)
 
 
 def metered_tree(agent: LlmAgent) -> LlmAgent:
@@ -142,7 +144,7 @@ def meter_the_set_up(invocation: Any, *, agents_are_metered: bool) -> None:
     """Meter the plugins that call models, and warn of what else goes on around the agents."""
     unseen.warn_about_the_set_up(invocation, agents_are_metered=agents_are_metered)
     for plugin in invocation.plugin_manager.plugins:
-        seams.replace_simulation(plugin, _metered_simulation)
+        replace_simulation(plugin, _metered_simulation)
 
 
 class _AgentMeter(Meter):
@@ -170,5 +172,5 @@ class _MeteredAgent(_Walked):
 
     async def canonical_model_async(self: Any, ctx: object) -> BaseLlm:
         if ctx is not None and current_root() is not None:
-            meter_the_set_up(seams.invocation_of(ctx), agents_are_metered=True)
+            meter_the_set_up(invocation_of(ctx), agents_are_metered=True)
         return _as_agents_model(await super().canonical_model_async(ctx))  # type: ignore[misc]

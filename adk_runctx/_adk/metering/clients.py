@@ -6,7 +6,7 @@ from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 
 from ..._core.normalize import class_names
-from .. import seams
+from ..seams.clients import is_adk_client
 
 ROUTE = "_adk_runctx_route"
 """The attribute that a metered or governed model has."""
@@ -30,7 +30,7 @@ def is_gemini(llm: BaseLlm) -> bool:
 
 def uses_adk_client(llm: BaseLlm) -> bool:
     """Those clients work on asyncio only."""
-    return any(map(seams.is_adk_client, models_in(llm)))
+    return any(map(is_adk_client, models_in(llm)))
 
 
 def turn_off_continuation(llm: BaseLlm, request: LlmRequest) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from typing import Any, TypeVar
 
-from .. import seams
+from ..seams.evaluation import local_eval_config, local_eval_copy
 from .agents import Walk
 from .models import Meter, models_of, routed
 from .unseen import warn_unmetered
@@ -31,7 +31,7 @@ def with_metered_evaluation(sampler: Any) -> Any:
         LlmBackedUserSimulatorConfig,
     )
 
-    config = seams.local_eval_config(sampler)
+    config = local_eval_config(sampler)
     for metric in sorted(HOSTED_METRICS.intersection(config.criteria)):
         warn_unmetered(f"the hosted metric {metric!r}")
     simulator = config.user_simulator_config or LlmBackedUserSimulatorConfig()
@@ -40,7 +40,7 @@ def with_metered_evaluation(sampler: Any) -> Any:
         config = config.model_copy(update={"user_simulator_config": simulator})
     elif type(simulator) is not _metered_simulator_config():
         warn_unmetered(f"the simulated user of {type(simulator).__name__}")
-    return seams.local_eval_copy(sampler, config, _MeteredJudges)
+    return local_eval_copy(sampler, config, _MeteredJudges)
 
 
 def _meter_models_of(owner: T, stage: str) -> T:

@@ -23,7 +23,8 @@ from ..._budgets.root import is_under_a_hard_root
 from ..._calls.call import ModelCall
 from ..._calls.gates import LastRound, no_last_round
 from ..._core.normalize import attribute, stage_name
-from .. import deriving, seams
+from .. import deriving
+from ..seams.clients import falling_back_through, is_fallback_model
 from .clients import ROUTE, is_gemini
 from .quiet import keep_refusals_out_of_the_log
 from .requests import Responses, Send, prepare_attempts
@@ -98,12 +99,12 @@ def call_for(
     llm: BaseLlm, request: LlmRequest, stream: bool, send: Send, stage: str, **options: Any
 ) -> tuple[ModelCall, Callable[[], Responses]]:
     """Return the call, which also gets `options`, and the function that makes one attempt."""
-    if is_under_a_hard_root() and seams.is_fallback_model(llm):
+    if is_under_a_hard_root() and is_fallback_model(llm):
 
         def metered(inner: BaseLlm) -> BaseLlm:  # so that each try has its own reservation
             return inner if route_of(inner) else routed(inner, Meter(stage))
 
-        send = partial(seams.falling_back_through(llm, metered), stream=stream)
+        send = partial(falling_back_through(llm, metered), stream=stream)
     send_once, pacer, ceiling = prepare_attempts(llm, request, send, stage)
     call = ModelCall(
         stage,

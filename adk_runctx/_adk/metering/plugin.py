@@ -20,7 +20,8 @@ from google.genai import types
 from ..._budgets.root import current_root
 from ..._core.errors import RootBudgetExceeded, refusal_in
 from ..._runtime.inherited import inherit_from_now_on, inherited
-from .. import deriving, seams
+from .. import deriving
+from ..seams.plugins import calling_runner, invocation_of
 from .agents import AGENT_STAGE, Walk, meter_the_set_up, meter_tools
 from .models import Meter, metered_stage, routed
 from .quiet import keep_refusals_out_of_the_log
@@ -41,7 +42,7 @@ class _StandIn:
     __slots__ = ()
 
     async def canonical_model_async(self, ctx: object) -> BaseLlm:
-        agent, last_round = vars(seams.invocation_of(ctx))[_STOOD_IN_FOR]
+        agent, last_round = vars(invocation_of(ctx))[_STOOD_IN_FOR]
         llm = await agent.canonical_model_async(ctx)
         metered: BaseLlm = routed(llm, Meter(metered_stage(llm) or AGENT_STAGE, last_round))
         return metered
@@ -82,12 +83,12 @@ class RootBudgetPlugin(BasePlugin):
         warn_if_it_calls_out(agent)
         callbacks = {"before_tool_callback": getattr(agent, "before_tool_callback", None)}
         if simulated_tools := Walk().changes(callbacks):
-            seams.invocation_of(callback_context).agent = agent.model_copy(update=simulated_tools)
+            invocation_of(callback_context).agent = agent.model_copy(update=simulated_tools)
 
     async def before_model_callback(
         self, *, callback_context: CallbackContext, llm_request: LlmRequest
     ) -> None:
-        invocation = seams.invocation_of(callback_context)
+        invocation = invocation_of(callback_context)
         _dismiss_stand_in(invocation)
         if current_root() is not None:
             meter_tools(llm_request, under_the_plugin=True)
@@ -98,13 +99,13 @@ class RootBudgetPlugin(BasePlugin):
     async def after_model_callback(
         self, *, callback_context: CallbackContext, llm_response: LlmResponse
     ) -> None:
-        _dismiss_stand_in(seams.invocation_of(callback_context))
+        _dismiss_stand_in(invocation_of(callback_context))
 
     async def before_tool_callback(
         self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: ToolContext
     ) -> None:
         # The stand-in is still there if a callback answered in the model's place.
-        _dismiss_stand_in(seams.invocation_of(tool_context))
+        _dismiss_stand_in(invocation_of(tool_context))
         if current_root() is not None and _metered(tool) is not tool:
             warn_unmetered(f"the tool {tool.name!r}, which a function runs as a node")
         # ADK runs each tool call in a context of its own, so this needs no undoing.
@@ -152,7 +153,7 @@ def _metered(part: object) -> Any:
 
 def _meter_the_root_workflow() -> None:
     """No callback can reach a classifier or a tool node's model, so the runner gets a copy."""
-    if (runner := seams.calling_runner()) is None:
+    if (runner := calling_runner()) is None:
         warn_unmetered("the classifiers and tool nodes of a Runner's root workflow")
     else:
         runner.agent = _metered(runner.agent)

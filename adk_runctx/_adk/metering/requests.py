@@ -16,7 +16,8 @@ from ..._budgets.root import is_under_a_hard_root
 from ..._calls.ceiling import CostCeiling
 from ..._calls.retries import ONE_ATTEMPT, Pacer, RetryingPacer, ScheduledPacer
 from ..._runtime.inherited import inherited
-from .. import seams
+from ..seams.clients import is_fallback_model
+from ..seams.evaluation import default_retry_options
 from .clients import is_gemini, turn_off_continuation
 from .sizing import cap_to_set, need_of
 
@@ -37,12 +38,12 @@ def prepare_attempts(llm: BaseLlm, request: LlmRequest, send: Send, stage: str) 
     if policy is None and not is_hard:
         return Attempts(partial(send, request), ONE_ATTEMPT, None)
     asked_for = _retry_options(llm, request)
-    is_the_users_choice = asked_for is not None and asked_for != seams.default_retry_options()
+    is_the_users_choice = asked_for is not None and asked_for != default_retry_options()
     if not is_hard and is_the_users_choice:
         # The client will follow them. Our retries on top would multiply them.
         return Attempts(partial(send, request), RetryingPacer(policy, stage, retries=0), None)
     # Each model of a `FallbackModel` is metered by then, and prepares the request for itself.
-    only_hands_it_on = is_hard and seams.is_fallback_model(llm)
+    only_hands_it_on = is_hard and is_fallback_model(llm)
     if policy is not None and not is_the_users_choice:
         pacer: Pacer = RetryingPacer(policy, stage, policy.limit)
     elif asked_for is None or only_hands_it_on:

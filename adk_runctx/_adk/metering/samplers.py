@@ -13,7 +13,7 @@ from ..._budgets.root import bound_keys
 from ..._runtime import batch
 from ..._runtime.log import logger
 from .. import deriving
-from ..seams import is_local_eval
+from ..seams.evaluation import is_local_eval
 from .agents import metered_tree
 from .local_eval import with_metered_evaluation
 from .quiet import keep_refusals_out_of_the_log

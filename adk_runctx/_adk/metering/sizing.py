@@ -19,7 +19,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from ..._calls.ceiling import Need
 from ..._core.errors import SafeToQuoteError
-from .. import seams
+from ..seams.clients import client_arguments, is_adk_client, is_fallback_model, primary_of
 from .clients import ROUTE, models_held_by, models_in
 
 DEFAULT_CAP = 8192
@@ -54,7 +54,7 @@ def cap_to_set(llm: BaseLlm, request: LlmRequest) -> int | None:
     thinking = request.config.thinking_config or types.ThinkingConfig()
     if thinking.thinking_budget is not None and thinking.thinking_budget >= 0:
         return DEFAULT_CAP + thinking.thinking_budget
-    arguments = seams.client_arguments(llm)
+    arguments = client_arguments(llm)
     asks = thinking.thinking_budget, thinking.thinking_level, thinking.include_thoughts
     asks_the_client = arguments.get("reasoning_effort") or arguments.get("thinking")
     return DEFAULT_CAP + (THINKING_WITHOUT_A_NUMBER if any(asks) or asks_the_client else 0)
@@ -62,8 +62,8 @@ def cap_to_set(llm: BaseLlm, request: LlmRequest) -> int | None:
 
 def need_of(llm: BaseLlm, request: LlmRequest) -> Need:
     """Raise an `UnboundedRequest` if there is no telling."""
-    if seams.is_fallback_model(llm):
-        return Need(for_an_inner_call=need_of(seams.primary_of(llm), request).total)
+    if is_fallback_model(llm):
+        return Need(for_an_inner_call=need_of(primary_of(llm), request).total)
     held = models_held_by(llm)
     metered = [each for each in held if ROUTE in vars(each)]
     if len(held) - len(metered) > 1:
@@ -86,14 +86,14 @@ def _most_tokens(llm: BaseLlm, request: LlmRequest) -> int:
     # LiteLlm can send the request's cap beside its own, and the provider may take either.
     litellms = [cap for client in clients for cap in _clients_caps(client, litellm_only=True)]
     own = config.max_output_tokens or cap_to_set(llm, request) or max(_clients_caps(llm))
-    choices = [seams.client_arguments(client).get("n") or 1 for client in clients]
+    choices = [client_arguments(client).get("n") or 1 for client in clients]
     output: int = max(own, *litellms, 0) * max(config.candidate_count or 1, *choices)
     return _input_bytes(request, clients) + output
 
 
 def _clients_caps(llm: BaseLlm, *, litellm_only: bool = False) -> list[int]:
-    caps = [seams.client_arguments(llm).get(name) for name in _CAP_NAMES]
-    if not litellm_only and seams.is_adk_client(llm):
+    caps = [client_arguments(llm).get(name) for name in _CAP_NAMES]
+    if not litellm_only and is_adk_client(llm):
         caps.append(getattr(llm, "max_tokens", None))
     return [cap for cap in caps if isinstance(cap, int) and cap > 0]
 
@@ -108,7 +108,7 @@ def _input_bytes(request: LlmRequest, clients: list[BaseLlm]) -> int:
     described: list[object] = [config.tools, config.response_schema, config.response_json_schema]
     extra_body = config.http_options and config.http_options.extra_body
     for client in clients:  # Any of a client's own settings may end up in the request.
-        described += [seams.client_arguments(client), getattr(client, "extra_request_args", None)]
+        described += [client_arguments(client), getattr(client, "extra_request_args", None)]
     return size + sum(_json_bytes(each) for each in (*described, extra_body) if each)
 
 
@@ -141,7 +141,7 @@ def _extras(request: LlmRequest, clients: list[BaseLlm]) -> Iterator[object]:
     """Yield what is merged into the request's body, past the client's own checks."""
     yield request.config.http_options and request.config.http_options.extra_body
     for client in clients:
-        arguments = seams.client_arguments(client)
+        arguments = client_arguments(client)
         yield getattr(client, "extra_request_args", None)
         yield arguments.get("extra_body")
         yield {
@@ -168,7 +168,7 @@ def _unknown_sizes(request: LlmRequest, clients: list[BaseLlm]) -> Iterator[str]
             yield f"content kept elsewhere ({name})"
     for client in clients:
         for name in _LITELLMS_OWN_TRIES:
-            if seams.client_arguments(client).get(name):
+            if client_arguments(client).get(name):
                 yield f"further tries inside LiteLLM ({name}), which a FallbackModel could make"
     for extra in _extras(request, clients):
         for name in _keys_in(extra):

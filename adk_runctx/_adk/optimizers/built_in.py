@@ -21,8 +21,9 @@ from ..._core.errors import OptimizationStopped
 from ..._core.values import OptimizerCapabilities
 from ..._runtime.context import OptimizationRunContext
 from ..._runtime.loops import stagger_across_loop_turns
-from .. import seams
 from ..metering.requests import own_copy
+from ..seams.gepa import GepaParts, GepaRootParts
+from ..seams.optimizers import adopt_model, config_of
 from .gepa_driver import GepaDriver
 from .governing import GovernedRun, govern, supervisor_of
 from .simple_driver import SimpleDriver
@@ -59,7 +60,7 @@ class SimplePromptOptimizer(_Governable, adk_simple.SimplePromptOptimizer):
         if model is None:
             super().__init__(config)
         else:
-            seams.adopt_model(self, config, model)
+            adopt_model(self, config, model)
 
     async def optimize(
         self,
@@ -101,7 +102,7 @@ class GEPARootAgentPromptOptimizer(_Governable, adk_prompt.GEPARootAgentPromptOp
         if model is None:
             super().__init__(config)
         else:
-            seams.adopt_model(self, config, model)
+            adopt_model(self, config, model)
 
     async def optimize(
         self,
@@ -118,7 +119,7 @@ class GEPARootAgentPromptOptimizer(_Governable, adk_prompt.GEPARootAgentPromptOp
         if run_context is None:
             return await super().optimize(initial_agent, sampler)
         result_type = adk_prompt.GEPARootAgentPromptOptimizerResult
-        return await _gepa(self, seams.GepaParts, result_type, initial_agent, sampler, run_context)
+        return await _gepa(self, GepaParts, result_type, initial_agent, sampler, run_context)
 
 
 class GEPARootAgentOptimizer(_Governable, adk_root.GEPARootAgentOptimizer):
@@ -135,7 +136,7 @@ class GEPARootAgentOptimizer(_Governable, adk_root.GEPARootAgentOptimizer):
         if model is None:
             super().__init__(config)
         else:
-            seams.adopt_model(self, config, model)
+            adopt_model(self, config, model)
 
     async def optimize(
         self,
@@ -151,13 +152,13 @@ class GEPARootAgentOptimizer(_Governable, adk_root.GEPARootAgentOptimizer):
         """
         if run_context is None:
             return await super().optimize(initial_agent, sampler)
-        parts, result_type = seams.GepaRootParts, adk_root.GEPARootAgentOptimizerResult
+        parts, result_type = GepaRootParts, adk_root.GEPARootAgentOptimizerResult
         return await _gepa(self, parts, result_type, initial_agent, sampler, run_context)
 
 
 async def _gepa(
     optimizer: object,
-    parts: type[seams.GepaParts],
+    parts: type[GepaParts],
     result_type: type[R],
     agent: LlmAgent,
     sampler: Sampler[UnstructuredSamplingResult],
@@ -166,7 +167,7 @@ async def _gepa(
     async def body(run: GovernedRun) -> R:
         await stagger_across_loop_turns()  # Setting up and starting a thread block the loop.
         await supervisor_of(run).before_operation()
-        config = own_copy(seams.config_of(optimizer))
+        config = own_copy(config_of(optimizer))
         return await GepaDriver(run, parts(optimizer), config, agent, result_type).optimize(sampler)
 
     return await _govern_from(result_type, agent, context, body)

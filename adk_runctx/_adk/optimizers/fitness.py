@@ -6,7 +6,7 @@ import re
 from enum import StrEnum
 from typing import NamedTuple
 
-from .. import seams
+from ..seams.optimizers import placeholders_in
 
 _THINK_TAG = re.compile(r"</?think>", re.IGNORECASE)
 
@@ -33,11 +33,11 @@ def flaw_of(proposed: str, *, was_cut_off: bool, current: str, seed: str) -> Fla
         return Flaw(Unfit.EMPTY, "it was empty")
     if _THINK_TAG.search(proposed) and not _THINK_TAG.search(seed):
         return Flaw(Unfit.THINK_BLOCK, "it held a <think> block. Leave your reasoning out")
-    placeholders = seams.placeholders_in(proposed)
-    if missing := _required(seams.placeholders_in(current)) - placeholders.keys():
+    placeholders = placeholders_in(proposed)
+    if missing := _required(placeholders_in(current)) - placeholders.keys():
         complaint = f"it left out {_listed(missing)}. Keep each placeholder exactly as it is"
         return Flaw(Unfit.MISSING_PLACEHOLDER, complaint)
-    if added := _required(placeholders) - _required(seams.placeholders_in(seed)):
+    if added := _required(placeholders) - _required(placeholders_in(seed)):
         complaint = f"it added {_listed(added)}, which nothing fills in. Put no new name in braces"
         return Flaw(Unfit.NEW_PLACEHOLDER, complaint)
     return None

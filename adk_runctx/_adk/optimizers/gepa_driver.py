@@ -26,7 +26,7 @@ from ..._core import endings
 from ..._core.errors import OptimizationStopped
 from ..._runtime.bridge import Abort, Bridge
 from ..metering.samplers import SamplerWrapper
-from ..seams import Candidate, GepaParts
+from ..seams.gepa import Candidate, GepaParts
 from .governed_sampler import GovernedSampler
 from .governing import GovernedRun, governed_model, supervisor_of
 from .job_hooks import hooks_for

@@ -13,8 +13,8 @@ from google.adk.optimization.sampler import Sampler
 from google.adk.optimization.simple_prompt_optimizer import SimplePromptOptimizer
 
 from ..._runtime.supervisor import Supervisor
-from .. import seams
 from ..metering.requests import own_copy
+from ..seams.optimizers import SimpleParts, config_of
 from .governed_sampler import GovernedSampler
 from .governing import governed_model
 from .job_hooks import SavedDraws, hooks_for
@@ -32,7 +32,7 @@ class SimpleDriver:
         self._seed = seed
         self._on_best = on_best
         self._job_hooks = hooks_for(supervisor.run)
-        self._adk = seams.SimpleParts(optimizer, own_copy(seams.config_of(optimizer)))
+        self._adk = SimpleParts(optimizer, own_copy(config_of(optimizer)))
         self._llm = governed_model(
             supervisor, self._adk.llm, "candidate_generation", for_a_job=bool(self._job_hooks)
         )

@@ -10,8 +10,8 @@ from google.adk.evaluation.eval_case import EvalCase
 from google.adk.evaluation.in_memory_eval_sets_manager import InMemoryEvalSetsManager
 from google.adk.optimization.local_eval_sampler import LocalEvalSamplerConfig
 
-from ..._adk import seams
 from ..._adk.evaluation.fingerprint import content_digest
+from ..._adk.seams.projects import eval_storage, is_local_storage
 from ..._jobs.reading import BadInput
 from ..._jobs.terminal import note
 from .configs import as_bad_input, suggestion
@@ -76,8 +76,8 @@ def _path_of(name: str, agent_dir: Path, config_dir: Path) -> Path | None:
 
 def _cases_of(name: str, agent_dir: Path, config_dir: Path) -> list[EvalCase]:
     """A name is that of a set in ADK's storage or, failing that, a path."""
-    storage = seams.eval_storage(str(agent_dir.parent))
-    may_be_in_the_cloud = not seams.is_local_storage(storage) and os.sep not in name
+    storage = eval_storage(str(agent_dir.parent))
+    may_be_in_the_cloud = not is_local_storage(storage) and os.sep not in name
     if may_be_in_the_cloud and (stored := storage.get_eval_set(agent_dir.name, name)):
         return list(stored.eval_cases)
     if path := _path_of(name, agent_dir, config_dir):

@@ -7,8 +7,8 @@ import os
 
 from google.adk.models.base_llm import BaseLlm
 
-from ..._adk import seams
 from ..._adk.metering.local_eval import HOSTED_METRICS
+from ..._adk.seams.clients import client_arguments
 from ..._jobs.reading import BadInput
 
 _GEMINI_KEYS = ["GOOGLE_API_KEY", "GEMINI_API_KEY"]
@@ -45,7 +45,7 @@ def _require_one(variables: list[str], user: str) -> None:
 def _key_variables(llm: BaseLlm) -> list[str]:
     """Name the variables of which the client needs one. A user's subclass may need none."""
     client = type(llm).__name__ if type(llm).__module__.startswith("google.adk.") else None
-    settings = seams.client_arguments(llm) if client == "LiteLlm" else vars(llm)
+    settings = client_arguments(llm) if client == "LiteLlm" else vars(llm)
     if any(map(settings.get, _OWN_ACCESS)):
         return []
     if client == "Gemini":
@@ -60,7 +60,7 @@ def _litellms_key_variables(llm: BaseLlm) -> list[str]:
     litellm = importlib.import_module("litellm")
     settings = vars(litellm)
     has_another_way = (
-        any(map(seams.client_arguments(llm).get, _LITELLM_ARGUMENTS))
+        any(map(client_arguments(llm).get, _LITELLM_ARGUMENTS))
         or any(map(settings.get, _LITELLM_SETTINGS))
         or any(isinstance(settings[name], str) for name in settings if name.endswith("_key"))
         or os.environ.get("USE_LITELLM_PROXY")

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from google.adk.models.registry import LLMRegistry
 
-from ..._adk import seams
+from ..._adk.seams.clients import model_name_patterns
 
 _ADKS_MESSAGE = re.compile(r"Model (.*) not found\.")
 _NEEDS_A_PACKAGE = re.compile(r"claude-|gpt-|o\d+-")
@@ -35,7 +35,7 @@ def _nearest_known_name(name: str) -> str | None:
     """ADK knows a model by how its name begins, so that is where the mistake is."""
     name = name.strip()
     word = _first_word(name)
-    known = {_first_word(pattern) for pattern in seams.model_name_patterns()}
+    known = {_first_word(pattern) for pattern in model_name_patterns()}
     for close in difflib.get_close_matches(word.lower()[:200], known):
         with suppress(ValueError):
             LLMRegistry.resolve(candidate := close + name.removeprefix(word))

@@ -15,10 +15,10 @@ from google.adk.optimization import gepa_root_agent_prompt_optimizer as adk_prom
 from google.adk.optimization import simple_prompt_optimizer as adk_simple
 from google.adk.optimization.local_eval_sampler import LocalEvalSampler
 
-from ..._adk import seams
 from ..._adk.agent_tree import agents_in
 from ..._adk.optimizers import built_in
 from ..._adk.optimizers.run_dir import RunDir
+from ..._adk.seams.gepa import GepaParts, GepaRootParts
 from ..._jobs.reading import BadInput
 from ..._jobs.terminal import note
 from .configs import as_bad_input, read_config, validated
@@ -26,16 +26,16 @@ from .eval_sets import load_eval_sets, separate_shared_ids
 from .keys import check_key
 from .sampler_config import check_evaluation, read_sampler_config
 
-_OPTIMIZERS: dict[str, tuple[Any, Any, type[seams.GepaParts] | None]] = {
+_OPTIMIZERS: dict[str, tuple[Any, Any, type[GepaParts] | None]] = {
     "gepa-prompt": (
         built_in.GEPARootAgentPromptOptimizer,
         adk_prompt.GEPARootAgentPromptOptimizerConfig,
-        seams.GepaParts,
+        GepaParts,
     ),
     "gepa-root": (
         built_in.GEPARootAgentOptimizer,
         adk_root.GEPARootAgentOptimizerConfig,
-        seams.GepaRootParts,
+        GepaRootParts,
     ),
     "simple": (built_in.SimplePromptOptimizer, adk_simple.SimplePromptOptimizerConfig, None),
 }

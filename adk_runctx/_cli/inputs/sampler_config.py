@@ -13,8 +13,8 @@ from google.adk.evaluation.metric_evaluator_registry import register_custom_metr
 from google.adk.evaluation.simulation.user_simulator_provider import UserSimulatorProvider
 from google.adk.optimization.local_eval_sampler import LocalEvalSamplerConfig
 
-from ..._adk import seams
 from ..._adk.metering.models import models_of
+from ..._adk.seams.evaluation import evaluator_class
 from ..._jobs.reading import BadInput
 from .configs import as_bad_input, read_config, suggestion, validated
 from .keys import check_hosted_metric, check_key
@@ -50,7 +50,7 @@ def check_evaluation(
             raise BadInput(f"{path}: unknown metric {name!r}; {suggestion(name, known)}")
         if name not in (eval_config.custom_metrics or ()):
             _check_threshold(metric, known[name], path)
-            _check_criterion(metric, seams.evaluator_class(registry, name), path)
+            _check_criterion(metric, evaluator_class(registry, name), path)
         check_hosted_metric(name)
         with as_bad_input(f"{path}: metric {name!r}"):
             for llm in models_of(registry.get_evaluator(metric)).values():

@@ -7,8 +7,8 @@ from typing import Any
 
 from google.adk.agents import LlmAgent
 
-from ..._adk import seams
 from ..._adk.evaluation.case import CaseResult
+from ..._adk.seams.gepa import agent_with, skills_of
 from ..spend import total
 from ..storage import formats
 from ..storage.folder import JobStorage
@@ -19,7 +19,7 @@ def texts_of(agent: LlmAgent) -> Texts:
     instruction = agent.instruction
     # A function's printed text holds its address, which changes with each process.
     prompt = instruction if isinstance(instruction, str) else getattr(instruction, "__name__", "")
-    return Texts(prompt, seams.skills_of(agent))
+    return Texts(prompt, skills_of(agent))
 
 
 class Scoreboard:
@@ -66,7 +66,7 @@ class Scoreboard:
             return candidates[0].optimized_agent if candidates else self._seed
         texts = standing.best.texts
         seen = (agent for entry, agent in self._compared if entry == standing.best)
-        return next(seen, None) or seams.agent_with(self._seed, texts.prompt, texts.skills)
+        return next(seen, None) or agent_with(self._seed, texts.prompt, texts.skills)
 
     def files(self, best: LlmAgent | None = None) -> dict[str, bytes]:
         """Return the content of the files that hold the best candidate."""

@@ -1,0 +1,1 @@
+"""Every use of a private name of ADK's, so that an upgrade has one folder to check."""

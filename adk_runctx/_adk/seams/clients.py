@@ -1,0 +1,47 @@
+"""The insides of ADK's model clients."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from google.adk.models.base_llm import BaseLlm
+
+from .lookup import adk_module, is_a, need
+
+
+def is_adk_client(llm: BaseLlm) -> bool:
+    classes = (cls for cls in type(llm).__mro__ if issubclass(cls, BaseLlm) and cls is not BaseLlm)
+    return any(cls.__module__.startswith("google.adk.") for cls in classes)
+
+
+def client_arguments(llm: BaseLlm) -> dict[str, Any]:
+    """Return the keywords that a `LiteLlm` adds to each request. Other clients have none."""
+    is_litellm = is_a(llm, "models.lite_llm", "LiteLlm")
+    return dict(need(llm, "_additional_args")) if is_litellm else {}
+
+
+def is_fallback_model(llm: BaseLlm) -> bool:
+    """Whether it only hands each request on to its models in turn, as ADK's class does."""
+    method = adk_module("models._fallback_model").FallbackModel.generate_content_async
+    written = (vars(cls).get("generate_content_async") for cls in type(llm).__mro__)
+    not_ours = (each for each in written if each and not each.__module__.startswith("adk_runctx."))
+    return next(not_ours, None) is method
+
+
+def primary_of(fallback_model: Any) -> BaseLlm:
+    primary: BaseLlm = need(fallback_model, "_delegate")(fallback_model.models[0])
+    return primary
+
+
+def falling_back_through(fallback_model: BaseLlm, wrap: Callable[[BaseLlm], BaseLlm]) -> Any:
+    """Return its `generate_content_async`, calling `wrap(model)` in the place of each model."""
+    clone, resolve = copy.copy(fallback_model), need(fallback_model, "_delegate")
+    vars(clone)["_delegate"] = lambda entry: wrap(resolve(entry))
+    return adk_module("models._fallback_model").FallbackModel.generate_content_async.__get__(clone)
+
+
+def model_name_patterns() -> list[str]:
+    """Return the regular expressions by which ADK knows a model's name."""
+    return list(getattr(adk_module("models.registry"), "_llm_registry_dict", ()))

@@ -1,0 +1,97 @@
+"""The insides of a `LocalEvalSampler`, and of the service that runs its cases."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from google.adk.agents import LlmAgent
+from google.genai import types
+
+from .lookup import Step, adk_module, is_a, need
+
+
+def is_local_eval(sampler: object) -> bool:
+    return is_a(sampler, "optimization.local_eval_sampler", "LocalEvalSampler")
+
+
+def local_eval_config(sampler: object) -> Any:
+    return need(sampler, "_config").eval_config
+
+
+def local_eval_set(sampler: object, example_set: str) -> Any:
+    """Return the eval set from which a `LocalEvalSampler` takes these examples."""
+    return need(sampler, "_eval_sets_manager").get_eval_set(
+        app_name=need(sampler, "_config").app_name,
+        eval_set_id=need(sampler, "_get_selected_example_set_id")(example_set),
+    )
+
+
+def local_eval_copy(sampler: Any, eval_config: object, wrap_registry: Callable[[Any], Any]) -> Any:
+    """Copy a `LocalEvalSampler`, with another eval config and a wrapped metric registry."""
+    clone = copy.copy(sampler)
+    clone._config = need(sampler, "_config").model_copy(update={"eval_config": eval_config})
+    clone._metric_evaluator_registry = wrap_registry(need(sampler, "_metric_evaluator_registry"))
+    return clone
+
+
+def default_retry_options() -> types.HttpRetryOptions:
+    """What ADK's evaluation puts on a request that has no retry options."""
+    module = adk_module("evaluation._retry_options_utils")
+    options: types.HttpRetryOptions = need(module, "_DEFAULT_HTTP_RETRY_OPTIONS")
+    return options
+
+
+def eval_sets_of(sampler: object) -> Any:
+    return need(sampler, "_eval_sets_manager")
+
+
+def metric_registry_of(sampler: object) -> Any:
+    return need(sampler, "_metric_evaluator_registry")
+
+
+def evaluator_class(registry: object, metric_name: str) -> Any:
+    return need(registry, "_registry")[metric_name][0]
+
+
+def local_eval_with(sampler: Any, eval_sets: object, registry: object) -> Any:
+    """Copy a `LocalEvalSampler`, with another eval sets manager and metric registry."""
+    clone = copy.copy(sampler)
+    clone._eval_sets_manager, clone._metric_evaluator_registry = eval_sets, registry
+    return clone
+
+
+def own_way_to_run_cases(sampler: Any) -> Step | None:
+    """Return the method that runs cases, if a subclass of `LocalEvalSampler` overrides it."""
+    method: Step = need(sampler, "_evaluate_agent")
+    adks = adk_module("optimization.local_eval_sampler").LocalEvalSampler._evaluate_agent
+    return None if getattr(method, "__func__", None) is adks else method
+
+
+def run_cases_with(sampler: Any, run_cases: Step) -> None:
+    sampler._evaluate_agent = run_cases
+
+
+async def run_case(
+    sampler: Any, agent: LlmAgent, eval_set_id: str, case_id: str, *, app: object
+) -> Any:
+    """Take ADK's two steps for one case, in this task. Return `None` if there is no such case."""
+    adk, config = adk_module("optimization.local_eval_sampler"), need(sampler, "_config")
+    case = eval_sets_of(sampler).get_eval_case(config.app_name, eval_set_id, case_id)
+    if case is None:
+        return None
+    service = adk.LocalEvalService(
+        root_agent=agent,
+        eval_sets_manager=eval_sets_of(sampler),
+        metric_evaluator_registry=metric_registry_of(sampler),
+        user_simulator_provider=adk.UserSimulatorProvider(config.eval_config.user_simulator_config),
+        app=app,
+    )
+    how = adk.InferenceConfig()
+    inference = await need(service, "_perform_inference_single_eval_item")(
+        config.app_name, eval_set_id, case, agent, how.use_live, how.live_timeout_seconds
+    )
+    metrics = adk.EvaluateConfig(eval_metrics=adk.get_eval_metrics_from_config(config.eval_config))
+    _, result = await need(service, "_evaluate_single_inference_result")(inference, metrics)
+    return result

@@ -1,0 +1,119 @@
+"""ADK's adapters, prompts and keys for the gepa engine."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any
+
+from google.adk.agents import LlmAgent
+from google.adk.models.base_llm import BaseLlm
+from google.adk.optimization import gepa_root_agent_optimizer as root_module
+from google.adk.optimization import gepa_root_agent_prompt_optimizer as prompt_module
+from google.adk.tools.skill_toolset import SkillToolset
+from google.genai import types
+
+from .lookup import adk_module, need
+
+Candidate = dict[str, str]
+Reflect = Callable[[Any], str]
+
+
+class _InlineLoop:
+    """Takes the place of the asyncio loop that ADK's adapters post their sampler calls to.
+
+    It runs the coroutine on the spot, in GEPA's thread. That frees `evaluate` from asyncio
+    without a copy of it, provided that the sampler blocks and never suspends.
+    """
+
+    def call_soon_threadsafe(self, callback: Callable[[], None]) -> None:
+        callback()
+
+    def create_task(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
+        done: Future[Any] = Future()
+        try:
+            coroutine.send(None)
+        except StopIteration as returned:
+            done.set_result(returned.value)
+        return done
+
+
+class GepaParts:
+    """ADK's pieces of `GEPARootAgentPromptOptimizer`. Building this finds every one of them."""
+
+    module: Any = prompt_module
+    _prompt_key_name = "_AGENT_PROMPT_NAME"
+
+    def __init__(self, optimizer: object) -> None:
+        shared = adk_module("optimization._gepa_utils")
+        self.generate_reflection = need(shared, "generate_reflection_response")
+        self._static_instruction = need(shared, "require_static_instruction")
+        self._prompt_key = need(self.module, self._prompt_key_name)
+        self._adapter_class = _adapter_class(need(self.module, "_create_agent_gepa_adapter_class"))
+        self.llm_class: Callable[..., BaseLlm] = need(optimizer, "_llm_class")
+
+    def adapter(self, agent: LlmAgent, blocking_sampler: object, reflect: Reflect) -> Any:
+        return self._adapter_class(agent, blocking_sampler, _InlineLoop())
+
+    def seed(self, agent: LlmAgent) -> Candidate:
+        return {self._prompt_key: self._static_instruction(agent)}
+
+    def agent(self, initial: LlmAgent, candidate: Candidate) -> LlmAgent:
+        return initial.clone(update={"instruction": candidate[self._prompt_key]})
+
+    def reflection_config(self, config: Any) -> Any:
+        adjust = getattr(self.module, "_with_gemini_4_thinking_level", None)
+        if adjust is None:  # older ADKs, and the other optimizer, send the config as it is
+            return config.model_configuration
+        return adjust(
+            config.model_configuration,
+            model=config.optimizer_model,
+            default_thinking_config=need(self.module, "_DEFAULT_THINKING_CONFIG"),
+            thinking_level=types.ThinkingLevel.HIGH,
+        )
+
+
+class GepaRootParts(GepaParts):
+    """ADK's pieces of `GEPARootAgentOptimizer`, which also rewrites skills."""
+
+    module = root_module
+    _prompt_key_name = "_AGENT_PROMPT_KEY"
+
+    def __init__(self, optimizer: object) -> None:
+        super().__init__(optimizer)
+        self._skill_key = need(self.module, "_SKILL_KEY_TEMPLATE")
+        self._build_agent = need(self.module, "_create_agent_from_candidate")
+
+    def adapter(self, agent: LlmAgent, blocking_sampler: object, reflect: Reflect) -> Any:
+        return self._adapter_class(agent, blocking_sampler, _InlineLoop(), reflect)
+
+    def seed(self, agent: LlmAgent) -> Candidate:
+        skills = {self._skill_key.format(skill_name=n): t for n, t in skills_of(agent).items()}
+        return skills | super().seed(agent)  # GEPA takes the components in this order
+
+    def agent(self, initial: LlmAgent, candidate: Candidate) -> LlmAgent:
+        built: LlmAgent = self._build_agent(initial, candidate)
+        return built
+
+
+def skills_of(agent: LlmAgent) -> dict[str, str]:
+    """Return each skill's instructions, by its name."""
+    toolsets = [tool for tool in agent.tools if isinstance(tool, SkillToolset)]
+    return {skill.name: skill.instructions for toolset in toolsets for skill in toolset.skills}
+
+
+def agent_with(seed: LlmAgent, prompt: str, skills: dict[str, str]) -> LlmAgent:
+    """Return a copy of `seed` with this instruction, and these instructions for its skills."""
+    if skills == skills_of(seed):
+        return seed.clone(update={"instruction": prompt})
+    key = need(root_module, "_SKILL_KEY_TEMPLATE")
+    candidate = {key.format(skill_name=name): text for name, text in skills.items()}
+    candidate[need(root_module, "_AGENT_PROMPT_KEY")] = prompt
+    built: LlmAgent = need(root_module, "_create_agent_from_candidate")(seed, candidate)
+    return built
+
+
+@functools.cache
+def _adapter_class(create: Callable[[], type[Any]]) -> type[Any]:
+    return create()

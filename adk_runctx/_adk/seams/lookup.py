@@ -1,0 +1,48 @@
+"""Finds a private name of ADK's, or says that the installed ADK lacks it."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import google.adk
+
+from ..._core.errors import SafeToQuoteError
+
+Step = Callable[..., Awaitable[Any]]
+
+
+class UnsupportedAdkError(SafeToQuoteError):
+    """The installed ADK lacks a private name that we rely on."""
+
+
+def need(owner: object, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise _unsupported(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}") from None
+
+
+def _unsupported(name: str) -> UnsupportedAdkError:
+    return UnsupportedAdkError(
+        f"google-adk {google.adk.__version__} has no {name}, which adk-runctx relies on: "
+        "install a google-adk in the range that adk-runctx requires"
+    )
+
+
+@functools.cache
+def adk_module(name: str) -> Any:
+    try:
+        return importlib.import_module(f"google.adk.{name}")
+    except ModuleNotFoundError as error:
+        if not str(error.name).startswith("google.adk"):
+            raise
+        raise _unsupported(name) from error
+
+
+def is_a(value: object, module: str, class_name: str) -> bool:
+    """Many of ADK's modules need extras. If one is not loaded, nothing is of its classes."""
+    return isinstance(value, getattr(sys.modules.get(f"google.adk.{module}"), class_name, ()))

@@ -1,0 +1,66 @@
+"""The optimizers' own state, the steps of Simple's loop, and the placeholders of a prompt."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from google.adk.agents import LlmAgent
+from google.adk.models.base_llm import BaseLlm
+
+from .lookup import Step, adk_module, need
+
+
+def adopt_model(optimizer: Any, config: Any, model: BaseLlm) -> None:
+    """Stand in for ADK's constructor, which would look the config's model name up."""
+    if not isinstance(model, BaseLlm):
+        raise TypeError(
+            f"model must be a BaseLlm; got {type(model).__name__}. "
+            "A model's name goes in the config's optimizer_model"
+        )
+    # Clients send a request to the model that it names, and ADK takes that from the config.
+    optimizer._config = config.model_copy(update={"optimizer_model": model.model})
+    optimizer._llm = model
+    optimizer._llm_class = lambda **_: optimizer._llm
+
+
+def config_of(optimizer: object) -> Any:
+    return need(optimizer, "_config")
+
+
+class SimpleParts:
+    """ADK's steps of a `SimplePromptOptimizer`, on a copy that serves one run."""
+
+    def __init__(self, optimizer: Any, config: object) -> None:
+        self.llm: BaseLlm = need(optimizer, "_llm")
+        self._plain = copy.copy(optimizer)
+        self._plain._config = config
+        self._propose = need(self._plain, "_generate_candidate_prompt")
+        self.score: Step = need(self._plain, "_score_agent_on_batch")
+        self.validate: Step = need(self._plain, "_run_final_validation")
+
+    async def propose(self, llm: BaseLlm, best: LlmAgent, best_score: float) -> str:
+        self._plain._llm = llm
+        text: str = await self._propose(best, best_score)
+        return text
+
+    def with_steps(self, propose: Step, score: Step, validate: Step) -> Any:
+        """Return an optimizer whose loop takes these steps in place of its own."""
+        worker = copy.copy(self._plain)
+        worker._generate_candidate_prompt = propose
+        worker._score_agent_on_batch = score
+        worker._run_final_validation = validate
+        return worker
+
+
+def placeholders_in(instruction: str) -> dict[str, bool]:
+    """Return the names that ADK would fill in, each with whether it is required."""
+    templates = adk_module("flows.llm_flows.prompt._instructions_utils")
+    is_state_name = need(templates, "_is_valid_state_name")
+    found: dict[str, bool] = {}
+    for match in need(templates, "_TEMPLATE_VAR_PATTERN").finditer(instruction):
+        inside = match[0].strip("{}").strip()
+        name = inside.removesuffix("?")
+        if name.startswith("artifact.") or is_state_name(name):
+            found[name] = found.get(name, False) or name == inside
+    return found

@@ -1,0 +1,28 @@
+"""What a plugin needs to know, and is not handed."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from .lookup import is_a, need
+
+
+def calling_runner() -> Any:
+    """In a plugin's callback, return the `Runner`, or `None` if it cannot be found.
+
+    ADK hands a plugin the root only if that is an agent. A workflow is found on the call stack.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").startswith("google.adk."):
+            for name in ("runner", "self"):
+                if is_a(found := frame.f_locals.get(name), "runners", "Runner"):
+                    return found
+        frame = frame.f_back
+    return None
+
+
+def invocation_of(callback_context: object) -> Any:
+    """Return the live invocation context. The public accessor returns a copy."""
+    return need(callback_context, "_invocation_context")
