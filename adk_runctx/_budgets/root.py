@@ -128,8 +128,8 @@ class RootBudget:
 
 def current_root() -> RootBudget | None:
     """Return the bound root budget, if there is one."""
-    bound: RootBudget | None = inherited().root
-    return bound
+    bound = inherited().root
+    return bound if isinstance(bound, RootBudget) else None
 
 
 def root_of(budget: RootBudget) -> Root:

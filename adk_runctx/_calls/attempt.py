@@ -43,7 +43,7 @@ class Attempt:
         self._error_code: str | None = None
         self._outcome: Outcome | None = None
 
-    def hear(self, response: object) -> None:
+    def record_response(self, response: object) -> None:
         """Normalize what a response says. A chunk that says nothing erases nothing."""
         usage = read_usage(attribute(response, "usage_metadata"))
         if usage is not NO_USAGE:  # Usage is cumulative, so the last report counts.

@@ -32,10 +32,10 @@ from .._core.errors import OptimizationStopped, is_raised_by_this_library
 from .._core.normalize import model_name
 from .._core.outcome import Outcome
 from .._core.values import CallStatus
-from .._runtime import batch
 from .._runtime.inherited import inherited
 from .._runtime.log import logger
 from .._runtime.run import Run
+from .._runtime.sampler_calls import note_call, refuse_if_batch_discarded
 from .attempt import Attempt
 from .ceiling import CostCeiling
 from .gates import (
@@ -178,8 +178,8 @@ class ModelCall:
     def _find_budgets(self) -> bool:
         """Work out who counts this call, and say whether anyone needs it followed."""
         if self._run is None:
-            batch.note_call()
-            batch.refuse_if_batch_discarded()
+            note_call()
+            refuse_if_batch_discarded()
         budgets = bound_keys() if self._run is None else bound_keys() | {self._run}
         outer = _running_call.get()
         if outer is not None and not outer._has_ended:
@@ -276,7 +276,7 @@ class ModelCall:
         finally:
             self._node.is_reading = False
             _running_call.reset(token)
-        attempt.hear(response)
+        attempt.record_response(response)
         into.append(response)
         return True
 
@@ -290,7 +290,7 @@ class ModelCall:
             )
         if self._run is None and self._outer is None:
             for enclosing in inherited().batches:
-                enclosing.hear(self._to_admit.stage, self._to_admit.model, self.outcome)
+                enclosing.record_call(self._to_admit.stage, self._to_admit.model, self.outcome)
         try:
             await self._settle_what_is_due()
         except Exception as error:

@@ -21,8 +21,8 @@ from .._core.errors import OptimizationStopped, RootBudgetExceeded
 from .._core.handles import ModelCallHandle
 from .._core.outcome import Outcome
 from .._core.values import CallStatus
-from .._runtime.batch import refuse_if_batch_discarded
 from .._runtime.run import Run
+from .._runtime.sampler_calls import refuse_if_batch_discarded
 from .ceiling import CostCeiling
 
 OutcomeFor = Callable[[Hashable], Outcome]

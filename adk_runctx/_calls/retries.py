@@ -21,8 +21,9 @@ from .._core.faults import Fault, fault_of
 from .._core.normalize import attribute
 from .._core.outcome import Outcome
 from .._core.values import CallStatus
-from .._runtime.batch import is_batch_discarded
+from .._runtime.inherited import inherited
 from .._runtime.run import Run
+from .._runtime.sampler_calls import is_batch_discarded
 from .._runtime.waiting import run_that_ends_waits, sleep_unless_stopped
 from .throttle import Throttle
 
@@ -65,6 +66,12 @@ class RetryPolicy:
         policy = copy.copy(self)
         policy.limit = min(self.limit, retries)
         return policy
+
+
+def current_policy() -> RetryPolicy | None:
+    """Return the policy of the job that this task works for, if there is one."""
+    policy = inherited().retry_policy
+    return policy if isinstance(policy, RetryPolicy) else None
 
 
 class Pacer:

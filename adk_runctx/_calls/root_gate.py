@@ -25,10 +25,11 @@ from .._budgets.waiting_room import WaitingRoom
 from .._core.errors import RootBudgetExceeded
 from .._core.handles import ModelCallHandle, open_event, settled_event
 from .._core.records import CallSettled, CallStarted, TokensHeld
-from .._runtime.batch import BatchAbandoned, discard_batches
+from .._runtime.batch import BatchAbandoned
 from .._runtime.inherited import inherited
 from .._runtime.log import logger
 from .._runtime.observers import notify
+from .._runtime.sampler_calls import discard_batches
 from .._runtime.waiting import run_that_ends_waits
 from .attempt import Attempt
 from .ceiling import Need, unaccounted_for

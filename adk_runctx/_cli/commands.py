@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 import msgspec
 
+from .._adk.optimizers import OptimizerName
 from .._jobs.reading import BadInput
 from .._jobs.reporting.report import read_report
 from . import report as reports
@@ -55,7 +56,7 @@ def command(context: click.Context) -> None:
 )
 @click.option(
     "--optimizer",
-    type=click.Choice(["gepa-prompt", "gepa-root", "simple"]),
+    type=click.Choice(get_args(OptimizerName)),
     default="gepa-prompt",
     help="Which of ADK's optimizers; gepa-prompt by default.",
 )

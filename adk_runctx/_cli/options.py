@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
 
+from .._adk.optimizers import OptimizerName
 from .._core import arguments
 from .._core.values import OptimizationBudgets
 
@@ -38,7 +39,7 @@ class Options:
     optimizer_config_file_path: Path | None
     print_detailed_results: bool
     log_level: str
-    optimizer: str
+    optimizer: OptimizerName
     max_model_calls: int | None
     max_provider_reported_tokens: int | None
     require_verified_usage: bool

@@ -9,18 +9,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import Struct, structs
 
-if TYPE_CHECKING:
-    from .batch import Batch
-    from .run import Run
+from .batch import Batch
+from .run import Run
 
 
 class Inherited(Struct, frozen=True):
-    root: Any = None
-    """The bound `RootBudget`, whose class lives a layer above."""
+    """A field whose class lives in a higher layer is an `object`. That layer has its reader."""
+
+    root: object = None
+    """The bound `RootBudget`."""
     run: Run | None = None
     """The governed run that the task works for."""
     batches: tuple[Batch, ...] = ()
@@ -31,8 +32,8 @@ class Inherited(Struct, frozen=True):
     """Whether it is a background task, which says so by binding a root inside its run."""
     invocation_id: str | None = None
     """Inside a tool, the outermost ADK invocation, whose last round the tool's agents share."""
-    retry_policy: Any = None
-    """In a job, its `RetryPolicy`, whose class lives in the layer of calls."""
+    retry_policy: object = None
+    """In a job, its `RetryPolicy`."""
     job_hooks: Any = None
     """In a job, the `JobHooks` through which it steers a built-in optimizer."""
 

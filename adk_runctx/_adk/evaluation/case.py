@@ -99,7 +99,7 @@ class CountingBatch(Batch):
         self.calls = 0
         self.tokens = 0
 
-    def hear(self, stage: str, model: str | None, outcome: Outcome) -> None:
+    def record_call(self, stage: str, model: str | None, outcome: Outcome) -> None:
         self.calls += 1
         self.tokens += outcome.charged_tokens
 
@@ -122,8 +122,8 @@ class CaseTry(CountingBatch):
         self._answer_was_unfinished = False
         self._was_cut_off_by_us = False
 
-    def hear(self, stage: str, model: str | None, outcome: Outcome) -> None:
-        super().hear(stage, model, outcome)
+    def record_call(self, stage: str, model: str | None, outcome: Outcome) -> None:
+        super().record_call(stage, model, outcome)
         self._was_cut_off_by_us |= outcome.was_cut_off_by_us
         fault = fault_of(outcome)
         if fault is Fault.BAD_REQUEST:

@@ -16,7 +16,7 @@ import anyio
 from google.adk.models.llm_request import LlmRequest
 from msgspec import Struct, convert, structs
 
-from ..._runtime.batch import sampler_call
+from ..._runtime.sampler_calls import sampler_call
 from ..._runtime.saved import SavedWork
 from ..metering.requests import own_copy
 from ..seams.evaluation import default_retry_options

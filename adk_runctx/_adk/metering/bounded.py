@@ -71,10 +71,10 @@ async def bounded_call(
             return await call.collect(send_once), call.outcome
         # A governed model is admitted and charged by its run.
         responses = [response async for response in llm.generate_content_async(request)]
-        heard = Attempt()
+        attempt = Attempt()
         for response in responses:
-            heard.hear(response)
-        return responses, heard.outcome
+            attempt.record_response(response)
+        return responses, attempt.outcome
 
     host = AsyncioHost()
     hosted = uses_adk_client(llm) and not models.is_governed(llm)

@@ -14,8 +14,7 @@ from pydantic import BaseModel
 
 from ..._budgets.root import is_under_a_hard_root
 from ..._calls.ceiling import CostCeiling
-from ..._calls.retries import ONE_ATTEMPT, Pacer, RetryingPacer, ScheduledPacer
-from ..._runtime.inherited import inherited
+from ..._calls.retries import ONE_ATTEMPT, Pacer, RetryingPacer, ScheduledPacer, current_policy
 from ..seams.clients import is_fallback_model
 from ..seams.evaluation import default_retry_options
 from .clients import is_gemini, turn_off_continuation
@@ -34,12 +33,12 @@ class Attempts(NamedTuple):
 
 def prepare_attempts(llm: BaseLlm, request: LlmRequest, send: Send, stage: str) -> Attempts:
     """Return how to send one attempt, who retries it, and the most that it can cost."""
-    policy, is_hard = inherited().retry_policy, is_under_a_hard_root()
+    policy, is_hard = current_policy(), is_under_a_hard_root()
     if policy is None and not is_hard:
         return Attempts(partial(send, request), ONE_ATTEMPT, None)
     asked_for = _retry_options(llm, request)
     is_the_users_choice = asked_for is not None and asked_for != default_retry_options()
-    if not is_hard and is_the_users_choice:
+    if policy is not None and not is_hard and is_the_users_choice:
         # The client will follow them. Our retries on top would multiply them.
         return Attempts(partial(send, request), RetryingPacer(policy, stage, retries=0), None)
     # Each model of a `FallbackModel` is metered by then, and prepares the request for itself.

@@ -10,8 +10,9 @@ from google.adk.optimization.data_types import SamplingResultT
 from google.adk.optimization.sampler import Sampler
 
 from ..._budgets.root import bound_keys
-from ..._runtime import batch
+from ..._runtime.batch import Batch
 from ..._runtime.log import logger
+from ..._runtime.sampler_calls import sampler_call
 from .. import deriving
 from ..seams.evaluation import is_local_eval
 from .agents import metered_tree
@@ -90,7 +91,7 @@ class _MeteredSampler(SamplerWrapper[SamplingResultT]):
     async def sample_and_score(
         self, candidate: LlmAgent, *args: Any, **kwargs: Any
     ) -> SamplingResultT:
-        with batch.sampler_call(batch.Batch(bound_keys())) as this:
+        with sampler_call(Batch(bound_keys())) as this:
             result = await self._inner.sample_and_score(metered_tree(candidate), *args, **kwargs)
         if this.root_keys and not self._checked:
             self._checked = True

@@ -1,1 +1,6 @@
-"""ADK's optimizers under a run context, and the means to govern any other."""
+"""ADK's optimizers, under a run context."""
+
+from typing import Literal
+
+OptimizerName = Literal["gepa-prompt", "gepa-root", "simple"]
+"""Apart from their `table`, so that the command can list them without importing ADK."""

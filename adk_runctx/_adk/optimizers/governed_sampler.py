@@ -11,10 +11,11 @@ from google.adk.optimization.sampler import Sampler
 
 from ..._budgets.root import bound_chain, bound_keys
 from ..._core.records import BatchScored
-from ..._runtime.batch import Batch, sampler_call
+from ..._runtime.batch import Batch
 from ..._runtime.log import logger
 from ..._runtime.observers import notify
 from ..._runtime.run import Run
+from ..._runtime.sampler_calls import sampler_call
 from ..._runtime.supervisor import Supervisor
 from ..metering import samplers
 

@@ -23,7 +23,7 @@ from ..._runtime.saved import Occurrences, SavedWork
 from ..evaluation.fingerprint import digest
 from ..metering import models
 from ..metering.requests import Responses, Send, own_copy
-from .fitness import Flaw, Unfit, flaw_of
+from .proposal_checks import Flaw, Unfit, flaw_of
 
 UNFIT_ROUNDS_THAT_END_A_SEARCH = 5
 _RUNS_THAT_A_REQUEST_MAY_FAIL = 2
@@ -109,20 +109,20 @@ class Proposals:
     async def _answer(self, key: str, llm: BaseLlm, ask: Ask, flaw: Flaw | None) -> _Answer:
         if (found := self._saved.get(key)) is not None:
             return convert(found, _Answer)
-        heard = Attempt(accepts_unfinished=True)
+        attempt = Attempt(accepts_unfinished=True)
 
         async def route(_: BaseLlm, request: LlmRequest, stream: bool, send: Send) -> Responses:
             responses = [each async for each in send(_with_complaint(request, flaw))]
             for response in responses:
-                heard.hear(response)
+                attempt.record_response(response)
             for response in responses:
                 yield response
 
         text = await ask(models.routed(llm, route))
         # A client that gives no finish reason can still be caught by a fence that never closes.
         is_open = text.count("```") == 1 and not text.rstrip().endswith("```")
-        says_nothing = heard.outcome.finish_reason is None
-        answer = _Answer(text, was_cut_off=heard.has_failed or (says_nothing and is_open))
+        says_nothing = attempt.outcome.finish_reason is None
+        answer = _Answer(text, was_cut_off=attempt.has_failed or (says_nothing and is_open))
         await self._saved.put(key, structs.asdict(answer))
         return answer
 

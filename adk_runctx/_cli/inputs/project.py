@@ -10,15 +10,12 @@ from google.adk.agents import LlmAgent
 from google.adk.apps import App
 from google.adk.cli.cli_eval import get_app_or_root_agent
 from google.adk.models.registry import LLMRegistry
-from google.adk.optimization import gepa_root_agent_optimizer as adk_root
-from google.adk.optimization import gepa_root_agent_prompt_optimizer as adk_prompt
-from google.adk.optimization import simple_prompt_optimizer as adk_simple
 from google.adk.optimization.local_eval_sampler import LocalEvalSampler
 
 from ..._adk.agent_tree import agents_in
-from ..._adk.optimizers import built_in
+from ..._adk.optimizers import OptimizerName
 from ..._adk.optimizers.run_dir import RunDir
-from ..._adk.seams.gepa import GepaParts, GepaRootParts
+from ..._adk.optimizers.table import built_in_named
 from ..._jobs.reading import BadInput
 from ..._jobs.terminal import note
 from .configs import as_bad_input, read_config, validated
@@ -26,19 +23,6 @@ from .eval_sets import load_eval_sets, separate_shared_ids
 from .keys import check_key
 from .sampler_config import check_evaluation, read_sampler_config
 
-_OPTIMIZERS: dict[str, tuple[Any, Any, type[GepaParts] | None]] = {
-    "gepa-prompt": (
-        built_in.GEPARootAgentPromptOptimizer,
-        adk_prompt.GEPARootAgentPromptOptimizerConfig,
-        GepaParts,
-    ),
-    "gepa-root": (
-        built_in.GEPARootAgentOptimizer,
-        adk_root.GEPARootAgentOptimizerConfig,
-        GepaRootParts,
-    ),
-    "simple": (built_in.SimplePromptOptimizer, adk_simple.SimplePromptOptimizerConfig, None),
-}
 _LEAST = {
     "max_metric_calls": 0,
     "num_iterations": 0,
@@ -57,9 +41,10 @@ class Project:
 
 
 async def load_project(
-    agent_dir: Path, kind: str, sampler_path: Path, optimizer_path: Path | None
+    agent_dir: Path, kind: OptimizerName, sampler_path: Path, optimizer_path: Path | None
 ) -> Project:
-    optimizer_class, config_class, gepa_parts = _OPTIMIZERS[kind]
+    built_in = built_in_named(kind)
+    config_class, gepa_parts = built_in.config_class, built_in.gepa_parts
     sampler_config = read_sampler_config(sampler_path, agent_dir)
     config = _optimizer_config(config_class, optimizer_path) if optimizer_path else config_class()
     eval_sets = load_eval_sets(sampler_config, agent_dir, sampler_path.parent)
@@ -67,7 +52,7 @@ async def load_project(
     app, agent = await _app_and_agent(agent_dir)  # which may register models and define metrics
 
     with as_bad_input(f"optimizer_model {config.optimizer_model!r}"):
-        optimizer = optimizer_class(config)
+        optimizer = built_in.optimizer_class(config)
         check_key(LLMRegistry.new_llm(config.optimizer_model))
     _check_models(agent, app)
     check_evaluation(sampler_config, eval_sets, sampler_path)

@@ -18,8 +18,8 @@ from msgspec import Struct, structs
 
 from ..._adk.evaluation.case import CaseResult, CaseTry
 from ..._calls.retries import RetryPolicy
-from ..._runtime.batch import sampler_call
 from ..._runtime.inherited import inheriting
+from ..._runtime.sampler_calls import sampler_call
 
 # A control that has never run may not reach the model, or may have the same fault of its own.
 _UNTRIED_CONTROLS = 10
