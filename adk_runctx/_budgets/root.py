@@ -20,38 +20,43 @@ from .terms import RootTerms
 _KEEP: Any = ...  # for a limit that is to stay as it is
 
 
+Recorder = Callable[[CallStarted | TokensHeld | CallSettled], object]
+
+
 class Root:
     """A root budget as the rest of the library sees it."""
 
     def __init__(
         self,
-        terms: RootTerms,
-        store: Store[Any] | None,
+        store: Store[Any],
+        counter: Counter,
         parent: Root | None,
         observers: tuple[Observer, ...],
+        recorder: Recorder | None = None,
+        first_sequence: int = 1,
     ) -> None:
+        """`recorder` hears of each call before the observers. By raising, it refuses a request."""
         ancestors = () if parent is None else parent.chain
-        self.store: Store[Any] = store or _memory_store_for(ancestors)
-        self.counter: Counter = self.store.open(terms)
-        self.key = self.counter.key
+        self.store = store
+        self.counter = counter
+        self.key = counter.key
         if any(ancestor.key == self.key for ancestor in ancestors):
-            raise ValueError(f"{terms} cannot be its own ancestor: give it another name")
+            raise ValueError(f"{counter.terms} cannot be its own ancestor: give it another name")
         self.chain: tuple[Root, ...] = (self, *ancestors)
         """This root, its parent, and so on."""
         self.chain_keys = frozenset(root.key for root in self.chain)
-        self.is_hard = terms.is_hard
+        self.is_hard = counter.terms.is_hard
         self.chain_is_hard = any(root.is_hard for root in self.chain)
         self.observers = observers
-        self.recorder: Callable[[CallStarted | TokensHeld | CallSettled], object] | None = None
-        """Hears of each call before the observers. By raising, it can refuse a request."""
+        self.recorder = recorder
         self.id = uuid.uuid4().hex
-        self.sequence = itertools.count(1)
+        self.sequence = itertools.count(first_sequence)
 
 
-def _memory_store_for(ancestors: tuple[Root, ...]) -> Store[Any]:
-    stores = (ancestor.store for ancestor in ancestors)
-    shared = next((store for store in stores if isinstance(store, MemoryStore)), None)
-    return shared or MemoryStore()
+def memory_store_under(parent: Root | None) -> MemoryStore:
+    """Return the ancestors' store in memory, so that admission is one step, or else a new one."""
+    stores = (ancestor.store for ancestor in (parent.chain if parent else ()))
+    return next((store for store in stores if isinstance(store, MemoryStore)), MemoryStore())
 
 
 class RootBudget:
@@ -90,12 +95,9 @@ class RootBudget:
             arguments.limit("max_total_tokens", max_total_tokens),
             arguments.hardness(hard, max_total_tokens),
         )
-        self._root: Root = Root(
-            terms,
-            None if store is None else store_behind(store),
-            None if parent is None else parent._root,
-            checked_observers(observers),
-        )
+        above = None if parent is None else parent._root
+        behind: Store[Any] = memory_store_under(above) if store is None else store_behind(store)
+        self._root: Root = Root(behind, behind.open(terms), above, checked_observers(observers))
 
     @contextmanager
     def bind(self) -> Iterator[RootBudget]:
@@ -134,6 +136,13 @@ def current_root() -> RootBudget | None:
 
 def root_of(budget: RootBudget) -> Root:
     return budget._root
+
+
+def budget_of(root: Root) -> RootBudget:
+    """Return the public face of a root that the library has built for itself."""
+    budget = object.__new__(RootBudget)
+    budget._root = root
+    return budget
 
 
 def bound_chain() -> tuple[Root, ...]:

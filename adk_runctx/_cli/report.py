@@ -3,16 +3,17 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from .._jobs.findings import Findings
 from .._jobs.reading import BadInput, read_text
 from .._jobs.reporting.report import (
-    Findings,
     Report,
     cases_by_change,
-    readable_standing,
+    readable_record,
+    score_line,
     sentences_on_the_spend,
 )
 from .._jobs.storage import formats
-from .._jobs.terminal import one_line, score_text
+from .._jobs.terminal import one_line
 from .._runtime.files import LOCK_FILE, write_whole
 
 _IDS_SHOWN = 20
@@ -25,11 +26,11 @@ def write_page(report: Report, folder: Path, file: Path) -> None:
         raise BadInput("--html needs the 'cli' extra of adk-runctx; missing: jinja2") from error
     if file.resolve() in {folder / name for name in (*formats.JOB_FILES, LOCK_FILE)}:
         raise BadInput(f"--html would replace the job's own {file.name}: name another file")
-    standing, best_file = readable_standing(folder), folder / formats.BEST_PROMPT
-    best_prompt = read_text(best_file) if standing is None and best_file.exists() else None
+    record, best_file = readable_record(folder), folder / formats.BEST_PROMPT
+    best_prompt = read_text(best_file) if record is None and best_file.exists() else None
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(file, whole_page(report, standing, best_prompt).encode())
+        write_whole(file, whole_page(report, record, best_prompt).encode())
     except OSError as error:
         raise BadInput(f"cannot write {file}: {error.strerror}") from error
 
@@ -59,11 +60,8 @@ def render(report: Report) -> str:
 
 def _findings(found: Findings) -> Iterator[str]:
     if found.cases and found.best_score is not None:
-        scores = f"{score_text(found.baseline_score)} -> {score_text(found.best_score)}"
-        if found.score_basis == "training_batch":
-            yield f"Cases: {len(found.cases):,} for validation. Training batches went {scores}"
-        else:
-            yield f"Cases: {len(found.cases):,}, {scores} on average"
+        on_average = " on average" if found.score_basis == "validation" else ""
+        yield f"Cases: {len(found.cases):,}, {score_line(found)}{on_average}"
     groups = cases_by_change(found.cases)
     for label in ("better", "worse", "errored"):
         if cases := groups.get(label):

@@ -7,23 +7,20 @@ import sys
 
 from google.adk.agents import LlmAgent
 
+from .._adk.prompts import prompts_of
 from .._core.values import RunStatus
-from .._jobs.cases.scoreboard import texts_of
 from .._jobs.receipt import Cost, Estimate, Receipt
 from .._jobs.reporting.diffs import diff_of
-from .._jobs.terminal import inert, one_line, score_text
+from .._jobs.reporting.report import score_line
+from .._jobs.terminal import inert, one_line
 from .options import Options
 
 _ROOM_FOR_A_RESERVATION = 40_000
 
 
 def render(seed: LlmAgent, best: LlmAgent, receipt: Receipt) -> str:
-    scores = f"Score: {score_text(receipt.baseline_score)} -> {score_text(receipt.best_score)}"
-    if receipt.score_basis == "training_batch":
-        scores += f" on training batches; {score_text(receipt.validation_score)} on validation"
-    elif receipt.score_basis == "training":
-        scores += " on the training cases"
-    diff = diff_of(texts_of(seed), texts_of(best))
+    scores = f"Score: {score_line(receipt)}"
+    diff = diff_of(prompts_of(seed), prompts_of(best))
     unchanged = "no improvement" + (" (nothing was scored)" if receipt.best_score is None else "")
     return f"{scores}\n\n" + (inert("\n".join(line.text for line in diff)) or unchanged)
 

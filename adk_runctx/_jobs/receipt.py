@@ -59,6 +59,23 @@ class CaseCounts(Struct, frozen=True):
     best: int = 0
 
 
+class CandidateRow(Struct, frozen=True):
+    """One candidate that the search compared."""
+
+    number: int
+    """The seed is 0."""
+    parent: int | None
+    """The number of the candidate that it is a rewrite of."""
+    score: float
+    tokens: int | None
+    """What the job had spent when it got its first score."""
+
+
+class TokensPerCase(Struct, frozen=True):
+    baseline: float | None = None
+    best: float | None = None
+
+
 class UnfitProposals(Struct, frozen=True):
     empty: int = 0
     cut_off: int = 0
@@ -110,7 +127,7 @@ class Receipt(Struct, frozen=True, kw_only=True):
     cases: tuple[CaseRow, ...] = ()
     """Each validation case, with its score for the seed and for the best prompt."""
     errored_cases: CaseCounts = CaseCounts()
-    """How many cases count as 0 because they could not be scored."""
+    """How many cases could not be scored."""
     cases_lacking_a_verdict: CaseCounts = CaseCounts()
     """Those for which at least one metric gave none."""
     unfit_proposals: UnfitProposals = UnfitProposals()
@@ -124,3 +141,20 @@ class Receipt(Struct, frozen=True, kw_only=True):
     """After a stop, about what it takes to have one more candidate validated."""
     notes: tuple[str, ...] = ()
     """What a reader must know before trusting the scores."""
+    proposals: int | None = None
+    """How many were tried on some cases."""
+    candidates: tuple[CandidateRow, ...] = ()
+    agent_tokens_per_case: TokensPerCase = TokensPerCase()
+    """What the agent and its advisors spend on a validation case, on average."""
+
+
+def _name_publicly(owner: type, *parts: type) -> None:
+    """A pickle names each class. This has it say `Receipt.CaseRow`, and not a private module."""
+    for part in parts:
+        part.__module__, part.__qualname__ = "adk_runctx", f"{owner.__name__}.{part.__name__}"
+        setattr(owner, part.__name__, part)
+
+
+# Older pickles look for these classes here, and for `SpendRow` in `spend`.
+_name_publicly(Receipt, Cost, SpendRow, RootLimits, Versions, CaseRow, CaseCounts, CandidateRow)
+_name_publicly(Receipt, TokensPerCase, UnfitProposals, Savings, EarlierRuns)

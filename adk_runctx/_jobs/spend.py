@@ -51,6 +51,9 @@ class Spend:
     def rows(self) -> tuple[SpendRow, ...]:
         return tuple(row for _, row in sorted(self._rows.copy().items()))
 
+    def has_stage(self, stage: str) -> bool:
+        return any(row.stage == stage for row in self.rows())
+
     def coverage(self) -> UsageCoverage | None:
         """As a run's, except that a call that never settled keeps it from being verified."""
         coverages = set(self._coverages)

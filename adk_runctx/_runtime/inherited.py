@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 from msgspec import Struct, structs
 
@@ -34,8 +33,10 @@ class Inherited(Struct, frozen=True):
     """Inside a tool, the outermost ADK invocation, whose last round the tool's agents share."""
     retry_policy: object = None
     """In a job, its `RetryPolicy`."""
-    job_hooks: Any = None
-    """In a job, the `JobHooks` through which it steers a built-in optimizer."""
+    host: object = None
+    """In a job, the `Host` of its search."""
+    reason: object = None
+    """Around a sampler call of that search, its `Reason`."""
 
 
 _inherited = ContextVar("adk_runctx.inherited", default=Inherited())  # noqa: B039 - it is frozen

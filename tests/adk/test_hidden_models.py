@@ -25,7 +25,7 @@ from google.adk.workflow import Workflow
 from pydantic import BaseModel
 
 from adk_runctx import RootBudget, RootBudgetExceeded, RootBudgetPlugin, metered_sampler
-from adk_runctx._adk.metering.agents import Walk
+from adk_runctx._adk.metering.agents import metered_tree
 from adk_runctx.testing import ScriptedModel
 from support import asyncio_only
 from support.agents import by_stage, calling, chat, plugged, sampled
@@ -163,7 +163,7 @@ async def test_a_semantic_matcher_is_counted_and_limited(provider):
 async def test_a_context_cache_is_warned_about(way):
     agent, plugins = LlmAgent(name="a", model=ScriptedModel()), [RootBudgetPlugin()]
     if way == "sampler":
-        agent, plugins = Walk().metered(agent), []
+        agent, plugins = metered_tree(agent), []
     with RootBudget().bind(), pytest.warns(UserWarning, match="a context cache's creation"):
         await chat(agent, *plugins, context_cache_config=ContextCacheConfig())
 

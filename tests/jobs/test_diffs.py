@@ -3,14 +3,14 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from adk_runctx._core.candidates import Prompts
 from adk_runctx._jobs.reporting.diffs import diff_of
-from adk_runctx._jobs.storage.standing import Texts
 
 LINES = st.lists(st.sampled_from(["", "a", "b", "- c", "+ d", "@@"]), min_size=1, max_size=30)
 
 
 def texts_of(before, after):
-    return [line.text for line in diff_of(Texts("\n".join(before)), Texts("\n".join(after)))]
+    return [line.text for line in diff_of(Prompts("\n".join(before)), Prompts("\n".join(after)))]
 
 
 @settings(derandomize=True, deadline=None)
@@ -46,7 +46,7 @@ def test_a_huge_change_is_summed_up():
 
 
 def test_only_the_skills_that_changed_are_listed():
-    diff = diff_of(Texts("p", {"a": "1", "b": "2"}), Texts("p", {"a": "1", "b": "3"}))
+    diff = diff_of(Prompts("p", {"a": "1", "b": "2"}), Prompts("p", {"a": "1", "b": "3"}))
     assert [line.text for line in diff] == [
         *("--- seed skill b", "+++ best skill b", "@@ -1,1 +1,1 @@", "-2", "+3")
     ]

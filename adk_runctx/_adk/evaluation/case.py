@@ -17,10 +17,11 @@ from ..._core.values import RunStatus
 from ..._runtime.batch import Batch, BatchAbandoned
 from ..._runtime.inherited import inherited
 from ..._runtime.run import Run
+from ..metering.agents import ADVISOR_STAGE, AGENT_STAGE
 
 
 class CaseError(StrEnum):
-    """Why a case has no true score. It then counts as 0."""
+    """Why a case has no true score. It is saved as 0."""
 
     CALL_FAILED = "call_failed"
     NO_VERDICT = "no_verdict"
@@ -50,6 +51,8 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     """Whether at least one metric gave none."""
     calls: int = 0
     tokens: int = 0
+    agent_tokens: int | None = None
+    """Of the agent and its advisors alone. `None` unless each of their calls reported a total."""
     reused_calls: int = 0
     """What the verdicts that it reused would have cost."""
     reused_tokens: int = 0
@@ -107,8 +110,9 @@ class CountingBatch(Batch):
 class CaseTry(CountingBatch):
     """The batch around one case. It hears what the sampler would swallow."""
 
-    def __init__(self, run: Run, *, may_reuse_verdicts: bool) -> None:
+    def __init__(self, run: Run, case_id: str, *, may_reuse_verdicts: bool) -> None:
         super().__init__()
+        self.case_id = case_id
         self.may_reuse_verdicts = may_reuse_verdicts
         self.outage: ProviderOutage | None = None
         self.answered_by: set[str | None] = set()
@@ -118,6 +122,7 @@ class CaseTry(CountingBatch):
         self.has_no_verdict = False
         self.lacks_a_verdict = False
         self._run = run
+        self._agents_calls: list[Outcome] = []
         self._failed_call: FailedCall | None = None
         self._answer_was_unfinished = False
         self._was_cut_off_by_us = False
@@ -125,6 +130,8 @@ class CaseTry(CountingBatch):
     def record_call(self, stage: str, model: str | None, outcome: Outcome) -> None:
         super().record_call(stage, model, outcome)
         self._was_cut_off_by_us |= outcome.was_cut_off_by_us
+        if stage in (AGENT_STAGE, ADVISOR_STAGE):
+            self._agents_calls.append(outcome)
         fault = fault_of(outcome)
         if fault is Fault.BAD_REQUEST:
             self._failed_call = self._failed_call or FailedCall(stage, model, fault, outcome)
@@ -134,7 +141,9 @@ class CaseTry(CountingBatch):
                 self._run.record_error(self.outage)
         elif outcome.cause is None:
             self.answered_by.add(model)
-            if stage == "agent" and (outcome.error_code or outcome.finish_reason == "MAX_TOKENS"):
+            if stage == AGENT_STAGE and (
+                outcome.error_code or outcome.finish_reason == "MAX_TOKENS"
+            ):
                 self._answer_was_unfinished = True
 
     def discard(self, fault: Exception) -> None:
@@ -151,7 +160,8 @@ class CaseTry(CountingBatch):
 
     def result(self, score: float | None, data: Any) -> CaseResult:
         """Put the sampler's answer together with what happened on the way to it."""
-        error = self._error(score)
+        error, calls = self._error(score), self._agents_calls
+        is_known = calls and all(call.is_verified for call in calls)
         return CaseResult(
             score=0.0 if error or score is None else float(score),
             data=data,
@@ -160,14 +170,19 @@ class CaseTry(CountingBatch):
             lacks_a_verdict=self.lacks_a_verdict,
             calls=self.calls,
             tokens=self.tokens,
+            agent_tokens=sum(call.charged_tokens for call in calls) if is_known else None,
             reused_calls=self.reused_calls,
             reused_tokens=self.reused_tokens,
             answered_by=tuple(self.answered_by),
         )
 
-    def explains(self, error: Exception) -> bool:
-        """Whether an error from the sampler is this case's own, and not the sampler's."""
-        self.agent_raised = self.agent_raised or _came_through_an_agent(error)
+    def record_error(self, error: Exception) -> None:
+        """The sampler has raised this."""
+        self.agent_raised |= _came_through_an_agent(error)
+
+    @property
+    def has_gone_wrong(self) -> bool:
+        """If so, an error that the sampler raises is this case's own, and not the sampler's."""
         return bool(
             self.outage or self._failed_call or self.agent_raised or self._was_cut_off_by_us
         )

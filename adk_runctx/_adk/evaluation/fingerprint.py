@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 from typing import Any
 
-from ..metering.samplers import local_evals_in
+from pydantic import BaseModel
+
+from ..._core.candidates import digest
+from ..metering.samplers import AnySampler, ids_in, local_evals_in
 from ..seams.evaluation import local_eval_config, local_eval_set
 
 # ADK makes these up afresh each time that it reads an eval file of the older form.
@@ -14,21 +15,20 @@ _MADE_UP = {
     "creation_timestamp": True,
     "conversation": {"__all__": {"invocation_id", "creation_timestamp"}},
 }
+_MADE_UP_FOR_EVENTS = {"session_input": {"events": {"__all__": {"id", "timestamp"}}}}
 # These change how fast a score comes, and not what it is.
 _SPEED_SETTINGS = {"parallelism", "parallelism_limit", "parallelismLimit"}
 
 
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+def cases_digest(sampler: AnySampler, example_set: str, *, with_event_ids: bool = False) -> str:
+    """Of a set's ids, in order, since GEPA numbers them; and of a `LocalEvalSampler`'s cases.
 
-
-def cases_digest(sampler: Any, example_set: str) -> str:
-    """Of a set's ids, in order, since GEPA numbers them; and of a `LocalEvalSampler`'s cases."""
-    is_train = example_set == "train"
-    ids = sampler.get_train_example_ids() if is_train else sampler.get_validation_example_ids()
-    wanted = set(ids)
+    An older folder's digest was made `with_event_ids`.
+    """
+    ids = ids_in(sampler, example_set)
+    wanted, made_up = set(ids), _MADE_UP if with_event_ids else _MADE_UP | _MADE_UP_FOR_EVENTS
     cases = {
-        case.eval_id: settings_of(case, exclude=_MADE_UP)
+        case.eval_id: settings_of(case, exclude=made_up)
         for local in local_evals_in(sampler)
         for case in local_eval_set(local, example_set).eval_cases
         if case.eval_id in wanted
@@ -36,9 +36,9 @@ def cases_digest(sampler: Any, example_set: str) -> str:
     return digest([list(map(str, ids)), cases])
 
 
-def content_digest(case: Any) -> str:
+def content_digest(case: BaseModel) -> str:
     """Of one eval case, whatever its id."""
-    return digest(settings_of(case, exclude=_MADE_UP | {"eval_id": True}))
+    return digest(settings_of(case, exclude=_MADE_UP | _MADE_UP_FOR_EVENTS | {"eval_id": True}))
 
 
 def criteria_digest(sampler: object) -> str:
@@ -47,12 +47,12 @@ def criteria_digest(sampler: object) -> str:
     return digest([criterion_settings(config) for config in configs])
 
 
-def criterion_settings(config: Any) -> Any:
+def criterion_settings(config: BaseModel) -> Any:
     """Return all in a criterion, or in a whole eval config, that can change a score."""
     return _without_speed_settings(settings_of(config))
 
 
-def settings_of(model: Any, **options: Any) -> Any:
+def settings_of(model: BaseModel, **options: Any) -> Any:
     """Defaults are left out, so that a field that a later ADK adds changes no digest."""
     return model.model_dump(
         mode="json", exclude_defaults=True, warnings=False, fallback=_class_name, **options

@@ -15,25 +15,34 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from google.adk.evaluation.eval_case import get_all_tool_calls
+from google.adk.agents import LlmAgent
+from google.adk.apps import App
+from google.adk.evaluation.eval_case import EvalCase, get_all_tool_calls
+from google.adk.evaluation.eval_result import EvalCaseResult
+from google.adk.evaluation.eval_set import EvalSet
+from google.adk.evaluation.eval_sets_manager import EvalSetsManager
 from google.adk.models.base_llm import BaseLlm
 from google.adk.tools.base_toolset import BaseToolset
 
 from ..._runtime.log import logger
 from ..._runtime.loops import in_a_task_of_its_own
 from .. import deriving
+from ..metering.agents import metered_tree
 from ..metering.clients import uses_adk_client
 from ..metering.models import models_of
-from ..metering.samplers import replace_local_evals
+from ..metering.requests import own_copy
+from ..metering.samplers import AnySampler, replace_local_evals
 from ..seams.evaluation import (
     eval_sets_of,
+    is_adks_way_to_run_cases,
     local_eval_config,
     local_eval_with,
     metric_registry_of,
-    own_way_to_run_cases,
     run_case,
     run_cases_with,
+    way_to_run_cases,
 )
+from ..tree import llm_agents_in
 from .case import current_case
 from .votes import Votes
 
@@ -41,31 +50,45 @@ _SECONDS_TO_CLOSE = 10  # as in ADK's Runner
 _failed_cases_log = logging.getLogger("adk_runctx.cases")  # apart, since it quotes answers
 
 
-def case_by_case(sampler: Any, votes: Votes, app: object) -> Any:
+def case_by_case(sampler: AnySampler, votes: Votes, app: App | None) -> AnySampler:
     """Return `sampler`, with each `LocalEvalSampler` in it replaced by a copy that runs so."""
 
     def replace(local: Any) -> Any:
         cases = _CaseIndex(eval_sets_of(local))
         registry = _VotingJudges(metric_registry_of(local), votes)
         copy = local_eval_with(local, cases, registry)
-        run_cases_with(copy, _LocalEvalCases(copy, cases, app).run_cases)
+        run_cases_with(copy, _LocalEvalCases(copy, app).run_cases)
         return copy
 
     return replace_local_evals(sampler, replace)
 
 
 class _CaseIndex:
-    """Stands in for an eval sets manager, and reads each set once."""
+    """Stands in for an eval sets manager, and reads each set once.
 
-    def __init__(self, manager: Any) -> None:
-        self.get_eval_set = functools.cache(manager.get_eval_set)
-        self._by_id: dict[str, dict[str, Any]] = {}
+    It hands out copies of the case being tried, since the agent's callbacks may write to it.
+    """
+
+    def __init__(self, manager: EvalSetsManager) -> None:
+        self._manager = manager
+        self._sets: dict[str, tuple[EvalSet, dict[str, EvalCase]]] = {}
+
+    def get_eval_set(self, app_name: str, eval_set_id: str) -> EvalSet:
+        whole, _ = self._read(app_name, eval_set_id)
+        tried = getattr(current_case(), "case_id", None)
+        cases = [own_copy(case) if case.eval_id == tried else case for case in whole.eval_cases]
+        return whole.model_copy(update={"eval_cases": cases})
 
     def get_eval_case(self, app_name: str, eval_set_id: str, eval_case_id: str) -> Any:
-        if eval_set_id not in self._by_id:
-            eval_set = self.get_eval_set(app_name=app_name, eval_set_id=eval_set_id)
-            self._by_id[eval_set_id] = {case.eval_id: case for case in eval_set.eval_cases}
-        return self._by_id[eval_set_id].get(eval_case_id)
+        _, by_id = self._read(app_name, eval_set_id)
+        return own_copy(by_id.get(eval_case_id))
+
+    def _read(self, app_name: str, eval_set_id: str) -> tuple[EvalSet, dict[str, EvalCase]]:
+        if eval_set_id not in self._sets:
+            whole = self._manager.get_eval_set(app_name=app_name, eval_set_id=eval_set_id)
+            assert whole is not None  # The sampler has taken its ids from it.
+            self._sets[eval_set_id] = whole, {case.eval_id: case for case in whole.eval_cases}
+        return self._sets[eval_set_id]
 
 
 class _VotingJudges:
@@ -91,16 +114,19 @@ class _VotingJudges:
 
 
 class _LocalEvalCases:
-    def __init__(self, sampler: Any, cases: _CaseIndex, app: object) -> None:
+    def __init__(self, sampler: Any, app: App | None) -> None:
         self._sampler = sampler
-        self._cases = cases
         self._app = app
-        self._evaluate_as_a_subclass_does = own_way_to_run_cases(sampler)
+        method = way_to_run_cases(sampler)
+        self._evaluate_as_a_subclass_does = None if is_adks_way_to_run_cases(method) else method
         self._toolsets = _SharedToolsets()
         if app is not None and self._evaluate_as_a_subclass_does is not None:
             logger.warning("the app's plugins are not used: the sampler runs cases in its own way")
 
-    async def run_cases(self, agent: Any, eval_set_id: str, eval_case_ids: list[str]) -> list[Any]:
+    async def run_cases(
+        self, agent: LlmAgent, eval_set_id: str, eval_case_ids: list[str]
+    ) -> list[EvalCaseResult]:
+        agent = metered_tree(agent)  # It may be a sampler's own tree, and not the candidate.
         async with self._toolsets.kept_open_for(agent):
             # ADK's Runner awaits as it cleans up, which a cancelled anyio scope would not allow.
             results = await in_a_task_of_its_own(self._run(agent, eval_set_id, eval_case_ids))
@@ -109,14 +135,14 @@ class _LocalEvalCases:
             _log_why_it_failed(result)
         return results
 
-    async def _run(self, agent: Any, eval_set_id: str, ids: list[str]) -> list[Any]:
+    async def _run(self, agent: LlmAgent, eval_set_id: str, ids: list[str]) -> list[Any]:
         if self._evaluate_as_a_subclass_does is not None:
             results: list[Any] = await self._evaluate_as_a_subclass_does(agent, eval_set_id, ids)
             return results
         run = functools.partial(run_case, self._sampler, agent, eval_set_id, app=self._app)
         return [result for case_id in ids if (result := await run(case_id))]
 
-    def _note_verdicts(self, result: Any) -> None:
+    def _note_verdicts(self, result: EvalCaseResult) -> None:
         if (case := current_case()) is None:
             return
         criteria = local_eval_config(self._sampler).criteria
@@ -129,7 +155,7 @@ class _LocalEvalCases:
         )
 
 
-def _log_why_it_failed(result: Any) -> None:
+def _log_why_it_failed(result: EvalCaseResult) -> None:
     """A score of 0 does not tell the agent's author which metric failed, or on what answer."""
     if not _failed_cases_log.isEnabledFor(logging.INFO):
         return
@@ -161,7 +187,7 @@ class _SharedToolsets:
         self._users: Counter[BaseToolset] = Counter()
 
     @asynccontextmanager
-    async def kept_open_for(self, agent: Any) -> AsyncIterator[None]:
+    async def kept_open_for(self, agent: LlmAgent) -> AsyncIterator[None]:
         """`agent` must be a copy of our own, as a metered tree is, since this writes to it."""
         toolsets = list(_keep_toolsets_open(agent))
         self._users.update(toolsets)
@@ -174,16 +200,14 @@ class _SharedToolsets:
                 await in_a_task_of_its_own(_close(unused), interruptible=False)
 
 
-def _keep_toolsets_open(agent: Any) -> Iterator[BaseToolset]:
+def _keep_toolsets_open(root: LlmAgent) -> Iterator[BaseToolset]:
     """Give the agents toolsets whose `close` does nothing, and yield the real ones."""
-    tools = list(getattr(agent, "tools", ()))
-    for place, tool in enumerate(tools):
-        if isinstance(tool, BaseToolset):
-            yield tool
-            tools[place] = deriving.overlay(tool, {"close": _stay_open})
-            agent.tools = tools
-    for sub_agent in getattr(agent, "sub_agents", ()):
-        yield from _keep_toolsets_open(sub_agent)
+    for agent in llm_agents_in(root):
+        agent.tools = list(agent.tools)
+        for place, tool in enumerate(agent.tools):
+            if isinstance(tool, BaseToolset):
+                yield tool
+                agent.tools[place] = deriving.overlay(tool, {"close": _stay_open})
 
 
 async def _stay_open() -> None:

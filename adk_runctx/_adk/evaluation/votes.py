@@ -16,13 +16,14 @@ import anyio
 from google.adk.models.llm_request import LlmRequest
 from msgspec import Struct, convert, structs
 
+from ..._core.candidates import digest
 from ..._runtime.sampler_calls import sampler_call
 from ..._runtime.saved import SavedWork
 from ..metering.requests import own_copy
 from ..seams.evaluation import default_retry_options
 from ..seams.judges import MajorityJudge, majority_judge
 from .case import CaseTry, CountingBatch, current_case
-from .fingerprint import criterion_settings, digest, settings_of
+from .fingerprint import criterion_settings, settings_of
 from .majority import samples_surely_needed
 
 _VERDICT_FIELDS = {"score", "eval_status", "rubric_scores"}

@@ -9,8 +9,10 @@ from __future__ import annotations
 import functools
 from typing import Any, TypeVar
 
-from ..seams.evaluation import local_eval_config, local_eval_copy
-from .agents import Walk
+from google.adk.agents import LlmAgent
+
+from ..seams.evaluation import local_eval_config, local_eval_copy, run_cases_with, way_to_run_cases
+from .agents import MeteredCopy, metered_tree
 from .models import Meter, models_of, routed
 from .unseen import warn_unmetered
 
@@ -26,7 +28,7 @@ HOSTED_METRICS = {
 
 
 def with_metered_evaluation(sampler: Any) -> Any:
-    """Return a copy of a `LocalEvalSampler` whose judges and simulated users are metered."""
+    """Return a copy of a `LocalEvalSampler` whose agent, judges and simulated users are metered."""
     from google.adk.evaluation.simulation.llm_backed_user_simulator import (
         LlmBackedUserSimulatorConfig,
     )
@@ -40,13 +42,22 @@ def with_metered_evaluation(sampler: Any) -> Any:
         config = config.model_copy(update={"user_simulator_config": simulator})
     elif type(simulator) is not _metered_simulator_config():
         warn_unmetered(f"the simulated user of {type(simulator).__name__}")
-    return local_eval_copy(sampler, config, _MeteredJudges)
+    copy = local_eval_copy(sampler, config, _MeteredJudges)
+    # A sampler around this one may hand it a tree of its own, in the candidate's place.
+    run_cases = way_to_run_cases(copy)
+
+    @functools.wraps(run_cases)
+    async def run_metered(agent: LlmAgent, *args: Any, **kwargs: Any) -> Any:
+        return await run_cases(metered_tree(agent), *args, **kwargs)
+
+    run_cases_with(copy, run_metered)
+    return copy
 
 
 def _meter_models_of(owner: T, stage: str) -> T:
     for name, llm in models_of(owner).items():
         setattr(owner, name, routed(llm, Meter(stage)))
-    for name, metered in Walk(stage).changes(getattr(owner, "__dict__", {})).items():
+    for name, metered in MeteredCopy(stage).changes(getattr(owner, "__dict__", {})).items():
         setattr(owner, name, metered)
     return owner
 

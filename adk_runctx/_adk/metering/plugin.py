@@ -22,7 +22,7 @@ from ..._core.errors import RootBudgetExceeded, refusal_in
 from ..._runtime.inherited import inherit_from_now_on, inherited
 from .. import deriving
 from ..seams.plugins import calling_runner, invocation_of
-from .agents import AGENT_STAGE, Walk, meter_the_set_up, meter_tools
+from .agents import AGENT_STAGE, MeteredCopy, meter_the_set_up, meter_tools
 from .models import Meter, metered_stage, routed
 from .quiet import keep_refusals_out_of_the_log
 from .unseen import warn_if_it_calls_out, warn_unmetered
@@ -82,7 +82,7 @@ class RootBudgetPlugin(BasePlugin):
             return
         warn_if_it_calls_out(agent)
         callbacks = {"before_tool_callback": getattr(agent, "before_tool_callback", None)}
-        if simulated_tools := Walk().changes(callbacks):
+        if simulated_tools := MeteredCopy().changes(callbacks):
             invocation_of(callback_context).agent = agent.model_copy(update=simulated_tools)
 
     async def before_model_callback(
@@ -148,7 +148,7 @@ class RootBudgetPlugin(BasePlugin):
 
 
 def _metered(part: object) -> Any:
-    return Walk(under_the_plugin=True).metered(part)
+    return MeteredCopy(spares="all").of(part)
 
 
 def _meter_the_root_workflow() -> None:

@@ -19,6 +19,8 @@ from .agents import metered_tree
 from .local_eval import with_metered_evaluation
 from .quiet import keep_refusals_out_of_the_log
 
+AnySampler = Sampler[Any]
+
 
 class SamplerWrapper(Sampler[SamplingResultT]):
     """Passes on everything but `sample_and_score`."""
@@ -34,6 +36,11 @@ class SamplerWrapper(Sampler[SamplingResultT]):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(super().__getattribute__("_inner"), name)
+
+
+def ids_in(sampler: AnySampler, example_set: str) -> list[str]:
+    is_train = example_set == "train"
+    return sampler.get_train_example_ids() if is_train else sampler.get_validation_example_ids()
 
 
 def _inner_samplers(sampler: object, outer: tuple[object, ...]) -> dict[str, Any]:
@@ -72,8 +79,8 @@ def is_metered(sampler: object) -> bool:
 
 
 def replace_local_evals(
-    sampler: Any, replace: Callable[[Any], Any], outer: tuple[object, ...] = ()
-) -> Any:
+    sampler: AnySampler, replace: Callable[[AnySampler], AnySampler], outer: tuple[object, ...] = ()
+) -> AnySampler:
     """Return `sampler` with each `LocalEvalSampler` in it replaced. The original is unchanged."""
     if is_local_eval(sampler):
         return replace(sampler)

@@ -13,37 +13,38 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from google.adk.agents import LlmAgent
 from google.adk.models.base_llm import BaseLlm
 from google.adk.optimization.data_types import AgentWithScores, UnstructuredSamplingResult
-from google.adk.optimization.sampler import Sampler
 
 from ..._core import endings
+from ..._core.candidates import Purpose
 from ..._core.errors import OptimizationStopped
 from ..._runtime.bridge import Abort, Bridge
-from ..metering.samplers import SamplerWrapper
+from ..metering.samplers import AnySampler, SamplerWrapper
 from ..seams.gepa import Candidate, GepaParts
 from .governed_sampler import GovernedSampler
 from .governing import GovernedRun, governed_model, supervisor_of
-from .job_hooks import hooks_for
+from .host import CheckpointEntry, Reason, host_of
 from .run_dir import RunDir, logger
 
 R = TypeVar("R")
+Sample = Callable[[], Awaitable[UnstructuredSamplingResult]]
 
 
 class _BlockingSampler(SamplerWrapper[UnstructuredSamplingResult]):
     """The sampler as ADK's adapter sees it, in GEPA's thread."""
 
-    def __init__(self, inner: Sampler[UnstructuredSamplingResult], bridge: Bridge) -> None:
+    def __init__(self, inner: AnySampler, call: Callable[[Sample], Any]) -> None:
         super().__init__(inner)
-        self._bridge = bridge
+        self._call = call
 
-    async def sample_and_score(self, *args: Any, **kwargs: Any) -> UnstructuredSamplingResult:
-        return self._bridge.call(partial(self._inner.sample_and_score, *args, **kwargs))
+    async def sample_and_score(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(partial(self._inner.sample_and_score, *args, **kwargs))
 
 
 class _NoProposal(Exception):
@@ -74,19 +75,18 @@ class GepaDriver(Generic[R]):
         self._agent = agent
         self._result_type = result_type
         self._bridge = Bridge(self._supervisor)
-        self._job_hooks = hooks_for(self._run)
-        self._run_dir = RunDir(
-            config.run_dir, has_checkpoint=not (self._job_hooks and self._job_hooks.is_replaying)
-        )
+        self._host = host_of(self._run)
+        self._run_dir = RunDir(config.run_dir, has_checkpoint=self._host.allows_a_checkpoint)
         self._state: Any = None  # GEPA's own, once the seed is scored
         self._evaluations_at_boundary = 0
         self._proposing = False
-        self._minibatches_to_come = 0
+        self._purpose = Purpose.VALIDATION
+        self._parent: LlmAgent | None = None
         self._seed: Candidate = {}
         # The components that this round has still to rewrite: each text now, and in the seed.
         self._rewriting: list[tuple[str, str]] = []
 
-    async def optimize(self, sampler: Sampler[UnstructuredSamplingResult]) -> R:
+    async def optimize(self, sampler: AnySampler) -> R:
         engine = self._set_up(sampler)
         try:
             return self._result(await self._bridge.run(engine))
@@ -94,24 +94,17 @@ class GepaDriver(Generic[R]):
             self._keep_validated_candidates()
             raise
 
-    def _set_up(self, sampler: Sampler[UnstructuredSamplingResult]) -> Callable[[], Any]:
+    def _set_up(self, sampler: AnySampler) -> Callable[[], Any]:
         parts, config = self._parts, self._config
         if self._agent.sub_agents:
             logger.warning("GEPA rewrites the root agent only; its sub-agents stay as they are")
-        llm = governed_model(
-            self._supervisor,
-            parts.llm_class(model=config.optimizer_model),
-            "reflection",
-            for_a_job=self._job_hooks is not None,
-        )
+        llm, host = parts.llm_class(model=config.optimizer_model), self._host
+        llm = governed_model(self._supervisor, llm, "reflection", keeps_all=host.takes_every_answer)
         reflect = partial(self._reflect, llm, parts.reflection_config(config))
         governed = GovernedSampler(self._supervisor, sampler, keeps_late_scores=True)
-        blocking = _BlockingSampler(governed, self._bridge)
-        adapter = parts.adapter(self._agent, blocking, reflect)
+        adapter = parts.adapter(self._agent, _BlockingSampler(governed, self._evaluate), reflect)
         train, validation = sampler.get_train_example_ids(), sampler.get_validation_example_ids()
-        job_reports_the_overlap = self._job_hooks is not None and set(validation) <= set(train)
-        if not job_reports_the_overlap and not set(train).isdisjoint(validation):
-            logger.warning("an id in both the train and validation sets must mean one example")
+        host.warn_of_shared_ids(set(train), set(validation))
         self._watch_proposals(adapter)
         self._seed = parts.seed(self._agent)
         return partial(
@@ -126,21 +119,14 @@ class GepaDriver(Generic[R]):
 
     def _watch_proposals(self, adapter: Any) -> None:
         """A proposal starts with its dataset, and ends at the next evaluation or boundary."""
-        make_dataset, evaluate = adapter.make_reflective_dataset, adapter.evaluate
+        make_dataset = adapter.make_reflective_dataset
 
         def start_proposal(candidate: Candidate, evaluation: Any, components: list[str]) -> Any:
             self._proposing = True
             self._rewriting = [(candidate[name], self._seed[name]) for name in components]
             return make_dataset(candidate, evaluation, components)
 
-        def evaluate_and_track(*args: Any, **kwargs: Any) -> Any:
-            self._proposing = False
-            if self._job_hooks is not None:
-                self._job_hooks.is_scoring_a_minibatch = self._minibatches_to_come > 0
-            self._minibatches_to_come -= 1
-            return evaluate(*args, **kwargs)
-
-        adapter.make_reflective_dataset, adapter.evaluate = start_proposal, evaluate_and_track
+        adapter.make_reflective_dataset = start_proposal
 
     def _keep_validated_candidates(self) -> None:
         """Build the partial result. Doing so at each boundary would cost more than GEPA does."""
@@ -170,11 +156,11 @@ class GepaDriver(Generic[R]):
 
     # The rest runs in GEPA's thread.
 
-    def _run_engine(self, seed: Candidate, sampler: object, **arguments: Any) -> Any:
+    def _run_engine(self, seed: Candidate, sampler: AnySampler, **arguments: Any) -> Any:
         from gepa.api import optimize
 
         config = self._config
-        with self._run_dir.claimed(seed, sampler, self._note_state):
+        with self._run_dir.claimed(seed, sampler, partial(self._resume_from, arguments["valset"])):
             if self._should_stop():
                 raise Abort
             outcome = optimize(
@@ -183,24 +169,42 @@ class GepaDriver(Generic[R]):
                 reflection_minibatch_size=config.reflection_minibatch_size,
                 run_dir=self._run_dir.checkpoint_dir,
                 logger=self,
+                callbacks=[cast(Any, self)],
                 stop_callbacks=[self._at_boundary],
                 raise_on_exception=True,
                 **arguments,
             )
         # GEPA looks for the stop file just after we do, and then returns as if it had finished.
         ended_early = outcome.total_metric_calls < config.max_metric_calls
-        if ended_early and not self._job_ends_the_search() and not self._should_stop():
+        if ended_early and not self._host.ends_the_search and not self._should_stop():
             self._run.request_cancel(endings.STOP_FILE)
         return outcome
 
     def _at_boundary(self, gepa_state: Any) -> bool:
         self._proposing = False
-        self._minibatches_to_come = 2  # the parent's, and then its child's
         self._note_state(gepa_state)
-        return self._should_stop() or self._job_ends_the_search()
+        return self._should_stop() or self._host.ends_the_search
 
-    def _job_ends_the_search(self) -> bool:
-        return self._job_hooks is not None and self._job_hooks.search_is_over
+    # GEPA calls these three around each minibatch. Any other batch is a validation.
+
+    def on_candidate_selected(self, event: Mapping[str, Any]) -> None:
+        self._parent = self._parts.agent(self._agent, event["candidate"])
+
+    def on_evaluation_start(self, event: Mapping[str, Any]) -> None:
+        self._proposing = False
+        self._purpose = Purpose.TRIAL if event["candidate_idx"] is None else Purpose.TRAINING
+
+    def on_evaluation_end(self, event: Mapping[str, Any]) -> None:
+        self._purpose = Purpose.VALIDATION
+
+    def _evaluate(self, sample: Sample) -> UnstructuredSamplingResult:
+        parent = None if self._purpose is Purpose.TRAINING else self._parent
+
+        async def with_its_reason() -> UnstructuredSamplingResult:
+            with self._host.evaluating(Reason(self._purpose, parent)):
+                return await sample()
+
+        return self._bridge.call(with_its_reason)
 
     def _reflect(self, llm: BaseLlm, config: object, prompt: Any) -> str:
         async def ask(llm: BaseLlm) -> str:
@@ -209,15 +213,11 @@ class GepaDriver(Generic[R]):
             )
             return text
 
-        if self._job_hooks is None:
-            return self._bridge.call(partial(ask, llm))
         # After an error GEPA reflects once more in the same round, which must cost nothing.
         if self._rewriting:
             current, seed = self._rewriting.pop(0)
-            propose = partial(
-                self._job_hooks.proposals.propose, llm, ask, current=current, seed=seed
-            )
-            if answer := self._bridge.call(partial(propose, text_in=_text_in)):
+            propose = partial(self._host.propose, current=current, seed=seed, text_in=_text_in)
+            if (answer := self._bridge.call(partial(propose, llm, ask))) is not None:
                 return answer
         self._rewriting.clear()
         raise _NoProposal
@@ -233,9 +233,19 @@ class GepaDriver(Generic[R]):
 
     def _note_state(self, state: Any) -> None:
         self._state, self._evaluations_at_boundary = state, state.total_num_evals
-        if self._job_hooks is not None:
-            for scores in state.prog_candidate_val_subscores:
-                self._job_hooks.note_validation(scores.values())
+
+    def _resume_from(self, ids: list[str], state: Any) -> None:
+        def entries() -> Iterator[CheckpointEntry]:
+            agents = [self._parts.agent(self._agent, each) for each in state.program_candidates]
+            for number, scores in enumerate(state.prog_candidate_val_subscores):
+                parent = state.parent_program_for_candidate[number][0]
+                by_id = {ids[place]: score for place, score in sorted(scores.items())}
+                yield CheckpointEntry(
+                    agents[number], None if parent is None else agents[parent], by_id
+                )
+
+        self._note_state(state)
+        self._host.resume_from(entries())
 
     def log(self, message: str) -> None:
         """GEPA's logger. It is also the only place that hears of an error that GEPA swallows.

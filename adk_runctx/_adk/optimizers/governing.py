@@ -19,7 +19,7 @@ from ..metering import models
 from ..metering.clients import uses_adk_client
 from ..metering.requests import Responses, Send
 from .governed_sampler import GovernedSampler
-from .job_hooks import hooks_for
+from .host import host_of
 
 T = TypeVar("T")
 L = TypeVar("L", bound=BaseLlm)
@@ -46,15 +46,14 @@ class GovernedRun:
     def keep(self, partial_result: object) -> None:
         """Set what the caller gets if the run stops from here on."""
         self._kept = partial_result
-        if job := hooks_for(self._supervisor.run):
-            job.kept_result = partial_result
+        host_of(self._supervisor.run).keep(partial_result)
 
 
-def governed_model(supervisor: Supervisor, llm: L, stage: str, *, for_a_job: bool = False) -> L:
+def governed_model(supervisor: Supervisor, llm: L, stage: str, *, keeps_all: bool = False) -> L:
     """Return a copy of `llm` whose calls the run admits and records.
 
-    With `for_a_job`, a cut-off answer is no error, and one that arrives after a stop is still
-    returned. The job judges the first, and saves the second.
+    With `keeps_all`, a cut-off answer is no error, and one that arrives after a stop is still
+    returned. A job judges the first, and saves the second.
     """
     models.check_model(llm)
     needs_asyncio = uses_adk_client(llm)
@@ -62,12 +61,12 @@ def governed_model(supervisor: Supervisor, llm: L, stage: str, *, for_a_job: boo
     async def route(governed: BaseLlm, request: LlmRequest, stream: bool, send: Send) -> Responses:
         await supervisor.before_operation()
         call, send_once = models.call_for(
-            llm, request, stream, send, stage, run=supervisor.run, accepts_unfinished=for_a_job
+            llm, request, stream, send, stage, run=supervisor.run, accepts_unfinished=keeps_all
         )
         try:
             responses = await supervisor.perform(partial(call.collect, send_once), needs_asyncio)
         except OptimizationStopped:
-            if not (for_a_job and call.late_answer):
+            if not (keeps_all and call.late_answer):
                 raise
             responses = call.late_answer  # The stop is raised again before the next operation.
         for response in responses:

@@ -7,29 +7,27 @@ request, and to see why an answer ended, we give it a model whose calls pass thr
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from msgspec import Struct, convert, structs
 
 from ..._calls.attempt import Attempt
+from ..._core.candidates import digest
 from ..._core.errors import OptimizationProviderError, SafeToQuoteError
 from ..._core.faults import Fault, fault_of
 from ..._core.outcome import Outcome
 from ..._core.values import CallStatus
 from ..._runtime.log import logger
 from ..._runtime.saved import Occurrences, SavedWork
-from ..evaluation.fingerprint import digest
 from ..metering import models
 from ..metering.requests import Responses, Send, own_copy
+from .host import Ask
 from .proposal_checks import Flaw, Unfit, flaw_of
 
 UNFIT_ROUNDS_THAT_END_A_SEARCH = 5
 _RUNS_THAT_A_REQUEST_MAY_FAIL = 2
-
-Ask = Callable[[BaseLlm], Awaitable[str]]
-"""Has ADK ask the given model for a proposal, and returns the answer's text."""
 
 
 class NoFitProposal(SafeToQuoteError):

@@ -19,6 +19,7 @@ import msgspec
 from ..._core.errors import SafeToQuoteError
 from ..._runtime.files import folder_lock, write_whole
 from ..evaluation.fingerprint import cases_digest, criteria_digest
+from ..metering.samplers import AnySampler
 
 logger = logging.getLogger("adk_runctx.gepa")
 
@@ -57,7 +58,7 @@ class RunDir:
     def claimed(
         self,
         seed: dict[str, str],
-        sampler: Any,
+        sampler: AnySampler,
         on_checkpoint: Callable[[Any], object] = lambda _: None,
     ) -> Iterator[None]:
         """Hold the folder. `on_checkpoint` gets the state that GEPA will resume from, if any."""
@@ -76,7 +77,7 @@ class RunDir:
         self,
         folder: Path,
         seed: dict[str, str],
-        sampler: Any,
+        sampler: AnySampler,
         on_checkpoint: Callable[[Any], object],
         *,
         may_write: bool,
@@ -102,7 +103,9 @@ class RunDir:
                 log.write(f"{message}\n")
 
 
-def _checked_checkpoint(folder: Path, seed: dict[str, str], sampler: Any, ours: _Origin) -> Any:
+def _checked_checkpoint(
+    folder: Path, seed: dict[str, str], sampler: AnySampler, ours: _Origin
+) -> Any:
     from gepa.core.state import GEPAState
 
     state: Any = GEPAState.load(str(folder))
@@ -112,7 +115,11 @@ def _checked_checkpoint(folder: Path, seed: dict[str, str], sampler: Any, ours: 
     is_same_size = len(state.prog_candidate_val_subscores[0]) == len(
         sampler.get_validation_example_ids()
     )
-    if not is_same_size or (theirs and theirs.validation_cases != ours.validation_cases):
+    is_other = theirs and theirs.validation_cases not in (
+        ours.validation_cases,
+        cases_digest(sampler, "validation", with_event_ids=True),
+    )
+    if not is_same_size or is_other:
         raise _foreign(folder, "other validation cases", "cases")
     if theirs and theirs.criteria != ours.criteria:
         raise _foreign(folder, "other criteria", "criteria")

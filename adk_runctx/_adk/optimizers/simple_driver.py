@@ -4,68 +4,81 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from google.adk.agents import LlmAgent
-from google.adk.models.base_llm import BaseLlm
-from google.adk.optimization.data_types import UnstructuredSamplingResult
+from google.adk.optimization.data_types import (
+    AgentWithScores,
+    OptimizerResult,
+    UnstructuredSamplingResult,
+)
 from google.adk.optimization.sampler import Sampler
 from google.adk.optimization.simple_prompt_optimizer import SimplePromptOptimizer
 
+from ..._core.candidates import ExampleSet, Purpose
 from ..._runtime.supervisor import Supervisor
 from ..metering.requests import own_copy
+from ..metering.samplers import AnySampler, SamplerWrapper
 from ..seams.optimizers import SimpleParts, config_of
 from .governed_sampler import GovernedSampler
 from .governing import governed_model
-from .job_hooks import SavedDraws, hooks_for
+from .host import Host, Reason, host_of
+
+
+class _HostDraws(SamplerWrapper[UnstructuredSamplingResult]):
+    def __init__(self, inner: Sampler[UnstructuredSamplingResult], host: Host) -> None:
+        super().__init__(inner)
+        self._host = host
+
+    async def sample_and_score(  # type: ignore[override]
+        self, agent: LlmAgent, example_set: ExampleSet, batch: list[str], **options: bool
+    ) -> UnstructuredSamplingResult:
+        batch = await self._host.draw(batch)
+        return await self._inner.sample_and_score(agent, example_set, batch, **options)
 
 
 class SimpleDriver:
     def __init__(
         self,
         supervisor: Supervisor,
-        optimizer: object,
+        optimizer: SimplePromptOptimizer,
         seed: LlmAgent,
         on_best: Callable[[LlmAgent], None],
     ) -> None:
         self._supervisor = supervisor
         self._seed = seed
         self._on_best = on_best
-        self._job_hooks = hooks_for(supervisor.run)
+        self._host = host = host_of(supervisor.run)
         self._adk = SimpleParts(optimizer, own_copy(config_of(optimizer)))
         self._llm = governed_model(
-            supervisor, self._adk.llm, "candidate_generation", for_a_job=bool(self._job_hooks)
+            supervisor, self._adk.llm, "candidate_generation", keeps_all=host.takes_every_answer
         )
-        self._has_no_proposal = False
+        # Why the next batch is scored. It is `None` in a round that has no proposal.
+        self._reason: Reason | None = Reason(Purpose.TRAINING)
 
-    async def optimize(self, sampler: Sampler[UnstructuredSamplingResult]) -> Any:
+    async def optimize(self, sampler: AnySampler) -> OptimizerResult[AgentWithScores]:
         sampler = GovernedSampler(self._supervisor, sampler, keeps_late_scores=True)
-        if self._job_hooks is not None:
-            sampler = SavedDraws(sampler, self._job_hooks.saved)
         worker = self._adk.with_steps(self._propose, self._score, self._validate)
         return await SimplePromptOptimizer.optimize(worker, self._seed, sampler)
 
-    async def _propose(self, best: LlmAgent, best_score: float) -> Any:
+    async def _propose(self, best: LlmAgent, best_score: float) -> object:
         self._on_best(best)
+        ask = partial(self._adk.propose, best=best, best_score=best_score)
+        current, seed, text = str(best.instruction), str(self._seed.instruction), None
+        if not self._host.ends_the_search:
+            text = await self._host.propose(self._llm, ask, current=current, seed=seed, text_in=str)
+        self._reason = None if text is None else Reason(Purpose.TRIAL, best)
+        return best.instruction if text is None else text
 
-        async def ask(llm: BaseLlm) -> str:
-            return await self._adk.propose(llm, best, best_score)
-
-        if self._job_hooks is None:
-            return await ask(self._llm)
-        proposed = None
-        if not self._job_hooks.search_is_over:
-            current, seed = str(best.instruction), str(self._seed.instruction)
-            proposed = await self._job_hooks.proposals.propose(
-                self._llm, ask, current=current, seed=seed
-            )
-        self._has_no_proposal = proposed is None
-        return proposed or best.instruction
-
-    async def _score(self, *arguments: Any) -> Any:
+    async def _score(self, agent: LlmAgent, sampler: AnySampler, ids: list[str]) -> Any:
         """The loop cannot skip a round. One with no proposal loses, without being evaluated."""
-        return -math.inf if self._has_no_proposal else await self._adk.score(*arguments)
+        if self._reason is None:
+            return -math.inf
+        with self._host.evaluating(self._reason):
+            return await self._adk.score(agent, _HostDraws(sampler, self._host), ids)
 
-    async def _validate(self, best: LlmAgent, sampler: object) -> Any:
+    async def _validate(self, best: LlmAgent, sampler: AnySampler) -> Any:
         self._on_best(best)
-        return await self._adk.validate(best, sampler)
+        with self._host.evaluating(Reason(Purpose.VALIDATION)):
+            return await self._adk.validate(best, sampler)

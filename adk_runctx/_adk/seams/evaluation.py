@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from google.adk.agents import LlmAgent
+from google.adk.apps import App
 from google.genai import types
 
 from .lookup import Step, adk_module, is_a, need
@@ -62,11 +65,18 @@ def local_eval_with(sampler: Any, eval_sets: object, registry: object) -> Any:
     return clone
 
 
-def own_way_to_run_cases(sampler: Any) -> Step | None:
-    """Return the method that runs cases, if a subclass of `LocalEvalSampler` overrides it."""
-    method: Step = need(sampler, "_evaluate_agent")
+def way_to_run_cases(sampler: Any) -> Step:
+    """Return the method that runs cases, without our wrapper and bound to this very copy."""
+    method: Any = need(sampler, "_evaluate_agent")
+    method = method if inspect.ismethod(method) else getattr(method, "__wrapped__", method)
+    is_the_classes = getattr(method, "__func__", None) is type(sampler)._evaluate_agent
+    bound: Step = MethodType(method.__func__, sampler) if is_the_classes else method
+    return bound
+
+
+def is_adks_way_to_run_cases(method: Step) -> bool:
     adks = adk_module("optimization.local_eval_sampler").LocalEvalSampler._evaluate_agent
-    return None if getattr(method, "__func__", None) is adks else method
+    return getattr(method, "__func__", None) is adks
 
 
 def run_cases_with(sampler: Any, run_cases: Step) -> None:
@@ -74,7 +84,7 @@ def run_cases_with(sampler: Any, run_cases: Step) -> None:
 
 
 async def run_case(
-    sampler: Any, agent: LlmAgent, eval_set_id: str, case_id: str, *, app: object
+    sampler: Any, agent: LlmAgent, eval_set_id: str, case_id: str, *, app: App | None
 ) -> Any:
     """Take ADK's two steps for one case, in this task. Return `None` if there is no such case."""
     adk, config = adk_module("optimization.local_eval_sampler"), need(sampler, "_config")

@@ -103,17 +103,6 @@ def skills_of(agent: LlmAgent) -> dict[str, str]:
     return {skill.name: skill.instructions for toolset in toolsets for skill in toolset.skills}
 
 
-def agent_with(seed: LlmAgent, prompt: str, skills: dict[str, str]) -> LlmAgent:
-    """Return a copy of `seed` with this instruction, and these instructions for its skills."""
-    if skills == skills_of(seed):
-        return seed.clone(update={"instruction": prompt})
-    key = need(root_module, "_SKILL_KEY_TEMPLATE")
-    candidate = {key.format(skill_name=name): text for name, text in skills.items()}
-    candidate[need(root_module, "_AGENT_PROMPT_KEY")] = prompt
-    built: LlmAgent = need(root_module, "_create_agent_from_candidate")(seed, candidate)
-    return built
-
-
 @functools.cache
 def _adapter_class(create: Callable[[], type[Any]]) -> type[Any]:
     return create()

@@ -1,9 +1,10 @@
-"""The parts of an agent that build their model from a name, the first time that they need it."""
+"""The settings of an agent's parts, and those that build their model from a name when needed."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from google.adk.models.base_llm import BaseLlm
@@ -11,6 +12,35 @@ from google.adk.models.registry import LLMRegistry
 
 from .. import deriving
 from .lookup import adk_module, is_a, need
+
+# What a toolset has made of some of its arguments.
+_KEPT_UNDER_OTHER_NAMES = {
+    "OpenAPIToolset": ("tools",),
+    "SkillToolset": ("provided_tools_by_name", "provided_toolsets"),
+}
+
+
+def settings_of_adks(part: Any) -> dict[str, object] | None:
+    """Return what ADK's constructors were given for a tool, a plugin or the like; or else `None`.
+
+    ADK keeps each argument under its name, with or without an underscore in front.
+    """
+    adks = [cls for cls in type(part).__mro__ if cls.__module__.startswith("google.adk.")]
+    if not adks:
+        return None
+    defaults: dict[str, object] = {}
+    for cls in reversed(adks):
+        arguments = inspect.signature(vars(cls).get("__init__", lambda: None)).parameters
+        defaults |= {name: each.default for name, each in arguments.items()}
+        defaults |= dict.fromkeys(_KEPT_UNDER_OTHER_NAMES.get(cls.__name__, ()))
+    kept = {name.removeprefix("_"): value for name, value in getattr(part, "__dict__", {}).items()}
+    settings = {n: kept[n] for n, default in defaults.items() if kept.get(n, default) != default}
+    settings |= {name: value for name, value in kept.items() if isinstance(value, BaseLlm)}
+    declare = getattr(part, "_get_declaration", None)
+    if declare and not declare.__module__.startswith("google.adk."):  # a tool of the user's class
+        with suppress(Exception):
+            settings["declaration"] = declare()
+    return settings
 
 
 def with_wrapped_model(part: Any, wrap: Callable[[BaseLlm], BaseLlm]) -> Any:

@@ -1,1 +1,1 @@
-"""Runs a batch case by case, and keeps each candidate's scores."""
+"""Runs a batch case by case."""

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
 
 import anyio
 import anyio.lowlevel
@@ -17,7 +16,9 @@ from google.adk.agents import LlmAgent
 from msgspec import Struct, structs
 
 from ..._adk.evaluation.case import CaseResult, CaseTry
+from ..._adk.metering.samplers import AnySampler
 from ..._calls.retries import RetryPolicy
+from ..._core.candidates import ExampleSet, Prompts, digest
 from ..._runtime.inherited import inheriting
 from ..._runtime.sampler_calls import sampler_call
 
@@ -29,13 +30,25 @@ _RETRIES_OF_A_CONTROL = 2
 
 class Case(Struct, frozen=True):
     candidate: LlmAgent
-    example_set: str
+    example_set: ExampleSet
     id: str
     captures_data: bool
+    batch_key: str
+    """Stands for the candidate and the set, in the keys of saved work."""
+
+    @property
+    def key(self) -> str:
+        return f"case:{self.batch_key}:{self.id!a}"
+
+
+def batch_key(changes: Prompts, example_set: ExampleSet) -> str:
+    """`changes` are from the seed. Saved work is found by this, so it must never change."""
+    texts = [changes.prompt, changes.skills, *([changes.agents] if changes.agents else [])]
+    return digest([texts, example_set])[:32]
 
 
 class CaseRunner:
-    def __init__(self, sampler: Any, retries: RetryPolicy, *, reuse_verdicts: bool) -> None:
+    def __init__(self, sampler: AnySampler, retries: RetryPolicy, *, reuse_verdicts: bool) -> None:
         self._sampler = sampler
         self._retries = retries
         self._run = retries.run
@@ -52,7 +65,7 @@ class CaseRunner:
 
     async def run(self, case: Case, others: Iterable[str]) -> CaseResult | None:
         """Return `None` if a stop may have spoiled the case. `others` are ids in its set."""
-        this = CaseTry(self._run, may_reuse_verdicts=self._reuse_verdicts)
+        this = CaseTry(self._run, case.id, may_reuse_verdicts=self._reuse_verdicts)
         result = await self._try(case, this)
         if this.outage and not await self._is_up(this.outage.call.model, case, others):
             self._run.record_error(this.outage)
@@ -68,7 +81,8 @@ class CaseRunner:
                     case.candidate, case.example_set, [case.id], case.captures_data
                 )
             except Exception as error:
-                if not this.explains(error):
+                this.record_error(error)
+                if not this.has_gone_wrong:
                     raise
             else:
                 score, data = answer.scores.get(case.id), answer.data
@@ -83,7 +97,8 @@ class CaseRunner:
             for control in self._controls_for(model, failed, others):
                 if self._run.is_stopping or failures == _FAILED_CONTROLS_THAT_SHOW_AN_OUTAGE:
                     break
-                this = CaseTry(self._run, may_reuse_verdicts=False)  # so that it reaches the judge
+                # No verdict is reused, so that it reaches the judge.
+                this = CaseTry(self._run, control.id, may_reuse_verdicts=False)
                 with inheriting(retry_policy=impatient):
                     await self._try(control, this)
                 if this.outage is None and model in this.answered_by:

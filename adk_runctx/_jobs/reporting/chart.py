@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ..receipt import Cost
 from ..spend import SpendRow
-from ..storage.standing import Milestone
 
 
 class Dot(NamedTuple):
@@ -26,13 +26,13 @@ class Line(NamedTuple):
 
 
 class Chart:
-    """`milestones` must not be empty."""
+    """`milestones` are the candidates' scores, each with the spend by then. There must be one."""
 
-    def __init__(self, milestones: list[Milestone], total: SpendRow) -> None:
+    def __init__(self, milestones: list[tuple[float, Cost]], total: SpendRow) -> None:
         has_tokens = total.charged_tokens > 0
         self.unit = "tokens" if has_tokens else "calls"
-        spends = [each.tokens if has_tokens else each.calls for each in milestones]
-        scores = [each.score for each in milestones]
+        spends = [spent.tokens if has_tokens else spent.calls for _, spent in milestones]
+        scores = [score for score, _ in milestones]
         self.spent = max(total.charged_tokens if has_tokens else total.started_calls, *spends)
         self._lowest, self._highest = min(0, *scores), max(1, *scores)
         self.dots: list[Dot] = []

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from ..storage.standing import Texts
+from ..._core.candidates import Prompts
 
 _CONTEXT = 3
 # difflib's time grows with the square of the lines, or faster when they repeat.
@@ -16,8 +16,10 @@ class DiffLine(NamedTuple):
     text: str
 
 
-def diff_of(seed: Texts, best: Texts) -> list[DiffLine]:
+def diff_of(seed: Prompts, best: Prompts) -> list[DiffLine]:
     pairs = {"prompt": (seed.prompt, best.prompt)}
+    for name, text in best.agents.items():
+        pairs[f"prompt of {name}"] = seed.agents.get(name, ""), text
     for name, text in best.skills.items():
         pairs[f"skill {name}"] = seed.skills.get(name, ""), text
     lines = []

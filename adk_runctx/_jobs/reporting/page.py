@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import jinja2
 
-from ..storage.standing import Standing
+from ..record import Record
 from ..terminal import inert, score_text
 from .chart import Chart
 from .diffs import diff_of
-from .report import Report, cases_by_change, sentences_on_the_spend
+from .report import Report, cases_by_change, score_line, sentences_on_the_spend
 
 
 def _as_text(value: object) -> object:
@@ -24,28 +24,29 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters.update(score=score_text, count="{:,}".format)
+_TEMPLATES.filters.update(score=score_text, score_line=score_line, count="{:,}".format)
 
 
-def whole_page(report: Report, standing: Standing | None, best_prompt: str | None) -> str:
-    """`best_prompt` is for a folder that has no standing."""
-    return _render("page.html", report, standing, best_prompt)
+def whole_page(report: Report, record: Record | None, best_prompt: str | None) -> str:
+    """`best_prompt` is for a folder that has no record."""
+    return _render("page.html", report, record, best_prompt)
 
 
-def part_of_a_page(report: Report, standing: Standing | None) -> str:
+def part_of_a_page(report: Report, record: Record | None) -> str:
     """For a notebook: its style reaches nothing outside it, and it takes the page's colours."""
-    return _render("report.html", report, standing, None)
+    return _render("report.html", report, record, None)
 
 
-def _render(name: str, report: Report, standing: Standing | None, best_prompt: str | None) -> str:
-    seed, best = (standing.seed, standing.best) if standing else (None, None)
-    milestones = standing.milestones if standing else []
+def _render(name: str, report: Report, record: Record | None, best_prompt: str | None) -> str:
+    milestones = record.milestones if record else []
+    if record and not record.has_a_result:
+        record = None
     return _TEMPLATES.get_template(name).render(
         report=report,
         found=report.findings,
         chart=Chart(milestones, report.total) if milestones else None,
         about_the_spend=list(sentences_on_the_spend(report)),
         case_groups=cases_by_change(report.findings.cases if report.findings else ()),
-        diff=diff_of(seed.texts, best.texts) if seed and best else None,
-        best_prompt=best.texts.prompt if best else best_prompt,
+        diff=record and diff_of(record.seed_prompts, record.best_prompts),
+        best_prompt=record.best_prompts.prompt if record else best_prompt,
     )

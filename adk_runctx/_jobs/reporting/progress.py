@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
 
@@ -12,7 +12,6 @@ from ..._calls.retries import RetryPolicy, Wait
 from ..._core.records import BatchScored, CallSettled, CallStarted
 from ..receipt import RootLimits
 from ..spend import Spend, total
-from ..storage.standing import Standing, score_of
 from ..terminal import note, score_text
 
 _BAR_WIDTH = 24
@@ -28,14 +27,14 @@ class Progress:
         retries: RetryPolicy,
         spend: Spend,
         limits: RootLimits,
-        standing: Standing,
+        best_score: Callable[[], float | None],
         planned_cases: int | None,
     ) -> None:
         self._retries = retries
         self._run = retries.run
         self._spend = spend
         self._limits = limits
-        self._standing = standing
+        self._best_score = best_score
         self._planned_cases = planned_cases
         self._optimizers_spend = Spend()
         self._batch_name, self._batch_size, self._batch_done = "first", 0, 0
@@ -118,10 +117,10 @@ class Progress:
         return f"{wait.stage} call failed with {wait.reason}: {retry} in {seconds:.0f} s"
 
     def _figures(self) -> list[str]:
-        budgets, limits, best = self._run.budgets, self._limits, self._standing.best
+        budgets, limits = self._run.budgets, self._limits
         own_limits = budgets.max_model_calls, budgets.max_provider_reported_tokens
         return [
-            f"{self._cases} evaluations, best {score_text(score_of(best))}",
+            f"{self._cases} evaluations, best {score_text(self._best_score())}",
             f"optimizer: {_against(self._optimizers_spend, *own_limits)}",
             f"in all: {_against(self._spend, limits.max_total_calls, limits.max_total_tokens)}",
         ]

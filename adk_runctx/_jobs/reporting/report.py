@@ -1,28 +1,27 @@
-"""Reads back what a job spent and found, from its receipt or else from its journal."""
+"""The one summary of a job, which the text, the page and the JSON all show."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, convert
 
 from ..._core.values import RunStatus, UsageCoverage
+from ..findings import Findings, findings_of
 from ..reading import BadInput, read_json
 from ..receipt import CaseRow, EarlierRuns, Receipt, Savings
+from ..record import Record
 from ..spend import SpendRow, total
 from ..storage import formats
 from ..storage.history import History
 from ..storage.journal import read_journal
-from ..storage.standing import Standing, read_standing, score_of
-from ..terminal import note
+from ..storage.scores_file import read_record
+from ..terminal import note, score_text
 
-
-class Findings(Struct, frozen=True, kw_only=True):
-    baseline_score: float | None
-    best_score: float | None
-    score_basis: str
-    cases: tuple[CaseRow, ...]
-    notes: tuple[str, ...]
+_NO_ENDING = (
+    "no ending is recorded, so the search is unfinished: the run was killed or is still going, "
+    "and its retries and saved judge calls are missing from the counts"
+)
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -51,26 +50,20 @@ def read_report(folder: Path) -> Report:
             note(f"warning: {problem}; reading the journal instead")
     if not journal.exists():
         raise BadInput(f"{folder} holds neither {formats.RECEIPT} nor {formats.JOURNAL}")
-    return _from_journal(journal, readable_standing(folder))
+    return _from_journal(journal, readable_record(folder))
 
 
-def readable_standing(folder: Path) -> Standing | None:
+def readable_record(folder: Path) -> Record | None:
     """The spend can be reported without it."""
     try:
-        return read_standing(folder)
+        return read_record(folder)
     except BadInput as problem:
         note(f"warning: {problem}")
         return None
 
 
 def report_of(receipt: Receipt) -> Report:
-    findings = Findings(
-        baseline_score=receipt.baseline_score,
-        best_score=receipt.best_score,
-        score_basis=receipt.score_basis,
-        cases=receipt.cases,
-        notes=receipt.notes,
-    )
+    findings = convert(receipt, Findings, from_attributes=True)
     return Report(
         source="receipt",
         run_status=receipt.run.run_status,
@@ -86,15 +79,17 @@ def report_of(receipt: Receipt) -> Report:
     )
 
 
-def _from_journal(path: Path, standing: Standing | None) -> Report:
+def _from_journal(path: Path, record: Record | None) -> Report:
     torn = f"warning: the last line of {path} is incomplete, and was left out"
     history = History(read_journal(path, on_torn_end=lambda: note(torn)))
     ending, rows = history.ending, history.spend.rows()
-    no_ending = "no ending is recorded, so the run was killed or is still going"
+    status, why = (ending.run_status, ending.why) if ending else (None, _NO_ENDING)
+    if status is RunStatus.COMPLETED and history.has_only_estimates:
+        status, why = None, f"{why}, so the search is unfinished"
     return Report(
         source="journal",
-        run_status=ending.run_status if ending else None,
-        why=ending.why if ending else no_ending,
+        run_status=status,
+        why=why,
         usage_coverage=history.spend.coverage(),
         spend=rows,
         total=total(rows),
@@ -102,18 +97,16 @@ def _from_journal(path: Path, standing: Standing | None) -> Report:
         retries=history.retries,
         judge_calls_saved=history.savings,
         earlier_runs=history.earlier_runs,
-        findings=None if standing is None else _findings_in(standing),
+        findings=None if record is None else findings_of(record, history),
     )
 
 
-def _findings_in(standing: Standing) -> Findings:
-    return Findings(
-        baseline_score=score_of(standing.seed),
-        best_score=score_of(standing.best),
-        score_basis=standing.score_basis,
-        cases=standing.case_rows(),
-        notes=tuple(standing.notes()),
-    )
+def score_line(found: Findings | Receipt, arrow: str = "->") -> str:
+    """From the seed's score to the best, and what they were measured on unless it is validation."""
+    scores = f"{score_text(found.baseline_score)} {arrow} {score_text(found.best_score)}"
+    if found.score_basis == "training_batch":
+        return f"{scores} on training batches; {score_text(found.validation_score)} on validation"
+    return f"{scores} on the training cases" if found.score_basis == "training" else scores
 
 
 def cases_by_change(cases: tuple[CaseRow, ...]) -> dict[str, list[CaseRow]]:

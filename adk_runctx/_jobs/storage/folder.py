@@ -14,24 +14,36 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+from ..._core.candidates import Prompts
 from ..._core.errors import SafeToQuoteError
 from ..._runtime.files import write_whole
 from ..._runtime.loops import drain
 from ..._runtime.saved import SavedWork
 from ..reading import BadInput
+from ..record import Record
 from . import formats
 from .database import Database
 from .history import History
 from .journal import CallStartedLine, JournalLine, JournalWriter, RunStartedLine, read_journal
-from .standing import Standing, read_standing
+from .scores_file import Files, read_record
 
 T = TypeVar("T")
-Identity = Mapping[str, str]
-"""A digest of each part of a job that its saved work depends on."""
 
-_RESULTS = (formats.RECEIPT, formats.STANDING, formats.BEST_PROMPT, formats.BEST_SKILLS)
+
+class Identity(NamedTuple):
+    """What a job's saved work depends on."""
+
+    digests: Mapping[str, str]
+    """Of each part, under the name that a refusal uses."""
+    first_digests: Callable[[], Mapping[str, str]]
+    """Works out the same as a folder with no `RECIPE` recorded them."""
+    seed: Prompts
+
+
+RECIPE = {"the recipe of the digests": "2"}
+_RESULTS = [name for name in formats.JOB_FILES if name not in (formats.JOURNAL, formats.SAVED_WORK)]
 
 
 class CannotWrite(SafeToQuoteError):
@@ -44,27 +56,24 @@ class JobStorage:
     def __init__(self) -> None:
         self.saved = SavedWork()
         self.history = History()
-        self.standing: Standing | None = None
-        self._identity: Identity = {}
+        self.record: Record | None = None
+        self._digests: Mapping[str, str] = {}
         self._in_use = threading.Lock()
 
-    async def open(self, identify: Callable[[], Identity]) -> None:
+    async def open(self, identity: Identity) -> None:
         """Claim the work for one run, or raise a `ValueError` with nothing changed."""
-        identity = identify()
-        _refuse_another_job(self._identity, identity, "the job", "make a new Job")
+        _refuse_another_job(self._digests, identity, "the job", "make a new Job")
         if not self._in_use.acquire(blocking=False):
             raise BadInput("this job is running already: wait for it, or make another Job")
-        self._identity = identity
+        self._digests = RECIPE | dict(identity.digests)
 
     def write_line(self, line: JournalLine) -> None:
         pass
 
-    async def write(self, files: Mapping[str, bytes | None]) -> None:
-        """Write each file whole. `None` removes one."""
+    async def write(self, files: Files) -> None:
+        """Write each file whole."""
 
-    async def close(
-        self, files: Mapping[str, bytes | None], lines: Iterable[JournalLine]
-    ) -> list[CannotWrite]:
+    async def close(self, files: Files, lines: Iterable[JournalLine]) -> list[CannotWrite]:
         """Write all that can be written, end the claim, and return what went wrong."""
         self._in_use.release()
         return []
@@ -81,9 +90,9 @@ class Folder(JobStorage):
         self._journal: JournalWriter | None = None
         self._has_an_old_receipt = False
 
-    async def open(self, identify: Callable[[], Identity]) -> None:
+    async def open(self, identity: Identity) -> None:
         try:
-            await self._on_disk(partial(self._open, identify()))
+            await self._on_disk(partial(self._open, identity))
         except BaseException:
             await self.close({}, ())
             raise
@@ -99,16 +108,14 @@ class Folder(JobStorage):
         with _writing(self._path / formats.JOURNAL):
             self._journal.append(line)
 
-    async def write(self, files: Mapping[str, bytes | None]) -> None:
+    async def write(self, files: Files) -> None:
         def write_all() -> None:
             for name, content in files.items():
                 self._write(name, content)
 
         await self._on_disk(write_all)
 
-    async def close(
-        self, files: Mapping[str, bytes | None], lines: Iterable[JournalLine]
-    ) -> list[CannotWrite]:
+    async def close(self, files: Files, lines: Iterable[JournalLine]) -> list[CannotWrite]:
         try:
             return await self._on_disk(partial(self._close, files, lines))
         finally:
@@ -139,11 +146,11 @@ class Folder(JobStorage):
             self._database = database = Database(path / formats.SAVED_WORK)
             if not database.identity:
                 self._refuse_files_without_saved_work()
-                database.create(identity)
+                database.create(RECIPE | dict(identity.digests))
             where = f"the job in {str(path)!r}"
             _refuse_another_job(database.identity, identity, where, "use a new folder")
             self.saved = _SavedInFolder(self, database.values)
-            self.standing = read_standing(path)
+            self.record = read_record(path, identity.seed)
             if (path / formats.JOURNAL).exists():
                 self.history = History(read_journal(path / formats.JOURNAL))
             elif database.values:
@@ -164,11 +171,10 @@ class Folder(JobStorage):
             if content is None:
                 path.unlink(missing_ok=True)
             else:
+                path.parent.mkdir(exist_ok=True)
                 write_whole(path, content)
 
-    def _close(
-        self, files: Mapping[str, bytes | None], lines: Iterable[JournalLine]
-    ) -> list[CannotWrite]:
+    def _close(self, files: Files, lines: Iterable[JournalLine]) -> list[CannotWrite]:
         steps = [partial(self.write_line, line) for line in lines]
         steps += [partial(self._write, name, content) for name, content in files.items()]
         problems = []
@@ -203,7 +209,8 @@ def earlier_file_in(path: Path) -> str | None:
     return next((n for n in (*_RESULTS, formats.JOURNAL) if os.path.lexists(path / n)), None)
 
 
-def _refuse_another_job(theirs: Identity, ours: Identity, job: str, remedy: str) -> None:
+def _refuse_another_job(theirs: Mapping[str, str], now: Identity, job: str, remedy: str) -> None:
+    ours = now.first_digests() if theirs and not RECIPE.keys() & theirs.keys() else now.digests
     if changed := [part for part, digest in theirs.items() if ours.get(part, digest) != digest]:
         raise BadInput(
             f"{' and '.join(changed)} changed since {job} began, so its saved work no longer "

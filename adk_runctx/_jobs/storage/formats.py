@@ -10,11 +10,12 @@ from ..reading import BadInput
 FORMAT_VERSION = 1
 RECEIPT = "receipt.json"
 JOURNAL = "calls.jsonl"
-STANDING = "scores.json"
+SCORES = "scores.json"
 SAVED_WORK = "saved_work.sqlite"
 BEST_PROMPT = "best_prompt.txt"
 BEST_SKILLS = "best_skills.json"
-JOB_FILES = (RECEIPT, JOURNAL, STANDING, SAVED_WORK, BEST_PROMPT, BEST_SKILLS)
+BEST_PROMPTS = "best_prompts"
+JOB_FILES = (RECEIPT, JOURNAL, SCORES, SAVED_WORK, BEST_PROMPT, BEST_SKILLS, BEST_PROMPTS)
 
 
 class NewerFormat(BadInput):

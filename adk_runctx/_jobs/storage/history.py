@@ -27,7 +27,11 @@ class History:
         self.retries = 0
         self.savings = Savings()
         self.ending: RunEndedLine | None = None
-        """Of the latest run."""
+        """Of the latest run. An estimate's counts only until the search has begun."""
+        self.killed_runs = 0
+        """Those before the latest that have no ending, estimates too."""
+        self.has_only_estimates = False
+        self._under_way: RunStartedLine | None = None
         # By sequence. `None` is a call that reserved nothing, so its cost has no upper bound.
         self._held_by_open_calls: dict[int, int | None] = {}
         self._reserved_for_good = 0
@@ -40,12 +44,18 @@ class History:
             spent = total(self.spend.rows())
             self.earlier_runs = EarlierRuns(self.runs, spent.started_calls, spent.charged_tokens)
             self.runs += not line.is_estimate
-            self.ending = None
+            self.killed_runs += self._under_way is not None
+            self._under_way = line
+            self.has_only_estimates = self.runs == 0
+            if not self._is_a_later_estimate():
+                self.ending = None
         elif isinstance(line, RunEndedLine):
             pairs = map(structs.astuple, (self.savings, line.judge_calls_saved))
             self.savings = Savings(*map(sum, zip(*pairs, strict=True)))
             self.retries += line.retries
-            self.ending = line
+            if not self._is_a_later_estimate():
+                self.ending = line
+            self._under_way = None
         elif isinstance(line, TokensHeldLine):
             self._held_by_open_calls[line.sequence] = line.reserved_tokens
         elif isinstance(line, CallStartedLine):
@@ -57,6 +67,9 @@ class History:
             held = self._held_by_open_calls.pop(line.call.sequence, None)
             is_verified = line.call.total_tokens is not None and not line.usage_is_lower_bound
             self._has_an_unbounded_call |= held is None and not is_verified
+
+    def _is_a_later_estimate(self) -> bool:
+        return self._under_way is not None and self._under_way.is_estimate and self.runs > 0
 
     @property
     def reserved_tokens(self) -> int:

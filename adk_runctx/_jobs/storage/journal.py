@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 from msgspec import Struct
@@ -69,12 +70,20 @@ class RunEndedLine(_Line, frozen=True, kw_only=True, tag="run_ended"):
 
 JournalLine = RunStartedLine | CallStartedLine | TokensHeldLine | CallSettledLine | RunEndedLine
 _decode = msgspec.json.Decoder(JournalLine).decode
+_TYPES = [shape.__struct_config__.tag for shape in get_args(JournalLine)]
 
 
 def read_journal(
     path: Path, on_torn_end: Callable[[], object] = lambda: None
 ) -> Iterator[JournalLine]:
     """Only the last line can have been cut short. It is left out, and other damage is an error."""
+    return (line for _, line in _whole_lines(path, on_torn_end) if line is not None)
+
+
+def _whole_lines(
+    path: Path, on_torn_end: Callable[[], object] = lambda: None
+) -> Iterator[tuple[str, JournalLine | None]]:
+    """Yield each line's text and meaning. One of a type that we do not know has no meaning."""
     torn: BadInput | None = None
     with open_text(path, errors="replace") as file:  # a tear can split a character
         for number in itertools.count(1):
@@ -89,16 +98,23 @@ def read_journal(
             if torn is not None:
                 raise torn
             if line := _ordinary_line(text):
-                yield line
+                yield text, line
                 continue
             try:
                 data = parse_json(text, f"{path} line {number}")
             except BadInput as problem:
                 torn = problem
             else:
-                yield convert(data, JournalLine, f"{path} line {number}")
+                shape = _Line if _is_of_another_type(data) else JournalLine
+                line = convert(data, shape, f"{path} line {number}")
+                yield text, None if shape is _Line else line
     if torn is not None:
         on_torn_end()
+
+
+def _is_of_another_type(data: object) -> bool:
+    kind = data.get("type") if isinstance(data, dict) else None
+    return isinstance(kind, str) and kind not in _TYPES
 
 
 def _ordinary_line(text: str) -> JournalLine | None:
@@ -143,4 +159,4 @@ def _mend_end(path: Path) -> None:
         file.seek(-1, os.SEEK_END)
         if starts_plain and file.read() == b"\n":
             return
-    write_whole(path, msgspec.json.Encoder().encode_lines(list(read_journal(path))))
+    write_whole(path, "".join(f"{text.strip()}\n" for text, _ in _whole_lines(path)).encode())

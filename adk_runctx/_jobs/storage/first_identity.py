@@ -1,54 +1,49 @@
-"""Digests of all that a job's saved work depends on, each under the name that a refusal uses."""
+"""The digests that a folder with no recipe recorded. It is held to these, so they never change."""
 
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 from google.adk.agents import BaseAgent, LlmAgent
+from google.adk.apps import App
 from google.adk.models.base_llm import BaseLlm
-from msgspec import structs
 from pydantic import BaseModel
 
-from .._adk.agent_tree import agents_in
-from .._adk.evaluation.fingerprint import cases_digest, criteria_digest, digest, settings_of
-from .._adk.metering.models import models_of
-from .._adk.seams.clients import client_arguments
-from .._adk.seams.optimizers import config_of
-from .cases.scoreboard import texts_of
-from .plan import kind_of
-
-# These say how long the search is, where it logs and how a request travels, not what it finds.
-_MAY_CHANGE = {
-    "max_metric_calls": True,
-    "num_iterations": True,
-    "run_dir": True,
-    "model_configuration": {"http_options"},
-}
-# Of a `LiteLlm`'s keywords, those that shape an answer. A key or an address may change.
-_SAMPLING = (
-    *("temperature", "top_p", "top_k", "seed", "stop", "frequency_penalty", "presence_penalty"),
-    *("max_tokens", "max_completion_tokens", "reasoning_effort", "thinking"),
-)
+from ..._adk.declarations import SAMPLING
+from ..._adk.evaluation.fingerprint import cases_digest, settings_of
+from ..._adk.metering.models import models_of
+from ..._adk.metering.samplers import AnySampler
+from ..._adk.prompts import instruction_of
+from ..._adk.seams.clients import client_arguments
+from ..._adk.seams.gepa import skills_of
+from ..._core.candidates import digest
 
 
-def identity_of(optimizer: object, seed: LlmAgent, sampler: Any, app: Any) -> dict[str, str]:
-    agents = list(agents_in(seed, set()))
+def first_digests(seed: LlmAgent, sampler: AnySampler, app: App | None) -> dict[str, str]:
+    """Return those that are worked out differently today."""
+    agents = list(_agents_in(seed, set()))
     parts = {
-        "the seed prompt": structs.astuple(texts_of(seed)),
         "the agent's models": [(each.name, _model_of(each)) for each in agents if _model_of(each)],
         "the agent's tools": [_tool(tool) for a in agents for tool in getattr(a, "tools", ())],
         "the agent's settings": _settings(seed),
         "the sub-agents": [_sub_agent(each) for each in agents[1:]],
         "the app's plugins": [plugin.name for plugin in getattr(app, "plugins", ())],
-        "the optimizer": kind_of(optimizer) or type(optimizer).__name__,
-        "the optimizer's settings": _optimizer_settings(optimizer),
     }
     return {name: digest(part) for name, part in parts.items()} | {
-        "the training cases": cases_digest(sampler, "train"),
-        "the validation cases": cases_digest(sampler, "validation"),
-        "the criteria": criteria_digest(sampler),
+        "the training cases": cases_digest(sampler, "train", with_event_ids=True),
+        "the validation cases": cases_digest(sampler, "validation", with_event_ids=True),
     }
+
+
+def _agents_in(agent: object, seen: set[int]) -> Iterator[BaseAgent]:
+    if isinstance(agent, BaseAgent) and id(agent) not in seen:
+        seen.add(id(agent))
+        yield agent
+        held = (getattr(tool, "agent", None) for tool in getattr(agent, "tools", ()))
+        for child in (*agent.sub_agents, *held):
+            yield from _agents_in(child, seen)
 
 
 def _model_of(agent: BaseAgent) -> list[object]:
@@ -56,11 +51,10 @@ def _model_of(agent: BaseAgent) -> list[object]:
     if not isinstance(model, BaseLlm):
         return [str(model), {}] if model else []
     arguments = client_arguments(model)
-    return [model.model, {name: repr(arguments[name]) for name in _SAMPLING if name in arguments}]
+    return [model.model, {name: repr(arguments[name]) for name in SAMPLING if name in arguments}]
 
 
 def _tool(tool: Any) -> list[object]:
-    """What the agent's model is told of a tool, as far as that can be known without calling it."""
     function = getattr(tool, "func", tool)
     if inspect.isroutine(function):
         return [function.__name__, function.__doc__, list(inspect.signature(function).parameters)]
@@ -75,7 +69,7 @@ def _tool(tool: Any) -> list[object]:
 
 
 def _sub_agent(agent: BaseAgent) -> list[object]:
-    texts = structs.astuple(texts_of(agent)) if isinstance(agent, LlmAgent) else None
+    texts = [instruction_of(agent), skills_of(agent)] if isinstance(agent, LlmAgent) else None
     return [type(agent).__name__, texts, _settings(agent)]
 
 
@@ -105,11 +99,3 @@ def _settings(agent: BaseAgent) -> list[object]:
         settings_of(config, exclude={"http_options"}) if config else {},
         list(schema.model_fields) if schema and is_a_model else None,
     ]
-
-
-def _optimizer_settings(optimizer: object) -> object:
-    if kind_of(optimizer) is None:
-        return None
-    config = config_of(optimizer)
-    # The model is named even where it is the default, since a later ADK may have another.
-    return [config.optimizer_model, settings_of(config, exclude=_MAY_CHANGE)]

@@ -1,4 +1,4 @@
-"""The sampler that a job gives its optimizer. It splits each batch into single cases.
+"""Runs, retries, saves and replays cases, for any candidate and any purpose.
 
 Theory of operation. Each case has a key, made of the candidate, the set, the id and how often
 these have come up before. A case whose key is saved is replayed. The others are run by a few
@@ -13,22 +13,19 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import anyio
-from google.adk.agents import LlmAgent
-from google.adk.optimization.data_types import UnstructuredSamplingResult
 from msgspec import convert, structs
 
 from ..._adk.evaluation.case import CaseResult
-from ..._adk.evaluation.fingerprint import digest
-from ..._adk.metering.samplers import SamplerWrapper, local_evals_in
+from ..._adk.metering.samplers import AnySampler, ids_in, local_evals_in
 from ..._core.errors import SafeToQuoteError
 from ..._runtime.asyncio_host import AsyncioHost
 from ..._runtime.run import Run
 from ..._runtime.saved import Occurrences, SavedWork
+from ..record import score_of_an_error
 from .case_runner import Case, CaseRunner
-from .scoreboard import texts_of
 
 ERRORS_IN_A_ROW_THAT_FAIL_A_RUN = 10
 
@@ -37,41 +34,34 @@ class EvaluationOutage(SafeToQuoteError):
     """So many cases errored that their zeros would steer the search."""
 
 
-class Listener(Protocol):
-    def batch_started(self, example_set: str, size: int) -> None: ...
-
-    def case_ended(self, result: CaseResult, *, was_replayed: bool) -> None: ...
-
-    async def batch_scored(
-        self, candidate: LlmAgent, example_set: str, results: Mapping[str, CaseResult]
-    ) -> None: ...
-
-
 class _Task(NamedTuple):
     case: Case
     key: str
 
 
-class CaseSampler(SamplerWrapper[UnstructuredSamplingResult]):
+class Evaluator:
+    """`on_case` gets each result, and whether it was replayed."""
+
     def __init__(
         self,
-        inner: Any,
+        sampler: AnySampler,
         runner: CaseRunner,
         run: Run,
         saved: SavedWork,
-        listener: Listener,
         concurrency: int,
+        on_case: Callable[[CaseResult, bool], object],
     ) -> None:
-        super().__init__(inner)
+        self._sampler = sampler
         self._runner = runner
         self._run = run
         self._saved = saved
-        self._listener = listener
         self._concurrency = concurrency
+        self._on_case = on_case
         self._occurrences = Occurrences()
         self._errors_in_a_row: list[str] = []
         self._is_first_batch = True
-        self._needs_asyncio = bool(local_evals_in(inner))
+        self._score_of_an_error = 0.0
+        self._needs_asyncio = bool(local_evals_in(sampler))
         self._asyncio_host = AsyncioHost()
 
     @cached_property
@@ -82,47 +72,26 @@ class CaseSampler(SamplerWrapper[UnstructuredSamplingResult]):
     async def aclose(self) -> None:
         await self._asyncio_host.aclose()
 
-    async def sample_and_score(
-        self,
-        candidate: LlmAgent,
-        example_set: Any = "validation",
-        batch: list[str] | None = None,
-        capture_full_eval_data: bool = False,
-    ) -> UnstructuredSamplingResult:
-        prefix = "case:" + digest([structs.astuple(texts_of(candidate)), example_set])[:32]
-        tasks = [
-            _Task(
-                Case(candidate, example_set, case_id, capture_full_eval_data),
-                self._occurrences.next(f"{prefix}:{case_id!a}"),
-            )
-            for case_id in dict.fromkeys(self._ids_in(example_set) if batch is None else batch)
-        ]
-        self._listener.batch_started(example_set, len(tasks))
+    async def evaluate(self, cases: list[Case]) -> list[CaseResult]:
+        """Return each case's result, or raise the run's stop error."""
+        tasks = [_Task(case, self._occurrences.next(case.key)) for case in cases]
         score = partial(self._score, tasks)
         results = await (self._asyncio_host.run(score) if self._needs_asyncio else score())
-        if results:
-            await self._listener.batch_scored(candidate, example_set, results)
-        data = [result.data for result in results.values() if result.data is not None]
-        return UnstructuredSamplingResult.model_construct(
-            scores={case_id: result.score for case_id, result in results.items()},
-            data={key: value for each in data for key, value in each.items()} if data else None,
-        )
+        lowest = score_of_an_error([self._score_of_an_error, *(each.score for each in results)])
+        self._score_of_an_error = lowest
+        return [structs.replace(each, score=lowest) if each.error else each for each in results]
 
-    def _ids_in(self, example_set: str) -> list[str]:
-        is_train = example_set == "train"
-        return self.get_train_example_ids() if is_train else self.get_validation_example_ids()
-
-    async def _score(self, tasks: list[_Task]) -> dict[str, CaseResult]:
+    async def _score(self, tasks: list[_Task]) -> list[CaseResult]:
         is_first_batch, self._is_first_batch = self._is_first_batch, False
         results = self._replay(tasks)
         unchecked = tasks[::-1]
 
         async def run_one(task: _Task, *, is_last_try: bool) -> None:
-            result = await self._runner.run(task.case, self._ids_in(task.case.example_set))
+            result = await self._runner.run(task.case, ids_in(self._sampler, task.case.example_set))
             if result is not None and (is_last_try or not result.deserves_a_second_try):
                 await self._saved.put(task.key, structs.asdict(result))
                 results[task.key] = result
-                self._listener.case_ended(result, was_replayed=False)
+                self._on_case(result, False)
                 await self._check_errors_in_a_row(unchecked, results)
 
         for is_last_try in (False, True):
@@ -138,14 +107,14 @@ class CaseSampler(SamplerWrapper[UnstructuredSamplingResult]):
             raise EvaluationOutage(
                 f"none of the seed's {len(tasks)} cases could be evaluated: {cause}"
             )
-        return {task.case.id: results[task.key] for task in tasks}
+        return [results[task.key] for task in tasks]
 
     def _replay(self, tasks: list[_Task]) -> dict[str, CaseResult]:
         results = {}
         for task in tasks:
             if (found := self._saved.get(task.key)) is not None:
                 results[task.key] = result = convert(found, CaseResult)
-                self._listener.case_ended(result, was_replayed=True)
+                self._on_case(result, True)
                 if result.error is None:
                     self._runner.note_good(task.case, result)
         return results

@@ -8,15 +8,13 @@ is refused and the run fails.
 
 from __future__ import annotations
 
-import itertools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import ClassVar
 
 from msgspec import structs
 
-from .._budgets.memory import MemoryCounter
-from .._budgets.root import RootBudget, current_root, root_of
+from .._budgets.root import Root, bound_chain, budget_of, memory_store_under
 from .._budgets.terms import RootTerms, Tally
 from .._core import endings
 from .._core.errors import SafeToQuoteError
@@ -43,7 +41,7 @@ class JobIsOver(SafeToQuoteError):
     """Refuses the call of a task that outlived its job, since no receipt could show it."""
 
 
-class Accounts:
+class JobBudget:
     """One run's root budget, which journals each call. `write` appends a line, or raises."""
 
     def __init__(
@@ -52,7 +50,7 @@ class Accounts:
         limits: RootLimits,
         history: History,
         write: Callable[[JournalLine], object],
-        observers: Iterable[Observer],
+        observers: tuple[Observer, ...],
     ) -> None:
         self._run = run
         self._limits = limits
@@ -63,24 +61,15 @@ class Accounts:
         self.unwritten: list[JournalLine] = []
         """The settlements that the journal did not take. It may take them later."""
 
-        self.budget = RootBudget(
-            max_total_tokens=limits.max_total_tokens,
-            hard=limits.hard,
-            parent=current_root(),
-            observers=observers,
-        )
-        root = root_of(self.budget)
-        assert isinstance(root.counter, MemoryCounter)
-        self._counter = root.counter
-        self._counter.terms = _JobTerms(
-            None, limits.max_total_calls, limits.max_total_tokens, limits.hard
-        )
-        self._counter.reserved = history.reserved_tokens if limits.hard else 0
+        parent = next(iter(bound_chain()), None)
+        store = memory_store_under(parent)
+        self._counter = counter = store.open(_JobTerms(None, *structs.astuple(limits)))
+        counter.reserved = history.reserved_tokens if limits.hard else 0
         for row in history.spend.rows():
             counts = row.started_calls, row.settled_calls, row.charged_tokens, row.unverified_calls
-            self._counter.carry_over(row.stage, Tally(*counts))
-        root.sequence = itertools.count(self._counter.started + 1)
-        root.recorder = self._record
+            counter.carry_over(row.stage, Tally(*counts))
+        root = Root(store, counter, parent, observers, self._record, counter.started + 1)
+        self.root = budget_of(root)
         self._check_tokens()
 
     def close(self) -> None:

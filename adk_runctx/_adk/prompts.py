@@ -1,0 +1,107 @@
+"""Reads the `Prompts` of an agent tree, and builds a tree that has other ones."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from types import MethodType
+from typing import Any, TypeVar
+
+from google.adk.agents import BaseAgent, LlmAgent
+from google.adk.tools.base_tool import BaseTool
+from google.adk.tools.skill_toolset import SkillToolset
+from google.adk.workflow import BaseNode
+
+from .._core.candidates import Prompts
+from .seams.gepa import skills_of
+from .tree import TreeCopy, llm_agents_in
+
+N = TypeVar("N", bound=BaseNode)
+_OTHER_INSTRUCTIONS = ("global_instruction", "static_instruction")
+
+
+def prompts_of(root: BaseNode) -> Prompts:
+    skills, agents = skills_of(root) if isinstance(root, LlmAgent) else {}, {}
+    for name, agent in (below := named_agents(root)):
+        agents[name] = instruction_of(agent)
+        skills |= {f"{name}/{skill}": text for skill, text in skills_of(agent).items()}
+    for name, node in (*below, (root.name, root)):
+        texts = {kind: getattr(node, kind, "") for kind in _OTHER_INSTRUCTIONS}
+        agents |= {f"{name}.{k}": text for k, text in texts.items() if text and type(text) is str}
+    return Prompts(instruction_of(root), skills, agents)
+
+
+def named_agents(root: BaseNode) -> list[tuple[str, LlmAgent]]:
+    """Return each `LlmAgent` below the root, with its name in `Prompts`.
+
+    ADK copies the agents that a workflow holds, so those with one name and the same texts count
+    as one. A different one with that name is `NAME#2`. The root's name means the root alone.
+    """
+    versions: defaultdict[str, list[object]] = defaultdict(list)
+    named = []
+    for agent in llm_agents_in(root):
+        if agent is not root and not (agent.name == root.name and isinstance(root, LlmAgent)):
+            texts, known = (instruction_of(agent), skills_of(agent)), versions[agent.name]
+            known += [] if texts in known else [texts]
+            number = known.index(texts) + 1
+            named.append((agent.name if number == 1 else f"{agent.name}#{number}", agent))
+    return named
+
+
+def instruction_of(agent: BaseNode) -> str:
+    instruction = agent.instruction if isinstance(agent, LlmAgent) else ""
+    # A function's printed text holds its address, which changes with each process.
+    return instruction if isinstance(instruction, str) else getattr(instruction, "__name__", "")
+
+
+def tree_with(root: N, prompts: Prompts) -> N:
+    """Return a copy of the tree with these texts. One that `prompts` lacks stays as it is."""
+    detached = _IndependentCopy(root)
+    rewritten: N = detached.of(root)
+    texts = [(name, agent, prompts.agents.get(name)) for name, agent in named_agents(root)]
+    if isinstance(root, LlmAgent):
+        texts.append(("", root, prompts.prompt))
+    for name, original, instruction in texts:
+        agent = detached.of(original)
+        if instruction not in (None, instruction_of(original)):
+            agent.instruction = instruction
+        agent.tools = [_with_skills(tool, prompts, name and f"{name}/") for tool in agent.tools]
+    return rewritten
+
+
+def _with_skills(tool: object, prompts: Prompts, prefix: str) -> object:
+    if not isinstance(tool, SkillToolset):
+        return tool
+    texts = [(s, prompts.skills.get(prefix + s.name, s.instructions)) for s in tool.skills]
+    if all(skill.instructions == text for skill, text in texts):
+        return tool
+    skills = [skill.model_copy(update={"instructions": text}) for skill, text in texts]
+    return tool.clone_with_updated_skills(skills)
+
+
+class _IndependentCopy(TreeCopy):
+    """A copy that a user may keep and change, as one from ADK's `clone()` is."""
+
+    def __init__(self, root: BaseNode) -> None:
+        super().__init__()
+        self._root = root
+
+    def _stand_in_for(self, value: Any) -> Any:
+        if isinstance(value, MethodType) and isinstance(value.__self__, BaseAgent):
+            # A callback that is a method of an agent in the tree must act on its copy.
+            return MethodType(
+                value.__func__, self._stand_ins.get(id(value.__self__), value.__self__)
+            )
+        return super()._stand_in_for(value)
+
+    def _copy_of_agent(self, agent: BaseAgent) -> BaseAgent:
+        clone = agent.model_copy()
+        vars(clone).update({name: list(v) for name, v in vars(agent).items() if type(v) is list})
+        if agent is self._root:
+            clone.parent_agent = None
+        return clone
+
+    def _copy_of_tool(self, tool: BaseTool, changed: dict[str, Any]) -> BaseTool:
+        clone = copy.copy(tool)
+        vars(clone).update(changed)
+        return clone

@@ -1,0 +1,116 @@
+"""The one walk over an agent tree, by which it is listed and copied.
+
+Theory of operation. ADK's `clone()` follows only `sub_agents`, but tools, workflows and custom
+agents hold agents and models elsewhere too. So `held_by` gives every attribute of ADK's kinds of
+parts, and every item of the plain containers between them. What only a toolset or a function's
+code can reach stays hidden.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, TypeGuard
+
+from google.adk.agents import BaseAgent, LlmAgent
+from google.adk.tools.base_tool import BaseTool
+from google.adk.workflow import BaseNode
+from pydantic import BaseModel
+
+from . import deriving
+
+# A larger container is a tool's data, and too slow to search on every request.
+_DATA_NOT_PARTS = 1000
+_PACKAGES_OF_PARTS = (
+    "google.adk.labs.classifiers",
+    "google.adk.tools.tool_args_matcher",
+    "google.adk.workflow",
+)
+
+
+def is_a_part(value: object) -> TypeGuard[BaseModel]:
+    """Whether it is an agent, a piece of a workflow, or the like."""
+    modules = (base.__module__ for base in type(value).__mro__)
+    return isinstance(value, BaseModel) and any(m.startswith(_PACKAGES_OF_PARTS) for m in modules)
+
+
+def held_by(value: Any) -> dict[Any, Any]:
+    """Take one step down the tree. The keys are names of attributes, or places in a container."""
+    if type(value) in (dict, list, tuple) and len(value) <= _DATA_NOT_PARTS:
+        return dict(value if type(value) is dict else enumerate(value))
+    if isinstance(value, BaseTool):
+        return {name: getattr(value, name, None) for name in vars(value)}
+    return vars(value) | (value.__pydantic_private__ or {}) if is_a_part(value) else {}
+
+
+def nodes_in(root: BaseNode) -> list[BaseNode]:
+    """Return the root, and then each agent and workflow node below it, once."""
+    seen: dict[int, object] = {}
+
+    def visit(value: object) -> Iterator[object]:
+        if id(value) not in seen:
+            seen[id(value)] = value
+            yield value
+            for key, item in held_by(value).items():
+                if key != "parent_agent":
+                    yield from visit(item)
+
+    return [each for each in visit(root) if isinstance(each, BaseNode)]
+
+
+def llm_agents_in(root: BaseNode) -> list[LlmAgent]:
+    return [node for node in nodes_in(root) if isinstance(node, LlmAgent)]
+
+
+class TreeCopy:
+    """One copy of a tree, whose links all point into the copy. The original never changes.
+
+    Each agent gets a stand-in, and so does each part from which one can be reached. Any other
+    part is shared with the original. A subclass says what is different about its stand-ins.
+    """
+
+    def __init__(self) -> None:
+        self._stand_ins: dict[int, Any] = {}
+        self._originals: list[object] = []  # kept alive, so that no other object gets their ids
+
+    def of(self, value: Any) -> Any:
+        """Return the stand-in for `value`, or `value` itself if it needs none."""
+        if value is None or isinstance(value, str | int):
+            return value
+        if id(value) not in self._stand_ins:
+            self._originals.append(value)
+            self._stand_ins[id(value)] = value  # in case it holds itself
+            self._stand_ins[id(value)] = self._stand_in_for(value)
+        return self._stand_ins[id(value)]
+
+    def changes(self, items: dict[Any, Any]) -> dict[Any, Any]:
+        """Return the stand-ins for those of the values that need one."""
+        pairs = ((key, item, self.of(item)) for key, item in list(items.items()))
+        return {key: new for key, old, new in pairs if new is not old}
+
+    def _stand_in_for(self, value: Any) -> Any:
+        if isinstance(value, BaseAgent):
+            # Known before it is filled in, since its sub-agents point back at it.
+            self._stand_ins[id(value)] = clone = self._copy_of_agent(value)
+            return _updated(clone, self.changes(held_by(clone)))
+        if not (changed := self.changes(held_by(value))):
+            return value
+        if isinstance(value, BaseTool):
+            return self._copy_of_tool(value, changed)
+        if isinstance(value, BaseModel):
+            return _updated(value.model_copy(), changed)
+        items = held_by(value) | changed
+        return items if type(value) is dict else type(value)(items.values())
+
+    def _copy_of_agent(self, agent: BaseAgent) -> BaseAgent:
+        """Return a shallow copy. What it holds is replaced afterwards."""
+        return agent.model_copy()
+
+    def _copy_of_tool(self, tool: BaseTool, changed: dict[str, Any]) -> BaseTool:
+        return deriving.overlay(tool, changed)
+
+
+def _updated(part: BaseModel, changed: dict[str, Any]) -> BaseModel:
+    private = part.__pydantic_private__ or {}
+    for name, item in changed.items():
+        (private if name in private else vars(part))[name] = item
+    return part

@@ -1,0 +1,57 @@
+"""A candidate's texts, and why a search evaluates one."""
+
+import hashlib
+import json
+from enum import StrEnum
+from functools import cached_property
+from typing import Literal
+
+from msgspec import Struct
+
+ExampleSet = Literal["train", "validation"]
+
+
+class Purpose(StrEnum):
+    VALIDATION = "validation"
+    """To score a candidate on the validation cases."""
+    CHECKPOINT = "checkpoint"
+    """The same, but an earlier search ran the cases, and GEPA's checkpoint holds the scores."""
+    TRIAL = "trial"
+    """To try a new proposal on some training cases."""
+    TRAINING = "training"
+    """Any other use of training cases, such as finding the mistakes that a proposal is to mend."""
+
+
+class Prompts(Struct, frozen=True, dict=True):
+    """All the instructions and skills of an agent tree, exactly as they are written."""
+
+    prompt: str
+    """The root's instruction."""
+    skills: dict[str, str] = {}
+    """The root's by their names, and another agent's as `AGENT/SKILL`."""
+    agents: dict[str, str] = {}
+    """The other agents' instructions, by their names. A static one is `NAME.static_instruction`."""
+
+    @cached_property
+    def candidate(self) -> str:
+        """A digest that is equal for texts that differ only in line ends or surrounding space."""
+        named = [{k: _tidied(v) for k, v in each.items()} for each in (self.skills, self.agents)]
+        return digest([_tidied(self.prompt), named])
+
+    def changes_from(self, seed: "Prompts") -> "Prompts":
+        """Keep the root's texts, and of the other agents' only those that are not the seed's."""
+        skills = {k: v for k, v in self.skills.items() if "/" not in k or v != seed.skills.get(k)}
+        agents = {k: v for k, v in self.agents.items() if v != seed.agents.get(k)}
+        return Prompts(self.prompt, skills, agents)
+
+    def on_top_of(self, seed: "Prompts") -> "Prompts":
+        """Undo `changes_from`."""
+        return Prompts(self.prompt, seed.skills | self.skills, seed.agents | self.agents)
+
+
+def _tidied(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n").strip()
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

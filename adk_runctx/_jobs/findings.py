@@ -1,0 +1,119 @@
+"""What a job has found, and what a reader must know about it, as functions of its record."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from .._core.candidates import Purpose
+from .receipt import CandidateRow, CaseCounts, CaseRow, ScoreBasis, TokensPerCase
+from .record import Pooled, Record, score_of_an_error
+from .storage.history import History
+
+
+class Findings(Struct, frozen=True, kw_only=True):
+    """The fields of a `Receipt` that are about scores."""
+
+    baseline_score: float | None
+    best_score: float | None
+    score_basis: ScoreBasis
+    validation_score: float | None
+    cases: tuple[CaseRow, ...]
+    errored_cases: CaseCounts
+    cases_lacking_a_verdict: CaseCounts
+    proposals: int | None
+    candidates: tuple[CandidateRow, ...]
+    agent_tokens_per_case: TokensPerCase
+    notes: tuple[str, ...]
+
+
+def findings_of(record: Record, history: History) -> Findings:
+    seed, validated = record.seed.compared, record.best.validated
+    best = validated if validated.cases else record.best.compared
+    # Simple's seed has a score, but not on the validation cases.
+    baseline = seed if record.compares_on_validation else Pooled()
+    errors = baseline.errors | validated.errors
+    return Findings(
+        baseline_score=seed.score,
+        best_score=record.best.compared.score,
+        score_basis=record.score_basis,
+        validation_score=validated.score,
+        cases=tuple(
+            CaseRow(each, baseline.cases.get(each), validated.cases.get(each), errors.get(each))
+            for each in record.validation_ids
+        ),
+        errored_cases=CaseCounts(len(seed.errors), len(best.errors)),
+        cases_lacking_a_verdict=CaseCounts(seed.lacking_a_verdict, best.lacking_a_verdict),
+        proposals=_proposals_tried(record),
+        candidates=candidate_rows(record),
+        agent_tokens_per_case=TokensPerCase(baseline.agent_tokens, validated.agent_tokens),
+        notes=(*_on_the_search(record), *_on_errors(seed, best), *_on_the_spend(record, history)),
+    )
+
+
+def candidate_rows(record: Record) -> tuple[CandidateRow, ...]:
+    candidates = record.candidates
+    numbers = {each.prompts.candidate: n for n, each in enumerate(candidates) if each.prompts}
+    return tuple(
+        CandidateRow(
+            number, numbers.get(each.parent or ""), score, each.spent.tokens if each.spent else None
+        )
+        for number, each in enumerate(candidates)
+        if (score := each.compared.score) is not None
+    )
+
+
+def _proposals_tried(record: Record) -> int | None:
+    """An older folder did not keep them, and an optimizer of the user's own does not say."""
+    is_older = any(each.older_mean is not None for each in record.evaluations)
+    if is_older or not record.is_told_of_proposals:
+        return None
+    return sum(each.purpose is Purpose.TRIAL for each in record.evaluations)
+
+
+def _on_the_search(record: Record) -> Iterator[str]:
+    if record.score_basis == "training":
+        yield (
+            "there is no separate validation set, so the scores come from the training "
+            "cases and may flatter the best prompt"
+        )
+    if record.chosen is not None and record.best.compared.score is None:
+        yield "the optimizer chose a prompt that it had not run on every validation case"
+    minibatches = [e.scores.values() for e in record.evaluations if e.purpose is Purpose.TRAINING]
+    skipped = [scores for scores in minibatches if min(scores) >= 1]
+    is_gepa = record.is_told_of_proposals and record.compares_on_validation
+    if is_gepa and any(max(scores) > 1 for scores in skipped):
+        yield (
+            f"GEPA takes a score of 1 or more for perfect, and so skipped {len(skipped)} of its "
+            f"{len(minibatches)} rounds: scale the scores to lie from 0 to 1"
+        )
+
+
+def _on_errors(seed: Pooled, best: Pooled) -> Iterator[str]:
+    scores = [*seed.cases.values(), *best.cases.values()]
+    if seed.errors or best.errors:
+        worth = "the lowest score so far" if score_of_an_error(scores) else "0"
+        counts = f"the seed has {len(seed.errors)}, and the best prompt {len(best.errors)}"
+        yield f"cases that errored count as {worth} ({counts})"
+    if "agent_raised" in (*seed.errors.values(), *best.errors.values()):
+        yield "a resume keeps the agent's errors: once they are fixed, use a new folder"
+    if seed.errors and seed.score is not None and best.score is not None:
+        top = max(scores)  # which each of those cases might have scored
+        lost = sum(top - seed.cases.get(each, top) for each in seed.errors) / len(seed.cases)
+        if 0 < best.score - seed.score <= lost + 1e-9:
+            yield "the seed's errors could explain the whole gain"
+    if seed.lacking_a_verdict or best.lacking_a_verdict:
+        yield (
+            f"a metric gave no verdict on {seed.lacking_a_verdict} of the seed's cases and "
+            f"{best.lacking_a_verdict} of the best prompt's"
+        )
+
+
+def _on_the_spend(record: Record, history: History) -> Iterator[str]:
+    has_run_cases = any(each.purpose is not Purpose.CHECKPOINT for each in record.evaluations)
+    if has_run_cases and not history.spend.has_stage("agent"):
+        yield "no call of the agent was counted: if the sampler runs one, the true spend is higher"
+    if history.killed_runs:
+        yield (
+            f"{history.killed_runs} of the earlier runs had no ending, so their retries and "
+            "saved judge calls are missing from the counts"
+        )

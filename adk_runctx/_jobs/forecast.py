@@ -1,0 +1,56 @@
+"""Works out what a search will cost, from its plan and from what its first cases cost."""
+
+from __future__ import annotations
+
+from .._adk.evaluation.case import CaseResult
+from .._adk.optimizers.table import Plan
+from .receipt import Cost, Estimate
+from .record import mean
+
+CASES_FOR_AN_ESTIMATE = 5
+# Rough sizes, for a proposal that has not been made yet. It is a small part of most jobs.
+_TOKENS_OF_ADKS_REQUEST = 300
+_TOKENS_OF_A_CASE_SHOWN = 100
+_CHARACTERS_IN_A_TOKEN = 4
+
+
+class Forecast:
+    """With no plan, as for an optimizer of the user's own, there is never an estimate."""
+
+    def __init__(self, plan: Plan | None, prompt: str) -> None:
+        self._plan = plan
+        self._prompt = prompt
+        self._cases: list[CaseResult] = []
+
+    def add(self, case: CaseResult) -> bool:
+        """Return whether the case counts towards the estimate."""
+        if counts := case.error is None and len(self._cases) < CASES_FOR_AN_ESTIMATE:
+            self._cases.append(case)
+        return counts
+
+    def estimate(self) -> Estimate | None:
+        """Scale up what the cases cost, or would have cost with no verdict reused."""
+        plan, cases = self._plan, self._cases
+        if plan is None or not cases:
+            return None
+        calls = mean([case.calls + case.reused_calls for case in cases])
+        tokens = mean([case.tokens + case.reused_tokens for case in cases])
+        shown = plan.shown_in_a_proposal * _TOKENS_OF_A_CASE_SHOWN
+        # The prompt goes in, and about as much comes out.
+        proposal = _TOKENS_OF_ADKS_REQUEST + shown + 2 * len(self._prompt) / _CHARACTERS_IN_A_TOKEN
+
+        def cost(count: int, proposals: int) -> Cost:
+            in_all = count * tokens + proposals * proposal
+            return Cost(round(count * calls) + proposals, round(in_all))
+
+        return Estimate(
+            seed=cost(plan.seed, 0),
+            candidate=cost(plan.candidate, 1),
+            whole=cost(plan.whole, plan.proposals),
+        )
+
+    def next_candidate(self, *, with_the_seed: bool) -> Cost | None:
+        if (estimate := self.estimate()) is None:
+            return None
+        seed, candidate = estimate.seed if with_the_seed else Cost(), estimate.candidate
+        return Cost(seed.calls + candidate.calls, seed.tokens + candidate.tokens)

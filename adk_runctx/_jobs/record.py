@@ -1,0 +1,203 @@
+"""The record of a job's evaluations. Every score that the job reports follows from it.
+
+Theory of operation. Each batch that is scored whole becomes an `Evaluation`. A `Record` is the list
+of those over all of a job's runs, and is never changed: adding one makes a new record. A resumed
+run replays its search, so what it adds may be there already, and then keeps its place. The
+candidates, the seed's score and the best candidate are queries over the list. There is no I/O here.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from functools import cached_property
+
+from msgspec import Struct, structs
+
+from .._core.candidates import Prompts, Purpose
+from .receipt import Cost, ScoreBasis
+
+_ON_VALIDATION = (Purpose.VALIDATION, Purpose.CHECKPOINT)
+_ON_TRAINING = (Purpose.TRAINING, Purpose.TRIAL)
+
+
+class Evaluation(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One candidate's results on one batch. `scores` and `errors` are by the case's id."""
+
+    prompts: Prompts | None = None
+    """`None` only for what an older folder kept of the candidates between the seed and the best."""
+    purpose: Purpose
+    repeat: int = 1
+    """How often the search had evaluated these very texts for this purpose, counting this time."""
+    scores: dict[str, float] = {}
+    errors: dict[str, str] = {}
+    lacking_a_verdict: list[str] = []
+    agent_tokens: float | None = None
+    """The mean of the cases that did not error."""
+    parent: str | None = None
+    """The `Prompts.candidate` that this one is a rewrite of."""
+    spent: Cost | None = None
+    """What the job had spent by the end of the batch."""
+    older_mean: float | None = None
+    """The score, if this comes from an older folder and has not been replayed since."""
+
+    @property
+    def mean(self) -> float:
+        return mean(self.scores.values()) if self.scores else self.older_mean or 0
+
+    def is_replayed_by(self, new: Evaluation) -> bool:
+        if self.purpose is not new.purpose:
+            return False
+        if self.prompts is None:
+            return self.mean == new.mean
+        is_same_time = self.repeat == new.repeat or self.older_mean is not None
+        return is_same_time and self.prompts == new.prompts
+
+
+class Pooled(Struct, frozen=True):
+    """Several evaluations of one candidate, taken together. A case's repeats are averaged."""
+
+    score: float | None = None
+    """`None` until all the cases that it stands for have been run."""
+    cases: dict[str, float] = {}
+    errors: dict[str, str] = {}
+    lacking_a_verdict: int = 0
+    agent_tokens: float | None = None
+
+
+class Candidate(Struct, frozen=True):
+    prompts: Prompts | None
+    """As they were first written."""
+    compared: Pooled = Pooled()
+    """Its results on the cases by which the search compares its candidates."""
+    validated: Pooled = Pooled()
+    parent: str | None = None
+    spent: Cost | None = None
+    """What the job had spent when it was first compared."""
+
+
+class Record(Struct, frozen=True, kw_only=True, dict=True):
+    seed_prompts: Prompts
+    score_basis: ScoreBasis
+    validation_ids: list[str]
+    is_told_of_proposals: bool = True
+    """False for an optimizer of the user's own."""
+    evaluations: tuple[Evaluation, ...] = ()
+    chosen: Prompts | None = None
+    """The winner that an optimizer of the user's own has named."""
+
+    def plus(self, new: Evaluation) -> Record:
+        """Return this very record if it has the evaluation already."""
+        evaluations = self.evaluations
+        for place, old in enumerate(evaluations):
+            if old.is_replayed_by(new):
+                if (new := structs.replace(new, spent=old.spent)) == old:
+                    return self
+                replaced = (*evaluations[:place], new, *evaluations[place + 1 :])
+                return structs.replace(self, evaluations=replaced)
+        return structs.replace(self, evaluations=(*evaluations, new))
+
+    @property
+    def compares_on_validation(self) -> bool:
+        return self.score_basis != "training_batch"
+
+    @property
+    def seed(self) -> Candidate:
+        return self._by_digest[self.seed_prompts.candidate]
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        """The seed, and then each other one that has a score. Its place here is its number."""
+        seed, *others = self._by_digest.values()
+        return [seed, *(each for each in others if each.compared.score is not None)]
+
+    @cached_property
+    def best(self) -> Candidate:
+        """The first with the highest score, or the one `chosen`, unless the seed beats that."""
+        if self.chosen is not None:
+            chosen = self._by_digest.get(self.chosen.candidate, Candidate(self.chosen))
+            if chosen.compared.score is None or not _beats(self.seed, chosen):
+                return chosen
+        best = self.seed
+        for each in self.candidates:
+            if each.prompts is not None and _beats(each, best):
+                best = each
+        return best
+
+    @property
+    def best_prompts(self) -> Prompts:
+        return self.best.prompts or self.seed_prompts
+
+    @property
+    def has_a_result(self) -> bool:
+        return self.chosen is not None or self.best.compared.score is not None
+
+    @property
+    def milestones(self) -> list[tuple[float, Cost]]:
+        """Each candidate's score, with what the job had spent by then."""
+        pairs = ((each.compared.score, each.spent) for each in self.candidates)
+        return [(score, spent) for score, spent in pairs if score is not None and spent is not None]
+
+    def has(self, prompts: Prompts) -> bool:
+        return prompts.candidate in self._by_digest
+
+    @cached_property
+    def _by_digest(self) -> dict[str, Candidate]:
+        """The seed comes first, and the others in the order in which they were first evaluated."""
+        groups: defaultdict[str, list[Evaluation]] = defaultdict(list)
+        for place, each in enumerate(self.evaluations):
+            if not self.compares_on_validation or each.purpose in _ON_VALIDATION:
+                groups[each.prompts.candidate if each.prompts else str(place)].append(each)
+        seed = self._candidate(self.seed_prompts, groups.pop(self.seed_prompts.candidate, []))
+        others = {key: self._candidate(group[0].prompts, group) for key, group in groups.items()}
+        return {self.seed_prompts.candidate: seed} | others
+
+    def _candidate(self, prompts: Prompts | None, group: list[Evaluation]) -> Candidate:
+        if not group:
+            return Candidate(prompts)
+        validated = _pooled([e for e in group if e.purpose in _ON_VALIDATION], self.validation_ids)
+        batches = [each for each in group if each.purpose in _ON_TRAINING]
+        compared = validated if self.compares_on_validation else _pooled(batches, None)
+        parent = None if prompts is self.seed_prompts else group[0].parent
+        return Candidate(prompts, compared, validated, parent, group[0].spent)
+
+
+def _pooled(evaluations: list[Evaluation], ids: list[str] | None) -> Pooled:
+    """With no `ids`, the batches are of one size and drawn at random, and each counts the same."""
+    if not evaluations:
+        return Pooled()
+    repeats: defaultdict[str, list[float]] = defaultdict(list)
+    for each in evaluations:
+        for case_id, score in each.scores.items():
+            repeats[case_id].append(score)
+    cases = {case_id: mean(repeats[case_id]) for case_id in ids or repeats if case_id in repeats}
+    if ids is None or not cases:
+        whole = mean([each.mean for each in evaluations]) if ids is None or not repeats else None
+    else:
+        whole = mean(cases.values()) if len(cases) == len(ids) else None
+    tokens = [(e.agent_tokens, len(e.scores)) for e in evaluations if e.agent_tokens is not None]
+    return Pooled(
+        whole,
+        cases,
+        {case_id: error for each in evaluations for case_id, error in each.errors.items()},
+        len({case_id for each in evaluations for case_id in each.lacking_a_verdict}),
+        sum(each * n for each, n in tokens) / sum(n for _, n in tokens) if tokens else None,
+    )
+
+
+def _beats(one: Candidate, other: Candidate) -> bool:
+    """The order in which scores are added up can change their sum's last digit."""
+    score, to_beat = one.compared.score, other.compared.score
+    if score is None or to_beat is None:
+        return score is not None
+    return score > to_beat and not math.isclose(score, to_beat, rel_tol=1e-12)
+
+
+def mean(values: Collection[float]) -> float:
+    return sum(values) / len(values)
+
+
+def score_of_an_error(true_scores: Iterable[float]) -> float:
+    """A case must never gain by erroring, as it would with 0 among negative scores."""
+    return min((0.0, *true_scores))

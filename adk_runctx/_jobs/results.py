@@ -1,0 +1,36 @@
+"""What a job returns."""
+
+# Annotations are not postponed here: msgspec would look them up in the public module.
+from typing import Any
+
+from google.adk.agents import LlmAgent
+from google.adk.optimization.data_types import OptimizerResult
+from msgspec import Struct
+
+from .._runtime.log import logger
+from .receipt import Receipt
+from .record import Record
+from .reporting.report import report_of
+
+
+class JobResult(Struct, frozen=True, kw_only=True):
+    """What a job found, and what that cost. A notebook shows it as the HTML report."""
+
+    best_agent: LlmAgent
+    """The best of all the job's runs, or the seed if nothing beat it."""
+    result: OptimizerResult[Any]
+    """The optimizer's own result, or its partial one after a stop."""
+    receipt: Receipt
+    """What all the job's runs spent and found."""
+    _record: Record | None = None
+
+    def _repr_html_(self) -> str | None:
+        try:
+            from .reporting.page import part_of_a_page
+        except ImportError:
+            logger.warning("to see a JobResult as a report, install the 'cli' extra of adk-runctx")
+            return None
+        return part_of_a_page(report_of(self.receipt), self._record)
+
+
+JobResult.__module__ = "adk_runctx"  # for pickles
