@@ -21,7 +21,8 @@ LAYERS = [
     ({"_adk", "testing"}, {"google", "gepa", "pydantic"}),
     ({"redis", "_redis", "otel"}, {"redis", "opentelemetry"}),
     ({"_jobs"}, {"rich", "jinja2"}),
-    ({"_cli", "__main__"}, {"click", "dotenv"}),
+    ({"_project"}, {"dotenv"}),
+    ({"_cli", "__main__"}, {"click"}),
 ]
 
 

@@ -13,10 +13,10 @@ import msgspec
 from .._adk.optimizers import OptimizerName
 from .._jobs.reading import BadInput
 from .._jobs.reporting.report import read_report
+from .._project.environment import load_dotenv
+from .._project.minimal_config import advice_on_a_sampler_config
 from . import report as reports
 from . import signals
-from .inputs.environment import load_dotenv
-from .inputs.minimal_config import advice_on_a_sampler_config
 from .logs import set_up_logging
 from .options import Options, count, seconds
 

@@ -18,10 +18,10 @@ from .._jobs.reading import BadInput
 from .._jobs.reporting.report import read_report, report_of
 from .._jobs.storage.folder import CannotWrite
 from .._jobs.terminal import note
+from .._project.project import Project, load_project
 from .._runtime.context import OptimizationRunContext, run_of
 from .._runtime.files import FolderInUse
 from . import report, result_text, signals
-from .inputs.project import Project, load_project
 from .options import Options
 from .output_dir import choose_folder
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from google.adk.models.registry import LLMRegistry
 
-from ..._adk.seams.clients import model_name_patterns
+from .._adk.seams.clients import model_name_patterns
 
 _ADKS_MESSAGE = re.compile(r"Model (.*) not found\.")
 _NEEDS_A_PACKAGE = re.compile(r"claude-|gpt-|o\d+-")

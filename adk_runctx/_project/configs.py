@@ -17,8 +17,8 @@ from typing import Any, NamedTuple, TypeVar
 from google.adk.evaluation.eval_metrics import BaseCriterion
 from pydantic import BaseModel, ValidationError
 
-from ..._jobs.reading import BadInput, parse_json, read_text
-from ..._jobs.terminal import note
+from .._jobs.reading import BadInput, parse_json, read_text
+from .._jobs.terminal import note
 from .model_names import advice_on_an_unknown_model
 
 M = TypeVar("M", bound=BaseModel)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import dotenv
 
-from ..._jobs.reading import BadInput, read_text
+from .._jobs.reading import BadInput, read_text
 
 
 def load_dotenv(agent_dir: Path) -> None:

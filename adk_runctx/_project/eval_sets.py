@@ -10,10 +10,10 @@ from google.adk.evaluation.eval_case import EvalCase
 from google.adk.evaluation.in_memory_eval_sets_manager import InMemoryEvalSetsManager
 from google.adk.optimization.local_eval_sampler import LocalEvalSamplerConfig
 
-from ..._adk.evaluation.fingerprint import content_digest
-from ..._adk.seams.projects import eval_storage, is_local_storage
-from ..._jobs.reading import BadInput
-from ..._jobs.terminal import note
+from .._adk.evaluation.fingerprint import content_digest
+from .._adk.seams.projects import eval_storage, is_local_storage
+from .._jobs.reading import BadInput
+from .._jobs.terminal import note
 from .configs import as_bad_input, suggestion
 from .eval_files import cases_in
 from .minimal_config import EVAL_SET_SUFFIX, advice_on_a_sampler_config, eval_sets_near

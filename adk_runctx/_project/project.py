@@ -12,12 +12,12 @@ from google.adk.cli.cli_eval import get_app_or_root_agent
 from google.adk.models.registry import LLMRegistry
 from google.adk.optimization.local_eval_sampler import LocalEvalSampler
 
-from ..._adk.optimizers import OptimizerName
-from ..._adk.optimizers.run_dir import RunDir
-from ..._adk.optimizers.table import built_in_named
-from ..._adk.tree import llm_agents_in
-from ..._jobs.reading import BadInput
-from ..._jobs.terminal import note
+from .._adk.agent_tree import agents_in
+from .._adk.optimizers import OptimizerName
+from .._adk.optimizers.run_dir import RunDir
+from .._adk.optimizers.table import built_in_named
+from .._jobs.reading import BadInput
+from .._jobs.terminal import note
 from .configs import as_bad_input, read_config, validated
 from .eval_sets import load_eval_sets, separate_shared_ids
 from .keys import check_key
@@ -91,7 +91,9 @@ async def _app_and_agent(agent_dir: Path) -> tuple[App | None, LlmAgent]:
 def _check_models(root: LlmAgent, app: App | None) -> None:
     """Only a model that is sure to be called can keep the job from starting."""
     can_step_in = root.before_agent_callback or root.before_model_callback or (app and app.plugins)
-    for agent in llm_agents_in(root):
+    for agent in agents_in(root, set()):
+        if not isinstance(agent, LlmAgent):
+            continue
         is_sure = agent is root and not can_step_in
         try:
             with as_bad_input(f"the model of agent {agent.name!r}"):

@@ -13,9 +13,9 @@ from google.adk.evaluation.metric_evaluator_registry import register_custom_metr
 from google.adk.evaluation.simulation.user_simulator_provider import UserSimulatorProvider
 from google.adk.optimization.local_eval_sampler import LocalEvalSamplerConfig
 
-from ..._adk.metering.models import models_of
-from ..._adk.seams.evaluation import evaluator_class
-from ..._jobs.reading import BadInput
+from .._adk.metering.models import models_of
+from .._adk.seams.evaluation import evaluator_class
+from .._jobs.reading import BadInput
 from .configs import as_bad_input, read_config, suggestion, validated
 from .keys import check_hosted_metric, check_key
 from .minimal_config import advice_on_a_sampler_config
