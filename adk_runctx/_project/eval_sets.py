@@ -7,7 +7,6 @@ from collections import Counter
 from pathlib import Path
 
 from google.adk.evaluation.eval_case import EvalCase
-from google.adk.evaluation.in_memory_eval_sets_manager import InMemoryEvalSetsManager
 from google.adk.optimization.local_eval_sampler import LocalEvalSamplerConfig
 
 from .._adk.evaluation.fingerprint import content_digest
@@ -21,38 +20,30 @@ from .minimal_config import EVAL_SET_SUFFIX, advice_on_a_sampler_config, eval_se
 
 def load_eval_sets(
     config: LocalEvalSamplerConfig, agent_dir: Path, config_dir: Path
-) -> InMemoryEvalSetsManager:
-    _give_one_set_one_name(config, agent_dir, config_dir)
-    loaded = InMemoryEvalSetsManager()
-    selected: list[list[EvalCase]] = []
-    selections = [(config.train_eval_set, config.train_eval_case_ids)]
-    if config.validation_eval_set or config.validation_eval_case_ids:
-        name = config.validation_eval_set or config.train_eval_set
-        selections.append((name, config.validation_eval_case_ids))
+) -> dict[str, list[EvalCase]]:
+    """Return each set's cases by its name, and make `config` use the names and ids given here."""
+    train, validation = config.train_eval_set, config.validation_eval_set or config.train_eval_set
+    paths = {name: _path_of(name, agent_dir, config_dir) for name in (train, validation)}
+    first, second = paths[train], paths[validation]
+    if config.validation_eval_set and first and second and first.samefile(second):
+        # However its path is spelled, the job must know that it validates on the training set.
+        config.validation_eval_set = validation = train
     sets: dict[str, dict[str, EvalCase]] = {}
-    for name, wanted in selections:
-        if name not in sets:
-            with as_bad_input(f"eval set {name!r}"):
-                sets[name] = _by_id(_cases_of(name, agent_dir, config_dir), name)
-                loaded.create_eval_set(config.app_name, name)
-                for case in sets[name].values():
-                    loaded.add_eval_case(config.app_name, name, case)
-        selected.append(_select(sets[name], wanted, name))
-    if len(sets) == 2:
-        _warn_of_shared_cases(*selected)
-    return loaded
-
-
-def _give_one_set_one_name(
-    config: LocalEvalSamplerConfig, agent_dir: Path, config_dir: Path
-) -> None:
-    """However its path is spelled, the job must know that it validates on the training set."""
-    if (name := config.validation_eval_set) is None:
-        return
-    train = _path_of(config.train_eval_set, agent_dir, config_dir)
-    validation = _path_of(name, agent_dir, config_dir)
-    if train and validation and train.samefile(validation):
-        config.validation_eval_set = config.train_eval_set
+    for name in dict.fromkeys([train, validation]):
+        with as_bad_input(f"eval set {name!r}"):
+            sets[name] = _by_id(_cases_of(name, paths[name], agent_dir), name)
+    learnt_from = _select(sets[train], config.train_eval_case_ids, train)
+    if config.validation_eval_set or config.validation_eval_case_ids:
+        validated_on = _select(sets[validation], config.validation_eval_case_ids, validation)
+        if validation != train:
+            _warn_of_shared_cases(learnt_from, validated_on)
+    if validation != train and sets[train].keys() & sets[validation].keys():
+        # ADK tells a batch's set from its ids alone, and would validate on the training cases.
+        for case in sets[validation].values():
+            case.eval_id = f"{validation}/{case.eval_id}"
+        if wanted := config.validation_eval_case_ids:
+            wanted[:] = [f"{validation}/{each}" for each in wanted]
+    return {name: list(cases.values()) for name, cases in sets.items()}
 
 
 def _warn_of_shared_cases(train: list[EvalCase], validation: list[EvalCase]) -> None:
@@ -74,13 +65,13 @@ def _path_of(name: str, agent_dir: Path, config_dir: Path) -> Path | None:
     return next((path for path in places if os.path.exists(path)), None)
 
 
-def _cases_of(name: str, agent_dir: Path, config_dir: Path) -> list[EvalCase]:
+def _cases_of(name: str, path: Path | None, agent_dir: Path) -> list[EvalCase]:
     """A name is that of a set in ADK's storage or, failing that, a path."""
     storage = eval_storage(str(agent_dir.parent))
     may_be_in_the_cloud = not is_local_storage(storage) and os.sep not in name
     if may_be_in_the_cloud and (stored := storage.get_eval_set(agent_dir.name, name)):
         return list(stored.eval_cases)
-    if path := _path_of(name, agent_dir, config_dir):
+    if path:
         return cases_in(path)
     if name.endswith(".json") or os.sep in name:
         where = "in the agent's folder, beside the sampler config or in the current folder"
@@ -123,24 +114,3 @@ def _checked_case(cases: dict[str, EvalCase], case_id: str, name: str) -> EvalCa
             "ADK cannot start its session: give it any name"
         )
     return cases[case_id]
-
-
-def separate_shared_ids(config: LocalEvalSamplerConfig, loaded: InMemoryEvalSetsManager) -> None:
-    """Rename the validation cases if the two sets share an id, as numbered cases do.
-
-    ADK tells a batch's set from its ids alone, and would validate on the training cases.
-    """
-    app, name = config.app_name, config.validation_eval_set
-    if name is None or name == config.train_eval_set:
-        return
-    cases = list(getattr(loaded.get_eval_set(app, name), "eval_cases", ()))
-    if not any(loaded.get_eval_case(app, config.train_eval_set, case.eval_id) for case in cases):
-        return
-    config.validation_eval_set = renamed = f"{name}/renamed"
-    loaded.create_eval_set(app, renamed)
-    for case in cases:
-        loaded.add_eval_case(
-            app, renamed, case.model_copy(update={"eval_id": f"{name}/{case.eval_id}"})
-        )
-    if wanted := config.validation_eval_case_ids:
-        config.validation_eval_case_ids = [f"{name}/{each}" for each in wanted]

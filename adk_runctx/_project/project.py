@@ -19,9 +19,9 @@ from .._adk.optimizers.table import built_in_named
 from .._jobs.reading import BadInput
 from .._jobs.terminal import note
 from .configs import as_bad_input, read_config, validated
-from .eval_sets import load_eval_sets, separate_shared_ids
+from .eval_sets import load_eval_sets
 from .keys import check_key
-from .sampler_config import check_evaluation, read_sampler_config
+from .sampler_config import build_sampler, read_sampler_config
 
 _LEAST = {
     "max_metric_calls": 0,
@@ -48,18 +48,13 @@ async def load_project(
     sampler_config = read_sampler_config(sampler_path, agent_dir)
     config = _optimizer_config(config_class, optimizer_path) if optimizer_path else config_class()
     eval_sets = load_eval_sets(sampler_config, agent_dir, sampler_path.parent)
-    separate_shared_ids(sampler_config, eval_sets)
     app, agent = await _app_and_agent(agent_dir)  # which may register models and define metrics
 
     with as_bad_input(f"optimizer_model {config.optimizer_model!r}"):
         optimizer = built_in.optimizer_class(config)
         check_key(LLMRegistry.new_llm(config.optimizer_model))
     _check_models(agent, app)
-    check_evaluation(sampler_config, eval_sets, sampler_path)
-    with as_bad_input(str(sampler_path)):
-        sampler = LocalEvalSampler(sampler_config, eval_sets)
-    if not sampler.get_train_example_ids() or not sampler.get_validation_example_ids():
-        raise BadInput(f"{sampler_path} selects no training cases or no validation cases")
+    sampler = build_sampler(sampler_config, eval_sets, sampler_path)
     if gepa_parts is not None:
         seed = gepa_parts(optimizer).seed(agent)
         with as_bad_input("run_dir"), RunDir(config.run_dir).claimed(seed, sampler):

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
-from google.adk.evaluation.eval_config import get_eval_metrics_from_config
+from google.adk.evaluation.eval_case import EvalCase
+from google.adk.evaluation.eval_config import EvalConfig, get_eval_metrics_from_config
 from google.adk.evaluation.eval_metrics import EvalMetric, MetricInfo
+from google.adk.evaluation.evaluator import Evaluator
 from google.adk.evaluation.in_memory_eval_sets_manager import InMemoryEvalSetsManager
 from google.adk.evaluation.metric_evaluator_registry import register_custom_metrics_from_config
 from google.adk.evaluation.simulation.user_simulator_provider import UserSimulatorProvider
-from google.adk.optimization.local_eval_sampler import LocalEvalSamplerConfig
+from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEvalSamplerConfig
 
 from .._adk.metering.models import models_of
 from .._adk.seams.evaluation import evaluator_class
@@ -37,11 +40,25 @@ def read_sampler_config(path: Path, agent_dir: Path) -> LocalEvalSamplerConfig:
     return config
 
 
-def check_evaluation(
-    config: LocalEvalSamplerConfig, eval_sets: InMemoryEvalSetsManager, path: Path
-) -> None:
-    """Build each judge and simulated user once. The agent's code must have been loaded."""
-    eval_config = config.eval_config
+def build_sampler(
+    config: LocalEvalSamplerConfig, eval_sets: dict[str, list[EvalCase]], path: Path
+) -> LocalEvalSampler:
+    """The agent's code must have been loaded, as it may register models and define metrics."""
+    _check_evaluation(config.eval_config, chain(*eval_sets.values()), path)
+    manager = InMemoryEvalSetsManager()
+    with as_bad_input(str(path)):
+        for name, cases in eval_sets.items():
+            manager.create_eval_set(config.app_name, name)
+            for case in cases:
+                manager.add_eval_case(config.app_name, name, case)
+        sampler = LocalEvalSampler(config, manager)
+    if not sampler.get_train_example_ids() or not sampler.get_validation_example_ids():
+        raise BadInput(f"{path} selects no training cases or no validation cases")
+    return sampler
+
+
+def _check_evaluation(eval_config: EvalConfig, cases: Iterable[EvalCase], path: Path) -> None:
+    """Build each judge and simulated user once."""
     registry = register_custom_metrics_from_config(eval_config)
     known = {info.metric_name: info for info in registry.get_registered_metrics()}
     for metric in get_eval_metrics_from_config(eval_config):
@@ -55,11 +72,6 @@ def check_evaluation(
         with as_bad_input(f"{path}: metric {name!r}"):
             for llm in models_of(registry.get_evaluator(metric)).values():
                 check_key(llm)
-    sets = (
-        eval_sets.get_eval_set(config.app_name, n)
-        for n in eval_sets.list_eval_sets(config.app_name)
-    )
-    cases = (case for each in sets if each for case in each.eval_cases)
     if scenario := next((case for case in cases if case.conversation_scenario), None):
         with as_bad_input(f"{path}: the simulated user"):
             user = UserSimulatorProvider(eval_config.user_simulator_config).provide(scenario)
@@ -76,7 +88,7 @@ def _check_threshold(metric: EvalMetric, info: MetricInfo, path: Path) -> None:
         )
 
 
-def _check_criterion(metric: EvalMetric, evaluator: Any, path: Path) -> None:
+def _check_criterion(metric: EvalMetric, evaluator: type[Evaluator], path: Path) -> None:
     """An evaluator of the user's own may read any key, whatever type it declares."""
     if metric.criterion is not None and evaluator.__module__.startswith("google.adk."):
         written = metric.criterion.model_dump(mode="json", exclude_unset=True)
