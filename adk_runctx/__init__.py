@@ -45,10 +45,12 @@ _NEEDS_ADK = {
     "GovernedRun": "_adk.optimizers.governing",
     "Job": "_jobs.job",
     "JobResult": "_jobs.job",
+    "Project": "_project.loading",
     "RootBudgetPlugin": "_adk.metering.plugin",
     "SimplePromptOptimizer": "_adk.optimizers.built_in",
     "bounded_call": "_adk.metering.bounded",
     "govern": "_adk.optimizers.governing",
+    "load_project": "_project.loading",
     "metered_model": "_adk.metering.models",
     "metered_sampler": "_adk.metering.samplers",
 }
@@ -65,6 +67,7 @@ if _typing.TYPE_CHECKING:
     )
     from ._adk.optimizers.governing import GovernedRun, govern
     from ._jobs.job import Job, JobResult
+    from ._project.loading import Project, load_project
 else:
 
     def __getattr__(name: str) -> object:
@@ -103,6 +106,7 @@ __all__ = [
     "OptimizationRunSnapshot",
     "OptimizationStopped",
     "OptimizerCapabilities",
+    "Project",
     "Receipt",
     "RootBudget",
     "RootBudgetExceeded",
@@ -123,6 +127,7 @@ __all__ = [
     "capabilities_of",
     "current_root",
     "govern",
+    "load_project",
     "metered_model",
     "metered_sampler",
     "run_optimizer",

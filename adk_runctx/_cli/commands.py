@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
+import sys
+from contextlib import closing, redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
@@ -13,8 +16,8 @@ import msgspec
 from .._adk.optimizers import OptimizerName
 from .._jobs.reading import BadInput
 from .._jobs.reporting.report import read_report
-from .._project.environment import load_dotenv
-from .._project.minimal_config import advice_on_a_sampler_config
+from .._project.files import advice_on_a_sampler_config, read_config
+from .._project.loading import load_project
 from . import report as reports
 from . import signals
 from .logs import set_up_logging
@@ -119,15 +122,21 @@ def optimize(**arguments: Any) -> int:
         raise BadInput("--hard needs --max-total-tokens, which it makes a ceiling")
     signals.exit_on_signal()
     set_up_logging(options.log_level)
-    load_dotenv(options.agent_dir)
-    try:
-        from .optimize import optimize as run
-    except ImportError as error:
-        missing = error.name or error
-        raise BadInput(
-            f"optimize needs the 'cli' extra of adk-runctx; missing: {missing}"
-        ) from error
-    return run(options)
+    path, stdout = options.optimizer_config_file_path, sys.stdout
+    optimizer_config = read_config(path) if path else {}
+    # The agent's code and some model clients print, and their text is not the result.
+    # `asyncio.Runner` would end by waiting for threads that may be stuck.
+    with redirect_stdout(sys.stderr), closing(asyncio.new_event_loop()) as loop:
+        try:
+            loading = load_project(options.agent_dir, options.sampler_config_file_path)
+            project = loop.run_until_complete(loading)
+            from .optimize import optimize as run
+        except ImportError as error:
+            missing = error.name or error.__cause__ or error
+            raise BadInput(
+                f"optimize needs the 'cli' extra of adk-runctx; missing: {missing}"
+            ) from error
+        return run(options, project, optimizer_config, loop, stdout)
 
 
 @command.command()

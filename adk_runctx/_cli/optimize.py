@@ -1,15 +1,17 @@
-"""`optimize`: reads the user's files, builds a `Job`, and prints what came of it."""
+"""`optimize`: builds a `Job` on a loaded project, and prints what came of it."""
 
 from __future__ import annotations
 
 import asyncio
 import json
-import sys
-from contextlib import closing, redirect_stdout, suppress
-from typing import NamedTuple
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, TextIO
 
 import rich.console  # noqa: F401 - for the progress. A missing extra is named before any work.
+from google.adk.agents import LlmAgent
 
+from .._adk.seams.evaluation import local_eval_config
 from .._core.errors import OptimizationStopped, RootBudgetExceeded, SafeToQuoteError, causes
 from .._core.records import RunStarted
 from .._core.values import OptimizationRunSnapshot, RunStatus
@@ -18,7 +20,8 @@ from .._jobs.reading import BadInput
 from .._jobs.reporting.report import read_report, report_of
 from .._jobs.storage.folder import CannotWrite
 from .._jobs.terminal import note
-from .._project.project import Project, load_project
+from .._project.loading import Project
+from .._project.optimizer_config import build_optimizer
 from .._runtime.context import OptimizationRunContext, run_of
 from .._runtime.files import FolderInUse
 from . import report, result_text, signals
@@ -40,40 +43,51 @@ class _Output(NamedTuple):
     exit_status: int
 
 
-def optimize(options: Options) -> int:
-    stdout = sys.stdout
-    # The agent's code and some model clients print, and their text is not the result.
-    # `asyncio.Runner` would end by waiting for threads that may be stuck.
-    with redirect_stdout(sys.stderr), closing(asyncio.new_event_loop()) as loop:
-        paths = options.sampler_config_file_path, options.optimizer_config_file_path
-        loading = load_project(options.agent_dir, options.optimizer, *paths)
-        command = _Command(options, loop.run_until_complete(loading))
-        try:
-            output = command.run_to_its_end(loop)
-        except FolderInUse as error:
-            raise BadInput(str(error)) from error
-        with suppress(OSError):  # a closed pipe changes nothing about how the run ended
-            print(*output.lines, sep="\n", file=stdout, flush=True)
+def optimize(
+    options: Options,
+    project: Project,
+    optimizer_config: object,
+    loop: asyncio.AbstractEventLoop,
+    stdout: TextIO,
+) -> int:
+    command = _Command(options, project, optimizer_config)
+    try:
+        output = command.run_to_its_end(loop)
+    except FolderInUse as error:
+        raise BadInput(str(error)) from error
+    with suppress(OSError):  # a closed pipe changes nothing about how the run ended
+        print(*output.lines, sep="\n", file=stdout, flush=True)
     return output.exit_status
 
 
+def _root_to_rewrite(root: object, folder: Path) -> LlmAgent:
+    if not isinstance(root, LlmAgent) or not isinstance(root.instruction, str):
+        raise BadInput(f"the root agent in {folder} must be an LlmAgent with a text instruction")
+    return root
+
+
 class _Command:
-    def __init__(self, options: Options, project: Project) -> None:
+    def __init__(self, options: Options, project: Project, optimizer_config: object) -> None:
         self._options = options
-        self._seed = project.agent
+        self._seed = _root_to_rewrite(project.agent, options.agent_dir)
+        kind, path = options.optimizer, options.optimizer_config_file_path
+        optimizer = build_optimizer(
+            kind, optimizer_config, path, self._seed, project.sampler, options.started_in
+        )
+        parallelism = getattr(local_eval_config(project.sampler), "parallelism", None)  # newer ADKs
         self._context = OptimizationRunContext(
             options.budgets, timeout=options.timeout, cancel_grace=options.cancel_grace
         )
         self._folder = choose_folder(options)
         self._job = Job(
-            project.optimizer,
-            project.agent,
+            optimizer,
+            self._seed,
             project.sampler,
             folder=options.started_in / self._folder,
             max_total_calls=options.max_total_calls,
             max_total_tokens=options.max_total_tokens,
             hard=options.hard,
-            concurrency=options.concurrency or project.parallelism or _DEFAULT_CONCURRENCY,
+            concurrency=options.concurrency or parallelism or _DEFAULT_CONCURRENCY,
             retries=options.retries,
             reuse_verdicts=not options.no_reuse_verdicts,
             app=project.app,

@@ -1,1 +1,6 @@
-"""Reads and checks the files that a user gives to the command."""
+"""Reads and checks a user's files. `loading` and `files` can be imported without ADK."""
+
+import logging
+
+doubts = logging.getLogger("adk_runctx.project")
+"""For input that may be a mistake, and may be fine."""

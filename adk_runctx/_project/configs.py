@@ -11,14 +11,13 @@ import functools
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from google.adk.evaluation.eval_metrics import BaseCriterion
 from pydantic import BaseModel, ValidationError
 
-from .._jobs.reading import BadInput, parse_json, read_text
-from .._jobs.terminal import note
+from .._jobs.reading import BadInput
+from . import doubts
 from .model_names import advice_on_an_unknown_model
 
 M = TypeVar("M", bound=BaseModel)
@@ -29,25 +28,7 @@ _LIKENESS_AMONG_OWN_KEYS = 0.88
 _COMMENT_MARKS = ("$", "_", "//", "#")
 
 
-def read_config(path: Path) -> Any:
-    """Read JSON as pydantic does for ADK: NaN is a number, and a key's last value counts."""
-
-    def last_value_counts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        mapping: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in mapping:
-                repeated.append(key)
-            mapping[key] = value
-        return mapping
-
-    repeated: list[str] = []
-    data = parse_json(read_text(path), str(path), object_pairs_hook=last_value_counts)
-    if repeated:
-        note(f"warning: {path}: the key {repeated[0]!r} is given twice; its last value counts")
-    return data
-
-
-def validated(model: type[M], data: Any, source: object, *, has_own_keys: bool = False) -> M:
+def validated(model: type[M], data: object, source: object, *, has_own_keys: bool = False) -> M:
     """With `has_own_keys`, users are expected to add keys, and only a misspelling is mentioned."""
     text = json.dumps(data)  # as JSON, which is how ADK reads it
     try:
@@ -61,7 +42,7 @@ def validated(model: type[M], data: Any, source: object, *, has_own_keys: bool =
         raise BadInput(f"{source}: {first_problem(error)}") from error
     for key in _refuse_misspellings(data, value, source, has_own_keys=has_own_keys):
         if not has_own_keys:
-            note(f"warning: {source}: ADK ignores the unknown key {key!r}")
+            doubts.warning(f"{source}: ADK ignores the unknown key {key!r}")
     return value
 
 
@@ -103,7 +84,7 @@ class _UnknownKey(NamedTuple):
 
 
 def _refuse_misspellings(
-    data: Any, value: BaseModel, source: object, *, has_own_keys: bool = False
+    data: object, value: BaseModel, source: object, *, has_own_keys: bool = False
 ) -> list[str]:
     """Return the unknown keys, none of which looks like a misspelling."""
     unknown = list(_unknown_keys(data, value, ""))
@@ -123,7 +104,7 @@ def _nearest(key: str, keys: tuple[str, ...], likeness: float) -> str | None:
     return next(iter(difflib.get_close_matches(key[:200], in_its_style, 1, likeness)), None)
 
 
-def _unknown_keys(data: Any, value: Any, where: str) -> Iterator[_UnknownKey]:
+def _unknown_keys(data: object, value: object, where: str) -> Iterator[_UnknownKey]:
     """Walk the JSON beside what pydantic made of it, which has the class that each part got."""
     if type(value) is BaseCriterion:  # It is checked later, as the type that its metric asks for.
         return

@@ -11,8 +11,8 @@ from google.adk.evaluation.local_eval_sets_manager import convert_eval_set_to_py
 from pydantic import BaseModel
 
 from .._jobs.reading import BadInput
-from .configs import as_bad_input, read_config, validated
-from .minimal_config import EVAL_SET_SUFFIX, TEST_FILE_SUFFIX
+from .configs import as_bad_input, validated
+from .files import EVAL_SET_SUFFIX, TEST_FILE_SUFFIX, read_config
 
 
 # ADK reads its two older forms with no checks. These say which key is missing or misspelled.

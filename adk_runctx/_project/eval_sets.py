@@ -12,10 +12,10 @@ from google.adk.optimization.local_eval_sampler import LocalEvalSamplerConfig
 from .._adk.evaluation.fingerprint import content_digest
 from .._adk.seams.projects import eval_storage, is_local_storage
 from .._jobs.reading import BadInput
-from .._jobs.terminal import note
+from . import doubts
 from .configs import as_bad_input, suggestion
 from .eval_files import cases_in
-from .minimal_config import EVAL_SET_SUFFIX, advice_on_a_sampler_config, eval_sets_near
+from .files import EVAL_SET_SUFFIX, advice_on_a_sampler_config, eval_sets_near
 
 
 def load_eval_sets(
@@ -49,8 +49,8 @@ def load_eval_sets(
 def _warn_of_shared_cases(train: list[EvalCase], validation: list[EvalCase]) -> None:
     learnt_from = set(map(content_digest, train))
     if shared := [case.eval_id for case in validation if content_digest(case) in learnt_from]:
-        note(
-            f"warning: {len(shared)} of the {len(validation)} validation cases, such as "
+        doubts.warning(
+            f"{len(shared)} of the {len(validation)} validation cases, such as "
             f"{shared[0]!r}, are training cases too, so the scores may flatter the best prompt"
         )
 
@@ -94,7 +94,7 @@ def _by_id(cases: list[EvalCase], name: str) -> dict[str, EvalCase]:
             case_id = f"{case.eval_id}#{repeats[case.eval_id] + 1}"
         by_id[case_id] = case.model_copy(update={"eval_id": case_id})
     if first := next(iter(repeats), None):
-        note(f"warning: eval set {name!r} repeats ids, so the second {first!r} is '{first}#2'")
+        doubts.warning(f"eval set {name!r} repeats ids, so the second {first!r} is '{first}#2'")
     return by_id
 
 

@@ -19,24 +19,18 @@ from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEv
 from .._adk.metering.models import models_of
 from .._adk.seams.evaluation import evaluator_class
 from .._jobs.reading import BadInput
-from .configs import as_bad_input, read_config, suggestion, validated
+from .configs import as_bad_input, suggestion, validated
 from .keys import check_hosted_metric, check_key
-from .minimal_config import advice_on_a_sampler_config
 
 
-def read_sampler_config(path: Path, agent_dir: Path) -> LocalEvalSamplerConfig:
-    try:
-        config = validated(LocalEvalSamplerConfig, read_config(path), path)
-        if config.app_name != agent_dir.name:
-            raise BadInput(
-                f"{path}: app_name is {config.app_name!r}, but the agent's folder is "
-                f"{agent_dir.name!r}"
-            )
-        if not config.eval_config.criteria:
-            raise BadInput(f"{path}: eval_config.criteria is empty, so every score would be 0")
-    except BadInput as problem:
-        stop = "" if str(problem).endswith("?") else "."
-        raise BadInput(f"{problem}{stop} {advice_on_a_sampler_config(agent_dir)}") from problem
+def checked_config(data: object, path: Path, agent_dir: Path) -> LocalEvalSamplerConfig:
+    config = validated(LocalEvalSamplerConfig, data, path)
+    if (name := config.app_name) != agent_dir.name:
+        raise BadInput(
+            f"{path}: app_name is {name!r}, but the agent's folder is {agent_dir.name!r}"
+        )
+    if not config.eval_config.criteria:
+        raise BadInput(f"{path}: eval_config.criteria is empty, so every score would be 0")
     return config
 
 

@@ -34,8 +34,6 @@ def cli(capfd, monkeypatch, tmp_path):
                 logging.captureWarnings(False)
                 for number, handler in handlers.items():
                     signal.signal(number, handler)
-                for name in [name for name in sys.modules if name.split(".")[0] == "agent"]:
-                    del sys.modules[name]
         out, err = capfd.readouterr()
         return SimpleNamespace(status=status, out=out, err=err)
 

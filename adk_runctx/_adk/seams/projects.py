@@ -3,9 +3,24 @@
 from __future__ import annotations
 
 import importlib
+from pathlib import Path
 from typing import Any
 
-from .lookup import need
+from .lookup import adk_module, need
+
+
+def find_as_adk_run_does(folder: Path, package_name: str) -> object:
+    """Return the folder's `App` or root agent, or `None`, by the steps of ADK's `AgentLoader`.
+
+    Its public `load_agent` would also refuse a name with a hyphen, read `.env` again as UTF-8,
+    and mark the agent so that each case logs an "app name mismatch".
+    """
+    loader = need(adk_module("cli.utils.agent_loader"), "AgentLoader")(str(folder.parent))
+    return (
+        need(loader, "_load_from_module_or_package")(package_name)
+        or need(loader, "_load_from_submodule")(package_name)
+        or need(loader, "_load_from_yaml_config")(folder.name, str(folder.parent))
+    )
 
 
 def eval_storage(agents_dir: str) -> Any:

@@ -1,0 +1,141 @@
+"""Loads the agent in any folder that `adk run` or `adk optimize` takes.
+
+The two differ. `adk run` imports the folder under its own name, and puts it and its parent on
+`sys.path`. `adk optimize` imports it as `agent`, whatever its name. We import it once, and let
+both names lead to that import. Neither command loads a second time, so we first make Python
+forget the modules that it would otherwise hand back from an earlier load.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+
+from google.adk.agents import BaseAgent, LlmAgent
+from google.adk.apps import App
+from google.adk.workflow import BaseNode
+
+from .._adk.agent_tree import agents_in
+from .._adk.seams.projects import find_as_adk_run_does
+from .._jobs.reading import BadInput
+from .._runtime.asyncio_host import AsyncioHost
+from . import doubts
+from .configs import as_bad_input
+from .keys import check_key
+
+_ALIAS = "agent"
+# What earlier loads have left in this process.
+_added_to_path: list[str] = []
+_package_names: set[str] = set()
+_loose_modules: set[str] = set()
+
+
+@contextmanager
+def own_modules(folder: Path) -> Iterator[str]:
+    """Let the code in and beside `folder` be imported afresh. Yield a name for its package."""
+    importlib.invalidate_caches()
+    name = _package_name(folder)
+    _package_names.add(name)
+    for module in [each for each in sys.modules if each.split(".")[0] in {name, *_loose_modules}]:
+        del sys.modules[module]
+    _loose_modules.clear()
+    # These go after the installed packages, so that they hide none, and before earlier loads'.
+    places = [str(folder.parent), str(folder)]
+    others = [each for each in sys.path if each not in _added_to_path]
+    _added_to_path[:] = [p for p in dict.fromkeys(places + _added_to_path) if p not in others]
+    sys.path[:] = others + _added_to_path
+    before = {name, *sys.modules}
+    try:
+        yield name
+    finally:
+        places = [each for each in places if not each.endswith("-packages")]  # not libraries
+        for new in (each for each in sys.modules.keys() - before if "." not in each):
+            found, file = (
+                PathFinder.find_spec(new, places),
+                getattr(sys.modules[new], "__file__", None),
+            )
+            if new == _ALIAS or (found and found.origin == file):
+                _loose_modules.add(new)
+
+
+def _package_name(folder: Path) -> str:
+    """The folder's own name, unless another module has it and the folder can do without it."""
+    name = folder.name
+    if "." not in name:
+        other = None if name in _package_names else importlib.util.find_spec(name)
+        if other is None or str(folder) in (other.submodule_search_locations or ()):
+            return name
+        is_indispensable = name in sys.stdlib_module_names and name in sys.modules
+        if not is_indispensable and _imports_itself_as(name, folder):
+            return name
+    return f"agent_{zlib.crc32(bytes(folder)):08x}"
+
+
+def _imports_itself_as(name: str, folder: Path) -> bool:
+    """Whether its Python or YAML refers to one of the folder's own modules as a part of `name`."""
+    own = "|".join(re.escape(path.stem) for path in folder.iterdir())
+    use = re.compile(rf"(from|import|:) +{re.escape(name)}(\.| import )({own})\b")
+    files = (f for glob in ("*", "[!.]*/**/*") for f in folder.glob(glob) if f.is_file())
+    return any(use.search(f.read_text("latin-1")) for f in files if f.suffix in (".py", ".yaml"))
+
+
+async def load_agent(folder: Path, name: str) -> tuple[BaseNode, App | None]:
+    with as_bad_input(f"cannot load the agent in {folder}"):
+        package = _import_package(folder, name)
+        found = await _find_as_adk_optimize_does(package) or find_as_adk_run_does(folder, name)
+    if sys.modules.setdefault(_ALIAS, package) is package:  # for a metric such as `agent.agent.fn`
+        for module in [each for each in sys.modules if each.startswith(f"{name}.")]:
+            sys.modules.setdefault(_ALIAS + module.removeprefix(name), sys.modules[module])
+    agent, app = (found.root_agent, found) if isinstance(found, App) else (found, None)
+    if not isinstance(agent, BaseNode):
+        raise BadInput(
+            f"{folder} is not an agent folder: it has no root_agent.yaml, and neither agent.py "
+            "nor __init__.py defines an App named app, or an agent named root_agent"
+        )
+    return agent, app
+
+
+def _import_package(folder: Path, name: str) -> ModuleType:
+    init = folder / "__init__.py"
+    spec = importlib.util.spec_from_file_location(name, init) if init.is_file() else None
+    spec = spec or ModuleSpec(name, None)
+    spec.submodule_search_locations = [str(folder)]
+    package = sys.modules[name] = importlib.util.module_from_spec(spec)
+    if _imports_itself_as(_ALIAS, folder):
+        sys.modules.setdefault(_ALIAS, package)
+    if spec.loader:
+        spec.loader.exec_module(package)
+    return package
+
+
+async def _find_as_adk_optimize_does(package: ModuleType) -> object:
+    """This comes first: `adk run` misses the `app` of a package that exports only `root_agent`."""
+    module = getattr(package, "agent", package)
+    if isinstance(app := getattr(module, "app", None), App):
+        return app
+    if hasattr(module, "root_agent") or not hasattr(module, "get_agent_async"):
+        return root if isinstance(root := getattr(module, "root_agent", None), BaseNode) else None
+    async with aclosing(AsyncioHost()) as host:
+        agent, _ = await host.run(module.get_agent_async)
+    return agent
+
+
+def check_models(root: BaseNode, app: App | None) -> None:
+    """Only a model that is sure to be called can keep the job from starting."""
+    agents = agents_in(root, set()) if isinstance(root, BaseAgent) else ()
+    for agent in (each for each in agents if isinstance(each, LlmAgent)):
+        try:
+            with as_bad_input(f"the model of agent {agent.name!r}"):
+                check_key(agent.canonical_model)
+        except BadInput as problem:
+            has_callback = agent.before_agent_callback or agent.before_model_callback
+            if agent is root and not has_callback and not (app and app.plugins):
+                raise
+            doubts.warning(str(problem))

@@ -1,0 +1,98 @@
+"""What can be done with a project's files before ADK is imported, which takes seconds."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import dotenv
+
+from .._jobs.reading import BadInput, parse_json, read_text
+from . import doubts
+
+EVAL_SET_SUFFIX = ".evalset.json"
+TEST_FILE_SUFFIX = ".test.json"
+_ADKS_DEFAULT_CRITERIA = {"tool_trajectory_avg_score": 1.0, "response_match_score": 0.8}
+_USUAL_NEIGHBOURS = ("eval", "evals", "test", "tests")
+_set_by_dotenv: dict[str, str] = {}
+
+
+def load_dotenv(agent_dir: Path) -> None:
+    """Load the nearest `.env` in any encoding. Set variables win, unless a `.env` set them."""
+    if os.environ.get("ADK_DISABLE_LOAD_DOTENV", "").lower() in ("1", "true"):
+        return
+    candidates = (folder / ".env" for folder in (agent_dir, *agent_dir.parents))
+    if path := next(filter(Path.is_file, candidates), None):
+        the_users = os.environ.items() - _set_by_dotenv.items()
+        try:
+            # As in ADK, `${NAME}` within the file means the file's own value.
+            dotenv.load_dotenv(stream=io.StringIO(read_text(path)), override=True)
+        except ValueError as error:
+            raise BadInput(f"{path}: {error}") from error
+        os.environ.update(the_users)
+        _set_by_dotenv.update(os.environ.items() - the_users)
+
+
+def read_config(path: Path) -> object:
+    """Read JSON as pydantic does for ADK: NaN is a number, and a key's last value counts."""
+
+    def last_value_counts(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        if len(mapping := dict(pairs)) < len(pairs):
+            repeated.append(Counter(key for key, _ in pairs).most_common(1)[0][0])
+        return mapping
+
+    repeated: list[str] = []
+    data = parse_json(read_text(path), str(path), object_pairs_hook=last_value_counts)
+    if repeated:
+        doubts.warning(f"{path}: the key {repeated[0]!r} is given twice; its last value counts")
+    return data
+
+
+@contextmanager
+def advising_on_the_sampler_config(agent_dir: Path) -> Iterator[None]:
+    try:
+        yield
+    except BadInput as problem:
+        stop = "" if str(problem).endswith("?") else "."
+        raise BadInput(f"{problem}{stop} {advice_on_a_sampler_config(agent_dir)}") from problem
+
+
+def advice_on_a_sampler_config(agent_dir: Path) -> str:
+    """Write out the smallest one that would run."""
+    names = eval_sets_near(agent_dir)
+    validation = next((name for name in names if Path(name).name.startswith("val")), None)
+    others = sorted((name for name in names if name != validation), key=lambda n: "train" not in n)
+    config: dict[str, object] = {
+        "app_name": agent_dir.name,
+        "train_eval_set": others[0] if others else validation or "train",
+    }
+    if others and validation:
+        config["validation_eval_set"] = validation
+    config["eval_config"] = {"criteria": _ADKS_DEFAULT_CRITERIA}
+    lacking = "" if names else f", once its folder has a train{EVAL_SET_SUFFIX}"
+    return f"A minimal sampler config for this agent{lacking}: {json.dumps(config)}"
+
+
+def eval_sets_near(agent_dir: Path) -> list[str]:
+    """Return the names that a config could give: ADK's own, and then folders of test files."""
+    files = sorted(agent_dir.glob(f"*{EVAL_SET_SUFFIX}"))
+    folders = {
+        _name_of(path.parent, agent_dir)
+        for base in (agent_dir, *(agent_dir.parent / name for name in _USUAL_NEIGHBOURS))
+        for depth in range(3)
+        for path in base.glob("[!.]*/" * depth + f"*{TEST_FILE_SUFFIX}")
+    }
+    return [path.name.removesuffix(EVAL_SET_SUFFIX) for path in files] + sorted(folders)
+
+
+def _name_of(folder: Path, agent_dir: Path) -> str:
+    """A path is looked for in the agent's folder first, but reads best from the current one."""
+    from_here = os.path.relpath(folder)
+    is_clear = not from_here.startswith("..") and not (agent_dir / from_here).exists()
+    is_inside = folder.is_relative_to(agent_dir)
+    return from_here if is_clear and not is_inside else os.path.relpath(folder, agent_dir)

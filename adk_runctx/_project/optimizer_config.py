@@ -1,0 +1,49 @@
+"""Builds the optimizer that a config describes, and checks that it can start on a project."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from google.adk.agents import LlmAgent
+from google.adk.models.registry import LLMRegistry
+from google.adk.optimization.local_eval_sampler import LocalEvalSampler
+
+from .._adk.optimizers import OptimizerName
+from .._adk.optimizers.run_dir import RunDir
+from .._adk.optimizers.table import built_in_named
+from .._jobs.reading import BadInput
+from .configs import as_bad_input, validated
+from .keys import check_key
+
+_LEAST = {
+    "max_metric_calls": 0,
+    "num_iterations": 0,
+    "reflection_minibatch_size": 1,
+    "batch_size": 1,
+}
+
+
+def build_optimizer(
+    kind: OptimizerName,
+    written: object,
+    path: Path | None,
+    seed: LlmAgent,
+    sampler: LocalEvalSampler,
+    started_in: Path,
+) -> object:
+    """A `run_dir` is relative to `started_in`, as the agent's code may have changed directory."""
+    built_in = built_in_named(kind)
+    config = validated(built_in.config_class, written, path)
+    for name, least in _LEAST.items():
+        if getattr(config, name, least) < least:
+            raise BadInput(f"{path}: {name} must be at least {least}")
+    if getattr(config, "run_dir", None):
+        config.run_dir = str(started_in / config.run_dir)
+    with as_bad_input(f"optimizer_model {config.optimizer_model!r}"):
+        optimizer = built_in.optimizer_class(config)
+        check_key(LLMRegistry.new_llm(config.optimizer_model))
+    if built_in.gepa_parts is not None:
+        candidate = built_in.gepa_parts(optimizer).seed(seed)
+        with as_bad_input("run_dir"), RunDir(config.run_dir).claimed(candidate, sampler):
+            pass  # The run claims it again. Here a refusal is still bad input, with nothing spent.
+    return optimizer
