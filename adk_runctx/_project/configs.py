@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeVar
 
 from google.adk.evaluation.eval_metrics import BaseCriterion
 from pydantic import BaseModel, ValidationError
+from pydantic.alias_generators import to_snake
 
 from .._jobs.reading import BadInput
 from . import doubts
@@ -71,7 +72,12 @@ def as_bad_input(subject: str) -> Iterator[None]:
 def first_problem(error: ValidationError) -> str:
     # A union reports a problem for each of its members. The deepest is the one that was meant.
     problem = max(error.errors(), key=lambda each: len(each["loc"]))
-    return f"{'.'.join(map(str, problem['loc'])) or 'top level'}: {problem['msg']}"
+    where = [str(step) for step in problem["loc"]]
+    if problem["type"] == "missing" and isinstance(problem["input"], dict):
+        for key in map(str, problem["input"]):
+            if meant := _nearest(key, (where[-1], to_snake(where[-1])), _LIKENESS):
+                return f"unknown key {'.'.join([*where[:-1], key])!r}; did you mean {meant!r}?"
+    return f"{'.'.join(where) or 'top level'}: {problem['msg']}"
 
 
 class _UnknownKey(NamedTuple):
