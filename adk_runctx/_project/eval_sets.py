@@ -15,7 +15,7 @@ from .._jobs.reading import BadInput
 from . import doubts
 from .configs import as_bad_input, suggestion
 from .eval_files import cases_in
-from .files import EVAL_SET_SUFFIX, advice_on_a_sampler_config, eval_sets_near
+from .files import EVAL_SET_SUFFIX, TEST_FILE_SUFFIX, advice_on_a_sampler_config, eval_sets_near
 
 
 def load_eval_sets(
@@ -55,13 +55,11 @@ def _warn_of_shared_cases(train: list[EvalCase], validation: list[EvalCase]) -> 
         )
 
 
-def _own_file(name: str, agent_dir: Path) -> Path:
-    return agent_dir / f"{name}{EVAL_SET_SUFFIX}"
-
-
 def _path_of(name: str, agent_dir: Path, config_dir: Path) -> Path | None:
-    places = [_own_file(name, agent_dir)]
-    places += [base / name for base in (agent_dir, config_dir, Path.cwd()) if name]
+    bases = (agent_dir, config_dir, Path.cwd()) if name else ()
+    places = [agent_dir / f"{name}{EVAL_SET_SUFFIX}"]
+    for suffix in ("", EVAL_SET_SUFFIX, TEST_FILE_SUFFIX):
+        places += [base / f"{name}{suffix}" for base in bases]
     return next((path for path in places if os.path.exists(path)), None)
 
 
@@ -73,12 +71,12 @@ def _cases_of(name: str, path: Path | None, agent_dir: Path) -> list[EvalCase]:
         return list(stored.eval_cases)
     if path:
         return cases_in(path)
-    if name.endswith(".json") or os.sep in name:
-        where = "in the agent's folder, beside the sampler config or in the current folder"
-    else:
-        where = f"at {_own_file(name, agent_dir)}"
+    as_what = (
+        "" if name.endswith(".json") else f" as {name}{TEST_FILE_SUFFIX} or {name}{EVAL_SET_SUFFIX}"
+    )
     raise BadInput(
-        f"eval set {name!r} not found {where}; {suggestion(name, eval_sets_near(agent_dir))} "
+        f"eval set {name!r} not found in the agent's folder, beside the sampler config or in the "
+        f"current folder{as_what}; {suggestion(name, eval_sets_near(agent_dir))} "
         + advice_on_a_sampler_config(agent_dir)
     )
 

@@ -79,15 +79,18 @@ def advice_on_a_sampler_config(agent_dir: Path) -> str:
 
 
 def eval_sets_near(agent_dir: Path) -> list[str]:
-    """Return the names that a config could give: ADK's own, and then folders of test files."""
-    files = sorted(agent_dir.glob(f"*{EVAL_SET_SUFFIX}"))
+    """Return the names that a config could give: ADK's own, folders of test files, test files."""
     folders = {
         _name_of(path.parent, agent_dir)
         for base in (agent_dir, *(agent_dir.parent / name for name in _USUAL_NEIGHBOURS))
         for depth in range(3)
         for path in base.glob("[!.]*/" * depth + f"*{TEST_FILE_SUFFIX}")
     }
-    return [path.name.removesuffix(EVAL_SET_SUFFIX) for path in files] + sorted(folders)
+    sets, tests = (
+        sorted(path.name.removesuffix(suffix) for path in agent_dir.glob(f"[!.]*{suffix}"))
+        for suffix in (EVAL_SET_SUFFIX, TEST_FILE_SUFFIX)
+    )
+    return [*sets, *sorted(folders), *tests]
 
 
 def _name_of(folder: Path, agent_dir: Path) -> str:
