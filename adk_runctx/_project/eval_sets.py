@@ -8,6 +8,7 @@ from pathlib import Path
 
 from google.adk.evaluation.eval_case import EvalCase
 from google.adk.optimization.local_eval_sampler import LocalEvalSamplerConfig
+from google.genai.types import Part
 
 from .._adk.evaluation.fingerprint import content_digest
 from .._adk.seams.projects import eval_storage, is_local_storage
@@ -91,9 +92,18 @@ def _by_id(cases: list[EvalCase], name: str) -> dict[str, EvalCase]:
             repeats[case.eval_id] += 1
             case_id = f"{case.eval_id}#{repeats[case.eval_id] + 1}"
         by_id[case_id] = case.model_copy(update={"eval_id": case_id})
+        for number, turn in enumerate(case.conversation or (), 1):
+            if all(map(_is_blank, turn.user_content.parts or ())):
+                doubts.warning(f"eval set {name!r}: case {case_id!r} has no input in turn {number}")
     if first := next(iter(repeats), None):
         doubts.warning(f"eval set {name!r} repeats ids, so the second {first!r} is '{first}#2'")
     return by_id
+
+
+def _is_blank(part: Part) -> bool:
+    return not (part.text or "").strip() and not part.model_dump(
+        exclude={"text"}, exclude_none=True
+    )
 
 
 def _select(cases: dict[str, EvalCase], wanted: list[str] | None, name: str) -> list[EvalCase]:
