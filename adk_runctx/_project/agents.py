@@ -34,7 +34,7 @@ _ALIAS = "agent"
 # What earlier loads have left in this process.
 _added_to_path: list[str] = []
 _package_names: set[str] = set()
-_loose_modules: set[str] = set()
+_loose_modules: set[str] = set()  # imported from in or beside a folder, but not by its name
 
 
 @contextmanager
@@ -42,12 +42,15 @@ def own_modules(folder: Path) -> Iterator[str]:
     """Let the code in and beside `folder` be imported afresh. Yield a name for its package."""
     importlib.invalidate_caches()
     name = _package_name(folder)
-    _package_names.add(name)
-    for module in [each for each in sys.modules if each.split(".")[0] in {name, *_loose_modules}]:
+    places = [str(folder.parent), str(folder)]
+    # A folder that was loaded earlier may be a neighbour that this one imports.
+    neighbours = (n for n in _package_names if n == _ALIAS or PathFinder.find_spec(n, places))
+    stale = {name, *neighbours, *_loose_modules}
+    for module in [each for each in sys.modules if each.partition(".")[0] in stale]:
         del sys.modules[module]
     _loose_modules.clear()
-    # These go after the installed packages, so that they hide none, and before earlier loads'.
-    places = [str(folder.parent), str(folder)]
+    _package_names.add(name)
+    # The places go after the installed packages, so that they hide none, and before earlier loads'.
     others = [each for each in sys.path if each not in _added_to_path]
     _added_to_path[:] = [p for p in dict.fromkeys(places + _added_to_path) if p not in others]
     sys.path[:] = others + _added_to_path
@@ -57,11 +60,9 @@ def own_modules(folder: Path) -> Iterator[str]:
     finally:
         places = [each for each in places if not each.endswith("-packages")]  # not libraries
         for new in (each for each in sys.modules.keys() - before if "." not in each):
-            found, file = (
-                PathFinder.find_spec(new, places),
-                getattr(sys.modules[new], "__file__", None),
-            )
-            if new == _ALIAS or (found and found.origin == file):
+            spec = PathFinder.find_spec(new, places)
+            file = getattr(sys.modules[new], "__file__", None)
+            if new == _ALIAS or (spec and spec.origin == file):
                 _loose_modules.add(new)
 
 

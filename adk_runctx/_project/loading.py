@@ -40,7 +40,7 @@ async def load_project(
         sampler_config: A JSON file that holds ADK's `LocalEvalSamplerConfig`.
         validation_eval_set: A set to validate on in place of the config's, with all its cases.
     """
-    folder, config_path = Path(agent_dir).resolve(), Path(sampler_config)
+    folder, config_path = Path(agent_dir).resolve(), Path(sampler_config)  # noqa: ASYNC240
     if not folder.is_dir():
         raise BadInput(f"{agent_dir} is not a folder")
     if validation_eval_set == "":

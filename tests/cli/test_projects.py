@@ -256,3 +256,20 @@ def test_a_failed_run_says_how_to_carry_on(cli, project):
     done = cli(*project.arguments())
     assert done.status == 1
     assert re.search("^To carry on: adk-runctx optimize .* --resume$", done.out, re.MULTILINE)
+
+
+@pytest.mark.parametrize("level", ["debug", "error"])
+def test_a_doubt_is_a_warning_line_at_any_log_level(cli, project, level):
+    project.edit(project.sampler, owner="us")
+    done = cli(*project.arguments("--timeout", "0", "--log-level", level))
+    assert f"warning: {project.sampler}: ADK ignores the unknown key 'owner'" in done.err
+
+
+def test_a_folder_with_only_yaml_runs(scored, project, provider):
+    for file in project.dir.glob("*.py"):
+        file.unlink()
+    (project.dir / "root_agent.yaml").write_text("name: a\nmodel: gemini-2.5-flash\ninstruction: b")
+    project.edit(project.optimizer, optimizer_model="gemini-2.5-flash")
+    done = scored()
+    assert (len(done.baselines), provider.tally()[0] >= 12) == (12, True)
+    assert "mismatch" not in done.err
