@@ -50,10 +50,9 @@ def own_modules(folder: Path) -> Iterator[str]:
         del sys.modules[module]
     _loose_modules.clear()
     _package_names.add(name)
-    # The places go after the installed packages, so that they hide none, and before earlier loads'.
     others = [each for each in sys.path if each not in _added_to_path]
-    _added_to_path[:] = [p for p in dict.fromkeys(places + _added_to_path) if p not in others]
-    sys.path[:] = others + _added_to_path
+    _added_to_path[:] = [each for each in places if each not in others]
+    sys.path[:] = others + _added_to_path  # last, so that they hide no installed package
     before = {name, *sys.modules}
     try:
         yield name

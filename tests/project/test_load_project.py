@@ -116,7 +116,7 @@ async def test_a_turn_with_no_input_is_warned_of(folder, caplog, parts, is_blank
     assert caplog.messages == ["eval set 'train': case 'odd' has no input in turn 2"] * is_blank
 
 
-async def test_nothing_is_printed(folder):
+def test_nothing_is_printed(folder, anyio_backend):
     made = folder({"root_agent.yaml": "name: root\nmodel: gemini-2.5-flash\ninstruction: seed\n"})
     judged = {"criteria": {"final_response_match_v2": {"threshold": 1}}}
     made.write("sampler.json", made.config | {"owner": "us", "eval_config": judged})
