@@ -11,7 +11,7 @@ import functools
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from google.adk.evaluation.eval_metrics import BaseCriterion
 from pydantic import BaseModel, ValidationError
@@ -31,19 +31,23 @@ _COMMENT_MARKS = ("$", "_", "//", "#")
 
 def validated(model: type[M], data: object, source: object, *, has_own_keys: bool = False) -> M:
     """With `has_own_keys`, users are expected to add keys, and only a misspelling is mentioned."""
+
+    def check_keys(value: M) -> list[str]:
+        unknown = dict(_unknown_keys(data, value, "", has_own_keys))
+        if typo := next(filter(unknown.get, unknown), None):
+            raise BadInput(f"{source}: unknown key {typo!r}; did you mean {unknown[typo]!r}?")
+        return [] if has_own_keys else list(unknown)
+
     text = json.dumps(data)  # as JSON, which is how ADK reads it
-    try:
+    with as_bad_input(str(source)):
         try:
             value = model.model_validate_json(text)
         except ValidationError:
             # If an unknown key is all that is wrong, we can say which one was meant.
-            _refuse_misspellings(data, model.model_validate_json(text, extra="ignore"), source)
+            check_keys(model.model_validate_json(text, extra="ignore"))
             raise
-    except ValidationError as error:
-        raise BadInput(f"{source}: {first_problem(error)}") from error
-    for key in _refuse_misspellings(data, value, source, has_own_keys=has_own_keys):
-        if not has_own_keys:
-            doubts.warning(f"{source}: ADK ignores the unknown key {key!r}")
+    for key in check_keys(value):
+        doubts.warning(f"{source}: ADK ignores the unknown key {key!r}")
     return value
 
 
@@ -80,55 +84,38 @@ def first_problem(error: ValidationError) -> str:
     return f"{'.'.join(where) or 'top level'}: {problem['msg']}"
 
 
-class _UnknownKey(NamedTuple):
-    where: str
-    key: str
-    real_keys: tuple[str, ...]
-    """Those that its object could have."""
-    unused_keys: tuple[str, ...]
-    """Those of them that it does not have."""
-
-
-def _refuse_misspellings(
-    data: object, value: BaseModel, source: object, *, has_own_keys: bool = False
-) -> list[str]:
-    """Return the unknown keys, none of which looks like a misspelling."""
-    unknown = list(_unknown_keys(data, value, ""))
-    for where, key, real_keys, unused_keys in unknown:
-        if has_own_keys:  # `thresholds` beside `threshold` may well be the user's own.
-            meant = _nearest(key, unused_keys, _LIKENESS_AMONG_OWN_KEYS)
-        else:
-            meant = _nearest(key, real_keys, _LIKENESS)
-        if meant:
-            raise BadInput(f"{source}: unknown key {where + key!r}; did you mean {meant!r}?")
-    return [each.where + each.key for each in unknown]
-
-
 @functools.lru_cache
 def _nearest(key: str, keys: tuple[str, ...], likeness: float) -> str | None:
     in_its_style = [each for each in keys if each.islower()] if key.islower() else keys
     return next(iter(difflib.get_close_matches(key[:200], in_its_style, 1, likeness)), None)
 
 
-def _unknown_keys(data: object, value: object, where: str) -> Iterator[_UnknownKey]:
-    """Walk the JSON beside what pydantic made of it, which has the class that each part got."""
+def _unknown_keys(
+    data: object, value: object, where: str, has_own_keys: bool
+) -> Iterator[tuple[str, str | None]]:
+    """Yield each one's path, and the key that it is a misspelling of, if any.
+
+    This walks the JSON beside what pydantic made of it, which has the class that each part got.
+    """
     if type(value) is BaseCriterion:  # It is checked later, as the type that its metric asks for.
         return
     if isinstance(data, list) and isinstance(value, list | tuple):
-        for index, pair in enumerate(zip(data, value, strict=False)):
-            yield from _unknown_keys(*pair, f"{where}{index}.")
-    elif isinstance(data, dict) and isinstance(value, dict):
-        for key in data.keys() & value.keys():
-            yield from _unknown_keys(data[key], value[key], f"{where}{key}.")
+        data, value = dict(enumerate(data)), dict(enumerate(value))
+    if isinstance(data, dict) and isinstance(value, dict):
+        for key in filter(value.__contains__, data):
+            yield from _unknown_keys(data[key], value[key], f"{where}{key}.", has_own_keys)
     elif isinstance(data, dict) and isinstance(value, BaseModel):
         fields = _fields_by_key(type(value))
         for key, item in data.items():
             if key in fields:
-                yield from _unknown_keys(item, getattr(value, fields[key]), f"{where}{key}.")
+                made = getattr(value, fields[key])
+                yield from _unknown_keys(item, made, f"{where}{key}.", has_own_keys)
             elif not key.startswith(_COMMENT_MARKS):
-                used = {fields.get(each) for each in data.keys() & fields.keys()}
-                unused = tuple(each for each in fields if fields[each] not in used)
-                yield _UnknownKey(where, key, tuple(fields), unused)
+                # Among a user's own keys, `thresholds` beside `threshold` may well be one.
+                used = set(map(fields.get, data)) if has_own_keys else set()
+                likeness = _LIKENESS_AMONG_OWN_KEYS if has_own_keys else _LIKENESS
+                choices = tuple(each for each in fields if fields[each] not in used)
+                yield where + key, _nearest(key, choices, likeness)
 
 
 @functools.cache

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from google.adk.evaluation.eval_case import EvalCase
 from google.adk.evaluation.eval_set import EvalSet
@@ -18,20 +17,20 @@ from .files import EVAL_SET_SUFFIX, TEST_FILE_SUFFIX, read_config
 # ADK reads its two older forms with no checks. These say which key is missing or misspelled.
 class _ToolUse(BaseModel):
     tool_name: str
-    tool_input: Any
+    tool_input: object
 
 
 class _Turn(BaseModel):
     query: str
     reference: str | None = None
     expected_tool_use: list[_ToolUse] = []
-    expected_intermediate_agent_responses: Any = None
+    expected_intermediate_agent_responses: object = None
 
 
 class _NamedConversation(BaseModel):
     name: str
     data: list[_Turn]
-    initial_session: Any = None
+    initial_session: object = None
 
 
 def cases_in(path: Path) -> list[EvalCase]:
@@ -60,12 +59,12 @@ def _cases_in_file(path: Path, stem: str, prefix: str) -> list[EvalCase]:
     return [case.model_copy(update={"eval_id": prefix + case.eval_id}) for case in cases]
 
 
-def _check_each(model: type[BaseModel], items: list[Any], label: str) -> None:
+def _check_each(model: type[BaseModel], items: list[object], label: str) -> None:
     for number, item in enumerate(items, 1):
         validated(model, item, f"{label} {number}", has_own_keys=True)
 
 
-def _converted(conversations: list[Any], path: Path) -> list[EvalCase]:
+def _converted(conversations: list[dict[str, object]], path: Path) -> list[EvalCase]:
     with as_bad_input(str(path)):
         return convert_eval_set_to_pydantic_schema(path.name, conversations).eval_cases
 

@@ -13,7 +13,7 @@ from .._adk.seams.clients import model_name_patterns
 
 _ADKS_MESSAGE = re.compile(r"Model (.*) not found\.")
 _NEEDS_A_PACKAGE = re.compile(r"claude-|gpt-|o\d+-")
-_FIRST_WORD = re.compile(r"[A-Za-z_]*")
+_END_OF_A_WORD = re.compile(r"[^A-Za-z_]")
 
 
 def advice_on_an_unknown_model(error: BaseException) -> str | None:
@@ -34,15 +34,10 @@ def advice_on_an_unknown_model(error: BaseException) -> str | None:
 def _nearest_known_name(name: str) -> str | None:
     """ADK knows a model by how its name begins, so that is where the mistake is."""
     name = name.strip()
-    word = _first_word(name)
-    known = {_first_word(pattern) for pattern in model_name_patterns()}
+    word: str = _END_OF_A_WORD.split(name)[0]
+    known: set[str] = {_END_OF_A_WORD.split(pattern)[0] for pattern in model_name_patterns()}
     for close in difflib.get_close_matches(word.lower()[:200], known):
         with suppress(ValueError):
             LLMRegistry.resolve(candidate := close + name.removeprefix(word))
             return candidate
     return None
-
-
-def _first_word(text: str) -> str:
-    match = _FIRST_WORD.match(text)
-    return match[0] if match else ""
