@@ -4,26 +4,22 @@ import asyncio
 import warnings
 from pathlib import Path
 
-from google.adk.evaluation.local_eval_sets_manager import LocalEvalSetsManager
+from google.adk.agents import LlmAgent
 from google.adk.optimization.gepa_root_agent_prompt_optimizer import (
     GEPARootAgentPromptOptimizerConfig,
 )
-from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEvalSamplerConfig
-from ticket_router.agent import root_agent
 
-from adk_runctx import GEPARootAgentPromptOptimizer, Job, JobResult
+from adk_runctx import GEPARootAgentPromptOptimizer, Job, JobResult, load_project
 
-HERE = Path(__file__).parent
+FOLDER = Path(__file__).parent / "ticket_router"
 
 
 async def main() -> None:
-    criteria = (HERE / "ticket_router" / "judged_config.json").read_bytes()
-    sampler = LocalEvalSampler(
-        LocalEvalSamplerConfig.model_validate_json(criteria), LocalEvalSetsManager(str(HERE))
-    )
+    project = await load_project(FOLDER, FOLDER / "judged_config.json")
+    assert isinstance(project.agent, LlmAgent)  # for type checkers: a root may be a workflow
     config = GEPARootAgentPromptOptimizerConfig(optimizer_model="simulated", max_metric_calls=200)
     optimizer = GEPARootAgentPromptOptimizer(config)
-    job = Job(optimizer, root_agent, sampler, max_total_tokens=500_000, progress=True)
+    job = Job(optimizer, project.agent, project.sampler, max_total_tokens=500_000, progress=True)
 
     estimate = await job.estimate()
     print(f"Expected, if it runs to the end and reuses no verdict: {estimate.whole.calls} calls")

@@ -45,6 +45,8 @@ async def test_the_examples_run(page, provider, monkeypatch, request, tmp_path):
     }
     given = set(names)
     for source in blocks(page, "python"):
+        if page == "README.md" and source == blocks(page, "python")[0]:
+            continue  # a whole program, which has a test of its own
         outcome = eval(compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
         if inspect.iscoroutine(outcome):
             await outcome
@@ -54,6 +56,13 @@ async def test_the_examples_run(page, provider, monkeypatch, request, tmp_path):
         if name not in given and type(value).__module__.startswith("adk_runctx")
     ]
     assert used != []
+
+
+def test_the_readmes_program_runs_as_it_is(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    command = [sys.executable, "-c", blocks("README.md", "python")[0]]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, "\n0.0 -> 1.0\n" in done.stdout) == (0, True), done.stderr
 
 
 def test_the_readme_shows_the_commands_real_output(tmp_path):
@@ -78,7 +87,9 @@ def code_words_of(page):
     return set(re.findall(r"\w+", " ".join(re.findall(r"`(.*?)`", text_of(page)))))
 
 
-@pytest.mark.parametrize("name", ["Job", "OptimizationRunContext", "RootBudget", "bounded_call"])
+@pytest.mark.parametrize(
+    "name", ["Job", "OptimizationRunContext", "RootBudget", "bounded_call", "load_project"]
+)
 def test_each_argument_is_explained_in_the_docstring_and_the_reference(name):
     public = getattr(adk_runctx, name)
     arguments = list(inspect.signature(public).parameters)
