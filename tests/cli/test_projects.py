@@ -23,7 +23,9 @@ def scored(cli, project):
         done = cli(*project.arguments(*QUICK))
         assert done.status in (0, 3), done.err
         done.baselines = {case["id"]: case["baseline"] for case in project.receipt()["cases"]}
-        done.warnings = [line for line in done.err.splitlines() if line.startswith("warning")]
+        # Under pytest, Python's own warnings about ADK's code are shown too.
+        lines = [line for line in done.err.splitlines() if not re.search(r"\.py:\d+: ", line)]
+        done.warnings = [line for line in lines if line.startswith("warning")]
         return done
 
     return run

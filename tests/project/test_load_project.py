@@ -122,6 +122,7 @@ def test_nothing_is_printed(folder, anyio_backend):
     made.write("sampler.json", made.config | {"owner": "us", "eval_config": judged})
     done = python(
         "import asyncio, logging, adk_runctx; logging.basicConfig(filename='log');"
+        "logging.captureWarnings(True);"  # An older ADK warns of its own experimental parts.
         "asyncio.run(adk_runctx.load_project('shop', 'shop/sampler.json'))"
     )
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
