@@ -1,4 +1,6 @@
+import gc
 import os
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +17,13 @@ os.environ.update(
     NO_PROXY="127.0.0.1",
 )
 pytest.register_assert_rewrite("support")
+
+# By default the collector walks all that ADK, pandas and litellm import, time and again.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(params=["asyncio", "trio"])
@@ -33,11 +42,23 @@ def gepa_kind(request):
     return request.param
 
 
+@pytest.fixture(scope="session")
+def one_certificate(tmp_path_factory):
+    """Each new client parses every trusted certificate, several times. No test uses TLS."""
+    import certifi
+
+    first, end, _ = Path(certifi.where()).read_bytes().partition(b"-----END CERTIFICATE-----")
+    path = tmp_path_factory.mktemp("tls") / "trusted.pem"
+    path.write_bytes(first + end)
+    return path
+
+
 @pytest.fixture
-def provider(monkeypatch):
+def provider(monkeypatch, one_certificate):
     """A loopback server that ADK's real Gemini and LiteLlm clients talk to."""
     from support.provider import Provider
 
+    monkeypatch.setenv("SSL_CERT_FILE", str(one_certificate))
     with Provider() as server:
         monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", server.url)
         monkeypatch.setenv("OPENAI_API_BASE", server.url)
