@@ -65,6 +65,15 @@ def provider(monkeypatch, one_certificate):
         yield server
 
 
+@pytest.fixture(scope="session")
+def warm():
+    """Starts real processes that are spared the import of ADK."""
+    from support.warm import WarmParent
+
+    with WarmParent() as parent:
+        yield parent
+
+
 @pytest.fixture
 def redis_server():
     from support.redis_server import RedisServer

@@ -34,9 +34,13 @@ def test_the_main_job_takes_a_real_client(provider):
 
 
 @contextmanager
-def service(tmp_path, *flags):
-    command = [sys.executable, EXAMPLES / "service.py", "--port", "0", "--snapshot-dir", tmp_path]
-    with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True) as process:
+def service(tmp_path, *flags, warm=None):
+    command = [EXAMPLES / "service.py", "--port", "0", "--snapshot-dir", tmp_path, *flags]
+    if warm:
+        process = warm.start(*command, capture=["stderr"])
+    else:
+        process = subprocess.Popen([sys.executable, *command], stderr=subprocess.PIPE, text=True)
+    with process:
         try:
             started = (re.search(r"running on (http://127.0.0.1:\d+)", x) for x in process.stderr)
             url = next(filter(None, started))[1]
@@ -79,7 +83,7 @@ def test_the_service_holds_each_tenant_to_its_budget(tmp_path, store, request):
         assert client.get("/runs/" + "0" * 32).status_code == 404
 
 
-def test_the_service_survives_a_disconnect_and_drains_on_sigterm(tmp_path, provider):
+def test_the_service_survives_a_disconnect_and_drains_on_sigterm(tmp_path, provider, warm):
     reflecting, release = threading.Semaphore(0), threading.Event()
 
     def answer(exchange):
@@ -90,7 +94,7 @@ def test_the_service_survives_a_disconnect_and_drains_on_sigterm(tmp_path, provi
 
     provider.answer = answer
     flags = "--model", "gemini-2.5-flash", "--cancel-grace", "0"
-    with service(tmp_path, *flags) as (process, client):
+    with service(tmp_path, *flags, warm=warm) as (process, client):
         runs = [start(client, tenant) for tenant in "abc"]
         with client.stream("GET", f"{runs[0]}/events") as hasty:
             assert next(records(hasty.iter_lines()))["type"] == "run_started"
@@ -127,7 +131,7 @@ def test_the_readmes_first_command_runs_a_job_and_shows_what_was_saved():
 
 
 def test_workers_share_jobs_and_limits_and_outlive_a_kill_and_an_empty_redis(
-    tmp_path, provider, redis_server
+    tmp_path, provider, redis_server, warm
 ):
     reflecting, may_answer = threading.Semaphore(0), threading.Event()
 
@@ -140,7 +144,10 @@ def test_workers_share_jobs_and_limits_and_outlive_a_kill_and_an_empty_redis(
     provider.answer = answer
     flags = "--model", "gemini-2.5-flash", "--cancel-grace", "0"
     flags += "--redis-url", f"unix://{redis_server.socket}"
-    with service(tmp_path, *flags) as (first, one), service(tmp_path, *flags) as (second, other):
+    with (
+        service(tmp_path, *flags, warm=warm) as (first, one),
+        service(tmp_path, *flags) as (second, other),  # with another hash seed
+    ):
         second.send_signal(signal.SIGSTOP)  # so that the first worker gets both jobs
         stopped, orphan = start(one, "a"), start(one, "b")
         assert [reflecting.acquire(timeout=120) for _ in range(2)] == [True] * 2
@@ -163,8 +170,8 @@ def test_workers_share_jobs_and_limits_and_outlive_a_kill_and_an_empty_redis(
         assert ending(other, start(other, "b"))["exceeded_limit"] == "max_model_calls"
 
 
-def test_two_workers_never_run_a_finished_job_again(tmp_path):
-    with service(tmp_path) as (_, one), service(tmp_path):
+def test_two_workers_never_run_a_finished_job_again(tmp_path, warm):
+    with service(tmp_path, warm=warm) as (_, one), service(tmp_path, warm=warm):
         runs = [start(one, "a", max_model_calls=1) for _ in range(25)]
         assert {ending(one, run)["exceeded_limit"] for run in runs} == {"max_model_calls"}
     journals = [path.read_text() for path in tmp_path.rglob("calls.jsonl")]

@@ -16,12 +16,13 @@ from support.provider import Answer
 
 
 @pytest.fixture
-def stalled(project, provider):
+def stalled(project, provider, warm):
     """The command, with its first reflection waiting at the provider."""
     arrived, release = threading.Event(), threading.Event()
     provider.answer = lambda _: (arrived.set(), release.wait(), Answer())[-1]
     project.edit(project.optimizer, optimizer_model="gemini-reflect")
-    with project.start("--cancel-grace", "999") as process:
+    arguments = project.arguments("--cancel-grace", "999")
+    with warm.start("-m", "adk_runctx", *arguments, capture=["stdout", "stderr"]) as process:
         process.release = release.set
         try:
             assert arrived.wait(150)
@@ -97,7 +98,7 @@ def test_help_and_report_do_not_import_adk(arguments):
     assert (bool(done.stdout), "google.adk" in done.stderr) == (True, False)
 
 
-def test_a_hangup_with_closed_pipes_and_a_stuck_thread_still_ends_with_the_files(project):
+def test_a_hangup_with_closed_pipes_and_a_stuck_thread_still_ends_with_the_files(project, warm):
     project.add_to_agent("""
 import asyncio, threading
 stuck = []
@@ -108,13 +109,10 @@ async def stick(**_):
     await asyncio.to_thread(threading.Event().wait)
 root_agent.before_agent_callback = stick
 """)
-    with project.start("--cancel-grace", "0", preexec_fn=hear_hangups) as process:
+    arguments = project.arguments("--cancel-grace", "0")
+    with warm.start("-m", "adk_runctx", *arguments, capture=["stdout", "stderr"]) as process:
         assert "stuck\n" in process.stderr
         process.stdout.close()
         process.stderr.close()
         process.send_signal(signal.SIGHUP)
     assert (process.returncode, project.receipt()["run"]["cancel_reason"]) == (129, "SIGHUP")
-
-
-def hear_hangups():
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)

@@ -1,8 +1,6 @@
 import json
 import shutil
 import signal
-import subprocess
-import sys
 import threading
 from contextlib import nullcontext
 from functools import partial
@@ -60,9 +58,10 @@ asyncio.run(main())
 """
 
 
-def worker(server, limit, tasks, *tenant):
-    arguments = [server.socket, str(limit), str(tasks), *tenant]
-    return subprocess.Popen([sys.executable, "-c", WORKER, *arguments])
+@pytest.fixture
+def worker(warm, redis_server):
+    """Takes the limit, the number of tasks and, if there is one, the tenant."""
+    return partial(warm.start, "-c", WORKER, redis_server.socket)
 
 
 def root_in(client, name="n", ttl=None, timeout=30, **limits):
@@ -79,21 +78,21 @@ async def counts(root):
     return usage.started_calls, usage.settled_calls, usage.charged_tokens
 
 
-async def test_four_processes_start_exactly_the_limit(redis_server, redis_client, provider):
+async def test_four_processes_start_exactly_the_limit(worker, redis_client, provider):
     # Each process has 3 calls in flight at most, so 12 at once means that all four compete.
     everyone = threading.Barrier(12)
     provider.answer = lambda e: (e.number <= 12 and everyone.wait(120), Answer())[1]
-    workers = [worker(redis_server, 60, 3) for _ in range(4)]
+    workers = [worker(60, 3) for _ in range(4)]
     assert [await anyio.to_thread.run_sync(each.wait) for each in workers] == [0] * 4
     assert await counts(root_in(redis_client, max_model_calls=60)) == (60, *provider.tally())
 
 
 async def test_four_processes_under_two_tenants_start_exactly_the_companys_limit(
-    redis_server, redis_client, provider
+    worker, redis_client, provider
 ):
     everyone = threading.Barrier(12)
     provider.answer = lambda e: (e.number <= 12 and everyone.wait(120), Answer())[1]
-    workers = [worker(redis_server, 60, 3, tenant) for tenant in "aabb"]
+    workers = [worker(60, 3, tenant) for tenant in "aabb"]
     assert [await anyio.to_thread.run_sync(each.wait) for each in workers] == [0] * 4
     a, b = [await counts(root_in(redis_client, name, max_model_calls=45)) for name in "ab"]
     company = await counts(root_in(redis_client, max_model_calls=60))
@@ -101,9 +100,9 @@ async def test_four_processes_under_two_tenants_start_exactly_the_companys_limit
     assert max(a[0], b[0]) <= 45
 
 
-async def test_a_killed_workers_call_stays_started(redis_server, redis_client, provider):
+async def test_a_killed_workers_call_stays_started(worker, redis_client, provider):
     provider.answer = lambda _: (victim.kill(), victim.wait(), Answer())[-1]
-    victim = worker(redis_server, 2, 1)
+    victim = worker(2, 1)
     await anyio.to_thread.run_sync(victim.wait)
     root = root_in(redis_client, max_model_calls=2)
     await spend(root)

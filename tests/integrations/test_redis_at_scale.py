@@ -2,8 +2,6 @@
 
 import re
 import signal
-import subprocess
-import sys
 import threading
 import time
 from functools import partial
@@ -200,7 +198,7 @@ asyncio.run(main())
 
 
 async def test_four_processes_keep_to_a_hard_limit_though_one_is_killed(
-    redis_server, redis_client, provider
+    redis_server, redis_client, provider, warm
 ):
     everyone = threading.Barrier(16)
 
@@ -213,8 +211,8 @@ async def test_four_processes_keep_to_a_hard_limit_though_one_is_killed(
         return Answer(bills_the_most=True)
 
     provider.answer = answer
-    command = [sys.executable, "-c", WORKER, redis_server.socket]
-    workers = [subprocess.Popen([*command, name]) for name in ("doomed", "b", "c", "d")]  # noqa: ASYNC220
+    command = ["-c", WORKER, redis_server.socket]
+    workers = [warm.start(*command, name) for name in ("doomed", "b", "c", "d")]
     assert [await anyio.to_thread.run_sync(each.wait) for each in workers] == [-9, 0, 0, 0]
     usage = await RedisStore(redis_client).usage("n")
     assert usage.started_calls - usage.settled_calls == 4

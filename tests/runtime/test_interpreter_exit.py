@@ -71,9 +71,9 @@ else:
 
 
 @pytest.mark.parametrize("optimizer", ["simple", "gepa"])
-def test_ctrl_c_ends_the_run_and_leaves_no_thread(optimizer, anyio_backend):
-    command = [sys.executable, "-c", PROGRAM + CTRL_C, optimizer, anyio_backend]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+def test_ctrl_c_ends_the_run_and_leaves_no_thread(optimizer, anyio_backend, warm):
+    command = ["-c", PROGRAM + CTRL_C, optimizer, anyio_backend]
+    with warm.start(*command, capture=["stdout"]) as process:
         assert process.stdout.readline() == "stalled\n"
         process.send_signal(signal.SIGINT)
         lines = process.stdout.read().splitlines()
