@@ -1,5 +1,7 @@
 import gc
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,15 @@ os.environ.update(
     NO_PROXY="127.0.0.1",
 )
 pytest.register_assert_rewrite("support")
+
+# The sweeps sync thousands of small files, which costs nothing in memory. TMPDIR overrides this.
+MEMORY = "/dev/shm"
+if (
+    "TMPDIR" not in os.environ
+    and os.access(MEMORY, os.W_OK)
+    and shutil.disk_usage(MEMORY).free > 2**31
+):
+    tempfile.tempdir = MEMORY
 
 # By default the collector walks all that ADK, pandas and litellm import, time and again.
 gc.set_threshold(50_000)
