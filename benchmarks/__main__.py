@@ -1,4 +1,4 @@
-"""Runs the benchmarks, prints a table and writes JSON. Exits with 1 if a target is missed."""
+"""Runs the benchmarks, prints a table and writes JSON. Exits with 1 on a regression."""
 
 import argparse
 import dataclasses
@@ -21,10 +21,10 @@ def number(value):
 def row(figure):
     spread = "" if figure.low == figure.high else f"{number(figure.low)} to {number(figure.high)}"
     bounds = {"at most": figure.at_most, "at least": figure.at_least}
-    target = ", ".join(f"{word} {bound}" for word, bound in bounds.items() if bound is not None)
-    verdict = "" if figure.met else "  MISSED"
+    threshold = ", ".join(f"{word} {bound}" for word, bound in bounds.items() if bound is not None)
+    verdict = "" if figure.met else "  REGRESSED"
     value = f"{number(figure.value):>8} {figure.unit:<6}"
-    return f"{figure.name:<52}{value}{spread:<22}{target}{verdict}".rstrip()
+    return f"{figure.name:<52}{value}{spread:<22}{threshold}{verdict}".rstrip()
 
 
 def main():

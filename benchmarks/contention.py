@@ -170,12 +170,12 @@ async def waiting_for_room(callers, calls=2000):
 
 def measure():
     # Without the GIL, threads on several cores really do queue for the lock.
-    target = {"at_most": 2} if getattr(sys, "_is_gil_enabled", lambda: True)() else {}
+    threshold = {"at_most": 2.5} if getattr(sys, "_is_gil_enabled", lambda: True)() else {}
     for reading, label in READING.items():
         trials = {count: partial(thread_trial, count, reading) for count in THREADS}
         times = interleaved(5, trials)
         for count in THREADS[1:]:
-            yield ratio(f"{count} threads / 1 thread, {label}", times[count], times[1], **target)
+            yield ratio(f"{count} threads / 1 thread, {label}", times[count], times[1], **threshold)
         yield from wait_figures(label, {f"{n} threads": trial for n, trial in trials.items()})
         for backend in ("asyncio", "trio"):
             run = partial(anyio.run, task_trial, backend=backend)

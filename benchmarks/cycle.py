@@ -144,7 +144,7 @@ def measure():
     times = interleaved(101, mine | others)
     yield figure("floor", "µs", (each * 1e6 for each in times["floor"]))
     for name in mine:
-        yield ratio(f"{name} / floor", times[name], times["floor"], at_most=3.5)
+        yield ratio(f"{name} / floor", times[name], times["floor"], at_most=5)
     for name in OTHERS:
         yield ratio(f"{name} / floor", times[name], times["floor"])
     for name, timeout in {

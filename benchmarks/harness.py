@@ -36,22 +36,22 @@ class Figure:
         return not (too_high or (self.at_least is not None and self.value < self.at_least))
 
 
-def figure(name, unit, samples, **target):
+def figure(name, unit, samples, **threshold):
     samples = sorted(samples)
     tail = len(samples) // 10
     return Figure(
-        name, unit, statistics.median(samples), samples[tail], samples[-1 - tail], **target
+        name, unit, statistics.median(samples), samples[tail], samples[-1 - tail], **threshold
     )
 
 
-def worst(name, unit, samples, **target):
+def worst(name, unit, samples, **threshold):
     samples = list(samples)
-    return Figure(name, unit, max(samples), min(samples), max(samples), **target)
+    return Figure(name, unit, max(samples), min(samples), max(samples), **threshold)
 
 
-def ratio(name, these, those, **target):
+def ratio(name, these, those, **threshold):
     """Compare within each round, so that the machine's drift cancels out."""
-    return figure(name, "x", (a / b for a, b in zip(these, those, strict=True)), **target)
+    return figure(name, "x", (a / b for a, b in zip(these, those, strict=True)), **threshold)
 
 
 def interleaved(rounds, trials):

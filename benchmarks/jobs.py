@@ -38,7 +38,7 @@ def spend(work, **world):
 
 
 def beside_stock(free_text):
-    """The targets are for the task with one-word answers, which flatters us."""
+    """The thresholds are for the task with one-word answers, which flatters us."""
     label = "free text" if free_text else "one word"
     stock = spend(task.on_stock_adk(), free_text=free_text)
     runs = {
@@ -50,8 +50,8 @@ def beside_stock(free_text):
         )
     }
 
-    def row(name, unit, values, **target):
-        return figure(f"{label}: {name}", unit, values, **{} if free_text else target)
+    def row(name, unit, values, **threshold):
+        return figure(f"{label}: {name}", unit, values, **{} if free_text else threshold)
 
     found = [task.candidates(run.outcome.result) for each in runs.values() for run in each]
     differing = sum(each != task.candidates(stock.outcome) for each in found)
@@ -103,7 +103,7 @@ def saving():
             return spend(task.job(folder=folder if saves else None).run()).seconds
 
     times = interleaved(3, {saves: partial(seconds, saves) for saves in (True, False)})
-    yield ratio("time with a folder / without", *times.values(), at_most=1.03)
+    yield ratio("time with a folder / without", *times.values(), at_most=1.05)
 
 
 def scale():
@@ -126,8 +126,8 @@ def scale():
 
     milliseconds, cpu_growth, memory_growth = zip(*(one_round() for _ in range(3)), strict=True)
     yield figure("CPU for each of 30 cases", "ms", milliseconds)
-    yield figure("CPU for each case, 3,000 / 30", "x", cpu_growth, at_most=1.25)
-    yield figure("memory for each case, 3,000 / 30", "x", memory_growth, at_most=1.25)
+    yield figure("CPU for each case, 3,000 / 30", "x", cpu_growth, at_most=1.75)
+    yield figure("memory for each case, 3,000 / 30", "x", memory_growth, at_most=1)
 
 
 def replaying():

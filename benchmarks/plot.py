@@ -26,7 +26,6 @@ def draw(figures, path):
             axes.set(
                 xscale="log", yscale="log", xticks=counts, xlabel=what, ylabel="admission (µs)"
             )
-    total.axhline(2, color="grey", linestyle="--", label="target")
     total.set(
         xscale="log", xticks=THREADS, xlabel="threads", ylabel="time / one thread's", ylim=(0, 3)
     )

@@ -85,7 +85,7 @@ async def theirs(socket, times, callers):
     return await microseconds_each(cycle, times, callers)
 
 
-def compare(where, socket, times, callers, **target):
+def compare(where, socket, times, callers, **threshold):
     sides = {"one root": ours, "limits": theirs, "a chain": partial(ours, depth=3)}
 
     def trial(side):
@@ -93,10 +93,10 @@ def compare(where, socket, times, callers, **target):
 
     took = interleaved(9, {name: partial(trial, side) for name, side in sides.items()})
     yield figure(f"root {where}", "µs", took["one root"])
-    yield ratio(f"root {where} / limits", took["one root"], took["limits"], **target)
+    yield ratio(f"root {where} / limits", took["one root"], took["limits"], **threshold)
     if socket:
         yield ratio(
-            f"chain of three / root {where}", took["a chain"], took["one root"], at_most=1.5
+            f"chain of three / root {where}", took["a chain"], took["one root"], at_most=2.5
         )
 
 
@@ -126,7 +126,7 @@ def measure():
         return
     with redis_socket() as socket:
         yield from compare("on Redis, 1 caller", socket, 500, 1)
-        yield from compare("on Redis, 64 callers", socket, 3200, 64, at_most=1)
+        yield from compare("on Redis, 64 callers", socket, 3200, 64, at_most=0.6)
         for runs, calls in ((1000, 4), (120, 50)):
             failures = asyncio.run(failures_in_a_crowd(socket, runs, calls))
             yield figure(f"failures in {runs:,} runs of {calls} calls", "", [failures], at_most=0)

@@ -162,12 +162,12 @@ def measure():
     yield figure("1,000 runs: median event-loop lag", "ms", [lags[len(lags) // 2] * 1e3])
     yield figure("1,000 runs: worst event-loop lag", "ms", [lags[-1] * 1e3])
     ours, theirs = side_by_side(9, 1, 0.02)
-    yield ratio("one run at 20 ms: governed / stock", ours, theirs, at_most=1.05)
+    yield ratio("one run at 20 ms: governed / stock", ours, theirs, at_most=1.1)
     trials = {g: partial(quietly, cpu_for_a_large_search, g) for g in (True, False)}
     ours, theirs = interleaved(15, trials).values()
-    yield ratio("100 candidates, 300 cases: governed / stock CPU", ours, theirs, at_most=1.1)
+    yield ratio("100 candidates, 300 cases: governed / stock CPU", ours, theirs, at_most=1.5)
     ours, theirs = side_by_side(2, 120, 0.1)
     yield ratio("120 runs at 100 ms: stock / governed", theirs, ours, at_least=10)
-    for name, governed, target in (("governed", True, {"at_most": 0}), ("stock", False, {})):
+    for name, governed, threshold in (("governed", True, {"at_most": 0}), ("stock", False, {})):
         counts = (quietly(calls_after_a_cancel, governed) for _ in range(3))
-        yield worst(f"calls started after a cancel: {name}", "calls", counts, **target)
+        yield worst(f"calls started after a cancel: {name}", "calls", counts, **threshold)

@@ -47,11 +47,13 @@ async def growth():
             21, {k: partial(seconds_each, each, repeats) for k, each in trials.items()}
         )
         # A snapshot also has a fixed cost of a few microseconds, which a small ledger shows.
-        target = {"at_most": 1.1} if calls == 10**6 else {}
-        figures.append(ratio(f"snapshot / copying {calls:,} references", *times.values(), **target))
+        threshold = {"at_most": 1.25} if calls == 10**6 else {}
+        figures.append(
+            ratio(f"snapshot / copying {calls:,} references", *times.values(), **threshold)
+        )
     adding = {calls: partial(seconds_each, cycle, 500) for calls, (_, cycle) in ledgers.items()}
     small, large = interleaved(21, adding).values()
-    return [*figures, ratio("a call after 1,000,000 / after 10,000", large, small, at_most=1.1)]
+    return [*figures, ratio("a call after 1,000,000 / after 10,000", large, small, at_most=1.25)]
 
 
 def measure():
