@@ -18,12 +18,11 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
-from google.adk.agents import BaseAgent, LlmAgent
 from google.adk.apps import App
 from google.adk.workflow import BaseNode
 
-from .._adk.agent_tree import agents_in
 from .._adk.seams.projects import find_as_adk_run_does
+from .._adk.tree import llm_agents_in
 from .._jobs.reading import BadInput
 from .._runtime.asyncio_host import AsyncioHost
 from . import doubts
@@ -129,8 +128,7 @@ async def _find_as_adk_optimize_does(package: ModuleType) -> object:
 
 def check_models(root: BaseNode, app: App | None) -> None:
     """Only a model that is sure to be called can keep the job from starting."""
-    agents = agents_in(root, set()) if isinstance(root, BaseAgent) else ()
-    for agent in (each for each in agents if isinstance(each, LlmAgent)):
+    for agent in llm_agents_in(root):
         try:
             with as_bad_input(f"the model of agent {agent.name!r}"):
                 check_key(agent.canonical_model)

@@ -125,3 +125,15 @@ def test_a_hard_limit_needs_a_figure_and_its_stop_says_how_to_go_on(cli, project
     assert (done.status, "A lower max_output_tokens" in done.out) == (3, True)
     command = shlex.split(re.search("^To carry on: (.*)", done.out, re.MULTILINE)[1])
     assert cli(*command[1:]).status == 0
+
+
+@pytest.mark.parametrize("was_killed", [True, False])
+def test_an_estimate_does_not_finish_the_search(cli, project, was_killed):
+    if was_killed:
+        cli(*project.arguments("--max-total-calls", "2"))
+        journal = project.out / "calls.jsonl"
+        journal.write_text("".join(journal.read_text().splitlines(keepends=True)[:-1]))
+        (project.out / "receipt.json").unlink()
+    assert cli(*project.arguments("--estimate", "--resume")).status == 0
+    report = json.loads(cli("report", project.out, "--json").out)
+    assert (report["run_status"], "the search is unfinished" in report["why"]) == (None, True)

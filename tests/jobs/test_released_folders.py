@@ -8,9 +8,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from adk_runctx import Receipt
-from support import asyncio_only, saved_jobs
-from support.optimizers import scored
+from adk_runctx import Job, OptimizationCancelledError, Receipt
+from support import asyncio_only, context, saved_jobs
+from support.optimizers import optimizer_for, scored
+from support.tickets import router, ticket_sampler
 
 pytestmark = [pytest.mark.anyio, asyncio_only]
 
@@ -44,6 +45,30 @@ async def test_a_folder_resumes_to_the_same_result_and_pays_only_for_what_it_lac
     lacking = whole.root.started_calls - before.root.started_calls
     # The stop may have cut a case short after the agent's call and one of the judge's.
     assert lacking <= len(provider.exchanges) <= lacking + (2 if state == "stopped" else 0)
+
+
+async def test_a_stop_before_the_replay_loses_no_score_and_no_cost(kind, provider, tmp_path):
+    folder = copy_of(f"{kind}-finished", tmp_path)
+    before, kept = receipt_in(folder), json.loads((folder / "scores.json").read_bytes())
+    with pytest.raises(OptimizationCancelledError) as stop:
+        await saved_jobs.job(kind, folder).run(context(timeout=0))
+    stopped, done = stop.value.partial_result, await saved_jobs.job(kind, folder).run()
+    assert stopped.best_agent.instruction == done.best_agent.instruction
+    for receipt in (stopped.receipt, done.receipt):
+        assert scores_in(receipt) == scores_in(before)
+        milestones = [(each["score"], each["tokens"]) for each in kept["milestones"]]
+        assert [(each.score, each.tokens) for each in receipt.candidates] == milestones
+    assert (stopped.receipt.proposals, done.receipt.proposals) == (None, 3 + (kind == "gepa-root"))
+    assert done.receipt.candidates[-1].parent == len(milestones) - 2
+    assert json.loads((folder / "scores.json").read_bytes())["milestones"] == kept["milestones"]
+
+
+async def test_a_folder_is_held_to_what_it_recorded(provider, tmp_path):
+    folder = copy_of("simple-finished", tmp_path)
+    done = await saved_jobs.job("simple", folder, plugin_text="It was never recorded.").run()
+    assert (done.receipt.best_score, provider.exchanges) == (0.75, [])
+    with pytest.raises(ValueError, match=r"the agent's tools and .* changed"):
+        await Job(optimizer_for("simple"), router(), ticket_sampler(), folder=folder).run()
 
 
 async def test_a_pickled_receipt_loads():
