@@ -53,6 +53,7 @@ _NEEDS_ADK = {
     "load_project": "_project.loading",
     "metered_model": "_adk.metering.models",
     "metered_sampler": "_adk.metering.samplers",
+    "with_prompts": "_project.prompt_files",
 }
 
 if _typing.TYPE_CHECKING:
@@ -68,6 +69,7 @@ if _typing.TYPE_CHECKING:
     from ._adk.optimizers.governing import GovernedRun, govern
     from ._jobs.job import Job, JobResult
     from ._project.loading import Project, load_project
+    from ._project.prompt_files import with_prompts
 else:
 
     def __getattr__(name: str) -> object:
@@ -131,6 +133,7 @@ __all__ = [
     "metered_model",
     "metered_sampler",
     "run_optimizer",
+    "with_prompts",
 ]
 
 # Pickles and tracebacks name a class by its module. The private layout must stay free to change.

@@ -4,7 +4,6 @@ import asyncio
 import warnings
 from pathlib import Path
 
-from google.adk.agents import LlmAgent
 from google.adk.optimization.gepa_root_agent_prompt_optimizer import (
     GEPARootAgentPromptOptimizerConfig,
 )
@@ -16,7 +15,6 @@ FOLDER = Path(__file__).parent / "ticket_router"
 
 async def main() -> None:
     project = await load_project(FOLDER, FOLDER / "judged_config.json")
-    assert isinstance(project.agent, LlmAgent)  # for type checkers: a root may be a workflow
     config = GEPARootAgentPromptOptimizerConfig(optimizer_model="simulated", max_metric_calls=200)
     optimizer = GEPARootAgentPromptOptimizer(config)
     job = Job(optimizer, project.agent, project.sampler, max_total_tokens=500_000, progress=True)

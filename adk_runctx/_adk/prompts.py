@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections import defaultdict
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 from google.adk.agents import BaseAgent, LlmAgent
 from google.adk.tools.base_tool import BaseTool
@@ -14,9 +14,8 @@ from google.adk.workflow import BaseNode
 
 from .._core.candidates import Prompts
 from .seams.gepa import skills_of
-from .tree import TreeCopy, llm_agents_in
+from .tree import N, TreeCopy, llm_agents_in
 
-N = TypeVar("N", bound=BaseNode)
 _OTHER_INSTRUCTIONS = ("global_instruction", "static_instruction")
 
 
@@ -65,6 +64,9 @@ def tree_with(root: N, prompts: Prompts) -> N:
         agent = detached.of(original)
         if instruction not in (None, instruction_of(original)):
             agent.instruction = instruction
+        for kind in _OTHER_INSTRUCTIONS:
+            if (text := prompts.agents.get(f"{name or root.name}.{kind}")) is not None:
+                setattr(agent, kind, text)
         agent.tools = [_with_skills(tool, prompts, name and f"{name}/") for tool in agent.tools]
     return rewritten
 

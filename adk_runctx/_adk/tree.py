@@ -9,7 +9,7 @@ code can reach stays hidden.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, TypeVar
 
 from google.adk.agents import BaseAgent, LlmAgent
 from google.adk.tools.base_tool import BaseTool
@@ -17,6 +17,8 @@ from google.adk.workflow import BaseNode
 from pydantic import BaseModel
 
 from . import deriving
+
+N = TypeVar("N", bound=BaseNode)
 
 # A larger container is a tool's data, and too slow to search on every request.
 _DATA_NOT_PARTS = 1000

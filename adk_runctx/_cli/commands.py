@@ -63,6 +63,17 @@ def command(context: click.Context) -> None:
     default="gepa-prompt",
     help="Which of ADK's optimizers; gepa-prompt by default.",
 )
+@click.option(
+    "--target",
+    multiple=True,
+    metavar="NAME",
+    help="An agent to rewrite, or '*' for all; repeatable. By default the root.",
+)
+@click.option(
+    "--prompts",
+    type=click.Path(exists=True, path_type=Path),
+    help="The seed: a text file for the root, a folder of NAME.txt files, or a job's folder.",
+)
 @_limit("--max-model-calls", help="Limit the optimizer's own calls.")
 @_limit("--max-provider-reported-tokens", help="Limit the tokens of the optimizer's own calls.")
 @click.option(

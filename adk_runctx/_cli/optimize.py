@@ -5,13 +5,15 @@ from __future__ import annotations
 import asyncio
 import json
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple, TextIO
 
 import rich.console  # noqa: F401 - for the progress. A missing extra is named before any work.
 from google.adk.agents import LlmAgent
+from google.adk.workflow import BaseNode
 
+from .._adk.optimizers.table import built_in_named
 from .._adk.seams.evaluation import local_eval_config
+from .._adk.targets import Targets
 from .._core.errors import OptimizationStopped, RootBudgetExceeded, SafeToQuoteError, causes
 from .._core.records import RunStarted
 from .._core.values import OptimizationRunSnapshot, RunStatus
@@ -22,6 +24,7 @@ from .._jobs.storage.folder import CannotWrite
 from .._jobs.terminal import note
 from .._project.loading import Project
 from .._project.optimizer_config import build_optimizer
+from .._project.prompt_files import with_prompts
 from .._runtime.context import OptimizationRunContext, run_of
 from .._runtime.files import FolderInUse
 from . import report, result_text, signals
@@ -60,19 +63,28 @@ def optimize(
     return output.exit_status
 
 
-def _root_to_rewrite(root: object, folder: Path) -> LlmAgent:
-    if not isinstance(root, LlmAgent) or not isinstance(root.instruction, str):
-        raise BadInput(f"the root agent in {folder} must be an LlmAgent with a text instruction")
-    return root
+def _stand_in_for(seed: BaseNode, options: Options) -> LlmAgent:
+    """Refuse bad targets before a folder is made."""
+    is_gepa = built_in_named(options.optimizer).gepa_parts is not None
+    stand_in = Targets(seed, options.target or None, is_gepa=is_gepa).stand_in()
+    if not isinstance(stand_in.instruction, str):
+        raise BadInput(
+            f"the root agent in {options.agent_dir} has no text instruction to rewrite: "
+            "name another agent with --target"
+        )
+    return stand_in
 
 
 class _Command:
     def __init__(self, options: Options, project: Project, optimizer_config: object) -> None:
         self._options = options
-        self._seed = _root_to_rewrite(project.agent, options.agent_dir)
+        self._seed = project.agent
+        if options.prompts is not None:
+            self._seed = with_prompts(project.agent, options.started_in / options.prompts)
+        stand_in = _stand_in_for(self._seed, options)
         kind, path = options.optimizer, options.optimizer_config_file_path
         optimizer = build_optimizer(
-            kind, optimizer_config, path, self._seed, project.sampler, options.started_in
+            kind, optimizer_config, path, stand_in, project.sampler, options.started_in
         )
         parallelism = getattr(local_eval_config(project.sampler), "parallelism", None)  # newer ADKs
         self._context = OptimizationRunContext(
@@ -83,6 +95,7 @@ class _Command:
             optimizer,
             self._seed,
             project.sampler,
+            targets=options.target or None,
             folder=options.started_in / self._folder,
             max_total_calls=options.max_total_calls,
             max_total_tokens=options.max_total_tokens,

@@ -40,6 +40,8 @@ class Options:
     print_detailed_results: bool
     log_level: str
     optimizer: OptimizerName
+    target: tuple[str, ...]
+    prompts: Path | None
     max_model_calls: int | None
     max_provider_reported_tokens: int | None
     require_verified_usage: bool

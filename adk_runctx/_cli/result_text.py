@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 import sys
 
-from google.adk.agents import LlmAgent
+from google.adk.workflow import BaseNode
 
 from .._adk.prompts import prompts_of
 from .._core.values import RunStatus
@@ -18,7 +18,7 @@ from .options import Options
 _ROOM_FOR_A_RESERVATION = 40_000
 
 
-def render(seed: LlmAgent, best: LlmAgent, receipt: Receipt) -> str:
+def render(seed: BaseNode, best: BaseNode, receipt: Receipt) -> str:
     scores = f"Score: {score_line(receipt)}"
     diff = diff_of(prompts_of(seed), prompts_of(best))
     unchanged = "no improvement" + (" (nothing was scored)" if receipt.best_score is None else "")

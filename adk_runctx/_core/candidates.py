@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 ExampleSet = Literal["train", "validation"]
+_NAMES_SHOWN = 50
 
 
 class Purpose(StrEnum):
@@ -55,3 +56,9 @@ def _tidied(text: str) -> str:
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def listed(names: list[str]) -> str:
+    """Join agents' names, for a message."""
+    more = f", and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more

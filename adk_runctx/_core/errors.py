@@ -91,6 +91,10 @@ class RootBudgetExceeded(Exception):
         return type(self), (str(self), self.usage), vars(self)
 
 
+class BadInput(ValueError):
+    """A job or the command cannot start. Nothing has been spent."""
+
+
 class SafeToQuoteError(Exception):
     """Marks errors whose text we wrote, which a stop error may therefore repeat.
 

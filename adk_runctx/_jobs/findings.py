@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from .._core.candidates import Purpose
+from .._core.candidates import Purpose, listed
 from .receipt import CandidateRow, CaseCounts, CaseRow, ScoreBasis, TokensPerCase
 from .record import Pooled, Record, score_of_an_error
 from .storage.history import History
@@ -20,6 +20,7 @@ class Findings(Struct, frozen=True, kw_only=True):
     cases: tuple[CaseRow, ...]
     errored_cases: CaseCounts
     cases_lacking_a_verdict: CaseCounts
+    targets: tuple[str, ...] | None
     proposals: int | None
     candidates: tuple[CandidateRow, ...]
     agent_tokens_per_case: TokensPerCase
@@ -43,10 +44,16 @@ def findings_of(record: Record, history: History) -> Findings:
         ),
         errored_cases=CaseCounts(len(seed.errors), len(best.errors)),
         cases_lacking_a_verdict=CaseCounts(seed.lacking_a_verdict, best.lacking_a_verdict),
+        targets=tuple(record.aim.targets) or None,
         proposals=_proposals_tried(record),
         candidates=candidate_rows(record),
         agent_tokens_per_case=TokensPerCase(baseline.agent_tokens, validated.agent_tokens),
-        notes=(*_on_the_search(record), *_on_errors(seed, best), *_on_the_spend(record, history)),
+        notes=(
+            *_on_the_search(record),
+            *_on_the_targets(record),
+            *_on_errors(seed, best),
+            *_on_the_spend(record, history),
+        ),
     )
 
 
@@ -86,6 +93,21 @@ def _on_the_search(record: Record) -> Iterator[str]:
             f"GEPA takes a score of 1 or more for perfect, and so skipped {len(skipped)} of its "
             f"{len(minibatches)} rounds: scale the scores to lie from 0 to 1"
         )
+
+
+def _on_the_targets(record: Record) -> Iterator[str]:
+    aim, seed, best = record.aim, record.seed_prompts, record.best_prompts
+    if aim.is_the_root_alone:
+        unchanged = (name for name, text in seed.agents.items() if best.agents.get(name) == text)
+        if aim.is_the_default and (others := [name for name in unchanged if name.isidentifier()]):
+            yield (
+                f"the root alone was rewritten, and these agents were left as they are: "
+                f"{listed(others)}. To rewrite any of them, name it as a target"
+            )
+        return
+    reached = {name for each in record.evaluations for name in each.agents}
+    if reached and (missed := [name for name in aim.targets if name not in reached]):
+        yield f"no case reached these targets, so no score depends on them: {listed(missed)}"
 
 
 def _on_errors(seed: Pooled, best: Pooled) -> Iterator[str]:

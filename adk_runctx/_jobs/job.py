@@ -6,13 +6,14 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from google.adk.agents import LlmAgent
 from google.adk.apps import App
 from google.adk.optimization.data_types import UnstructuredSamplingResult
 from google.adk.optimization.sampler import Sampler
+from google.adk.workflow import BaseNode
 
 from .._adk.metering.samplers import local_evals_in
-from .._adk.optimizers.table import built_in_of
+from .._adk.optimizers.table import built_in_of, is_gepa
+from .._adk.targets import Targets
 from .._core import arguments
 from .._core.records import Observer
 from .._core.values import OptimizationBudgets
@@ -31,8 +32,10 @@ class Job:
 
     Args:
         optimizer: Any that accepts a run context. Only the built-in ones can resume.
-        agent: The seed, whose instruction is to be improved. It is not changed.
+        agent: The seed: an agent or a workflow, with all that it holds. It is not changed.
         sampler: Any that can score one case at a time. The job meters it.
+        targets: The names of the agents whose instructions are rewritten, or `"*"` for all. By
+            default the root, or all if that is no `LlmAgent`. Several need a GEPA optimizer.
         folder: Where the saved work, the receipt and the best prompt go. With `None` nothing is
             written, and the work is kept in this object.
         max_total_calls: A limit on all model calls, over all runs of the job.
@@ -50,9 +53,10 @@ class Job:
     def __init__(
         self,
         optimizer: Optimizer,
-        agent: LlmAgent,
+        agent: BaseNode,
         sampler: Sampler[UnstructuredSamplingResult],
         *,
+        targets: Iterable[str] | None = None,
         folder: str | os.PathLike[str] | None = None,
         max_total_calls: int | None = None,
         max_total_tokens: int | None = None,
@@ -64,8 +68,8 @@ class Job:
         progress: bool = False,
         observers: Iterable[Observer] = (),
     ) -> None:
-        if not isinstance(agent, LlmAgent):
-            raise TypeError(f"agent must be an LlmAgent; got {type(agent).__name__}")
+        if not isinstance(agent, BaseNode):
+            raise TypeError(f"agent must be an agent or a workflow; got {type(agent).__name__}")
         if not callable(getattr(sampler, "sample_and_score", None)):
             raise TypeError(f"sampler must be a Sampler; got {type(sampler).__name__}")
         if app is not None and not isinstance(app, App):
@@ -73,7 +77,7 @@ class Job:
         if app is not None and not local_evals_in(sampler):
             raise ValueError("app needs a LocalEvalSampler; another sampler runs the agent itself")
         self._optimizer = optimizer
-        self._agent = agent
+        self._targets = Targets(agent, targets, is_gepa=is_gepa(optimizer))
         self._settings = Settings(
             sampler=sampler,
             limits=RootLimits(
@@ -105,7 +109,7 @@ class Job:
         run = run_of(run_context)
         require_support(self._optimizer, run)
         run.require_unused(self)
-        search = Search(self._optimizer, self._agent, self._settings, run_context)
+        search = Search(self._optimizer, self._targets, self._settings, run_context)
         return await run_job(search, self._settings, self._storage(), run)
 
     async def estimate(self) -> Estimate:
@@ -118,7 +122,7 @@ class Job:
             name = type(self._optimizer).__name__
             raise ValueError(f"only a built-in optimizer's cost can be estimated; got {name}")
         context = OptimizationRunContext()
-        estimating = Estimating(self._optimizer, self._agent, self._settings, context)
+        estimating = Estimating(self._optimizer, self._targets, self._settings, context)
         estimate = await run_job(estimating, self._settings, self._storage(), run_of(context))
         if estimate is None:
             raise ValueError("there is no case to estimate from: the seed's first batch is empty")

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any, Generic, TypeVar
 
-from google.adk.agents import LlmAgent
 from google.adk.apps import App
+from google.adk.workflow import BaseNode
 from msgspec import structs
 
 from .._adk.evaluation.case import CaseResult
@@ -82,8 +83,8 @@ class Work(ABC, Generic[R]):
         return None
 
     @abstractmethod
-    def first_record(self, history: History) -> Record:
-        """Return the record to start from if there is none. A `BadInput` refuses the run."""
+    def blank_record(self, history: History) -> Record:
+        """Return the record, less its evaluations. A `BadInput` refuses the run."""
 
     @abstractmethod
     async def perform(self, job: JobRun) -> None:
@@ -146,8 +147,8 @@ class JobRun:
         self.storage = storage
         self.run = run
         self._work = work
-        first_record = work.first_record(storage.history)
-        storage.record = storage.record or first_record
+        earlier = storage.record.evaluations if storage.record else ()
+        storage.record = structs.replace(work.blank_record(storage.history), evaluations=earlier)
         self._retries = RetryPolicy(settings.retries, run, lambda w: self._progress.retry_due(w))
         self._progress: Progress = Progress(
             retries=self._retries,
@@ -173,12 +174,17 @@ class JobRun:
         return self.storage.record
 
     async def evaluate(
-        self, candidate: LlmAgent, example_set: ExampleSet, ids: list[str], captures_data: bool
+        self,
+        candidate: BaseNode,
+        example_set: ExampleSet,
+        ids: list[str],
+        captures_data: bool,
+        followed: Collection[str] = (),
     ) -> dict[str, CaseResult]:
-        """Run or replay one candidate's batch."""
+        """Run or replay one candidate's batch. The results have the steps of agents `followed`."""
         key = batch_key(prompts_of(candidate).changes_from(self.record.seed_prompts), example_set)
         self._progress.batch_started(example_set, len(ids))
-        cases = [Case(candidate, example_set, each, captures_data, key) for each in ids]
+        cases = [Case(candidate, example_set, each, captures_data, followed, key) for each in ids]
         return dict(zip(ids, await self._evaluator.evaluate(cases), strict=True))
 
     async def receipt(self, optimizer: str, why: str) -> Receipt:

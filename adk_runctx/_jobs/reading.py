@@ -9,13 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
+from .._core.errors import BadInput as BadInput
+
 MAX_FILE_BYTES = 64 * 2**20
 MAX_DEPTH = 100
 MAX_VALUES = 3_000_000
-
-
-class BadInput(ValueError):
-    """A job or the command cannot start. Nothing has been spent."""
 
 
 @contextmanager

@@ -141,6 +141,8 @@ class Receipt(Struct, frozen=True, kw_only=True):
     """After a stop, about what it takes to have one more candidate validated."""
     notes: tuple[str, ...] = ()
     """What a reader must know before trusting the scores."""
+    targets: tuple[str, ...] | None = None
+    """The names of the agents that the job rewrites."""
     proposals: int | None = None
     """How many were tried on some cases."""
     candidates: tuple[CandidateRow, ...] = ()

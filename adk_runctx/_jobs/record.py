@@ -35,6 +35,8 @@ class Evaluation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     lacking_a_verdict: list[str] = []
     agent_tokens: float | None = None
     """The mean of the cases that did not error."""
+    agents: list[str] = []
+    """Those that took part in any case, as far as the sampler shows that."""
     parent: str | None = None
     """The `Prompts.candidate` that this one is a rewrite of."""
     spent: Cost | None = None
@@ -77,10 +79,24 @@ class Candidate(Struct, frozen=True):
     """What the job had spent when it was first compared."""
 
 
+class Aim(Struct, frozen=True):
+    """Which agents the job rewrites. An older folder does not say, and means its root."""
+
+    targets: list[str] = []
+    root: str | None = None
+    """The root's name, if it is an `LlmAgent`."""
+    is_the_default: bool = False
+
+    @property
+    def is_the_root_alone(self) -> bool:
+        return self.targets in ([], [self.root])
+
+
 class Record(Struct, frozen=True, kw_only=True, dict=True):
     seed_prompts: Prompts
     score_basis: ScoreBasis
     validation_ids: list[str]
+    aim: Aim = Aim()
     is_told_of_proposals: bool = True
     """False for an optimizer of the user's own."""
     evaluations: tuple[Evaluation, ...] = ()
@@ -129,6 +145,14 @@ class Record(Struct, frozen=True, kw_only=True, dict=True):
     def best_prompts(self) -> Prompts:
         return self.best.prompts or self.seed_prompts
 
+    def best_instructions(self) -> dict[str, str]:
+        """Return the best candidate's text for each target, by its name."""
+        best = self.best_prompts
+        return {
+            n: best.prompt if n == self.aim.root else best.agents.get(n, "")
+            for n in self.aim.targets
+        }
+
     @property
     def has_a_result(self) -> bool:
         return self.chosen is not None or self.best.compared.score is not None
@@ -172,10 +196,10 @@ def _pooled(evaluations: list[Evaluation], ids: list[str] | None) -> Pooled:
         for case_id, score in each.scores.items():
             repeats[case_id].append(score)
     cases = {case_id: mean(repeats[case_id]) for case_id in ids or repeats if case_id in repeats}
-    if ids is None or not cases:
-        whole = mean([each.mean for each in evaluations]) if ids is None or not repeats else None
+    if ids is None or any(each.older_mean is not None for each in evaluations):
+        whole: float | None = mean([each.mean for each in evaluations])
     else:
-        whole = mean(cases.values()) if len(cases) == len(ids) else None
+        whole = mean(cases.values()) if cases and len(cases) == len(ids) else None
     tokens = [(e.agent_tokens, len(e.scores)) for e in evaluations if e.agent_tokens is not None]
     return Pooled(
         whole,

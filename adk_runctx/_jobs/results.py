@@ -3,7 +3,6 @@
 # Annotations are not postponed here: msgspec would look them up in the public module.
 from typing import Any
 
-from google.adk.agents import LlmAgent
 from google.adk.optimization.data_types import OptimizerResult
 from msgspec import Struct
 
@@ -16,8 +15,8 @@ from .reporting.report import report_of
 class JobResult(Struct, frozen=True, kw_only=True):
     """What a job found, and what that cost. A notebook shows it as the HTML report."""
 
-    best_agent: LlmAgent
-    """The best of all the job's runs, or the seed if nothing beat it."""
+    best_agent: Any
+    """The best of all the job's runs, or the seed if nothing beat it. It is of the seed's class."""
     result: OptimizerResult[Any]
     """The optimizer's own result, or its partial one after a stop."""
     receipt: Receipt

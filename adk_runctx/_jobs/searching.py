@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import random
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from google.adk.agents import LlmAgent
+from google.adk.optimization.data_types import OptimizerResult
+from google.adk.workflow import BaseNode
 from msgspec import structs
 
 from .._adk.evaluation.case import CaseResult
@@ -15,6 +17,7 @@ from .._adk.optimizers.governing import GovernedRun, govern
 from .._adk.optimizers.table import built_in_of
 from .._adk.prompts import prompts_of, tree_with
 from .._adk.seams.optimizers import config_of
+from .._adk.targets import Targets
 from .._core.candidates import ExampleSet, Prompts
 from .._core.errors import OptimizationStopped
 from .._core.values import RunStatus
@@ -26,7 +29,7 @@ from .forecast import CASES_FOR_AN_ESTIMATE, Forecast
 from .job_run import JobRun, Settings, Work
 from .reading import BadInput
 from .receipt import Estimate, ScoreBasis, UnfitProposals
-from .record import Record
+from .record import Aim, Record
 from .results import JobResult
 from .search_host import JobHost
 from .storage import formats
@@ -55,12 +58,13 @@ class _AboutASearch(Work[R]):
     def __init__(
         self,
         optimizer: Optimizer,
-        seed: LlmAgent,
+        targets: Targets,
         settings: Settings,
         context: OptimizationRunContext,
     ) -> None:
         self._optimizer = optimizer
-        self._seed = seed
+        self._targets = targets
+        self._seed = seed = targets.root
         self._context = context
         self._built_in = built_in = built_in_of(optimizer)
         self._name = built_in.name if built_in else type(optimizer).__name__
@@ -76,10 +80,12 @@ class _AboutASearch(Work[R]):
             # The model is named even where it is the default, since a later ADK may have another.
             of_its_config = [config.optimizer_model, settings_of(config, exclude=_MAY_CHANGE)]
         parts = {"the optimizer": self._name, "the optimizer's settings": of_its_config}
+        parts["the targets"] = None if targets.is_the_root_alone else targets.names
         self.identity = identity_of(seed, settings.sampler, settings.app, parts)
-        self._forecast = Forecast(self._plan, self.identity.seed.prompt)
+        texts = (self.identity.seed.agents.get(n, self.identity.seed.prompt) for n in targets.names)
+        self._forecast = Forecast(self._plan, max(texts, key=len))
 
-    def first_record(self, history: History) -> Record:
+    def blank_record(self, history: History) -> Record:
         if history.runs and self._built_in is None:
             raise BadInput(
                 f"this job has run before, and {self._name} cannot resume, as only the built-in "
@@ -91,6 +97,11 @@ class _AboutASearch(Work[R]):
             seed_prompts=self.identity.seed,
             score_basis="training_batch" if is_by_batches else basis,
             validation_ids=self._validation,
+            aim=Aim(
+                self._targets.names,
+                self._seed.name if isinstance(self._seed, LlmAgent) else None,
+                self._targets.is_the_default,
+            ),
             is_told_of_proposals=self._built_in is not None,
         )
 
@@ -104,12 +115,14 @@ class Search(_AboutASearch[JobResult]):
         return self._plan and self._plan.whole
 
     async def perform(self, job: JobRun) -> None:
-        self._host = host = JobHost(job)
+        self._host = host = JobHost(job, self._targets)
         sampler = JobSampler(job.sampler, host.score)
         try:
             with inheriting(host=host, reason=None):
                 optimize = self._optimizer.optimize
-                host.keep(await optimize(self._seed, sampler, run_context=self._context))
+                host.keep(
+                    await optimize(self._targets.stand_in(), sampler, run_context=self._context)
+                )
         except OptimizationStopped as stop:
             host.keep(stop.partial_result)
             raise
@@ -138,8 +151,8 @@ class Search(_AboutASearch[JobResult]):
         return "the optimizer finished"
 
     async def conclude(self, job: JobRun, why: str) -> tuple[JobResult, Files]:
-        host = self._host or JobHost(job)
-        result: Any = host.result
+        host = self._host or JobHost(job, self._targets)
+        result = self._with_whole_trees(host.result)
         job.storage.record = record = structs.replace(job.record, chosen=self._chosen(job, result))
         receipt, notes = await job.receipt(self._name, why), []
         if not record.compares_on_validation and self._validates_on_training_cases:
@@ -157,6 +170,17 @@ class Search(_AboutASearch[JobResult]):
         done = JobResult(best_agent=best, result=result, receipt=receipt, _record=record)
         return done, files_of(record) | {formats.RECEIPT: formats.as_json(receipt)}
 
+    def _with_whole_trees(self, result: Any) -> Any:
+        if self._targets.is_the_root_alone or not isinstance(result, OptimizerResult):
+            return result
+        agents = [
+            each.model_copy(
+                update={"optimized_agent": self._targets.tree_for(each.optimized_agent)}
+            )
+            for each in result.optimized_agents
+        ]
+        return result.model_copy(update={"optimized_agents": agents})
+
     def _chosen(self, job: JobRun, result: object) -> Prompts | None:
         """A built-in search goes by the scores, as the record does. Another may have its reasons.
 
@@ -169,13 +193,13 @@ class Search(_AboutASearch[JobResult]):
         winner = prompts_of(_ranked(result)[0])
         return None if self._built_in and record.has(winner) else winner
 
-    def _agent_with(self, prompts: Prompts, known: list[LlmAgent]) -> LlmAgent:
+    def _agent_with(self, prompts: Prompts, known: list[BaseNode]) -> BaseNode:
         """An optimizer may have changed more than texts, so its own agent is preferred."""
         same = (agent for agent in (*known, self._seed) if prompts_of(agent) == prompts)
         return next(same, None) or tree_with(self._seed, prompts)
 
 
-def _ranked(result: object) -> list[LlmAgent]:
+def _ranked(result: object) -> list[BaseNode]:
     """Return the agents of an optimizer's result, from the highest score that it claims down."""
     offered = getattr(result, "optimized_agents", ())
     ranked = sorted(
@@ -195,7 +219,7 @@ class Estimating(_AboutASearch[Estimate | None]):
             sampler = run.sampler(JobSampler(job.sampler, job.evaluate))
             # With their data, since we cannot know whether the optimizer will want it.
             await sampler.sample_and_score(
-                self._seed, example_set, ids[:CASES_FOR_AN_ESTIMATE], True
+                cast(LlmAgent, self._seed), example_set, ids[:CASES_FOR_AN_ESTIMATE], True
             )
 
         await govern(self._context, body)
@@ -207,7 +231,7 @@ class Estimating(_AboutASearch[Estimate | None]):
         chance = random.Random()
         chance.setstate(random.getstate())
         size = self._plan.seed if self._plan else 0
-        return "train", await JobHost(job).draw(chance.sample(self._train, size))
+        return "train", await JobHost(job, self._targets).draw(chance.sample(self._train, size))
 
     def case_ended(self, job: JobRun, result: CaseResult) -> None:
         self._forecast.add(result)

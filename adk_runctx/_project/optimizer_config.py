@@ -11,7 +11,9 @@ from google.adk.optimization.local_eval_sampler import LocalEvalSampler
 from .._adk.optimizers import OptimizerName
 from .._adk.optimizers.run_dir import RunDir
 from .._adk.optimizers.table import built_in_named
+from .._adk.optimizers.team import parts_for
 from .._jobs.reading import BadInput
+from .._jobs.searching import Optimizer
 from .configs import as_bad_input, validated
 from .keys import check_key
 
@@ -30,7 +32,7 @@ def build_optimizer(
     seed: LlmAgent,
     sampler: LocalEvalSampler,
     started_in: Path,
-) -> object:
+) -> Optimizer:
     """A `run_dir` is relative to `started_in`, as the agent's code may have changed directory."""
     built_in = built_in_named(kind)
     config = validated(built_in.config_class, written, path)
@@ -40,10 +42,10 @@ def build_optimizer(
     if getattr(config, "run_dir", None):
         config.run_dir = str(started_in / config.run_dir)
     with as_bad_input(f"optimizer_model {config.optimizer_model!r}"):
-        optimizer = built_in.optimizer_class(config)
+        optimizer: Optimizer = built_in.optimizer_class(config)
         check_key(LLMRegistry.new_llm(config.optimizer_model))
     if built_in.gepa_parts is not None:
-        candidate = built_in.gepa_parts(optimizer).seed(seed)
+        candidate = parts_for(built_in.gepa_parts(optimizer), seed).seed(seed)
         with as_bad_input("run_dir"), RunDir(config.run_dir).claimed(candidate, sampler):
             pass  # The run claims it again. Here a refusal is still bad input, with nothing spent.
     return optimizer

@@ -40,18 +40,22 @@ def answer(exchange):
     return Answer("Route. " + " ".join(f"RULE_{queue}" for queue in "abcd"[: known + 1]))
 
 
-def job(kind, folder, *, plugin_text="Be brief.", **arguments):
+def agent():
     skill = Skill(frontmatter=Frontmatter(name="tone", description="Tone"), instructions="Smile.")
-    agent = router(
+    return router(
         tools=[look_up, AgentTool(LlmAgent(name="advisor")), SkillToolset(skills=[skill])],
         sub_agents=[LlmAgent(name="refunds", instruction="Handle refunds.")],
         generate_content_config={"temperature": 0.5},
     )
-    app = App(name="app", root_agent=agent, plugins=[GlobalInstructionPlugin(plugin_text)])
+
+
+def job(kind, folder, *, plugin_text="Be brief.", **arguments):
+    seed = agent()
+    app = App(name="app", root_agent=seed, plugins=[GlobalInstructionPlugin(plugin_text)])
     size = {"num_iterations": 3, "batch_size": 4} if kind == "simple" else {"max_metric_calls": 30}
     optimizer = optimizer_for(kind, optimizer_model="gemini-reflect", **size)
     random.seed(0)  # for Simple's draws
-    return Job(optimizer, agent, ticket_sampler(), folder=folder, app=app, **arguments)
+    return Job(optimizer, seed, ticket_sampler(), folder=folder, app=app, **arguments)
 
 
 async def write_samples(folder):

@@ -7,7 +7,7 @@ import traceback
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs, to_builtins
 
 from ..._budgets.root import bound_keys
 from ..._core.errors import SafeToQuoteError, causes
@@ -18,6 +18,7 @@ from ..._runtime.batch import Batch, BatchAbandoned
 from ..._runtime.inherited import inherited
 from ..._runtime.run import Run
 from ..metering.agents import ADVISOR_STAGE, AGENT_STAGE
+from ..metering.steps import Step
 
 
 class CaseError(StrEnum):
@@ -58,6 +59,12 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     reused_tokens: int = 0
     answered_by: tuple[str | None, ...] = ()
     """The models that it is known to reach."""
+    steps: dict[str, list[Step]] = {}
+    """Each agent that took part. A target's steps are listed if the case's data was asked for."""
+
+    def as_saved(self) -> dict[str, Any]:
+        """The sampler's data may hold anything, and is left as it is."""
+        return structs.asdict(self) | {"steps": to_builtins(self.steps)}
 
     @property
     def deserves_a_second_try(self) -> bool:

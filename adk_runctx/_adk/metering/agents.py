@@ -14,11 +14,12 @@ from ..._budgets.root import current_root
 from .. import deriving
 from ..seams.parts import replace_simulation, simulation_behind, simulation_with, with_wrapped_model
 from ..seams.plugins import invocation_of
-from ..tree import TreeCopy, is_a_part
+from ..tree import N, TreeCopy, is_a_part
 from . import unseen
 from .by_name import SIMULATION_STAGE, metered_name
 from .models import Meter, metered_stage, route_of, routed
 from .requests import Responses, Send
+from .steps import with_its_step_noted
 
 AGENT_STAGE = "agent"
 ADVISOR_STAGE = "advisor"
@@ -72,10 +73,10 @@ def _metered_simulation(engine: object) -> Any:
     return simulation_with(engine, metered_name, MeteredCopy(SIMULATION_STAGE).of)
 
 
-def metered_tree(agent: LlmAgent) -> LlmAgent:
+def metered_tree(agent: N) -> N:
     """Return a copy of `agent` and of everything that it can hand work to."""
     # Also of a copy, into which a sampler may have put agents of its own.
-    metered: LlmAgent = MeteredCopy(spares="none").of(agent)
+    metered: N = MeteredCopy(spares="none").of(agent)
     return metered
 
 
@@ -97,7 +98,7 @@ class _AgentMeter(Meter):
 
     def __call__(self, llm: BaseLlm, request: LlmRequest, stream: bool, send: Send) -> Responses:
         meter_tools(request)
-        return super().__call__(llm, request, stream, send)
+        return with_its_step_noted(request, super().__call__(llm, request, stream, send))
 
 
 def _as_agents_model(llm: BaseLlm) -> BaseLlm:

@@ -31,6 +31,7 @@ from .governed_sampler import GovernedSampler
 from .governing import GovernedRun, governed_model, supervisor_of
 from .host import CheckpointEntry, Reason, host_of
 from .run_dir import RunDir, logger
+from .team import NoProposal, parts_for
 
 R = TypeVar("R")
 Sample = Callable[[], Awaitable[UnstructuredSamplingResult]]
@@ -45,10 +46,6 @@ class _BlockingSampler(SamplerWrapper[UnstructuredSamplingResult]):
 
     async def sample_and_score(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(partial(self._inner.sample_and_score, *args, **kwargs))
-
-
-class _NoProposal(Exception):
-    """Ends a round whose proposal was unfit. GEPA skips a round only by swallowing an error."""
 
 
 def _text_in(answer: str) -> str:
@@ -70,7 +67,7 @@ class GepaDriver(Generic[R]):
         self._governed = governed
         self._supervisor = supervisor_of(governed)
         self._run = self._supervisor.run
-        self._parts = parts
+        self._parts = parts_for(parts, agent)
         self._config = config
         self._agent = agent
         self._result_type = result_type
@@ -96,8 +93,7 @@ class GepaDriver(Generic[R]):
 
     def _set_up(self, sampler: AnySampler) -> Callable[[], Any]:
         parts, config = self._parts, self._config
-        if self._agent.sub_agents:
-            logger.warning("GEPA rewrites the root agent only; its sub-agents stay as they are")
+        self._host.warn_of_sub_agents(self._agent)
         llm, host = parts.llm_class(model=config.optimizer_model), self._host
         llm = governed_model(self._supervisor, llm, "reflection", keeps_all=host.takes_every_answer)
         reflect = partial(self._reflect, llm, parts.reflection_config(config))
@@ -169,6 +165,7 @@ class GepaDriver(Generic[R]):
                 reflection_minibatch_size=config.reflection_minibatch_size,
                 run_dir=self._run_dir.checkpoint_dir,
                 logger=self,
+                module_selector=cast(Any, self._parts.next_component),
                 callbacks=[cast(Any, self)],
                 stop_callbacks=[self._at_boundary],
                 raise_on_exception=True,
@@ -220,7 +217,7 @@ class GepaDriver(Generic[R]):
             if (answer := self._bridge.call(partial(propose, llm, ask))) is not None:
                 return answer
         self._rewriting.clear()
-        raise _NoProposal
+        raise NoProposal
 
     def _should_stop(self) -> bool:
         if self._run_dir.has_stop_file():
@@ -253,7 +250,7 @@ class GepaDriver(Generic[R]):
         GEPA catches whatever a proposal raises, logs it from the `except` block and goes on.
         """
         swallowed = sys.exception() if self._proposing else None
-        if isinstance(swallowed, _NoProposal):
+        if isinstance(swallowed, NoProposal):
             return
         if swallowed is not None:
             self._run.record_error(swallowed)

@@ -49,6 +49,10 @@ class Host:
     def ends_the_search(self) -> bool:
         return False
 
+    def warn_of_sub_agents(self, agent: LlmAgent) -> None:
+        if agent.sub_agents:
+            logger.warning("GEPA rewrites the root agent only; its sub-agents stay as they are")
+
     def warn_of_shared_ids(self, train: set[str], validation: set[str]) -> None:
         if train & validation:
             logger.warning("an id in both the train and validation sets must mean one example")

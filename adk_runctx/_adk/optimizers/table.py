@@ -85,3 +85,8 @@ def built_in_named(name: OptimizerName) -> BuiltIn:
 def built_in_of(optimizer: object) -> BuiltIn | None:
     """Return `None` for an optimizer of the user's own."""
     return next((each for each in BUILT_IN if isinstance(optimizer, each.optimizer_class)), None)
+
+
+def is_gepa(optimizer: object) -> bool:
+    built_in = built_in_of(optimizer)
+    return built_in is not None and built_in.gepa_parts is not None

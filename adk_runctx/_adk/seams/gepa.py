@@ -43,13 +43,15 @@ class GepaParts:
     """ADK's pieces of `GEPARootAgentPromptOptimizer`. Building this finds every one of them."""
 
     module: Any = prompt_module
+    next_component = "round_robin"
+    """GEPA's `module_selector`, as ADK leaves it."""
     _prompt_key_name = "_AGENT_PROMPT_NAME"
 
     def __init__(self, optimizer: object) -> None:
         shared = adk_module("optimization._gepa_utils")
         self.generate_reflection = need(shared, "generate_reflection_response")
         self._static_instruction = need(shared, "require_static_instruction")
-        self._prompt_key = need(self.module, self._prompt_key_name)
+        self.prompt_key = need(self.module, self._prompt_key_name)
         self._adapter_class = _adapter_class(need(self.module, "_create_agent_gepa_adapter_class"))
         self.llm_class: Callable[..., BaseLlm] = need(optimizer, "_llm_class")
 
@@ -57,10 +59,10 @@ class GepaParts:
         return self._adapter_class(agent, blocking_sampler, _InlineLoop())
 
     def seed(self, agent: LlmAgent) -> Candidate:
-        return {self._prompt_key: self._static_instruction(agent)}
+        return {self.prompt_key: self._static_instruction(agent)}
 
     def agent(self, initial: LlmAgent, candidate: Candidate) -> LlmAgent:
-        return initial.clone(update={"instruction": candidate[self._prompt_key]})
+        return initial.clone(update={"instruction": candidate[self.prompt_key]})
 
     def reflection_config(self, config: Any) -> Any:
         adjust = getattr(self.module, "_with_gemini_4_thinking_level", None)

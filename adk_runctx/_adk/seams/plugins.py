@@ -1,11 +1,13 @@
-"""What a plugin needs to know, and is not handed."""
+"""What a plugin or a metered model needs to know, and is not handed."""
 
 from __future__ import annotations
 
 import inspect
 from typing import Any
 
-from .lookup import is_a, need
+from google.adk.models.llm_request import LlmRequest
+
+from .lookup import adk_module, is_a, need
 
 
 def calling_runner() -> Any:
@@ -26,3 +28,9 @@ def calling_runner() -> Any:
 def invocation_of(callback_context: object) -> Any:
     """Return the live invocation context. The public accessor returns a copy."""
     return need(callback_context, "_invocation_context")
+
+
+def agent_behind(request: LlmRequest) -> str | None:
+    """Return the name of the agent whose request this is. ADK labels it for Google's billing."""
+    label = need(adk_module("flows.llm_flows.core._model_call"), "ADK_AGENT_NAME_LABEL_KEY")
+    return ((request.config and request.config.labels) or {}).get(label)

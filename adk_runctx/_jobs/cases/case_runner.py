@@ -7,16 +7,19 @@ score given.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
+from typing import cast
 
 import anyio
 import anyio.lowlevel
 from google.adk.agents import LlmAgent
+from google.adk.workflow import BaseNode
 from msgspec import Struct, structs
 
 from ..._adk.evaluation.case import CaseResult, CaseTry
 from ..._adk.metering.samplers import AnySampler
+from ..._adk.metering.steps import StepLog
 from ..._calls.retries import RetryPolicy
 from ..._core.candidates import ExampleSet, Prompts, digest
 from ..._runtime.inherited import inheriting
@@ -29,10 +32,12 @@ _RETRIES_OF_A_CONTROL = 2
 
 
 class Case(Struct, frozen=True):
-    candidate: LlmAgent
+    candidate: BaseNode
     example_set: ExampleSet
     id: str
     captures_data: bool
+    followed: Collection[str]
+    """The agents whose steps are wanted."""
     batch_key: str
     """Stands for the candidate and the set, in the keys of saved work."""
 
@@ -75,10 +80,10 @@ class CaseRunner:
 
     async def _try(self, case: Case, this: CaseTry) -> CaseResult:
         score = data = None
-        with sampler_call(this):
+        with sampler_call(this), sampler_call(StepLog(case.followed)) as log:
             try:
                 answer = await self._sampler.sample_and_score(
-                    case.candidate, case.example_set, [case.id], case.captures_data
+                    cast(LlmAgent, case.candidate), case.example_set, [case.id], case.captures_data
                 )
             except Exception as error:
                 this.record_error(error)
@@ -88,7 +93,7 @@ class CaseRunner:
                 score, data = answer.scores.get(case.id), answer.data
             # A sampler that swallowed its cancellation has made up a score.
             await anyio.lowlevel.checkpoint_if_cancelled()
-        return this.result(score, data)
+        return structs.replace(this.result(score, data), steps=log.steps)
 
     async def _is_up(self, model: str | None, failed: Case, others: Iterable[str]) -> bool:
         impatient = self._retries.with_at_most(_RETRIES_OF_A_CONTROL)

@@ -89,7 +89,7 @@ class Evaluator:
         async def run_one(task: _Task, *, is_last_try: bool) -> None:
             result = await self._runner.run(task.case, ids_in(self._sampler, task.case.example_set))
             if result is not None and (is_last_try or not result.deserves_a_second_try):
-                await self._saved.put(task.key, structs.asdict(result))
+                await self._saved.put(task.key, result.as_saved())
                 results[task.key] = result
                 self._on_case(result, False)
                 await self._check_errors_in_a_row(unchecked, results)

@@ -48,5 +48,13 @@ def _render(name: str, report: Report, record: Record | None, best_prompt: str |
         about_the_spend=list(sentences_on_the_spend(report)),
         case_groups=cases_by_change(report.findings.cases if report.findings else ()),
         diff=record and diff_of(record.seed_prompts, record.best_prompts),
-        best_prompt=record.best_prompts.prompt if record else best_prompt,
+        best_prompts=_best_prompts(record, best_prompt),
     )
+
+
+def _best_prompts(record: Record | None, best_prompt: str | None) -> dict[str, str]:
+    """By the heading that each is shown under."""
+    if record and not record.aim.is_the_root_alone:
+        return {f"The best prompt of {n}": text for n, text in record.best_instructions().items()}
+    prompt = record.best_prompts.prompt if record else best_prompt
+    return {} if prompt is None else {"The best prompt": prompt}

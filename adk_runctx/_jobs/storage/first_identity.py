@@ -9,6 +9,7 @@ from typing import Any
 from google.adk.agents import BaseAgent, LlmAgent
 from google.adk.apps import App
 from google.adk.models.base_llm import BaseLlm
+from google.adk.workflow import BaseNode
 from pydantic import BaseModel
 
 from ..._adk.declarations import SAMPLING
@@ -21,7 +22,7 @@ from ..._adk.seams.gepa import skills_of
 from ..._core.candidates import digest
 
 
-def first_digests(seed: LlmAgent, sampler: AnySampler, app: App | None) -> dict[str, str]:
+def first_digests(seed: BaseNode, sampler: AnySampler, app: App | None) -> dict[str, str]:
     """Return those that are worked out differently today."""
     agents = list(_agents_in(seed, set()))
     parts = {
@@ -73,7 +74,7 @@ def _sub_agent(agent: BaseAgent) -> list[object]:
     return [type(agent).__name__, texts, _settings(agent)]
 
 
-def _settings(agent: BaseAgent) -> list[object]:
+def _settings(agent: BaseNode) -> list[object]:
     fields = type(agent).model_fields
     changed = {
         name: value

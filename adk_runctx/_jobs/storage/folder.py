@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from ..._core.candidates import Prompts
+from ..._core.candidates import Prompts, digest
 from ..._core.errors import SafeToQuoteError
 from ..._runtime.files import write_whole
 from ..._runtime.loops import drain
@@ -44,6 +44,12 @@ class Identity(NamedTuple):
 
 RECIPE = {"the recipe of the digests": "2"}
 _RESULTS = [name for name in formats.JOB_FILES if name not in (formats.JOURNAL, formats.SAVED_WORK)]
+
+
+_START_ANEW = (
+    "use a new folder. To start that from this job's best prompts, give this folder to --prompts "
+    "or with_prompts"
+)
 
 
 class CannotWrite(SafeToQuoteError):
@@ -148,7 +154,7 @@ class Folder(JobStorage):
                 self._refuse_files_without_saved_work()
                 database.create(RECIPE | dict(identity.digests))
             where = f"the job in {str(path)!r}"
-            _refuse_another_job(database.identity, identity, where, "use a new folder")
+            _refuse_another_job(database.identity, identity, where, _START_ANEW)
             self.saved = _SavedInFolder(self, database.values)
             self.record = read_record(path, identity.seed)
             if (path / formats.JOURNAL).exists():
@@ -210,7 +216,9 @@ def earlier_file_in(path: Path) -> str | None:
 
 
 def _refuse_another_job(theirs: Mapping[str, str], now: Identity, job: str, remedy: str) -> None:
-    ours = now.first_digests() if theirs and not RECIPE.keys() & theirs.keys() else now.digests
+    ours = now.digests
+    if theirs and not RECIPE.keys() & theirs.keys():  # Such a job could only rewrite its root.
+        ours, theirs = now.first_digests(), {**theirs, "the targets": digest(None)}
     if changed := [part for part, digest in theirs.items() if ours.get(part, digest) != digest]:
         raise BadInput(
             f"{' and '.join(changed)} changed since {job} began, so its saved work no longer "

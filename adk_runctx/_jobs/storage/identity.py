@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from google.adk.agents import LlmAgent
 from google.adk.apps import App
+from google.adk.workflow import BaseNode
 
 from ..._adk.declarations import declared, declared_model, fields_of
 from ..._adk.evaluation.fingerprint import cases_digest, criteria_digest
@@ -19,7 +20,7 @@ from .folder import Identity
 
 
 def identity_of(
-    seed: LlmAgent, sampler: AnySampler, app: App | None, of_the_work: Mapping[str, object]
+    seed: BaseNode, sampler: AnySampler, app: App | None, of_the_work: Mapping[str, object]
 ) -> Identity:
     """`of_the_work` has the parts that are particular to the kind of run, as JSON data."""
     prompts, nodes = prompts_of(seed), [(node, fields_of(node)) for node in nodes_in(seed)]
@@ -36,7 +37,8 @@ def identity_of(
         "the app's plugins": of_the_app.get("plugins"),
         "the app's settings": {n: v for n, v in of_the_app.items() if n.endswith("_config")},
     }
-    digests = {"the seed prompt": digest([prompts.prompt, skills_of(seed)])}
+    skills = skills_of(seed) if isinstance(seed, LlmAgent) else {}
+    digests = {"the seed prompt": digest([prompts.prompt, skills])}
     digests |= {name: digest(declared(part)) for name, part in parts.items()}
     digests |= {name: digest(part) for name, part in of_the_work.items()} | {
         "the training cases": cases_digest(sampler, "train"),

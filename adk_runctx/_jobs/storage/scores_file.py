@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 from ..._core.candidates import Prompts, Purpose
 from ..reading import BadInput, read_json
 from ..receipt import Cost, ScoreBasis
-from ..record import Evaluation, Pooled, Record, score_of_an_error
+from ..record import Aim, Evaluation, Pooled, Record, score_of_an_error
 from . import formats
 
 Files = dict[str, bytes | None]
@@ -44,6 +44,7 @@ class _ScoresFile(Struct, kw_only=True):
     """The seed's in full, and then each other candidate's changes from them."""
     evaluations: list[tuple[int | None, Evaluation]] = []
     """Each with the place of its texts."""
+    aim: Aim = Aim()
     is_told_of_proposals: bool = True
     chosen: Prompts | None = None
 
@@ -52,10 +53,14 @@ def files_of(record: Record) -> Files:
     """Return `scores.json`, and the files that hold the best candidate's texts."""
     seed = record.seed_prompts
     best = record.best_prompts.changes_from(seed)
-    files: Files = {formats.BEST_PROMPT: _encoded(best.prompt)}
-    files[formats.BEST_SKILLS] = formats.as_json(best.skills) if best.skills else None
-    for name in seed.agents | best.agents:  # An earlier leader's file must go.
-        text = best.agents.get(name)
+    # An earlier leader's file must go.
+    by_agent: dict[str, str | None] = dict.fromkeys(seed.agents) | best.agents
+    files: Files = {formats.BEST_SKILLS: formats.as_json(best.skills) if best.skills else None}
+    if record.aim.is_the_root_alone:
+        files[formats.BEST_PROMPT] = _encoded(best.prompt)
+    else:
+        by_agent |= record.best_instructions()
+    for name, text in by_agent.items():
         files[f"{formats.BEST_PROMPTS}/{name}.txt"] = None if text is None else _encoded(text)
     return files | {formats.SCORES: formats.as_json(_as_file(record), indent=None)}
 
@@ -82,6 +87,7 @@ def _as_file(record: Record) -> _ScoresFile:
         milestones=[_Milestone(score, by.calls, by.tokens) for score, by in record.milestones],
         texts=[texts[0], *(each.changes_from(texts[0]) for each in texts[1:])],
         evaluations=evaluations,
+        aim=record.aim,
         is_told_of_proposals=record.is_told_of_proposals,
         chosen=record.chosen,
     )
@@ -114,6 +120,7 @@ def read_record(folder: Path, seed: Prompts | None = None) -> Record | None:
         seed_prompts=seed,
         score_basis=file.score_basis,
         validation_ids=file.validation_ids,
+        aim=file.aim,
         is_told_of_proposals=file.is_told_of_proposals,
         evaluations=tuple(evaluations if file.texts else _older_evaluations(file, seed)),
         chosen=file.chosen,

@@ -1,0 +1,117 @@
+"""The agents of a tree that a job rewrites.
+
+Theory of operation. Every optimizer rewrites the root of the agent that it is given. So unless the
+real root is the one target, it is given a *stand-in*: a copy of the target or, for GEPA, a `Team`
+of all the targets. Each candidate that it makes of the stand-in is put back into the whole tree
+before a case is run, and so is each agent of its result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from google.adk.agents import LlmAgent
+from google.adk.tools.skill_toolset import SkillToolset
+from google.adk.workflow import BaseNode
+
+from .._core.candidates import Prompts, listed
+from .._core.errors import BadInput
+from .optimizers.team import Team
+from .prompts import instruction_of, prompts_of, tree_with
+from .seams.gepa import skills_of
+from .tree import N, llm_agents_in
+
+EVERY_AGENT = "*"
+
+
+def rewritable_agents(root: BaseNode, names: Iterable[str]) -> dict[str, LlmAgent]:
+    """Return the agents of these names, in the tree's order. A name must mean just one."""
+    by_name: dict[str, LlmAgent] = {}
+    ambiguous = set()
+    for agent in llm_agents_in(root):
+        first = by_name.setdefault(agent.name, agent)
+        if (instruction_of(first), skills_of(first)) != (instruction_of(agent), skills_of(agent)):
+            ambiguous.add(agent.name)
+    with_text = [name for name, agent in by_name.items() if isinstance(agent.instruction, str)]
+    fit = [name for name in with_text if name not in ambiguous]
+    wanted = [each for name in names for each in (with_text if name == EVERY_AGENT else [name])]
+    for name in wanted:
+        if name not in fit:
+            problem = (
+                f"two different agents are named {name!r}"
+                if name in ambiguous
+                else (f"there is no LlmAgent with a text instruction named {name!r}")
+            )
+            raise BadInput(f"{problem}; names that would do: {listed(fit) or 'none'}")
+    return {name: by_name[name] for name in fit if name in wanted}
+
+
+def tree_with_texts(root: N, instructions: dict[str, str], skills: dict[str, str]) -> N:
+    """`instructions` are by the agents' names, the root's too. `skills` are as in `Prompts`."""
+    own = instructions.get(root.name) if isinstance(root, LlmAgent) else None
+    return tree_with(
+        root, Prompts(instruction_of(root) if own is None else own, skills, instructions)
+    )
+
+
+class Targets:
+    """`names` is what the user gave. With `is_gepa` there may be several."""
+
+    def __init__(self, root: BaseNode, names: Iterable[str] | None, *, is_gepa: bool) -> None:
+        self.root = root
+        self.is_the_default = names is None
+        self._is_gepa = is_gepa
+        if names is None and isinstance(root, LlmAgent):
+            self._agents = {root.name: root}
+        else:
+            self._agents = rewritable_agents(root, _checked(names))
+        self.names = list(self._agents)
+        if not self.names:
+            raise BadInput(f"{root.name!r} holds no LlmAgent with a text instruction to rewrite")
+        if len(self.names) > 1 and not is_gepa:
+            raise BadInput(
+                "only the GEPA optimizers can rewrite several agents: use one of them, or name one "
+                f"target of these: {listed(self.names)}"
+            )
+        self.is_the_root_alone = isinstance(root, LlmAgent) and self.names == [root.name]
+
+    def stand_in(self) -> LlmAgent:
+        """Return the agent to hand to the optimizer."""
+        first = self._agents[self.names[0]]
+        if self.is_the_root_alone:
+            return first
+        if not self._is_gepa:
+            return tree_with(first, prompts_of(first))
+        members = [
+            LlmAgent(
+                name=name,
+                instruction=agent.instruction,
+                tools=[tool for tool in agent.tools if isinstance(tool, SkillToolset)],
+            )
+            for name, agent in self._agents.items()
+        ]
+        return Team(name="the_targets_of_a_job", sub_agents=[*members])
+
+    def tree_for(self, candidate: LlmAgent) -> BaseNode:
+        """Return the whole tree, with the texts that this version of the stand-in has."""
+        if self.is_the_root_alone:
+            return candidate
+        members = candidate.members if isinstance(candidate, Team) else {self.names[0]: candidate}
+        skills = {
+            skill if self._agents[name] is self.root else f"{name}/{skill}": text
+            for name, member in members.items()
+            for skill, text in skills_of(member).items()
+        }
+        instructions = {name: instruction_of(member) for name, member in members.items()}
+        return tree_with_texts(self.root, instructions, skills)
+
+
+def _checked(names: Iterable[str] | None) -> list[str]:
+    if names is None or isinstance(names, str):
+        return [EVERY_AGENT if names is None else names]
+    given = list(names) if isinstance(names, Iterable) else [names]
+    if not all(isinstance(name, str) for name in given):
+        raise TypeError(f"targets must be agents' names, or {EVERY_AGENT!r}")
+    if not given:
+        raise BadInput("targets is empty: name an agent, or leave it out")
+    return given
