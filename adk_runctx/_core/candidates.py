@@ -36,13 +36,17 @@ class Prompts(Struct, frozen=True, dict=True):
     @cached_property
     def candidate(self) -> str:
         """A digest that is equal for texts that differ only in line ends or surrounding space."""
-        named = [{k: _tidied(v) for k, v in each.items()} for each in (self.skills, self.agents)]
+        named = [
+            {k: _tidied(v) for k, v in each.items() if v} for each in (self.skills, self.agents)
+        ]
         return digest([_tidied(self.prompt), named])
 
     def changes_from(self, seed: "Prompts") -> "Prompts":
         """Keep the root's texts, and of the other agents' only those that are not the seed's."""
-        skills = {k: v for k, v in self.skills.items() if "/" not in k or v != seed.skills.get(k)}
-        agents = {k: v for k, v in self.agents.items() if v != seed.agents.get(k)}
+        skills = dict.fromkeys(seed.skills, "") | self.skills  # One that is gone counts as empty.
+        agents = dict.fromkeys(seed.agents, "") | self.agents
+        skills = {k: v for k, v in skills.items() if "/" not in k or v != seed.skills.get(k)}
+        agents = {k: v for k, v in agents.items() if v != seed.agents.get(k)}
         return Prompts(self.prompt, skills, agents)
 
     def on_top_of(self, seed: "Prompts") -> "Prompts":

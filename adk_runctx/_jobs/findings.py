@@ -72,7 +72,7 @@ def candidate_rows(record: Record) -> tuple[CandidateRow, ...]:
 def _proposals_tried(record: Record) -> int | None:
     """An older folder did not keep them, and an optimizer of the user's own does not say."""
     is_older = any(each.older_mean is not None for each in record.evaluations)
-    if is_older or not record.is_told_of_proposals:
+    if is_older or not record.is_built_in:
         return None
     return sum(each.purpose is Purpose.TRIAL for each in record.evaluations)
 
@@ -85,9 +85,15 @@ def _on_the_search(record: Record) -> Iterator[str]:
         )
     if record.chosen is not None and record.best.compared.score is None:
         yield "the optimizer chose a prompt that it had not run on every validation case"
+    validates_another = any(each.validated.cases for each in record.candidates)
+    if validates_another and not (record.compares_on_validation or record.best.validated.cases):
+        yield (
+            "the optimizer validated another prompt than the one that did best over all of its "
+            "training batches, which therefore has no validation score"
+        )
     minibatches = [e.scores.values() for e in record.evaluations if e.purpose is Purpose.TRAINING]
-    skipped = [scores for scores in minibatches if min(scores) >= 1]
-    is_gepa = record.is_told_of_proposals and record.compares_on_validation
+    skipped = [scores for scores in minibatches if min(scores, default=0) >= 1]
+    is_gepa = record.is_built_in and record.compares_on_validation
     if is_gepa and any(max(scores) > 1 for scores in skipped):
         yield (
             f"GEPA takes a score of 1 or more for perfect, and so skipped {len(skipped)} of its "

@@ -1,13 +1,14 @@
 """One run of a job: its folder, its budget, its retries and its ending, whatever work it does.
 
-To add a kind of run, write a `Work` and hand it to `run_job`. `searching` and `estimating` are two.
+To add a kind of run, write a `Work` and hand it to `run_job`. `searching` has two.
 """
 
 from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib import metadata
@@ -24,7 +25,7 @@ from .._adk.metering.samplers import AnySampler, metered_sampler
 from .._adk.prompts import prompts_of
 from .._calls.retries import RetryPolicy
 from .._core import endings
-from .._core.candidates import ExampleSet
+from .._core.candidates import ExampleSet, Purpose, digest
 from .._core.errors import (
     OptimizationBudgetExceeded,
     OptimizationCancelledError,
@@ -42,14 +43,15 @@ from .budget import JobBudget
 from .cases.case_runner import Case, CaseRunner, batch_key
 from .cases.evaluator import Evaluator
 from .findings import findings_of
-from .receipt import Receipt, RootLimits, Savings, Versions
-from .record import Record
+from .receipt import Cost, Receipt, RootLimits, Savings, Versions
+from .record import Evaluation, Record, mean
 from .reporting.progress import Progress
+from .spend import total
 from .storage import formats
 from .storage.folder import CannotWrite, Identity, JobStorage
 from .storage.history import History
 from .storage.journal import RunEndedLine, RunStartedLine
-from .storage.scores_file import Files
+from .storage.scores_file import Files, files_of
 
 R = TypeVar("R")
 _OUTRANKED_BY_AN_UNWRITTEN_FILE = (
@@ -147,8 +149,10 @@ class JobRun:
         self.storage = storage
         self.run = run
         self._work = work
+        self._repeats: Counter[tuple[str, Purpose]] = Counter()
         earlier = storage.record.evaluations if storage.record else ()
         storage.record = structs.replace(work.blank_record(storage.history), evaluations=earlier)
+        self._saved_record = storage.record
         self._retries = RetryPolicy(settings.retries, run, lambda w: self._progress.retry_due(w))
         self._progress: Progress = Progress(
             retries=self._retries,
@@ -186,6 +190,38 @@ class JobRun:
         self._progress.batch_started(example_set, len(ids))
         cases = [Case(candidate, example_set, each, captures_data, followed, key) for each in ids]
         return dict(zip(ids, await self._evaluator.evaluate(cases), strict=True))
+
+    def add_to_record(
+        self,
+        candidate: BaseNode,
+        purpose: Purpose,
+        results: Mapping[str, CaseResult],
+        parent: BaseNode | None = None,
+    ) -> Evaluation:
+        prompts, spent = prompts_of(candidate), total(self.storage.history.spend.rows())
+        self._repeats[key := (digest(structs.astuple(prompts)), purpose)] += 1
+        tokens = [each.agent_tokens for each in results.values() if each.error is None]
+        known = [each for each in tokens if each is not None]
+        evaluation = Evaluation(
+            prompts=prompts,
+            purpose=purpose,
+            repeat=self._repeats[key],
+            scores={case_id: each.score for case_id, each in results.items()},
+            errors={case_id: str(each.error) for case_id, each in results.items() if each.error},
+            lacking_a_verdict=[case_id for case_id in results if results[case_id].lacks_a_verdict],
+            agent_tokens=mean(known) if known and known == tokens else None,
+            agents=sorted({name for each in results.values() for name in each.steps}),
+            parent=None if parent is None else prompts_of(parent).candidate,
+            spent=Cost(spent.started_calls, spent.charged_tokens),
+        )
+        self.storage.record = self.record.plus(evaluation)
+        return evaluation
+
+    async def save_record(self) -> None:
+        """Write it and the best prompts, unless a replay has left them as they were."""
+        if self.record is not self._saved_record:
+            self._saved_record = self.record
+            await self.storage.write(files_of(self.record))
 
     async def receipt(self, optimizer: str, why: str) -> Receipt:
         history = self.storage.history

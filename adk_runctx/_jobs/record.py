@@ -51,8 +51,8 @@ class Evaluation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def is_replayed_by(self, new: Evaluation) -> bool:
         if self.purpose is not new.purpose:
             return False
-        if self.prompts is None:
-            return self.mean == new.mean
+        if self.prompts is None:  # A replay comes to these in their order.
+            return True
         is_same_time = self.repeat == new.repeat or self.older_mean is not None
         return is_same_time and self.prompts == new.prompts
 
@@ -97,8 +97,8 @@ class Record(Struct, frozen=True, kw_only=True, dict=True):
     score_basis: ScoreBasis
     validation_ids: list[str]
     aim: Aim = Aim()
-    is_told_of_proposals: bool = True
-    """False for an optimizer of the user's own."""
+    is_built_in: bool = True
+    """An optimizer of the user's own neither tells of its proposals nor replays its search."""
     evaluations: tuple[Evaluation, ...] = ()
     chosen: Prompts | None = None
     """The winner that an optimizer of the user's own has named."""
@@ -106,7 +106,7 @@ class Record(Struct, frozen=True, kw_only=True, dict=True):
     def plus(self, new: Evaluation) -> Record:
         """Return this very record if it has the evaluation already."""
         evaluations = self.evaluations
-        for place, old in enumerate(evaluations):
+        for place, old in enumerate(evaluations if self.is_built_in else ()):
             if old.is_replayed_by(new):
                 if (new := structs.replace(new, spent=old.spent)) == old:
                     return self

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 
@@ -18,15 +18,11 @@ from .._adk.optimizers.proposals import Proposals
 from .._adk.optimizers.team import STEPS
 from .._adk.prompts import prompts_of
 from .._adk.targets import Targets
-from .._core.candidates import ExampleSet, Purpose, digest
+from .._core.candidates import ExampleSet, Purpose
 from .._runtime.inherited import inherited, inheriting
 from .._runtime.log import logger
 from .._runtime.saved import Occurrences
 from .job_run import JobRun
-from .receipt import Cost
-from .record import Evaluation, mean
-from .spend import total
-from .storage.scores_file import files_of
 
 
 class JobHost(Host):
@@ -43,7 +39,9 @@ class JobHost(Host):
         self.result: object = None
         self.evaluated: list[BaseNode] = []
         self._draws = Occurrences()
-        self._repeats: Counter[tuple[str, Purpose]] = Counter()
+        self._not_validated_on: defaultdict[str, set[str]] = defaultdict(
+            lambda: set(job.record.validation_ids)
+        )
         # A replay must end where the search did, so that is decided without later evaluations.
         self._so_far = structs.replace(job.record, evaluations=(), chosen=None)
         self._can_be_perfect = scores_pass_or_fail(job.settings.sampler)
@@ -102,17 +100,16 @@ class JobHost(Host):
         results = await job.evaluate(tree, example_set, ids, captures_data, followed)
         if not results:
             return results
-        before = job.record
+        is_first = not job.record.evaluations
         self._record(tree, reason, results)
-        is_first_with_calls = not before.evaluations and any(e.calls for e in results.values())
-        if is_first_with_calls and not job.storage.history.spend.has_stage("agent"):
+        saw_a_call = any(each.calls for each in results.values())
+        if is_first and saw_a_call and not job.storage.history.spend.has_stage("agent"):
             logger.warning(
                 "no call of the agent was counted in the first batch: if the sampler runs an "
                 "agent of its own, give that a metered_model with the stage 'agent'"
             )
-        is_news = reason.purpose is Purpose.TRIAL or job.record.milestones != before.milestones
-        if is_news and job.record is not before:
-            await job.storage.write(files_of(job.record))
+        if reason.purpose is Purpose.TRIAL or self._gives_a_score(tree, reason.purpose, ids):
+            await job.save_record()
         if not followed:
             return results
         return {each: _with_steps_in_its_data(each, results[each], followed) for each in results}
@@ -126,30 +123,21 @@ class JobHost(Host):
         is_validation = example_set == "validation" or is_the_same_set
         return Reason(Purpose.VALIDATION if is_validation else Purpose.TRAINING)
 
-    def _record(self, agent: BaseNode, reason: Reason, results: Mapping[str, CaseResult]) -> None:
-        storage, prompts = self._job.storage, prompts_of(agent)
-        self._repeats[key := (digest(structs.astuple(prompts)), reason.purpose)] += 1
-        tokens = [each.agent_tokens for each in results.values() if each.error is None]
-        known = [each for each in tokens if each is not None]
+    def _gives_a_score(self, tree: BaseNode, purpose: Purpose, ids: list[str]) -> bool:
+        """An optimizer of the user's own may validate a candidate one case at a time."""
+        record = self._job.record
+        if purpose is not Purpose.VALIDATION:
+            return not record.compares_on_validation
+        lacking = self._not_validated_on[prompts_of(tree).candidate]
+        lacking.difference_update(ids)
+        return not lacking
+
+    def _record(self, tree: BaseNode, reason: Reason, results: Mapping[str, CaseResult]) -> None:
         parent = None if reason.parent is None else self._targets.tree_for(reason.parent)
-        spent = total(storage.history.spend.rows())
-        evaluation = Evaluation(
-            prompts=prompts,
-            purpose=reason.purpose,
-            repeat=self._repeats[key],
-            scores={case_id: each.score for case_id, each in results.items()},
-            errors={case_id: str(each.error) for case_id, each in results.items() if each.error},
-            lacking_a_verdict=[
-                case_id for case_id, each in results.items() if each.lacks_a_verdict
-            ],
-            agent_tokens=mean(known) if known and known == tokens else None,
-            parent=None if parent is None else prompts_of(parent).candidate,
-            agents=sorted({name for each in results.values() for name in each.steps}),
-            spent=Cost(spent.started_calls, spent.charged_tokens),
+        self._so_far = self._so_far.plus(
+            self._job.add_to_record(tree, reason.purpose, results, parent)
         )
-        storage.record = self._job.record.plus(evaluation)
-        self._so_far = self._so_far.plus(evaluation)
-        self.evaluated.append(agent)
+        self.evaluated.append(tree)
 
 
 def _with_steps_in_its_data(case_id: str, result: CaseResult, targets: list[str]) -> CaseResult:

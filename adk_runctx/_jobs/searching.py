@@ -102,7 +102,7 @@ class _AboutASearch(Work[R]):
                 self._seed.name if isinstance(self._seed, LlmAgent) else None,
                 self._targets.is_the_default,
             ),
-            is_told_of_proposals=self._built_in is not None,
+            is_built_in=self._built_in is not None,
         )
 
 

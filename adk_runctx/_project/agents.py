@@ -104,7 +104,9 @@ async def load_agent(folder: Path, name: str) -> tuple[BaseNode, App | None]:
 def _import_package(folder: Path, name: str) -> ModuleType:
     init = folder / "__init__.py"
     spec = importlib.util.spec_from_file_location(name, init) if init.is_file() else None
-    spec = spec or ModuleSpec(name, None)
+    namespace = PathFinder.find_spec(name, [str(folder.parent)])  # It can serve resources.
+    is_a_namespace = namespace and namespace.origin is None
+    spec = spec or (namespace if is_a_namespace else None) or ModuleSpec(name, None)
     spec.submodule_search_locations = [str(folder)]
     package = sys.modules[name] = importlib.util.module_from_spec(spec)
     if _imports_itself_as(_ALIAS, folder):
@@ -117,8 +119,12 @@ def _import_package(folder: Path, name: str) -> ModuleType:
 async def _find_as_adk_optimize_does(package: ModuleType) -> object:
     """This comes first: `adk run` misses the `app` of a package that exports only `root_agent`."""
     module = getattr(package, "agent", package)
-    if isinstance(app := getattr(module, "app", None), App):
-        return app
+    for owner in (package, module):
+        if isinstance(app := getattr(owner, "app", None), App):
+            return app
+    roots = [each.root_agent for each in (package, module) if hasattr(each, "root_agent")]
+    if roots and roots[0] is not roots[-1]:
+        doubts.warning("__init__.py and agent.py define different roots; agent.py's is used")
     if hasattr(module, "root_agent") or not hasattr(module, "get_agent_async"):
         return root if isinstance(root := getattr(module, "root_agent", None), BaseNode) else None
     async with aclosing(AsyncioHost()) as host:

@@ -1,7 +1,9 @@
 """Saved work is refused after a change to what an agent declares, and after no other change."""
 
 import time
-from typing import Literal
+from dataclasses import make_dataclass
+from functools import partial
+from typing import Any, Literal
 
 import pytest
 from google.adk.agents import BaseAgent, LlmAgent, LoopAgent
@@ -36,6 +38,8 @@ class Checker(BaseAgent):
     words: list[str] = Field(default_factory=list)
     threshold: float = 0.5
     api_key: str = ""
+    author: str = ""
+    client_tier: Any = None
     loaded_at: int = Field(default_factory=time.perf_counter_ns)
 
 
@@ -100,6 +104,14 @@ CHANGES = {
     "a loop's length": lambda x: {"sub_agents": [LoopAgent(name="l", max_iterations=ord(x))]},
     "an own agent's list": lambda x: {"sub_agents": [Checker(name="c", words=[x])]},
     "an own agent's number": lambda x: {"sub_agents": [Checker(name="c", threshold=ord(x) / 7)]},
+    "an own agent's author": lambda x: {"sub_agents": [Checker(name="c", author=x)]},
+    "an own agent's dataclass": lambda x: {
+        "sub_agents": [Checker(name="c", client_tier=make_dataclass("Tier", ["name"])(x))]
+    },
+    "a partial tool": lambda x: {"tools": [partial(tool_with_choices(x))]},
+    "a subclass's instruction": lambda x: {
+        "sub_agents": [create_model("Own", __base__=LlmAgent, instruction=(str, x))(name="c")]
+    },
     "a planner": lambda x: {
         "planner": BuiltInPlanner(thinking_config=types.ThinkingConfig(thinking_budget=ord(x)))
     },
@@ -116,6 +128,13 @@ NO_CHANGES = {
     "a header": lambda x: {"generate_content_config": {"http_options": {"headers": {"k": x}}}},
     "a toolset's secret": over_mcp,
     "an own agent's key": lambda x: {"sub_agents": [Checker(name="c", api_key=x)]},
+    "a built-in function": lambda x: {"sub_agents": [Checker(name="c", client_tier=time.time)]},
+    "a default made up at import": lambda x: {
+        "sub_agents": [create_model("Own", __base__=BaseAgent, run_id=(str, x))(name="c")]
+    },
+    "the order of choices": lambda x: {
+        "output_schema": create_model("S", queue=Literal[("y", "z") if x == "a" else ("z", "y")])
+    },
     "another plugin's state": lambda x: {"plugins": [OwnPlugin(count=ord(x))]},
     "a new callback": lambda x: {"before_agent_callback": None if x == "a" else print},
 }

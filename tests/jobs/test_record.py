@@ -15,6 +15,7 @@ from google.adk.optimization.sampler import Sampler
 from msgspec import structs
 
 from adk_runctx import Job, OptimizerCapabilities, govern, metered_model
+from adk_runctx._jobs.reporting.report import read_report
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
 from support import asyncio_only
 from support.jobs import World
@@ -315,3 +316,47 @@ async def test_the_counts_that_a_killed_run_took_with_it_are_said_to_be_missing(
     journal.write_text("".join(journal.read_text().splitlines(keepends=True)[:-1]))
     (note,) = (await world.job().run()).receipt.notes
     assert "retries and saved judge calls are missing" in note
+
+
+async def test_simple_says_so_when_its_winner_is_not_the_best_over_all_its_batches():
+    luck = {SEED: [0], "A": [0.9, 0.1], "B": [0.8]}
+    cases = {"train": ["t"], "validation": ["v"]}
+
+    def score(agent, case):
+        return luck[agent.instruction].pop(0) if case == "t" else 1
+
+    done = await job_of("simple", ["A", "A", "B"], score, **cases).run()
+    assert (done.best_agent.instruction, done.receipt.validation_score) == ("B", None)
+    assert "the optimizer validated another prompt" in done.receipt.notes[0]
+
+
+async def test_a_candidate_that_drops_an_agent_is_read_back_as_its_own(tmp_path):
+    seed = seed_agent(sub_agents=[LlmAgent(name="helper", instruction="Old")])
+    sampler = ScriptedSampler(lambda agent, _: float(not agent.sub_agents))
+    optimizer = Own(lambda seed: seed.clone(update={"sub_agents": []}), ())
+    receipt = (await Job(optimizer, seed, sampler, folder=tmp_path).run()).receipt
+    (tmp_path / "receipt.json").unlink()
+    assert read_report(tmp_path).findings.candidates == receipt.candidates
+    assert rows(receipt) == [(0, None, 0), (1, None, 1)]
+
+
+async def report_with_scores(folder, change):
+    await World("gepa-prompt", folder).job(max_total_calls=0).run()
+    (folder / "receipt.json").unlink()
+    file = folder / "scores.json"
+    file.write_text(json.dumps(change(json.loads(file.read_bytes()))))
+    return read_report(folder)
+
+
+async def test_an_evaluation_with_no_scores_is_damage(tmp_path, capsys):
+    empty = {"evaluations": [[0, {"purpose": "validation"}]]}
+    assert (await report_with_scores(tmp_path, lambda scores: scores | empty)).findings is None
+    assert "scores.json is damaged" in capsys.readouterr().err
+
+
+async def test_an_older_folders_errors_lose_their_advantage(tmp_path):
+    seed = {"texts": {"prompt": "a"}, "score": -2, "cases": {"v1": -1, "v2": -3}}
+    best = {"texts": {"prompt": "b"}, "score": -1, "cases": {"v1": -2, "v2": 0}}
+    older = {"texts": [], "seed": seed, "best": best | {"errors": {"v2": "bad_score"}}}
+    found = (await report_with_scores(tmp_path, lambda scores: scores | older)).findings
+    assert ([each.score for each in found.candidates], found.best_score) == ([-2, -2.5], -2)

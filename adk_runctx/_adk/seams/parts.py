@@ -13,9 +13,10 @@ from google.adk.models.registry import LLMRegistry
 from .. import deriving
 from .lookup import adk_module, is_a, need
 
-# What a toolset has made of some of its arguments.
+# What a class has made of some of its arguments.
 _KEPT_UNDER_OTHER_NAMES = {
     "OpenAPIToolset": ("tools",),
+    "ReflectAndRetryToolPlugin": ("scope",),
     "SkillToolset": ("provided_tools_by_name", "provided_toolsets"),
 }
 

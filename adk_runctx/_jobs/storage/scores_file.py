@@ -45,7 +45,7 @@ class _ScoresFile(Struct, kw_only=True):
     evaluations: list[tuple[int | None, Evaluation]] = []
     """Each with the place of its texts."""
     aim: Aim = Aim()
-    is_told_of_proposals: bool = True
+    is_built_in: bool = True
     chosen: Prompts | None = None
 
 
@@ -88,7 +88,7 @@ def _as_file(record: Record) -> _ScoresFile:
         texts=[texts[0], *(each.changes_from(texts[0]) for each in texts[1:])],
         evaluations=evaluations,
         aim=record.aim,
-        is_told_of_proposals=record.is_told_of_proposals,
+        is_built_in=record.is_built_in,
         chosen=record.chosen,
     )
 
@@ -113,15 +113,16 @@ def read_record(folder: Path, seed: Prompts | None = None) -> Record | None:
     file: _ScoresFile = formats.convert(read_json(path), _ScoresFile, str(path))
     seed = seed or next(iter(file.texts), file.seed.texts if file.seed else Prompts(""))
     texts = {None: None} | {n: each.on_top_of(seed) for n, each in enumerate(file.texts)}
-    if any(place not in texts for place, _ in file.evaluations):
-        raise BadInput(f"{path} is damaged: an evaluation has no texts")
+    for place, each in file.evaluations:
+        if place not in texts or (not each.scores and each.older_mean is None):
+            raise BadInput(f"{path} is damaged: an evaluation lacks its texts or its scores")
     evaluations = [structs.replace(each, prompts=texts[place]) for place, each in file.evaluations]
     return Record(
         seed_prompts=seed,
         score_basis=file.score_basis,
         validation_ids=file.validation_ids,
         aim=file.aim,
-        is_told_of_proposals=file.is_told_of_proposals,
+        is_built_in=file.is_built_in,
         evaluations=tuple(evaluations if file.texts else _older_evaluations(file, seed)),
         chosen=file.chosen,
     )
@@ -138,7 +139,8 @@ def _older_evaluations(file: _ScoresFile, seed: Prompts) -> list[Evaluation]:
     known = [(file.seed, first), (None if file.best == file.seed else file.best, later)]
     for scored, purpose in [*known, (file.final_validation, Purpose.VALIDATION)]:
         if scored is not None:
-            lowest = score_of_an_error(scored.cases.values())
+            seeds = file.seed.cases.values() if file.seed else ()
+            lowest = score_of_an_error([*seeds, *scored.cases.values()])
             whole = Evaluation(
                 prompts=scored.texts.on_top_of(seed),
                 purpose=purpose,
