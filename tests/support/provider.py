@@ -1,4 +1,4 @@
-"""A loopback server that speaks Gemini's and OpenAI's protocols, and keeps its own tally."""
+"""A loopback server that speaks Gemini's, OpenAI's and Anthropic's protocols, and keeps a tally."""
 
 import json
 import re
@@ -26,6 +26,8 @@ class Answer:
     """As many tokens as the request has bytes, and all that its cap allows, even if it fails."""
     retry_after: str | None = None
     message: str = "secret words"
+    body: dict | None = None
+    """What to send in place of the usual body. `provider_errors` has the providers' own."""
 
 
 @dataclass
@@ -46,8 +48,9 @@ class Exchange:
 
     @property
     def cap(self):
-        options = self.body.get("generationConfig", self.body)
-        names = ("maxOutputTokens", "max_tokens", "max_completion_tokens")
+        body = self.body
+        options = body.get("generationConfig") or body.get("generation_config") or body
+        names = ("maxOutputTokens", "max_output_tokens", "max_tokens", "max_completion_tokens")
         return max(options.get(name) or 0 for name in names) or 1_000_000
 
     @property
@@ -110,23 +113,24 @@ class _Handler(BaseHTTPRequestHandler):
         if answer.bills_the_most:
             prompt, output = exchange.most_tokens
             exchange.tokens = prompt + output
-        exchange.failed = answer.reset or answer.status != 200
+        exchange.failed = answer.reset or answer.status != 200 or answer.body is not None
         if answer.reset:
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.close_connection = True
             return self.connection.close()
-        if answer.status != 200:
+        if exchange.failed:
             error = {"code": answer.status, "message": answer.message, "status": "DENIED"}
-            text = json.dumps({"error": error})
+            text = json.dumps(answer.body or {"error": error})
             return self._send(answer.status, "application/json", text, answer.retry_after)
         exchange.tokens = prompt + output
         stream = "streamGenerateContent" in self.path or exchange.body.get("stream")
-        chunks = (_gemini if gemini else _openai)(answer, model, prompt, output, stream)
+        protocol = _gemini if gemini else _BY_PATH.get(self.path.rpartition("/")[2], _openai)
+        chunks = protocol(answer, model, prompt, output, stream)
         if not stream:
             return self._send(200, "application/json", json.dumps(chunks[0]))
         chunks = chunks[:1] if answer.stops_early else chunks
-        lines = [json.dumps(chunk) for chunk in chunks] + ([] if gemini else ["[DONE]"])
-        return self._send(200, "text/event-stream", "".join(f"data: {x}\n\n" for x in lines))
+        end = "data: [DONE]\n\n" if protocol is _openai else ""
+        return self._send(200, "text/event-stream", "".join(map(_event, chunks)) + end)
 
     def _send(self, status, content_type, text, retry_after=None):
         self.send_response(status)
@@ -137,6 +141,11 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Connection", "keep-alive" if self.server.keep_alive else "close")
         self.end_headers()
         self.wfile.write(text.encode())
+
+
+def _event(chunk):
+    name = f"event: {chunk['type']}\n" if "type" in chunk else ""
+    return f"{name}data: {json.dumps(chunk)}\n\n"
 
 
 def _gemini(answer, model, prompt, output, stream):
@@ -184,3 +193,41 @@ def _openai(answer, model, prompt, output, stream):
         {**head, "choices": [{"index": 0, "delta": {}, "finish_reason": finish}]},
         {**head, "choices": [], **usage},
     ]
+
+
+def _anthropic(answer, model, prompt, output, stream):
+    block = {"type": "text", "text": answer.text}
+    stop = {"stop_reason": "max_tokens" if answer.cut_off else "end_turn"}
+    if answer.tool:
+        call = {"id": "call_1", "name": answer.tool, "input": answer.arguments or {}}
+        block, stop = {"type": "tool_use", **call}, {"stop_reason": "tool_use"}
+    usage = {"input_tokens": prompt, "output_tokens": output}
+    head = {"id": "reply", "type": "message", "role": "assistant", "model": model, "usage": usage}
+    if not stream:
+        return [{**head, "content": [block], **stop}]
+    return [
+        {"type": "message_start", "message": {**head, "content": []}},
+        {"type": "content_block_start", "index": 0, "content_block": block},
+        {"type": "content_block_stop", "index": 0},
+        {"type": "message_delta", "delta": stop, "usage": usage},
+        {"type": "message_stop"},
+    ]
+
+
+def _responses(answer, model, prompt, output, stream):
+    """Whole texts only, as with `_interactions`."""
+    content = [{"type": "output_text", "text": answer.text, "annotations": []}]
+    message = {"id": "message", "type": "message", "role": "assistant", "content": content}
+    usage = {"input_tokens": prompt, "output_tokens": output, "total_tokens": prompt + output}
+    head = {"id": "reply", "object": "response", "model": model, "status": "completed"}
+    return [{**head, "output": [message], "usage": usage}]
+
+
+def _interactions(answer, model, prompt, output, stream):
+    step = {"type": "model_output", "content": [{"type": "text", "text": answer.text}]}
+    usage = {"total_input_tokens": prompt, "total_output_tokens": output}
+    head = {"id": "reply", "model": model, "status": "completed"}
+    return [{**head, "steps": [step], "usage": {**usage, "total_tokens": prompt + output}}]
+
+
+_BY_PATH = {"messages": _anthropic, "responses": _responses, "interactions": _interactions}
