@@ -7,7 +7,9 @@ from typing import final
 from msgspec import Struct, structs
 
 from . import errors
+from .faults import blame_on_our_cap, likely_cause
 from .normalize import error_code_of, error_type_of
+from .outcome import Outcome
 from .values import CallStatus, ModelCallEvent, OptimizationRunSnapshot, RunStatus
 
 # The reasons for a cancel that the library gives by itself.
@@ -76,11 +78,13 @@ def unverified(sequence: int) -> Ending:
     return _over_budget("require_verified_usage", message, sequence)
 
 
-def call_failed(call: ModelCallEvent, cause: BaseException | None) -> Ending:
+def call_failed(call: ModelCallEvent, outcome: Outcome) -> Ending:
     """The ending for a call that settled as `provider_error` or `aborted`."""
     by_provider = call.status is CallStatus.PROVIDER_ERROR
     what = "failed at the provider" if by_provider else "was aborted"
     details = " ".join(filter(None, (call.error_type, call.error_code))) or "no details"
+    if advice := likely_cause(outcome) if outcome.is_a_jobs else blame_on_our_cap(outcome):
+        details += f": {advice}"
     return Ending(
         RunStatus.FAILED,
         errors.OptimizationProviderError if by_provider else errors.OptimizationFailedError,
@@ -88,7 +92,7 @@ def call_failed(call: ModelCallEvent, cause: BaseException | None) -> Ending:
         sequence=call.sequence,
         error_code=call.error_code,
         error_type=call.error_type,
-        cause=cause,
+        cause=outcome.cause,
     )
 
 

@@ -1,12 +1,13 @@
-"""Tells the provider's trouble from a request's own, from what a failed call left behind."""
+"""Says what kind of fault a failed call met, from its status and codes and never its wording."""
 
 from __future__ import annotations
 
-import re
+from collections.abc import Collection
 from enum import Enum, auto
 
-from .errors import causes, is_raised_by_this_library
-from .normalize import class_names, error_code_of
+from .errors import is_raised_by_this_library
+from .evidence import codes_behind, errors_behind, status_named, status_of
+from .normalize import class_names
 from .outcome import Outcome
 from .values import CallStatus
 
@@ -14,38 +15,59 @@ from .values import CallStatus
 class Fault(Enum):
     RATE_LIMITED = auto()
     SERVER_ERROR = auto()
-    """A 5xx or a timeout. It is usually the provider's trouble, but one request can cause it."""
+    """A 5xx, a 499, a timeout or a failure inside a 200. One request alone can cause it."""
     CONNECTION_LOST = auto()
+    BAD_KEY = auto()
+    NO_CREDIT = auto()
+    DAILY_QUOTA_SPENT = auto()
     NO_ACCESS = auto()
-    """The key, the account or the model's name is wrong, so no request can succeed."""
+    """A 402 to 404. It is usually the account or the model's name, but may be a flagged input."""
     BAD_REQUEST = auto()
-    """Anything else. It says nothing about other requests."""
+    """Any other 4xx. With no other request to compare it with, it is the request's own."""
+    UNEXPLAINED = auto()
+    """The client raised an error that has no status, as it does when it finds no key."""
 
     @property
     def may_pass(self) -> bool:
+        """Whether the same request is worth sending again."""
         return self in (Fault.RATE_LIMITED, Fault.SERVER_ERROR, Fault.CONNECTION_LOST)
 
+    @property
+    def ends_a_run(self) -> bool:
+        """Whether no request can succeed until the user acts, so that a job stops at once."""
+        return self in (Fault.BAD_KEY, Fault.NO_CREDIT, Fault.DAILY_QUOTA_SPENT)
 
-# What Google's APIs call some HTTP statuses. A response's `error_code` can be one of these.
-_STATUS_NAMES = {
-    "INVALID_ARGUMENT": "400",
-    "UNAUTHENTICATED": "401",
-    "PERMISSION_DENIED": "403",
-    "NOT_FOUND": "404",
-    "RESOURCE_EXHAUSTED": "429",
-    "INTERNAL": "500",
-    "UNAVAILABLE": "503",
-    "DEADLINE_EXCEEDED": "504",
+
+_LIKELY_CAUSES = {
+    Fault.RATE_LIMITED: "the provider's rate limit is too low for the request, or is used up",
+    Fault.SERVER_ERROR: "the provider may be down or overloaded",
+    Fault.CONNECTION_LOST: "check the network and the provider's address",
+    Fault.BAD_KEY: "check the API key, which is missing, wrong or expired",
+    Fault.NO_CREDIT: "the account's credit or quota is spent, so check its billing",
+    Fault.DAILY_QUOTA_SPENT: "the model's quota for the day is spent, so wait or have it raised",
+    Fault.NO_ACCESS: "check the API key's permissions, its billing and the model's name",
+    Fault.BAD_REQUEST: "the provider rejects the request, or the account is at a usage limit",
+    Fault.UNEXPLAINED: "the model's client raised it, so check its API key and its settings",
 }
-# Of the standard library, httpx, aiohttp, google-auth and the providers' own clients. They are
-# known by name, so that none of those has to be imported.
+# These codes say more than the status that they come with.
+_CODES_OF_THE_ACCOUNT = (
+    (Fault.BAD_KEY, {"API_KEY_INVALID", "API_KEY_EXPIRED", "invalid_api_key"}),
+    (Fault.NO_CREDIT, {"insufficient_quota", "billing_hard_limit_reached", "billing_not_active"}),
+    (Fault.NO_CREDIT, {"billing_error", "BILLING_DISABLED", "budget_exceeded"}),
+)
+# These stand in for a status, where a request fails after its response began with a 200.
+_CODES_INSIDE_A_200 = (
+    (Fault.RATE_LIMITED, {"rate_limit_exceeded", "rate_limit_error"}),
+    (Fault.BAD_REQUEST, {"invalid_prompt", "invalid_request_error", "context_length_exceeded"}),
+    (Fault.SERVER_ERROR, {"server_error", "api_error", "overloaded_error"}),
+)
+# Of the standard library, httpx, aiohttp, google-auth and the providers' own clients.
 _ERROR_CLASSES = (
     (Fault.SERVER_ERROR, {"TimeoutError", "TimeoutException", "APITimeoutError"}),
     (Fault.CONNECTION_LOST, {"ConnectionError", "TransportError", "APIConnectionError"}),
     (Fault.CONNECTION_LOST, {"ClientConnectionError", "ClientPayloadError", "gaierror"}),
-    (Fault.NO_ACCESS, {"RefreshError", "DefaultCredentialsError"}),
+    (Fault.BAD_KEY, {"RefreshError", "DefaultCredentialsError"}),
 )
-_KEY_OR_BILLING = re.compile(r"api[ _-]?key|billing|credit balance", re.IGNORECASE)
 
 
 def fault_of(outcome: Outcome) -> Fault | None:
@@ -56,28 +78,56 @@ def fault_of(outcome: Outcome) -> Fault | None:
     if outcome.status in (CallStatus.COMPLETED, CallStatus.CANCELLED):
         return None
     if outcome.cause is None:
-        return _fault_with_status(outcome.error_code, "")
-    if is_raised_by_this_library(outcome.cause):
+        codes = {outcome.failure_code or outcome.error_code or ""}
+        by_status = _by_status(status_named(outcome.failure_code or outcome.error_code))
+        otherwise = Fault.SERVER_ERROR if outcome.failure_code else None
+    elif is_raised_by_this_library(outcome.cause):
         return None
-    for error in causes(outcome.cause):
-        if fault := _fault_with_status(error_code_of(error), error) or _fault_of_class(error):
-            return fault
-    return Fault.BAD_REQUEST
+    else:
+        codes, otherwise = codes_behind(outcome.cause), Fault.UNEXPLAINED
+        by_status = next(filter(None, map(_of_error, errors_behind(outcome.cause))), None)
+    if by_status is Fault.RATE_LIMITED and any("PerDay" in code for code in codes):
+        return Fault.DAILY_QUOTA_SPENT  # as the `quotaId` of Gemini's `QuotaFailure` says
+    return (
+        _look_up(codes, _CODES_OF_THE_ACCOUNT)
+        or by_status
+        or _look_up(codes, _CODES_INSIDE_A_200)
+        or otherwise
+    )
 
 
-def _fault_with_status(code: str | None, details: object) -> Fault | None:
-    status = _STATUS_NAMES.get(code or "", code or "")
-    if not re.fullmatch(r"[45]\d\d", status):
+def likely_cause(outcome: Outcome) -> str | None:
+    """Return a clause that tells the user what to look at. It has none of the provider's words."""
+    fault = fault_of(outcome)
+    return fault and (blame_on_our_cap(outcome) or _LIKELY_CAUSES[fault])
+
+
+def blame_on_our_cap(outcome: Outcome) -> str | None:
+    """If a request that a hard budget had capped was rejected, say that the cap may be why."""
+    if outcome.our_cap is None or fault_of(outcome) is not Fault.BAD_REQUEST:
         return None
-    if status == "429":
+    setting = "output_cap" if outcome.is_a_jobs else "max_output_tokens"
+    return (
+        f"the hard budget capped its answer at {outcome.our_cap} tokens, which may be more than "
+        f"the model takes, so try a lower {setting}"
+    )
+
+
+def _of_error(error: BaseException) -> Fault | None:
+    return _by_status(status_of(error)) or _look_up(class_names(error), _ERROR_CLASSES)
+
+
+def _by_status(status: int | None) -> Fault | None:
+    if status is None:
+        return None
+    if status == 429:
         return Fault.RATE_LIMITED
-    if status == "408" or status >= "500":
+    if status == 408 or status >= 499:
         return Fault.SERVER_ERROR
-    if "401" <= status <= "404" or (status == "400" and _KEY_OR_BILLING.search(str(details))):
-        return Fault.NO_ACCESS
-    return Fault.BAD_REQUEST
+    if status == 401:
+        return Fault.BAD_KEY
+    return Fault.NO_ACCESS if 402 <= status <= 404 else Fault.BAD_REQUEST
 
 
-def _fault_of_class(error: BaseException) -> Fault | None:
-    names = class_names(error)
-    return next((fault for fault, known in _ERROR_CLASSES if names & known), None)
+def _look_up(names: Collection[str], table: Collection[tuple[Fault, set[str]]]) -> Fault | None:
+    return next((fault for fault, known in table if not known.isdisjoint(names)), None)

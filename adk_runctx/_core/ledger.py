@@ -148,7 +148,7 @@ class Ledger:
         if call.status is not CallStatus.PROVIDER_ERROR:
             self._may_have_spent_more = True
         if call.status is not CallStatus.CANCELLED:
-            return self.decide(endings.call_failed(call, outcome.cause))
+            return self.decide(endings.call_failed(call, outcome))
         # A native cancel reaches the call before it reaches the run, and must still outrank
         # an overshoot. So with no cancel pending, the overshoot waits for the next decision.
         if self._cancel_reason is not None:

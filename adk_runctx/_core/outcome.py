@@ -27,6 +27,11 @@ class Outcome(Struct, frozen=True):
     was_cut_off_by_us: bool = False
     """Whether the answer ended at a cap on its length that a hard budget had set."""
     had_begun_to_answer: bool = False
+    failure_code: str | None = None
+    """The provider's code for a failure that came inside a 200."""
+    our_cap: int | None = None
+    """The cap on the answer's length, if it was a hard budget that set it."""
+    is_a_jobs: bool = False
 
     @property
     def charged_tokens(self) -> int:
