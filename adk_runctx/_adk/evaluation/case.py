@@ -11,7 +11,7 @@ from msgspec import Struct, structs, to_builtins
 
 from ..._budgets.root import bound_keys
 from ..._core.errors import SafeToQuoteError, causes
-from ..._core.faults import Fault, fault_of
+from ..._core.faults import Fault, fault_of, likely_cause
 from ..._core.outcome import Outcome
 from ..._core.values import RunStatus
 from ..._runtime.batch import Batch, BatchAbandoned
@@ -80,18 +80,14 @@ class FailedCall(NamedTuple):
 
     def __str__(self) -> str:
         cause = " ".join(filter(None, (self.outcome.error_type, self.outcome.error_code)))
-        return f"a call of the {self.stage} failed with {cause}"
+        return f"a call of the {self.stage} failed with {cause}: {likely_cause(self.outcome)}"
 
 
 class ProviderOutage(SafeToQuoteError):
     """The provider cannot serve the job for now. That must never become a score."""
 
     def __init__(self, call: FailedCall) -> None:
-        if call.fault is Fault.NO_ACCESS:
-            advice = "check the API key, its billing and the model's name"
-        else:
-            advice = "its retries are used up"
-        super().__init__(f"{call}: {advice}")
+        super().__init__(f"{call}; its retries are used up" if call.fault.may_pass else str(call))
         self.call = call
         self.error_code = call.outcome.error_code
         self.__cause__ = call.outcome.cause
@@ -140,7 +136,7 @@ class CaseTry(CountingBatch):
         if stage in (AGENT_STAGE, ADVISOR_STAGE):
             self._agents_calls.append(outcome)
         fault = fault_of(outcome)
-        if fault is Fault.BAD_REQUEST:
+        if fault in (Fault.BAD_REQUEST, Fault.UNEXPLAINED):
             self._failed_call = self._failed_call or FailedCall(stage, model, fault, outcome)
         elif fault is not None:
             self.outage = self.outage or ProviderOutage(FailedCall(stage, model, fault, outcome))
