@@ -101,7 +101,7 @@ class Proposals:
         failed = Outcome(
             CallStatus.PROVIDER_ERROR, error_code=stop.error_code, cause=stop.__cause__
         )
-        if fault_of(failed) is Fault.BAD_REQUEST:
+        if fault_of(failed) in (Fault.BAD_REQUEST, Fault.UNEXPLAINED):
             await self._saved.put(f"rejected:{key}", (self._saved.get(f"rejected:{key}") or 0) + 1)
 
     async def _answer(self, key: str, llm: BaseLlm, ask: Ask, flaw: Flaw | None) -> _Answer:
