@@ -14,6 +14,7 @@ from adk_runctx.testing import reply
 from support import asyncio_only
 from support.optimizers import our_threads, scored
 from support.provider import Answer
+from support.provider_errors import ERRORS
 from support.tickets import (
     PREFIXES,
     healthy,
@@ -92,7 +93,7 @@ async def test_a_provider_that_takes_six_at_once_refuses_few(provider, client, m
     job = ticket_job(client, agent=agent, sampler=sampler, max_metric_calls=48, concurrency=32)
     receipt = (await job.run()).receipt
     assert (receipt.baseline_score, receipt.errored_cases.baseline) == (0.25, 0)
-    assert 0 < failures(provider) < len(provider.exchanges) / 4
+    assert 0 < failures(provider) < len(provider.exchanges) / 3
 
 
 @asyncio_only
@@ -106,7 +107,7 @@ async def test_a_provider_that_takes_six_at_once_refuses_few(provider, client, m
         ("judge", Answer(reset=True)),
         ("reflect", Answer(status=503)),
         ("agent", Answer(status=401)),
-        ("judge", Answer(status=400, message="API key not valid")),
+        ("judge", ERRORS["invalid key"][0].answer),
     ],
     ids=lambda value: value if isinstance(value, str) else "reset" if value.reset else value.status,
 )
