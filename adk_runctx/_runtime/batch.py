@@ -33,3 +33,12 @@ class Batch:
 
     def record_call(self, stage: str, model: str | None, outcome: Outcome) -> None:
         """One of the batch's model calls has ended."""
+
+    def wait_began(self) -> None:
+        """One of the batch's model calls waits for a retry, for its turn or for room.
+
+        Several calls can wait at once, in any thread. Each wait is followed by its `wait_ended`.
+        """
+
+    def wait_ended(self) -> None:
+        """That wait is over, however it ended."""

@@ -41,6 +41,19 @@ def note_call() -> None:
         batch.saw_a_call = True
 
 
+@contextmanager
+def waiting_on_our_side() -> Iterator[None]:
+    """Tell the enclosing batches that this time is spent by us, and not by the model or agent."""
+    batches = inherited().batches
+    for batch in batches:
+        batch.wait_began()
+    try:
+        yield
+    finally:
+        for batch in batches:
+            batch.wait_ended()
+
+
 def discard_batches(fault: Exception, root_keys: Collection[Hashable]) -> None:
     """Note a fault of these roots on the enclosing batches.
 
