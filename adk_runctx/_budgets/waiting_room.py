@@ -1,7 +1,8 @@
-"""Where calls wait for room under a hard limit, first come, first served.
+"""A line in which calls wait for room under a hard limit, or for their turn at a model.
 
-Only the first in line asks the store. It asks again when a call of this process gives tokens
-back, and otherwise now and then, since other processes' calls end and old reservations go stale.
+Only the first in line looks whether it can go. Under a hard limit it asks the store again when a
+call of this process gives tokens back, and otherwise now and then, since other processes' calls
+end and old reservations go stale.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ class Place:
 class WaitingRoom:
     """Any thread and any event loop may use it."""
 
-    def __init__(self, seconds_between_looks: float) -> None:
+    def __init__(self, seconds_between_looks: float = math.inf) -> None:
         self._seconds_between_looks = seconds_between_looks
         self._lock = threading.Lock()
         self._line: dict[Place, None] = {}

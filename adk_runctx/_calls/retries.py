@@ -16,19 +16,26 @@ from time import monotonic, time
 import anyio
 from msgspec import Struct
 
-from .._core.errors import causes
+from .._budgets.root import bound_keys
+from .._core.evidence import errors_behind, status_named
 from .._core.faults import Fault, fault_of
 from .._core.normalize import attribute
 from .._core.outcome import Outcome
-from .._core.values import CallStatus
+from .._runtime.batch import BatchAbandoned
 from .._runtime.inherited import inherited
 from .._runtime.run import Run
-from .._runtime.sampler_calls import is_batch_discarded
+from .._runtime.sampler_calls import discard_batches, is_batch_discarded, waiting_on_our_side
 from .._runtime.waiting import run_that_ends_waits, sleep_unless_stopped
+from .pace import Pace, Turn
 from .throttle import Throttle
 
 FIRST_WAIT_SECONDS = 1.0
 LONGEST_WAIT_SECONDS = 60.0
+LONGEST_SILENCE_SECONDS = 600.0
+_ATTEMPTS_THAT_SET_THE_PACE = 4
+_MOST_FREE_RETRIES = 30
+# So that an outage takes about one call's retries to show, and not those of every case.
+_RETRIES_WHILE_A_MODEL_IS_DOWN = 2
 _GOOGLES_ADVICE = re.compile(r"""retryDelay\W{1,8}(\d+(?:\.\d+)?)s""")
 _jitter = random.Random()  # The global generator is the optimizer's, which draws batches from it.
 
@@ -44,14 +51,25 @@ class Wait(Struct, frozen=True, eq=False):
 
 
 class RetryPolicy:
-    """One job's retries. It is shared by all of the job's calls, in any thread."""
+    """How one job's calls are made. It is shared by all of them, in any thread.
 
-    def __init__(self, limit: int, run: Run, on_wait: Callable[[Wait], object]) -> None:
+    Under a hard budget, `output_cap` is the cap for a request that has none of its own.
+    """
+
+    def __init__(
+        self,
+        limit: int,
+        run: Run,
+        on_wait: Callable[[Wait], object],
+        *,
+        output_cap: int | None = None,
+    ) -> None:
         self.limit = limit
         self.run = run
         self.on_wait = on_wait
-        self.throttle = Throttle()
+        self.output_cap = output_cap
         self.waits: set[Wait] = set()
+        self._throttles: dict[str | None, Throttle] = {}
         self._sent: list[None] = []  # A list, as copies share it and threads append to it safely.
 
     @property
@@ -61,8 +79,15 @@ class RetryPolicy:
     def count_a_retry(self) -> None:
         self._sent.append(None)
 
+    def throttle_for(self, model: str | None) -> Throttle:
+        """Providers limit each model on its own."""
+        if model not in self._throttles:
+            pace = Pace(FIRST_WAIT_SECONDS / 32, FIRST_WAIT_SECONDS * 15)
+            self._throttles.setdefault(model, Throttle(pace))  # Another thread may be first.
+        return self._throttles[model]
+
     def with_at_most(self, retries: int) -> RetryPolicy:
-        """Return a less patient policy, which shares this one's throttle, waits and count."""
+        """Return a less patient policy, which shares this one's throttles, waits and count."""
         policy = copy.copy(self)
         policy.limit = min(self.limit, retries)
         return policy
@@ -99,51 +124,84 @@ ONE_ATTEMPT = Pacer()
 
 
 class RetryingPacer(Pacer):
-    def __init__(self, policy: RetryPolicy, stage: str, retries: int) -> None:
+    """Paces one call of a job, and retries it.
+
+    A call that gets a 429 has all its retries again if the model has answered another since its
+    last attempt: it is only waiting for its share. But a request can be too large for the limit
+    ever to let it through. So only a call's first attempts slow the others, and in the end its
+    retries count whatever the others do.
+    """
+
+    def __init__(self, policy: RetryPolicy, stage: str, model: str | None, retries: int) -> None:
         self._policy = policy
+        self._throttle = policy.throttle_for(model)
         self._stage = stage
         self._allowed = retries
         self._made = 0
-        self._has_turn = False
+        self._used_up = 0
+        self._made_in_vain = 0
+        """The retries since the model last answered anybody."""
+        self._answers_seen = self._throttle.answers
+        self._turn: Turn | None = None
 
     async def wait_for_first_turn(self) -> None:
-        await self._wait_for_turn()
+        self._turn = await self._throttle.enter(self._policy.run)
+        if self._turn is None:
+            abandoned = BatchAbandoned("the run stopped while this call waited for its turn")
+            discard_batches(abandoned, bound_keys())
+            raise abandoned
 
     def end_turn(self, outcome: Outcome | None = None) -> None:
-        if self._has_turn:
-            self._has_turn = False
-            self._policy.throttle.leave(
-                succeeded=outcome is not None and outcome.status is CallStatus.COMPLETED,
-                rate_limited=outcome is not None and fault_of(outcome) is Fault.RATE_LIMITED,
-            )
+        turn, self._turn = self._turn, None
+        if turn is None:
+            return
+        fault = outcome and fault_of(outcome)
+        if self._throttle.answers > self._answers_seen:
+            self._answers_seen, self._made_in_vain = self._throttle.answers, 0
+            if fault is Fault.RATE_LIMITED and self._made <= _MOST_FREE_RETRIES:
+                self._used_up = 0
+        self._throttle.leave(
+            turn,
+            was_answered=outcome is not None and fault is None and outcome.cause is None,
+            was_refused=fault is Fault.RATE_LIMITED,
+            sets_the_pace=self._made < _ATTEMPTS_THAT_SET_THE_PACE,
+        )
 
     def may_retry(self, failed: Outcome) -> bool:
-        fault = fault_of(failed)
-        return bool(fault and fault.may_pass and self._made < self._allowed and not self._is_over())
+        fault, throttle, allowed = fault_of(failed), self._throttle, self._allowed
+        if not (fault and fault.may_pass and allowed) or self._is_over():
+            return False
+        # In a long line each call seldom gets a turn, so all their refusals count as one call's.
+        patience = sum(map(_back_off, range(1, min(allowed, 1000) + 1)))
+        if self._made_in_vain >= allowed or throttle.has_refused_its_line(allowed + 1, patience):
+            throttle.is_down = True
+            return False
+        if throttle.is_down and self._made_in_vain >= _RETRIES_WHILE_A_MODEL_IS_DOWN:
+            return False
+        return self._used_up < allowed
 
     async def wait_for_retry(self, failed: Outcome) -> bool:
         policy = self._policy
         self._made += 1
+        self._made_in_vain += 1
+        self._used_up += 1
         seconds = seconds_before_retry(self._made, failed.cause)
-        reason = failed.error_code or failed.error_type or "error"
-        wait = Wait(self._stage, reason, self._made, monotonic() + seconds)
+        reason = failed.failure_code or failed.error_code or failed.error_type or "error"
+        wait = Wait(self._stage, reason, self._used_up, monotonic() + seconds)
         policy.waits.add(wait)
         try:
             policy.on_wait(wait)
-            await sleep_unless_stopped(seconds, policy.run)
+            with waiting_on_our_side():
+                await sleep_unless_stopped(seconds, policy.run)
         finally:
             policy.waits.remove(wait)
         if not self._is_over():
-            await self._wait_for_turn()
+            self._turn = await self._throttle.enter(policy.run)
         if self._is_over():
             self.end_turn()
             return False
         policy.count_a_retry()
         return True
-
-    async def _wait_for_turn(self) -> None:
-        await self._policy.throttle.enter()
-        self._has_turn = True
 
     def _is_over(self) -> bool:
         """Whether nobody would use the answer any more."""
@@ -163,27 +221,38 @@ class ScheduledPacer(Pacer):
 
     def may_retry(self, failed: Outcome) -> bool:
         fault, code = fault_of(failed), failed.error_code or ""
+        if not self._waits or (fault and fault.ends_a_run and failed.is_a_jobs):
+            return False
         if self._status_codes and code.isdigit():
-            return bool(self._waits) and code in self._status_codes
-        return bool(self._waits and fault and fault.may_pass)
+            return code in self._status_codes
+        if failed.is_a_jobs:
+            return bool(fault and fault.may_pass)
+        # Outside a job we only stand in for the client, which goes by the status alone.
+        if fault and (status := status_named(code)):
+            return status in (408, 429) or status >= 500
+        return bool(failed.cause and fault and fault.may_pass)
 
     async def wait_for_retry(self, failed: Outcome) -> bool:
         seconds, run = self._waits.pop(0) * _jitter.uniform(1, 1.25), run_that_ends_waits()
-        await (sleep_unless_stopped(seconds, run) if run else anyio.sleep(seconds))
+        with waiting_on_our_side():
+            await (sleep_unless_stopped(seconds, run) if run else anyio.sleep(seconds))
         return not ((run and run.is_stopping) or is_batch_discarded())
 
 
 def seconds_before_retry(number: int, error: BaseException | None) -> float:
-    """Follow the provider's advice, or else double each time. The first retry is number 1."""
-    advice = None if error is None else _advised_seconds(error)
-    if advice is not None:  # Jitter may only lengthen it, or the retry would come too soon.
-        return min(advice * _jitter.uniform(1, 1.25), LONGEST_WAIT_SECONDS)
-    doubled: float = min(FIRST_WAIT_SECONDS * 2 ** min(number - 1, 30), LONGEST_WAIT_SECONDS)
-    return min(doubled * _jitter.uniform(0.75, 1.25), LONGEST_WAIT_SECONDS)
+    """Double each time, or wait longer if the provider advises it. The first retry is number 1."""
+    advice = (error and _advised_seconds(error)) or 0
+    # Jitter may only lengthen the advice, or the retry would come too soon.
+    waits = _back_off(number) * _jitter.uniform(0.75, 1.25), advice * _jitter.uniform(1, 1.25)
+    return min(max(waits), LONGEST_WAIT_SECONDS)
+
+
+def _back_off(number: int) -> float:
+    return min(FIRST_WAIT_SECONDS * 2.0 ** min(number - 1, 30), LONGEST_WAIT_SECONDS)
 
 
 def _advised_seconds(failure: BaseException) -> float | None:
-    for error in causes(failure):
+    for error in errors_behind(failure):
         response = attribute(error, "response")
         for headers in (
             attribute(error, "litellm_response_headers"),

@@ -40,11 +40,11 @@ def prepare_attempts(llm: BaseLlm, request: LlmRequest, send: Send, stage: str) 
     is_the_users_choice = asked_for is not None and asked_for != default_retry_options()
     if policy is not None and not is_hard and is_the_users_choice:
         # The client will follow them. Our retries on top would multiply them.
-        return Attempts(partial(send, request), RetryingPacer(policy, stage, retries=0), None)
+        return Attempts(partial(send, request), RetryingPacer(policy, stage, llm.model, 0), None)
     # Each model of a `FallbackModel` is metered by then, and prepares the request for itself.
     only_hands_it_on = is_hard and is_fallback_model(llm)
     if policy is not None and not is_the_users_choice:
-        pacer: Pacer = RetryingPacer(policy, stage, policy.limit)
+        pacer: Pacer = RetryingPacer(policy, stage, llm.model, policy.limit)
     elif asked_for is None or only_hands_it_on:
         pacer = ONE_ATTEMPT
     else:  # The client's retries would be requests with no reservation.
