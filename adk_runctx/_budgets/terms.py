@@ -70,9 +70,12 @@ class RootTerms(Struct, frozen=True):
         )
 
     def refusal(
-        self, usage: RootUsage, stage: str, tokens: int, *, is_ancestor: bool
+        self, usage: RootUsage, tokens: int, in_flight: int, advice: str, *, is_ancestor: bool
     ) -> RootBudgetExceeded:
-        """`tokens` are what the call asked to reserve."""
+        """Word the refusal of a call that asked to reserve `tokens`.
+
+        `in_flight` is what calls under way have reserved. `advice` says how to ask for less.
+        """
         if self.calls_spent(usage.started_calls):
             limit = "max_model_calls"
             figures = f"{usage.started_calls} calls started, {self.CALL_LIMIT} is {self.max_calls}"
@@ -81,8 +84,14 @@ class RootTerms(Struct, frozen=True):
             figures = (
                 f"it must reserve {tokens} tokens, with {usage.charged_tokens} charged and "
                 f"{usage.reserved_tokens} reserved, and {limit} is {self.max_tokens}. "
-                f"A lower max_output_tokens for the {stage} makes the reservation smaller"
             )
+            unanswered = usage.reserved_tokens - in_flight
+            if unanswered > 0 and self.has_room_for(usage.charged_tokens + in_flight + tokens):
+                figures += (
+                    "Attempts that went unanswered or reported no usage have used up the room: "
+                    f"{unanswered} tokens stay reserved for them, as they may have been billed. "
+                )
+            figures += advice
         else:
             limit = "max_total_tokens"
             figures = f"{usage.charged_tokens} tokens charged, {limit} is {self.max_tokens}"

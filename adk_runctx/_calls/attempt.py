@@ -5,6 +5,7 @@ Responses are read by attribute name, so that this layer needs no ADK.
 
 from __future__ import annotations
 
+from .._core.evidence import failure_shown_by
 from .._core.normalize import attribute, error_code_of, error_type_of, identifier, model_name
 from .._core.outcome import Outcome
 from .._core.usage import NO_USAGE, read_usage
@@ -28,12 +29,14 @@ class Attempt:
         self,
         *,
         accepts_unfinished: bool = False,
-        cap_is_ours: bool = False,
+        our_cap: int | None = None,
+        is_a_jobs: bool = False,
         expects_a_finish_reason: bool = False,
     ) -> None:
         self._expects_a_finish_reason = expects_a_finish_reason
         self._has_begun_to_answer = False
-        self._cap_is_ours = cap_is_ours
+        self._our_cap = our_cap
+        self._is_a_jobs = is_a_jobs
         self._accepts_unfinished = accepts_unfinished
         self._usage = NO_USAGE
         self.earlier_reports: tuple[int, ...] = ()
@@ -41,6 +44,7 @@ class Attempt:
         self._model_version: str | None = None
         self._finish_reason: str | None = None
         self._error_code: str | None = None
+        self._failure_code: str | None = None
         self._outcome: Outcome | None = None
 
     def record_response(self, response: object) -> None:
@@ -54,7 +58,9 @@ class Attempt:
         self._model_version = model_name(version) or self._model_version
         self._finish_reason = identifier(finish) or self._finish_reason
         code = identifier(attribute(response, "error_code"))
-        if self._accepts_unfinished and code in (self._finish_reason, "MAX_TOKENS"):
+        if code and (failure := identifier(failure_shown_by(response))):
+            self._failure_code = failure
+        elif self._accepts_unfinished and code in (self._finish_reason, "MAX_TOKENS"):
             self._finish_reason, code = code or self._finish_reason, None
         self._error_code = self._error_code or code
         self._has_begun_to_answer |= code is None
@@ -100,6 +106,9 @@ class Attempt:
             kind,
             usage_is_lower_bound=not is_whole and self._usage is not NO_USAGE,
             cause=error,
-            was_cut_off_by_us=self._cap_is_ours and "MAX_TOKENS" in (self._finish_reason, code),
+            was_cut_off_by_us=bool(self._our_cap) and "MAX_TOKENS" in (self._finish_reason, code),
             had_begun_to_answer=self._has_begun_to_answer,
+            failure_code=self._failure_code,
+            our_cap=self._our_cap,
+            is_a_jobs=self._is_a_jobs,
         )

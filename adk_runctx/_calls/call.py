@@ -20,15 +20,17 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+import anyio
 import anyio.lowlevel
 from msgspec import structs
 
 from .._budgets.root import bound_chain, bound_keys
 from .._core.errors import OptimizationStopped, is_raised_by_this_library
+from .._core.faults import blame_on_our_cap
 from .._core.normalize import model_name
 from .._core.outcome import Outcome
 from .._core.values import CallStatus
@@ -48,7 +50,7 @@ from .gates import (
     settle_all,
 )
 from .nesting import CallNode
-from .retries import ONE_ATTEMPT, Pacer
+from .retries import ONE_ATTEMPT, Pacer, current_policy
 from .root_gate import RootReservation, root_gates
 
 R = TypeVar("R")
@@ -73,6 +75,7 @@ class ModelCall:
         last_round: Is asked, after a refusal, whether the call may pass the token limit once.
         pacer: Decides when attempts start, and whether to retry.
         ceiling: Under a hard root, the most that one attempt can cost.
+        longest_silence: The seconds without a response after which an attempt has timed out.
         accepts_unfinished, expects_a_finish_reason: See `Attempt`.
     """
 
@@ -86,6 +89,7 @@ class ModelCall:
         last_round: LastRound = no_last_round,
         pacer: Pacer = ONE_ATTEMPT,
         ceiling: CostCeiling | None = None,
+        longest_silence: float | None = None,
         accepts_unfinished: bool = False,
         expects_a_finish_reason: bool = False,
     ) -> None:
@@ -93,6 +97,7 @@ class ModelCall:
             next(_call_ids), stage, model_name(model), run is not None, last_round, ceiling
         )
         self._pacer = pacer
+        self._longest_silence = longest_silence
         self._accepts_unfinished = accepts_unfinished
         self._expects_a_finish_reason = expects_a_finish_reason
         self._run = run
@@ -144,14 +149,14 @@ class ModelCall:
                         await self._hold_tokens_for(attempt)
                     async with aclosing(send()) as responses:
                         status_on_error = CallStatus.PROVIDER_ERROR
-                        while await self._read(responses, attempt, into=withheld):
-                            if not may_be_final(withheld[-1]):
-                                if self._to_admit.ceiling and not has_handed_over:
-                                    _streams_in_hand.set((*self._open_streams_in_hand(), self))
-                                has_handed_over = True
-                                self._pacer.end_turn()  # The consumer may never come back.
-                                while withheld:
-                                    yield withheld.popleft()
+                        while await self._read_ahead(responses, attempt, may_be_final):
+                            if self._to_admit.ceiling and not has_handed_over:
+                                _streams_in_hand.set((*self._open_streams_in_hand(), self))
+                            has_handed_over = True
+                            # The consumer may never come back.
+                            self._pacer.end_turn(attempt.outcome)
+                            while withheld:
+                                yield withheld.popleft()
                     attempt.reach_end()
                 except Exception as error:
                     self._break_off(attempt, status_on_error, error)
@@ -184,6 +189,7 @@ class ModelCall:
         outer = _running_call.get()
         if outer is not None and not outer._has_ended:
             self._pacer = self._pacer.inside_another_call()
+            self._longest_silence = None  # The outer call keeps the time.
             self._outer = outer
         if self._could_wait_for_itself():
             self._to_admit = structs.replace(self._to_admit, may_wait=False)
@@ -209,10 +215,10 @@ class ModelCall:
 
     def _new_attempt(self) -> Attempt:
         ceiling = self._to_admit.ceiling
-        cap_is_ours = ceiling is not None and ceiling.cap_is_ours
         attempt = Attempt(
             accepts_unfinished=self._accepts_unfinished,
-            cap_is_ours=cap_is_ours,
+            our_cap=None if ceiling is None else ceiling.our_cap,
+            is_a_jobs=current_policy() is not None,
             expects_a_finish_reason=self._expects_a_finish_reason,
         )
         self._node.add(attempt)
@@ -263,9 +269,25 @@ class ModelCall:
             status = CallStatus.ABORTED
         attempt.break_off(status, error)
 
-    async def _read(
-        self, responses: AsyncGenerator[R, None], attempt: Attempt, *, into: deque[R]
+    async def _read_ahead(
+        self,
+        responses: AsyncGenerator[R, None],
+        attempt: Attempt,
+        may_be_final: Callable[[R], bool],
     ) -> bool:
+        """Take in responses until one cannot be final. Return False at the end of the stream."""
+        # One scope serves all these reads, so that a scope which the model keeps open across
+        # its `yield` ends inside ours.
+        seconds = self._longest_silence
+        with nullcontext() if seconds is None else anyio.fail_after(seconds) as scope:
+            while await self._read(responses, attempt):
+                if not may_be_final(self._withheld[-1]):
+                    return True
+                if scope and seconds:
+                    scope.deadline = anyio.current_time() + seconds
+        return False
+
+    async def _read(self, responses: AsyncGenerator[R, None], attempt: Attempt) -> bool:
         """Take in one more response. Return False at the end of the stream."""
         token = _running_call.set(self)
         self._node.is_reading = True
@@ -277,17 +299,14 @@ class ModelCall:
             self._node.is_reading = False
             _running_call.reset(token)
         attempt.record_response(response)
-        into.append(response)
+        self._withheld.append(response)
         return True
 
     async def _end(self) -> None:
         self._has_ended = True
         self._pacer.end_turn()
-        if self._to_admit.ceiling and self._outer is None and self.outcome.was_cut_off_by_us:
-            logger.warning(
-                f"an answer of the {self._to_admit.stage} was cut off at the cap that a hard "
-                "budget sets: give its requests a max_output_tokens of your own"
-            )
+        if self._to_admit.ceiling and self._outer is None:
+            _warn_of_our_cap(self._to_admit.stage, self.outcome)
         if self._run is None and self._outer is None:
             for enclosing in inherited().batches:
                 enclosing.record_call(self._to_admit.stage, self._to_admit.model, self.outcome)
@@ -319,6 +338,17 @@ class ModelCall:
         if self._run is not None and is_a_roots:
             self._run.record_error(error)
             self._run.raise_if_stopped()
+
+
+def _warn_of_our_cap(stage: str, outcome: Outcome) -> None:
+    if outcome.was_cut_off_by_us:
+        advice = "give its requests a max_output_tokens of your own"
+        logger.warning(
+            f"an answer of the {stage} was cut off at the cap that a hard budget sets: "
+            + ("set a higher output_cap" if outcome.is_a_jobs else advice)
+        )
+    elif blame := blame_on_our_cap(outcome):
+        logger.warning(f"a request of the {stage} was rejected: {blame}")
 
 
 def _at_roots(reservations: list[Reservation]) -> list[RootReservation]:

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from .._core.evidence import http_status_behind, made_no_connection
 from .._core.outcome import Outcome
+from .._core.usage import NO_USAGE
 
 
 class Need(NamedTuple):
@@ -27,8 +29,10 @@ class CostCeiling(Struct):
 
     need: Callable[[], Need]
     """Raises a `ValueError` if that cannot be known. A last round makes it smaller."""
-    cap_is_ours: bool
-    """Whether it was we who limited the answer's length."""
+    our_cap: int | None
+    """The cap on the answer's length, if it was we who set it."""
+    advice: str
+    """Tells the user of a refused call how to make its need smaller."""
     model_class: type
     last_request: object
     """The request, as it was last handed to the model."""
@@ -40,6 +44,17 @@ class CostCeiling(Struct):
 
 def unaccounted_for(outcome: Outcome, reserved: int) -> int:
     """Return how much of an attempt's reservation may have been spent without being reported."""
-    if outcome.is_verified or outcome.was_turned_away:
+    if outcome.is_verified or outcome.was_turned_away or _failed_unbilled(outcome):
         return 0
     return max(reserved - outcome.charged_tokens, 0)
+
+
+def _failed_unbilled(outcome: Outcome) -> bool:
+    """Whether it made no connection, or got a 500 as its HTTP status before any output.
+
+    A 502 or a 504 is not like a 500: the gateway that sent it may hide a finished answer.
+    """
+    error = outcome.cause
+    if error is None or outcome.had_begun_to_answer or outcome.usage != NO_USAGE:
+        return False
+    return http_status_behind(error) == 500 or made_no_connection(error)

@@ -19,6 +19,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from msgspec import structs
+
 from .._core.outcome import Outcome
 from .._runtime.run import Run
 from .attempt import Attempt
@@ -64,7 +66,11 @@ class CallNode:
             ]
             if not _repeats(attempt.outcome, [call for call in inner if call.may_share]):
                 parts.append(attempt.outcome)
-        return last.with_usage_of(parts)
+        outcome = last.with_usage_of(parts)
+        # A model that only hands a request on leaves it to its inner call to cap it.
+        if last.our_cap is None and (latest := self._latest_inner) and latest._attempts:
+            return structs.replace(outcome, our_cap=latest._last_attempt.outcome.our_cap)
+        return outcome
 
     def has_inner_call_running(self) -> bool:
         """Whether an inner call that a root did not admit on its own may still report tokens."""

@@ -29,7 +29,7 @@ from .._runtime.batch import BatchAbandoned
 from .._runtime.inherited import inherited
 from .._runtime.log import logger
 from .._runtime.observers import notify
-from .._runtime.sampler_calls import discard_batches
+from .._runtime.sampler_calls import discard_batches, waiting_on_our_side
 from .._runtime.waiting import run_that_ends_waits
 from .attempt import Attempt
 from .ceiling import Need, unaccounted_for
@@ -60,13 +60,13 @@ class RootGate:
             need = self.need_of(call)
             answer = await self._admit(call, need.total, overdraft=False)
             if isinstance(answer, Refused) and call.last_round(
-                self.refusal(answer, call.stage, need.total)
+                self.refusal(answer, call, need.total)
             ):
                 need = self.need_of(call)  # without its tools
                 answer = await self._admit(call, need.total, overdraft=True)
             if isinstance(answer, Refused):
                 at_fault = [self.roots[answer.position]]
-                raise self.refusal(answer, call.stage, need.total)
+                raise self.refusal(answer, call, need.total)
         except Exception as fault:
             discard_batches(fault, [root.key for root in at_fault])
             raise
@@ -75,10 +75,13 @@ class RootGate:
     def need_of(self, call: CallToAdmit) -> Need:
         return call.ceiling.need() if self.hard_roots and call.ceiling else _NO_NEED
 
-    def refusal(self, refused: Refused, stage: str, tokens: int) -> RootBudgetExceeded:
+    def refusal(self, refused: Refused, call: CallToAdmit, tokens: int) -> RootBudgetExceeded:
         root = self.roots[refused.position]
         is_ancestor = root is not next(iter(bound_chain()), root)
-        return root.counter.terms.refusal(refused.usage, stage, tokens, is_ancestor=is_ancestor)
+        advice = call.ceiling.advice if call.ceiling else ""
+        return root.counter.terms.refusal(
+            refused.usage, tokens, refused.tokens_in_flight, advice, is_ancestor=is_ancestor
+        )
 
     def _admit(
         self, call: CallToAdmit, tokens: int, overdraft: bool
@@ -120,7 +123,10 @@ class RootGate:
                     answer = await ask()
                     if self._room_to_wait_in(answer, tokens) is not room:
                         return answer
-                with anyio.move_on_after(room.seconds_until_next_check(place)):
+                with (
+                    waiting_on_our_side(),
+                    anyio.move_on_after(room.seconds_until_next_check(place)),
+                ):
                     await wakeup.wait()
 
     def _room_to_wait_in(self, answer: object, tokens: int) -> WaitingRoom | None:
@@ -182,7 +188,7 @@ class RootReservation:
             need = self.gate.need_of(call)
             refused = await self.gate.in_turn(partial(self._grow, attempt, need), call, need.total)
             if refused is not None:
-                raise self.gate.refusal(refused, call.stage, need.total)
+                raise self.gate.refusal(refused, call, need.total)
         except Exception as fault:
             discard_batches(fault, [root.key for root in self.gate.roots])
             raise

@@ -5,11 +5,12 @@ from __future__ import annotations
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 
-from ..._core.normalize import class_names
-from ..seams.clients import is_adk_client
+from ..._core.normalize import attribute, class_names
+from ..seams.clients import client_arguments, http_options_of, is_adk_client
 
 ROUTE = "_adk_runctx_route"
 """The attribute that a metered or governed model has."""
+_SDKS_DEFAULT_TIMEOUT = 600  # that of a client of OpenAI's or Anthropic's, which nobody chose
 
 
 def models_held_by(llm: BaseLlm) -> list[BaseLlm]:
@@ -31,6 +32,19 @@ def is_gemini(llm: BaseLlm) -> bool:
 def uses_adk_client(llm: BaseLlm) -> bool:
     """Those clients work on asyncio only."""
     return any(map(is_adk_client, models_in(llm)))
+
+
+def has_a_timeout(llm: BaseLlm, request: LlmRequest) -> bool:
+    """Whether the user has given one to the request, or to a client that may send it."""
+    options: list[object] = [request.config.http_options]
+    for each in models_in(llm):
+        client, keywords = vars(each).get("client"), vars(each).get("client_kwargs") or {}
+        options += [client_arguments(each), client, http_options_of(client)]
+        options.append(keywords.get("http_options"))
+    timeouts = (
+        o.get("timeout") if isinstance(o, dict) else attribute(o, "timeout") for o in options
+    )
+    return any(each and attribute(each, "read") != _SDKS_DEFAULT_TIMEOUT for each in timeouts)
 
 
 def turn_off_continuation(llm: BaseLlm, request: LlmRequest) -> None:

@@ -20,14 +20,15 @@ from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 
 from ..._budgets.root import is_under_a_hard_root
+from ..._calls import retries
 from ..._calls.call import ModelCall
 from ..._calls.gates import LastRound, no_last_round
 from ..._core.normalize import attribute, stage_name
 from .. import deriving
 from ..seams.clients import falling_back_through, is_fallback_model
-from .clients import ROUTE, is_gemini
+from .clients import ROUTE, has_a_timeout, is_gemini
 from .quiet import keep_refusals_out_of_the_log
-from .requests import Responses, Send, prepare_attempts
+from .requests import Responses, Send, prepare_attempts, requested_model
 
 L = TypeVar("L", bound=BaseLlm)
 Route = Callable[[BaseLlm, LlmRequest, bool, Send], Responses]
@@ -91,10 +92,6 @@ def models_of(owner: object) -> dict[str, BaseLlm]:
     return {name: value for name, value in attributes.items() if isinstance(value, BaseLlm)}
 
 
-def requested_model(llm: BaseLlm, request: LlmRequest) -> object:
-    return attribute(request, "model") or llm.model
-
-
 def call_for(
     llm: BaseLlm, request: LlmRequest, stream: bool, send: Send, stage: str, **options: Any
 ) -> tuple[ModelCall, Callable[[], Responses]]:
@@ -106,11 +103,13 @@ def call_for(
 
         send = partial(falling_back_through(llm, metered), stream=stream)
     send_once, pacer, ceiling = prepare_attempts(llm, request, send, stage)
+    is_timed_by_us = retries.current_policy() is not None and not has_a_timeout(llm, request)
     call = ModelCall(
         stage,
         requested_model(llm, request),
         pacer=pacer,
         ceiling=ceiling,
+        longest_silence=retries.LONGEST_SILENCE_SECONDS if is_timed_by_us else None,
         expects_a_finish_reason=stream and is_gemini(llm),
         **options,
     )

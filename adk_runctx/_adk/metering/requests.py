@@ -15,10 +15,12 @@ from pydantic import BaseModel
 from ..._budgets.root import is_under_a_hard_root
 from ..._calls.ceiling import CostCeiling
 from ..._calls.retries import ONE_ATTEMPT, Pacer, RetryingPacer, ScheduledPacer, current_policy
+from ..._core.normalize import attribute, model_name
 from ..seams.clients import is_fallback_model
 from ..seams.evaluation import default_retry_options
+from .caps import advice_on_the_cap, cap_to_set, set_cap
 from .clients import is_gemini, turn_off_continuation
-from .sizing import cap_to_set, need_of
+from .sizing import need_of
 
 Responses = AsyncGenerator[LlmResponse, None]
 Send = Callable[[LlmRequest], Responses]
@@ -31,20 +33,24 @@ class Attempts(NamedTuple):
     ceiling: CostCeiling | None
 
 
+def requested_model(llm: BaseLlm, request: LlmRequest) -> object:
+    return attribute(request, "model") or llm.model
+
+
 def prepare_attempts(llm: BaseLlm, request: LlmRequest, send: Send, stage: str) -> Attempts:
     """Return how to send one attempt, who retries it, and the most that it can cost."""
     policy, is_hard = current_policy(), is_under_a_hard_root()
     if policy is None and not is_hard:
         return Attempts(partial(send, request), ONE_ATTEMPT, None)
-    asked_for = _retry_options(llm, request)
+    asked_for, model = _retry_options(llm, request), model_name(requested_model(llm, request))
     is_the_users_choice = asked_for is not None and asked_for != default_retry_options()
     if policy is not None and not is_hard and is_the_users_choice:
         # The client will follow them. Our retries on top would multiply them.
-        return Attempts(partial(send, request), RetryingPacer(policy, stage, llm.model, 0), None)
+        return Attempts(partial(send, request), RetryingPacer(policy, stage, model, 0), None)
     # Each model of a `FallbackModel` is metered by then, and prepares the request for itself.
     only_hands_it_on = is_hard and is_fallback_model(llm)
     if policy is not None and not is_the_users_choice:
-        pacer: Pacer = RetryingPacer(policy, stage, llm.model, policy.limit)
+        pacer: Pacer = RetryingPacer(policy, stage, model, policy.limit)
     elif asked_for is None or only_hands_it_on:
         pacer = ONE_ATTEMPT
     else:  # The client's retries would be requests with no reservation.
@@ -60,12 +66,14 @@ def prepare_attempts(llm: BaseLlm, request: LlmRequest, send: Send, stage: str) 
         _turn_off_retries(llm, copied)
         if ceiling is not None:
             turn_off_continuation(llm, copied)
-            copied.config.max_output_tokens = cap or copied.config.max_output_tokens
+            set_cap(llm, copied, cap)
             ceiling.last_request = copied
         return send(copied)
 
-    need = partial(need_of, llm, request)
-    ceiling = CostCeiling(need, cap is not None, type(llm), request) if is_hard else None
+    ceiling = None
+    if is_hard:
+        need, advice = partial(need_of, llm, request), advice_on_the_cap(llm, request, stage)
+        ceiling = CostCeiling(need, cap, advice, type(llm), request)
     return Attempts(send_once, pacer, ceiling)
 
 

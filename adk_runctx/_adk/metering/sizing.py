@@ -1,7 +1,7 @@
 """Works out the most that a request can cost, for a hard budget to reserve.
 
 No tokenizer makes more tokens of a text than it has bytes, so the input is bounded by its size.
-The output is bounded by a cap on its length, which we set if the request has none.
+The output is bounded by a cap on its length, which we set if the request has none (`caps`).
 """
 
 from __future__ import annotations
@@ -19,17 +19,15 @@ from pydantic import BaseModel, TypeAdapter
 
 from ..._calls.ceiling import Need
 from ..._core.errors import SafeToQuoteError
-from ..seams.clients import client_arguments, is_adk_client, is_fallback_model, primary_of
+from ..seams.clients import client_arguments, is_fallback_model, primary_of
+from .caps import cap_to_set, clients_caps
 from .clients import ROUTE, models_held_by, models_in
 
-DEFAULT_CAP = 8192
-THINKING_WITHOUT_A_NUMBER = 24_576
 # For what a provider puts around the input: a chat template, a default system prompt, its rules
 # on how to call tools.
 FRAMING_OF_A_REQUEST = 1000
 FRAMING_OF_A_PART = 32
 
-_CAP_NAMES = ("max_tokens", "max_completion_tokens")
 _LITELLMS_OWN_TRIES = ("fallbacks", "context_window_fallback_dict", "model_list", "retry_policy")
 _TEXTUAL_PARTS = {
     *("text", "thought", "thought_signature", "part_metadata"),
@@ -47,17 +45,9 @@ class UnboundedRequest(SafeToQuoteError, ValueError):
     """A hard budget cannot reserve for this request, so it is not sent."""
 
 
-def cap_to_set(llm: BaseLlm, request: LlmRequest) -> int | None:
-    """Return the `max_output_tokens` that the request needs, or `None` if it is capped already."""
-    if request.config.max_output_tokens or _clients_caps(llm):
-        return None
-    thinking = request.config.thinking_config or types.ThinkingConfig()
-    if thinking.thinking_budget is not None and thinking.thinking_budget >= 0:
-        return DEFAULT_CAP + thinking.thinking_budget
-    arguments = client_arguments(llm)
-    asks = thinking.thinking_budget, thinking.thinking_level, thinking.include_thoughts
-    asks_the_client = arguments.get("reasoning_effort") or arguments.get("thinking")
-    return DEFAULT_CAP + (THINKING_WITHOUT_A_NUMBER if any(asks) or asks_the_client else 0)
+def unknown_size_in(content: types.Content) -> str | None:
+    """Name what makes a hard budget refuse any request with this content, if anything does."""
+    return next(filter(None, map(_unknown_size_of, content.parts or ())), None)
 
 
 def need_of(llm: BaseLlm, request: LlmRequest) -> Need:
@@ -84,18 +74,11 @@ def _most_tokens(llm: BaseLlm, request: LlmRequest) -> int:
             "sent: leave that out, or use a budget that is not hard"
         )
     # LiteLlm can send the request's cap beside its own, and the provider may take either.
-    litellms = [cap for client in clients for cap in _clients_caps(client, litellm_only=True)]
-    own = config.max_output_tokens or cap_to_set(llm, request) or max(_clients_caps(llm))
+    litellms = [cap for client in clients for cap in clients_caps(client, litellm_only=True)]
+    own = config.max_output_tokens or cap_to_set(llm, request) or max(clients_caps(llm))
     choices = [client_arguments(client).get("n") or 1 for client in clients]
     output: int = max(own, *litellms, 0) * max(config.candidate_count or 1, *choices)
     return _input_bytes(request, clients) + output
-
-
-def _clients_caps(llm: BaseLlm, *, litellm_only: bool = False) -> list[int]:
-    caps = [client_arguments(llm).get(name) for name in _CAP_NAMES]
-    if not litellm_only and is_adk_client(llm):
-        caps.append(getattr(llm, "max_tokens", None))
-    return [cap for cap in caps if isinstance(cap, int) and cap > 0]
 
 
 def _input_bytes(request: LlmRequest, clients: list[BaseLlm]) -> int:
@@ -139,7 +122,13 @@ def _parts_of(request: LlmRequest) -> Iterator[types.Part]:
 
 def _extras(request: LlmRequest, clients: list[BaseLlm]) -> Iterator[object]:
     """Yield what is merged into the request's body, past the client's own checks."""
-    yield request.config.http_options and request.config.http_options.extra_body
+    config = request.config
+    body = (config.http_options and config.http_options.extra_body) or {}
+    # An outer meter may have repeated the request's own cap there, which overrides nothing.
+    repeats_the_cap = (
+        config.max_output_tokens and body.get("max_tokens") == config.max_output_tokens
+    )
+    yield {name: body[name] for name in body if not (name == "max_tokens" and repeats_the_cap)}
     for client in clients:
         arguments = client_arguments(client)
         yield getattr(client, "extra_request_args", None)
@@ -149,11 +138,15 @@ def _extras(request: LlmRequest, clients: list[BaseLlm]) -> Iterator[object]:
         }
 
 
+def _unknown_size_of(part: types.Part) -> str | None:
+    others = {name for name, value in vars(part).items() if value is not None} - _TEXTUAL_PARTS
+    if others or (part.function_response and part.function_response.parts):
+        return f"media or a file ({min(others, default='in a tool response')})"
+    return None
+
+
 def _unknown_sizes(request: LlmRequest, clients: list[BaseLlm]) -> Iterator[str]:
-    for part in _parts_of(request):
-        names = {name for name, value in vars(part).items() if value is not None}
-        if names - _TEXTUAL_PARTS or (part.function_response and part.function_response.parts):
-            yield f"media or a file ({min(names - _TEXTUAL_PARTS, default='in a tool response')})"
+    yield from filter(None, map(_unknown_size_of, _parts_of(request)))
     for tool in request.config.tools or ():
         fields = vars(tool).items() if isinstance(tool, types.Tool) else [(type(tool).__name__, 1)]
         for name, value in fields:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 from google.adk.models.base_llm import BaseLlm
 
+from ..._core.normalize import attribute
 from .lookup import adk_module, is_a, need
 
 
@@ -18,8 +20,22 @@ def is_adk_client(llm: BaseLlm) -> bool:
 
 def client_arguments(llm: BaseLlm) -> dict[str, Any]:
     """Return the keywords that a `LiteLlm` adds to each request. Other clients have none."""
-    is_litellm = is_a(llm, "models.lite_llm", "LiteLlm")
-    return dict(need(llm, "_additional_args")) if is_litellm else {}
+    return dict(need(llm, "_additional_args")) if is_litellm(llm) else {}
+
+
+def is_litellm(llm: BaseLlm) -> bool:
+    return is_a(llm, "models.lite_llm", "LiteLlm")
+
+
+def litellms_models() -> dict[str, dict[str, Any]]:
+    """Return LiteLLM's table of models. Its `get_model_info` would ask some providers' servers."""
+    need(adk_module("models.lite_llm"), "_ensure_litellm_imported")()
+    table: dict[str, dict[str, Any]] = importlib.import_module("litellm").model_cost
+    return table
+
+
+def http_options_of(genai_client: object) -> object:
+    return attribute(attribute(genai_client, "_api_client"), "_http_options")
 
 
 def is_fallback_model(llm: BaseLlm) -> bool:

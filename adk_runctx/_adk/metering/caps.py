@@ -1,0 +1,128 @@
+"""The cap on an answer's length that a hard budget gives to a request that has none."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from google.adk.models.base_llm import BaseLlm
+from google.adk.models.llm_request import LlmRequest
+from google.genai import types
+
+from ..._calls.retries import current_policy
+from ..seams.clients import (
+    client_arguments,
+    is_adk_client,
+    is_fallback_model,
+    is_litellm,
+    litellms_models,
+    primary_of,
+)
+from .clients import models_in
+
+DEFAULT_CAP = 8192
+THINKING_WITHOUT_A_NUMBER = 24_576
+
+_CAP_NAMES = ("max_tokens", "max_completion_tokens")
+# DeepSeek, by LiteLLM's name for it or by its address, and Ollama's /v1, by its usual port.
+_READS_ONLY_MAX_TOKENS = re.compile(r"^deepseek/|//api\.deepseek\.com\b|:11434/v1\b")
+
+
+def cap_to_set(llm: BaseLlm, request: LlmRequest) -> int | None:
+    """Return the `max_output_tokens` that the request needs, or `None` if it is capped already."""
+    policy = current_policy()
+    output_cap = policy.output_cap if policy else None
+    if _has_a_chosen_cap(llm, request) or (output_cap is None and clients_caps(llm)):
+        return None
+    thinking = _stated_thinking_budget(llm, request)
+    if thinking is None and output_cap is None and _asks_for_thinking(llm, request):
+        thinking = THINKING_WITHOUT_A_NUMBER
+    known = (_most_output_of(client, request) for client in models_in(llm))
+    return min([(output_cap or DEFAULT_CAP) + (thinking or 0), *filter(None, known)])
+
+
+def clients_caps(llm: BaseLlm, *, litellm_only: bool = False) -> list[int]:
+    caps = [client_arguments(llm).get(name) for name in _CAP_NAMES]
+    if not litellm_only and is_adk_client(llm):
+        caps.append(getattr(llm, "max_tokens", None))
+    return [cap for cap in caps if isinstance(cap, int) and cap > 0]
+
+
+def set_cap(llm: BaseLlm, request: LlmRequest, our_cap: int | None) -> None:
+    """Write our cap into the request, and see that its cap goes under a name that is read."""
+    config = request.config
+    config.max_output_tokens = our_cap or config.max_output_tokens
+    clients = [each for each in models_in(llm) if is_adk_client(each)]
+    if not clients or not all(_reads_only_max_tokens(each, request) for each in clients):
+        return
+    # ADK sends a request's cap as `max_completion_tokens`, which these servers ignore.
+    arguments = client_arguments(clients[0])
+    if cap := config.max_output_tokens or arguments.get("max_completion_tokens"):
+        http = config.http_options = config.http_options or types.HttpOptions()
+        body = http.extra_body or arguments.get("extra_body") or {}  # The first hides the second.
+        config.max_output_tokens, http.extra_body = cap, {**body, "max_tokens": cap}
+
+
+def advice_on_the_cap(llm: BaseLlm, request: LlmRequest, stage: str) -> str:
+    """Say which setting makes the request's reservation smaller."""
+    if current_policy() is None:
+        return f"A lower max_output_tokens for the {stage} makes the reservation smaller"
+    # A job's folder can be resumed with another `output_cap`, but not with other models' settings.
+    if _has_a_chosen_cap(primary_of(llm) if is_fallback_model(llm) else llm, request):
+        return f"The {stage} has a cap of its own, which output_cap does not lower"
+    return "A lower output_cap makes the reservation smaller"
+
+
+def _has_a_chosen_cap(llm: BaseLlm, request: LlmRequest) -> bool:
+    """Whether the user set one. `OpenAILlm` and `AnthropicLlm` have a default besides."""
+    is_a_default = "max_tokens" not in llm.model_fields_set
+    return bool(request.config.max_output_tokens or clients_caps(llm, litellm_only=is_a_default))
+
+
+def _stated_thinking_budget(llm: BaseLlm, request: LlmRequest) -> int | None:
+    of_the_request, of_the_client = (
+        request.config.thinking_config,
+        client_arguments(llm).get("thinking"),
+    )
+    budget = of_the_request.thinking_budget if of_the_request else None
+    if budget is None and isinstance(of_the_client, dict):
+        budget = of_the_client.get("budget_tokens")
+    return budget if isinstance(budget, int) and budget >= 0 else None
+
+
+def _asks_for_thinking(llm: BaseLlm, request: LlmRequest) -> bool:
+    thinking = request.config.thinking_config or types.ThinkingConfig()
+    asks: list[object] = [
+        thinking.thinking_budget,
+        thinking.thinking_level,
+        thinking.include_thoughts,
+    ]
+    asks.append(getattr(request.config, "effort", None))  # in ADK's configs for OpenAI and Claude
+    for client in models_in(llm):
+        arguments = client_arguments(client)
+        asks += [arguments.get("reasoning_effort"), arguments.get("thinking")]
+        asks.append(is_adk_client(client) and getattr(client, "reasoning", None))
+    return any(asks)
+
+
+def _most_output_of(client: BaseLlm, request: LlmRequest) -> int | None:
+    """Of ADK's clients, only `LiteLlm` knows how long a model's answers can be."""
+    if not is_litellm(client):
+        return None
+    name, table = request.model or client.model, litellms_models()
+    provider, _, bare_name = name.partition("/")
+    entry = table.get(name) or table.get(bare_name) or {}
+    is_this_model = name in table or str(entry.get("litellm_provider")).startswith(provider)
+    most = entry.get("max_output_tokens")
+    return most if is_this_model and isinstance(most, int) else None
+
+
+def _reads_only_max_tokens(client: BaseLlm, request: LlmRequest) -> bool:
+    if not is_litellm(client):
+        return False
+    name, arguments = request.model or client.model, client_arguments(client)
+    addresses = [arguments.get("api_base"), arguments.get("base_url")]
+    if name.startswith("openai/"):
+        addresses += map(os.environ.get, ("OPENAI_BASE_URL", "OPENAI_API_BASE"))
+    address = str(next(filter(None, addresses), ""))
+    return any(map(_READS_ONLY_MAX_TOKENS.search, (name, address)))
