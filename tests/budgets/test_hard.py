@@ -64,7 +64,7 @@ async def counts(root):
 async def test_64_callers_with_every_kind_of_trouble_stay_under_the_limit(hard, client, provider):
     chance, limit = random.Random(0), 400_000
     most = partial(Answer, bills_the_most=True)
-    answers = [most(), most(), most(report_usage=False), most(reset=True), most(status=500)]
+    answers = [most(), most(), most(report_usage=False), most(reset=True), most(status=502)]
     provider.answer = lambda _: chance.choice([*answers, Answer(status=429), Answer(status=503)])
     llm = metered_model(LLMRegistry.new_llm(CLIENTS[client]), stage="agent")
     retries = types.HttpRetryOptions(attempts=3, initial_delay=0.001)
@@ -133,7 +133,8 @@ class Failed(Exception):
         ([Failed(429)], (0, 0)),
         ([Failed(503)], (0, 0)),
         ([Failed(408)], (0, ONE)),
-        ([Failed(500)], (0, ONE)),
+        ([Failed(500)], (0, 0)),
+        ([Failed(502)], (0, ONE)),
         ([reply(tokens=None)], (0, ONE)),
         ([reply(tokens=7, partial=True), ConnectionError()], (7, ONE - 7)),
     ],
@@ -165,7 +166,7 @@ async def test_a_call_that_can_never_fit_is_refused_with_the_remedy(hard):
 
 @each_store
 async def test_each_retry_that_a_request_asks_for_has_its_own_reservation(hard):
-    llm = metered(Failed(500), Failed(503), Failed(500), "never sent")
+    llm = metered(Failed(504), Failed(503), Failed(504), "never sent")
     options = types.HttpOptions(retry_options={"attempts": 7, "initial_delay": 0.001})
     sent = request(config=types.GenerateContentConfig(http_options=options))
     with hard(3 * ONE - 1).bind() as root, pytest.raises(RootBudgetExceeded):
@@ -346,7 +347,7 @@ async def test_callers_of_a_fallback_model_wait_and_all_succeed(hard, provider, 
 @on_asyncio
 @pytest.mark.parametrize("backup", [Answer(bills_the_most=True), Answer(status=429)])
 async def test_each_try_of_a_fallback_model_is_reserved_for(hard, provider, backup):
-    billed_in_vain = Answer(status=500, bills_the_most=True)
+    billed_in_vain = Answer(status=502, bills_the_most=True)
     provider.answer = lambda sent: billed_in_vain if sent.model == "gemini-a" else backup
     with hard(30_000).bind() as root:
         for _ in range(6):

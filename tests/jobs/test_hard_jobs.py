@@ -16,7 +16,7 @@ pytestmark = pytest.mark.anyio
 def billing_the_most(exchange):
     answer = healthy(exchange)
     answer.bills_the_most, answer.report_usage = True, exchange.number % 5 != 0
-    return Answer(status=500, bills_the_most=True) if exchange.number % 7 == 0 else answer
+    return Answer(status=502, bills_the_most=True) if exchange.number % 7 == 0 else answer
 
 
 async def test_each_run_stops_less_than_one_reservation_short_of_the_limit(provider, tmp_path):
