@@ -1,0 +1,233 @@
+"""How a job's calls wait, on trio's simulated clock."""
+
+import random
+
+import anyio
+import pytest
+import trio.testing
+from google.genai import types
+
+from adk_runctx._calls import retries, throttle
+from adk_runctx._core.faults import Fault, fault_of
+from adk_runctx._runtime.batch import BatchAbandoned
+from adk_runctx.testing import ScriptedModel, reply
+from support.job_calls import as_in_a_job, call
+
+pytestmark = pytest.mark.anyio
+
+ONE_CALLS_RETRIES = 1 + 2 + 4 + 8 + 16 + 32 + 60 + 60
+now = anyio.current_time
+
+
+@pytest.fixture
+def anyio_backend(monkeypatch):
+    monkeypatch.setattr(throttle, "monotonic", now)
+    monkeypatch.setattr(retries, "_jitter", random.Random(0))
+    return "trio", {"clock": trio.testing.MockClock(autojump_threshold=0)}
+
+
+class Failed(Exception):
+    def __init__(self, code, message=""):
+        super().__init__(message)
+        self.code = code
+
+
+class Limited:
+    """A model that takes a second to answer a request, if `takes(size)`."""
+
+    def __init__(self, takes, name="a", status=429):
+        self.takes, self.name, self.status = takes, name, status
+        self.refusals, self.answers, self.failed_calls = [], [], []
+
+    async def call(self, size=1):
+        async def answer(_):
+            if not self.takes(size):
+                self.refusals.append(now())
+                await anyio.sleep(0.1)
+                raise Failed(self.status)
+            await anyio.sleep(1)
+            self.answers.append(now())
+            return "ok"
+
+        heard = await call(ScriptedModel(model=self.name, script=[answer] * 50))
+        if fault_of(heard.outcome):
+            self.failed_calls.append(now())
+        return heard
+
+    async def call_all(self, sizes, concurrency):
+        async def work(queue):
+            for size in queue:
+                await self.call(size)
+
+        queue = iter(sizes)
+        async with anyio.create_task_group() as tasks:
+            for _ in range(concurrency):
+                tasks.start_soon(work, queue)
+
+
+def refilling(per_minute):
+    spent = 0
+
+    def takes(size):
+        nonlocal spent
+        refilled = now() * per_minute / 60
+        if max(spent, refilled) + size > refilled + per_minute:
+            return False
+        spent = max(spent, refilled) + size
+        return True
+
+    return takes
+
+
+def by_the_minute(per_minute):
+    minutes = []
+
+    def takes(size):
+        has_room = minutes.count(now() // 60) < per_minute
+        minutes.extend([now() // 60] * has_room)
+        return has_room
+
+    return takes
+
+
+@pytest.mark.parametrize("concurrency", [4, 64])
+@pytest.mark.parametrize(
+    ("limit", "sizes", "least"),
+    [(refilling, [1], 340), (refilling, [0.5, 3, 3, 1.5], 740), (by_the_minute, [1], 360)],
+    ids=["requests", "tokens", "a minute's quota"],
+)
+async def test_calls_keep_close_to_a_limit_with_few_refusals(limit, sizes, least, concurrency):
+    model = Limited(limit(60))
+    with as_in_a_job():
+        await model.call_all(sizes * (400 // len(sizes)), concurrency)
+    assert (len(model.answers), model.failed_calls) == (400, [])
+    assert least <= now() <= 1.3 * least
+    assert len(model.refusals) <= 200
+
+
+async def test_a_refused_call_keeps_its_retries_while_others_are_answered():
+    model = Limited(lambda size: size == 1 or now() > 100)
+    with as_in_a_job(retries=2):
+        await model.call_all([2] + [1] * 150, 2)
+    assert (len(model.answers), len(model.refusals) > 3) == (151, True)
+
+
+@pytest.mark.parametrize("others", [0, 200])
+async def test_a_request_that_never_fits_ends_and_does_not_slow_the_others(others):
+    model = Limited(lambda size: size == 1)
+    with as_in_a_job():
+        await model.call_all([2] + [1] * others, 9)
+        assert max(model.answers, default=0) <= 1.1 * others / 8
+        assert model.failed_calls == [now()]
+        assert now() < 8 * 60
+        start = now()
+        await model.call_all([1] * 160, 8)
+    assert now() - start <= 1.2 * 20
+
+
+async def test_such_a_request_ends_even_if_the_others_never_do():
+    model = Limited(lambda size: size == 1)
+
+    async def others():
+        while not model.failed_calls:
+            await model.call()
+            await anyio.sleep(20)
+
+    with as_in_a_job(), anyio.fail_after(3600):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(others)
+            await model.call(2)
+
+
+async def test_each_model_has_its_own_pace():
+    slow, fast = Limited(refilling(6)), Limited(lambda _: True, "b")
+    with as_in_a_job():
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(slow.call_all, [1] * 20, 8)
+            await fast.call_all([1] * 80, 8)
+            assert now() == pytest.approx(10)
+
+
+async def test_the_pace_recovers_when_the_limit_is_lifted():
+    limit = refilling(30)
+    model = Limited(lambda size: now() > 120 or limit(size))
+    with as_in_a_job():
+        await model.call_all([1] * 500, 16)
+    assert model.answers[-50] - model.answers[-210] <= 1.2 * 10
+
+
+@pytest.mark.parametrize("concurrency", [1, 6, 64])
+async def test_a_model_that_refuses_all_fails_a_call_after_about_one_calls_retries(concurrency):
+    model = Limited(lambda _: False)
+    with as_in_a_job(), anyio.move_on_after(600):
+        await model.call_all([1] * concurrency, concurrency)
+    assert 0.8 <= model.failed_calls[0] / ONE_CALLS_RETRIES <= 1.3
+
+
+async def test_later_calls_give_up_sooner_until_the_model_answers_again():
+    model = Limited(lambda size: size == 0, status=503)
+    with as_in_a_job():
+        tries = []
+        for size in (1, 1, 0, 1):
+            await model.call(size)
+            tries.append(len(model.refusals) - sum(tries))
+    assert tries == [9, 3, 0, 9]
+
+
+async def test_advice_of_no_wait_does_not_shorten_our_own():
+    with as_in_a_job():
+        heard = await call(ScriptedModel(script=[Failed(429, '"retryDelay": "0s"')] * 3))
+    assert (fault_of(heard.outcome), now() >= 0.75 * (1 + 2 + 4)) == (None, True)
+    assert heard.waits == ["began", "ended"] * 3
+
+
+async def test_a_batch_hears_of_a_wait_for_a_turn_and_a_stop_ends_it():
+    model = Limited(refilling(1))
+    with as_in_a_job() as (policy, _):
+        assert (await model.call()).waits == []
+        await model.call_all([1] * 4, 4)
+        assert (await call(ScriptedModel(model="a"))).waits == ["began", "ended"]
+        stopped_at = now()
+        policy.run.request_cancel("enough")
+        with pytest.raises(BatchAbandoned):
+            await model.call()
+    assert now() == stopped_at
+
+
+async def test_a_batch_hears_of_a_wait_for_room():
+    model = Limited(lambda _: True)
+    with as_in_a_job(hard_limit=10_000):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(model.call)
+            await anyio.wait_all_tasks_blocked()
+            assert (await model.call()).waits[:2] == ["began", "ended"]
+
+
+def after(seconds):
+    return lambda _: anyio.sleep(seconds)
+
+
+async def test_ten_silent_minutes_are_a_timeout_which_is_retried():
+    with as_in_a_job(retries=1, hard_limit=10**6) as (_, root):
+        heard = await call(ScriptedModel(script=[after(10**6)] * 2))
+    assert (fault_of(heard.outcome), heard.outcome.error_type) == (
+        Fault.SERVER_ERROR,
+        "TimeoutError",
+    )
+    assert (round(now(), -1), (await root.usage()).reserved_tokens > 2 * 8192) == (1200, True)
+
+
+@pytest.mark.parametrize("partial", [True, False])
+async def test_each_response_starts_the_ten_minutes_again(partial):
+    steps = [after(500), reply("a", partial=partial), after(500), "ab"]
+    with as_in_a_job(retries=0):
+        assert fault_of((await call(ScriptedModel(script=[steps]))).outcome) is None
+
+
+async def test_a_request_with_its_own_timeout_or_outside_a_job_may_be_silent_for_longer():
+    slow = ScriptedModel(script=[[after(700), "ok"]] * 2)
+    with as_in_a_job(retries=0) as (_, root):
+        await call(slow, http_options=types.HttpOptions(timeout=3_600_000))
+    with root.bind():
+        await call(slow)
+    assert now() == 1400
