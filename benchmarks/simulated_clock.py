@@ -1,0 +1,41 @@
+"""An asyncio loop whose clock jumps to its next timer whenever nothing else is ready."""
+
+import asyncio
+import selectors
+from unittest import mock
+
+from adk_runctx._calls import throttle
+
+
+class _Jumping(selectors.DefaultSelector):
+    now = 0.0
+
+    def select(self, timeout=None):
+        if timeout is None or timeout > 3600:  # Only another thread can have work for us.
+            return super().select()
+        if ready := super().select(0):
+            return ready
+        self.now += timeout + 1e-7  # so that a wait too short to be scheduled ends too
+        return []
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    def __init__(self):
+        self._clock = _Jumping()
+        super().__init__(self._clock)
+
+    def time(self):
+        return self._clock.now
+
+
+def now():
+    return asyncio.get_running_loop().time()
+
+
+def run(work):
+    """Return the result of `work`, and the simulated seconds that it took. Computing takes none."""
+    with (
+        asyncio.Runner(loop_factory=_Loop) as runner,
+        mock.patch.object(throttle, "monotonic", now),
+    ):
+        return runner.run(work), runner.get_loop().time()
