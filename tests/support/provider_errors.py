@@ -1,6 +1,6 @@
 """The errors that providers send, and what each means. To test one more, add a line to `ERRORS`.
 
-The bodies are written from the providers' documented formats, not recorded from live services.
+The bodies are modelled on the providers' formats. They are not recordings of live services.
 """
 
 from typing import NamedTuple
