@@ -29,6 +29,12 @@ _PACKAGES_OF_PARTS = (
 )
 
 
+def checked_root(name: str, value: N) -> N:
+    if not isinstance(value, BaseNode):
+        raise TypeError(f"{name} must be an agent or a workflow; got {type(value).__name__}")
+    return value
+
+
 def is_a_part(value: object) -> TypeGuard[BaseModel]:
     """Whether it is an agent, a piece of a workflow, or the like."""
     modules = (base.__module__ for base in type(value).__mro__)

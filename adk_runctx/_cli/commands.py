@@ -86,6 +86,8 @@ def command(context: click.Context) -> None:
 @click.option(
     "--hard", is_flag=True, help="Make --max-total-tokens a ceiling that is never passed."
 )
+@_limit("--output-cap", help="Under a hard limit, cap each answer that has no cap of its own.")
+@_duration("--case-timeout", help="A case that runs for longer than this errors.")
 @_duration("--timeout", help="Cancel the run after this long.")
 @_duration(
     "--cancel-grace", default="30", help="How long a step may go on after a cancel; 30 by default."
@@ -131,6 +133,8 @@ def optimize(**arguments: Any) -> int:
         raise BadInput("--resume needs --output-dir, which names the job's folder")
     if options.hard and options.max_total_tokens is None:
         raise BadInput("--hard needs --max-total-tokens, which it makes a ceiling")
+    if 0 in (options.output_cap, options.case_timeout):
+        raise BadInput("--output-cap and --case-timeout must be above 0")
     signals.exit_on_signal()
     set_up_logging(options.log_level)
     path, stdout = options.optimizer_config_file_path, sys.stdout

@@ -102,6 +102,8 @@ class _Command:
             hard=options.hard,
             concurrency=options.concurrency or parallelism or _DEFAULT_CONCURRENCY,
             retries=options.retries,
+            output_cap=options.output_cap,
+            case_timeout=options.case_timeout,
             reuse_verdicts=not options.no_reuse_verdicts,
             app=project.app,
             progress=True,

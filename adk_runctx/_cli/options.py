@@ -55,6 +55,8 @@ class Options:
     estimate: bool
     concurrency: int | None
     retries: int
+    output_cap: int | None
+    case_timeout: float | None
     no_reuse_verdicts: bool
     started_in: Path = field(default_factory=Path.cwd)  # the agent's code may change directory
 

@@ -10,18 +10,16 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
 from importlib import metadata
 from typing import Any, Generic, TypeVar
 
-from google.adk.apps import App
 from google.adk.workflow import BaseNode
 from msgspec import structs
 
 from .._adk.evaluation.case import CaseResult
 from .._adk.evaluation.local_cases import case_by_case
 from .._adk.evaluation.votes import Votes
-from .._adk.metering.samplers import AnySampler, metered_sampler
+from .._adk.metering.samplers import metered_sampler
 from .._adk.prompts import prompts_of
 from .._calls.retries import RetryPolicy
 from .._core import endings
@@ -33,8 +31,10 @@ from .._core.errors import (
     OptimizationProviderError,
     OptimizationStopped,
 )
-from .._core.records import CallSettled, CallStarted, Observer
+from .._core.records import CallSettled, CallStarted
 from .._core.records import Record as Event
+from .._core.values import OptimizationBudgets
+from .._runtime.context import OptimizationRunContext
 from .._runtime.inherited import inheriting
 from .._runtime.log import logger
 from .._runtime.observers import notify
@@ -43,9 +43,10 @@ from .budget import JobBudget
 from .cases.case_runner import Case, CaseRunner, batch_key
 from .cases.evaluator import Evaluator
 from .findings import findings_of
-from .receipt import Cost, Receipt, RootLimits, Savings, Versions
+from .receipt import Cost, Receipt, Savings, Versions
 from .record import Evaluation, Record, mean
 from .reporting.progress import Progress
+from .settings import Settings
 from .spend import total
 from .storage import formats
 from .storage.folder import CannotWrite, Identity, JobStorage
@@ -57,20 +58,6 @@ R = TypeVar("R")
 _OUTRANKED_BY_AN_UNWRITTEN_FILE = (
     OptimizationBudgetExceeded | OptimizationCancelledError | OptimizationProviderError
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """The arguments that every kind of run has, checked."""
-
-    sampler: AnySampler
-    limits: RootLimits
-    concurrency: int
-    retries: int
-    reuse_verdicts: bool
-    app: App | None
-    progress: bool
-    observers: tuple[Observer, ...]
 
 
 class Work(ABC, Generic[R]):
@@ -103,8 +90,15 @@ class Work(ABC, Generic[R]):
         """Return the result and the files to write, on every way out. This must not wait."""
 
 
-async def run_job(work: Work[R], settings: Settings, storage: JobStorage, run: Run) -> R:
+def context_or_default(context: OptimizationRunContext | None) -> OptimizationRunContext:
+    """With no context, a budget stop returns."""
+    returning = OptimizationBudgets(on_budget_exceeded="return_partial")
+    return OptimizationRunContext(returning) if context is None else context
+
+
+async def run_job(work: Work[R], settings: Settings, run: Run) -> R:
     """Open the storage, do the work under the job's budget, and write the files however it ends."""
+    storage = settings.storage()
     await storage.open(work.identity)
     try:
         job = JobRun(work, settings, storage, run)
@@ -153,7 +147,12 @@ class JobRun:
         earlier = storage.record.evaluations if storage.record else ()
         storage.record = structs.replace(work.blank_record(storage.history), evaluations=earlier)
         self._saved_record = storage.record
-        self._retries = RetryPolicy(settings.retries, run, lambda w: self._progress.retry_due(w))
+        self._retries = RetryPolicy(
+            settings.retries,
+            run,
+            lambda w: self._progress.retry_due(w),
+            output_cap=settings.output_cap,
+        )
         self._progress: Progress = Progress(
             retries=self._retries,
             spend=storage.history.spend,

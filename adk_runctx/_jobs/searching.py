@@ -26,12 +26,13 @@ from .._runtime.inherited import inheriting
 from .._runtime.log import logger
 from .cases.job_sampler import JobSampler
 from .forecast import CASES_FOR_AN_ESTIMATE, Forecast
-from .job_run import JobRun, Settings, Work
+from .job_run import JobRun, Work
 from .reading import BadInput
 from .receipt import Estimate, ScoreBasis, UnfitProposals
 from .record import Aim, Record
 from .results import JobResult
 from .search_host import JobHost
+from .settings import Settings
 from .storage import formats
 from .storage.history import History
 from .storage.identity import identity_of

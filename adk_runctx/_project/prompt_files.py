@@ -11,7 +11,7 @@ from google.adk.workflow import BaseNode
 
 from .._adk.prompts import prompts_of
 from .._adk.targets import EVERY_AGENT, rewritable_agents, tree_with_texts
-from .._adk.tree import N
+from .._adk.tree import N, checked_root
 from .._core.candidates import Prompts, listed
 from .._core.errors import BadInput
 from .._jobs.reading import read_json, read_text
@@ -27,8 +27,7 @@ def with_prompts(agent: N, prompts: Mapping[str, str] | str | os.PathLike[str]) 
         prompts: Texts by agents' names, or a path: to a text file for the root, to a folder of
             `NAME.txt` files, or to a job's folder, which means its best candidate.
     """
-    if not isinstance(agent, BaseNode):
-        raise TypeError(f"agent must be an agent or a workflow; got {type(agent).__name__}")
+    checked_root("agent", agent)
     if isinstance(prompts, Mapping):
         if not all(isinstance(each, str) for pair in prompts.items() for each in pair):
             raise TypeError("prompts must map agents' names to texts")
