@@ -103,11 +103,12 @@ async def load_agent(folder: Path, name: str) -> tuple[BaseNode, App | None]:
 
 def _import_package(folder: Path, name: str) -> ModuleType:
     init = folder / "__init__.py"
-    spec = importlib.util.spec_from_file_location(name, init) if init.is_file() else None
-    namespace = PathFinder.find_spec(name, [str(folder.parent)])  # It can serve resources.
-    is_a_namespace = namespace and namespace.origin is None
-    spec = spec or (namespace if is_a_namespace else None) or ModuleSpec(name, None)
-    spec.submodule_search_locations = [str(folder)]
+    spec = PathFinder.find_spec(name, [str(folder.parent)])
+    # A namespace package is left as Python makes it, or it could not serve its resources.
+    if spec is None or spec.origin is not None:
+        spec = importlib.util.spec_from_file_location(name, init) if init.is_file() else None
+        spec = spec or ModuleSpec(name, None)
+        spec.submodule_search_locations = [str(folder)]
     package = sys.modules[name] = importlib.util.module_from_spec(spec)
     if _imports_itself_as(_ALIAS, folder):
         sys.modules.setdefault(_ALIAS, package)

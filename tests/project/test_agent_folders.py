@@ -162,3 +162,16 @@ async def test_a_broken_folder_is_a_value_error_and_loads_once_mended(folder, fi
         await made.load()
     made.write("agent.py", "AGENT('mended')")
     assert (await made.load()).agent.instruction == "mended"
+
+
+async def test_an_app_that_the_package_builds_around_its_agent_is_used(folder):
+    init = """from google.adk.apps import App
+from .agent import root_agent
+app = App(name="shop", root_agent=root_agent)"""
+    project = await folder({"__init__.py": init, "agent.py": "AGENT('seed')"}).load()
+    assert project.app.root_agent is project.agent
+
+
+async def test_a_folder_with_no_init_can_read_its_own_resources(folder):
+    code = "from importlib.resources import files\nAGENT((files('shop') / 'p.txt').read_text())"
+    assert (await folder({"agent.py": code, "p.txt": "seed"}).load()).agent.instruction == "seed"
