@@ -79,12 +79,8 @@ def run_job(error_for=lambda model, tokens: None, *, output_cap=None, **argument
         async for response in answer(self, request, stream):
             yield response
 
-    def set_the_cap(record):
-        if policy := retries.current_policy():
-            policy.output_cap = output_cap
-
     task.World.reset(latency=LATENCY)
-    job = task.job(size=64, reuse_verdicts=False, observers=[set_the_cap], **arguments)
+    job = task.job(size=64, reuse_verdicts=False, output_cap=output_cap, **arguments)
     with (
         mock.patch.object(task.JudgedTaskModel, "generate_content_async", answer_or_fail),
         mock.patch.object(retries, "_jitter", random.Random(0)),
