@@ -75,6 +75,11 @@ class Targets:
             )
         self.is_the_root_alone = isinstance(root, LlmAgent) and self.names == [root.name]
 
+    @property
+    def to_follow(self) -> list[str]:
+        """The agents whose steps a reflection is told of. For the root alone it stays ADK's."""
+        return [] if self.is_the_root_alone else self.names
+
     def stand_in(self) -> LlmAgent:
         """Return the agent to hand to the optimizer."""
         first = self._agents[self.names[0]]

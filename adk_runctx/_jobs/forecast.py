@@ -21,16 +21,18 @@ class Forecast:
         self._plan = plan
         self._prompt = prompt
         self._cases: list[CaseResult] = []
+        self._cut_short: list[CaseResult] = []  # They serve until one was judged on every metric.
 
     def add(self, case: CaseResult) -> bool:
         """Return whether the case counts towards the estimate."""
-        if counts := case.error is None and len(self._cases) < CASES_FOR_AN_ESTIMATE:
-            self._cases.append(case)
+        kind = self._cut_short if case.skipped_metrics else self._cases
+        if counts := case.error is None and len(kind) < CASES_FOR_AN_ESTIMATE:
+            kind.append(case)
         return counts
 
     def estimate(self) -> Estimate | None:
         """Scale up what the cases cost, or would have cost with no verdict reused."""
-        plan, cases = self._plan, self._cases
+        plan, cases = self._plan, self._cases or self._cut_short
         if plan is None or not cases:
             return None
         calls = mean([case.calls + case.reused_calls for case in cases])

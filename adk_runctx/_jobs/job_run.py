@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from importlib import metadata
 from typing import Any, Generic, TypeVar
@@ -19,7 +19,7 @@ from msgspec import structs
 from .._adk.evaluation.case import CaseResult
 from .._adk.evaluation.local_cases import case_by_case
 from .._adk.evaluation.votes import Votes
-from .._adk.metering.samplers import metered_sampler
+from .._adk.metering.samplers import metered_sampler, scores_pass_or_fail
 from .._adk.prompts import prompts_of
 from .._calls.retries import RetryPolicy
 from .._core import endings
@@ -40,7 +40,7 @@ from .._runtime.log import logger
 from .._runtime.observers import notify
 from .._runtime.run import Run
 from .budget import JobBudget
-from .cases.case_runner import Case, CaseRunner, batch_key
+from .cases.case_runner import Case, CaseRunner, Wanted, batch_key
 from .cases.evaluator import Evaluator
 from .findings import findings_of
 from .receipt import Cost, Receipt, Savings, Versions
@@ -79,7 +79,7 @@ class Work(ABC, Generic[R]):
     async def perform(self, job: JobRun) -> None:
         """Attach the run and do the work. Raise the stop error if there is one."""
 
-    def case_ended(self, job: JobRun, result: CaseResult) -> None:
+    def case_ended(self, job: JobRun, case: Case, result: CaseResult) -> None:
         """One more case has been run or replayed."""
 
     @abstractmethod
@@ -142,6 +142,8 @@ class JobRun:
         self.settings = settings
         self.storage = storage
         self.run = run
+        self.scores_pass_or_fail = scores_pass_or_fail(settings.sampler)
+        self._metrics_skipped = 0
         self._work = work
         self._repeats: Counter[tuple[str, Purpose]] = Counter()
         earlier = storage.record.evaluations if storage.record else ()
@@ -176,19 +178,19 @@ class JobRun:
         assert self.storage.record is not None
         return self.storage.record
 
-    async def evaluate(
-        self,
-        candidate: BaseNode,
-        example_set: ExampleSet,
-        ids: list[str],
-        captures_data: bool,
-        followed: Collection[str] = (),
-    ) -> dict[str, CaseResult]:
-        """Run or replay one candidate's batch. The results have the steps of agents `followed`."""
+    def cases(
+        self, candidate: BaseNode, example_set: ExampleSet, ids: list[str], wanted: Wanted
+    ) -> list[Case]:
         key = batch_key(prompts_of(candidate).changes_from(self.record.seed_prompts), example_set)
-        self._progress.batch_started(example_set, len(ids))
-        cases = [Case(candidate, example_set, each, captures_data, followed, key) for each in ids]
-        return dict(zip(ids, await self._evaluator.evaluate(cases), strict=True))
+        if not self.scores_pass_or_fail:  # The sampler may make its score of several metrics.
+            wanted = structs.replace(wanted, every_metric=True)
+        return [Case(candidate, example_set, each, wanted, key) for each in ids]
+
+    async def evaluate(self, cases: list[Case]) -> list[CaseResult]:
+        """Run or replay one batch, whose cases may be of several candidates."""
+        if cases:
+            self._progress.batch_started(cases[0].example_set, len(cases))
+        return await self._evaluator.evaluate(cases)
 
     def add_to_record(
         self,
@@ -269,7 +271,9 @@ class JobRun:
             run_status=ending and ending.status,
             why=(ending and ending.message) or self._work.why_it_completed(),
             retries=self._retries.retries_sent,
-            judge_calls_saved=Savings(votes.saved_by_stopping_early, votes.saved_by_reuse),
+            judge_calls_saved=Savings(
+                votes.saved_by_stopping_early, votes.saved_by_reuse, self._metrics_skipped
+            ),
         )
 
     def _end_the_run_for(self, error: BaseException) -> None:
@@ -289,9 +293,10 @@ class JobRun:
         if not isinstance(event, CallStarted | CallSettled):
             notify(self._observers, event)
 
-    def _case_ended(self, result: CaseResult, was_replayed: bool) -> None:
+    def _case_ended(self, case: Case, result: CaseResult, was_replayed: bool) -> None:
+        self._metrics_skipped += 0 if was_replayed else result.skipped_metrics
         self._progress.case_ended(was_replayed=was_replayed)
-        self._work.case_ended(self, result)
+        self._work.case_ended(self, case, result)
 
 
 @functools.cache

@@ -89,6 +89,8 @@ class Savings(Struct, frozen=True):
 
     by_stopping_early: int = 0
     by_reuse: int = 0
+    metrics_skipped: int = 0
+    """In metrics, not calls: those that a case no longer needed, as another had failed it."""
 
 
 class EarlierRuns(Struct, frozen=True):

@@ -12,7 +12,6 @@ from google.adk.workflow import BaseNode
 from msgspec import structs, to_builtins
 
 from .._adk.evaluation.case import CaseResult
-from .._adk.metering.samplers import scores_pass_or_fail
 from .._adk.optimizers.host import Ask, CheckpointEntry, Host, Reason
 from .._adk.optimizers.proposals import Proposals
 from .._adk.optimizers.team import STEPS
@@ -22,6 +21,7 @@ from .._core.candidates import ExampleSet, Purpose
 from .._runtime.inherited import inherited, inheriting
 from .._runtime.log import logger
 from .._runtime.saved import Occurrences
+from .cases.case_runner import Wanted
 from .job_run import JobRun
 
 
@@ -44,12 +44,11 @@ class JobHost(Host):
         )
         # A replay must end where the search did, so that is decided without later evaluations.
         self._so_far = structs.replace(job.record, evaluations=(), chosen=None)
-        self._can_be_perfect = scores_pass_or_fail(job.settings.sampler)
 
     @property
     def found_a_perfect_candidate(self) -> bool:
         record = self._so_far
-        is_the_top = self._can_be_perfect and record.compares_on_validation
+        is_the_top = self._job.scores_pass_or_fail and record.compares_on_validation
         return is_the_top and record.best.compared.score == 1
 
     @property
@@ -92,12 +91,16 @@ class JobHost(Host):
     ) -> dict[str, CaseResult]:
         """Evaluate a batch for the optimizer's sampler, and record it."""
         job, reason = self._job, inherited().reason
-        if not isinstance(reason, Reason):
+        # GEPA asks for data with most batches, but reflects only on a parent's minibatch.
+        is_read = captures_data
+        if isinstance(reason, Reason):
+            is_read &= reason.purpose is Purpose.TRAINING
+        else:
             reason = self._reason_of_another_optimizer(example_set, ids)
         tree = self._targets.tree_for(candidate)
-        shows_steps = captures_data and not self._targets.is_the_root_alone
-        followed = self._targets.names if shows_steps else []
-        results = await job.evaluate(tree, example_set, ids, captures_data, followed)
+        followed = self._targets.to_follow if is_read else []
+        cases = job.cases(tree, example_set, ids, Wanted(captures_data, is_read, followed))
+        results = dict(zip(ids, await job.evaluate(cases), strict=True))
         if not results:
             return results
         is_first = not job.record.evaluations

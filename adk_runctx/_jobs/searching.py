@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar
 
 from google.adk.agents import LlmAgent
 from google.adk.optimization.data_types import OptimizerResult
@@ -24,6 +24,7 @@ from .._core.values import RunStatus
 from .._runtime.context import OptimizationRunContext
 from .._runtime.inherited import inheriting
 from .._runtime.log import logger
+from .cases.case_runner import Case, Wanted
 from .cases.job_sampler import JobSampler
 from .forecast import CASES_FOR_AN_ESTIMATE, Forecast
 from .job_run import JobRun, Work
@@ -128,7 +129,7 @@ class Search(_AboutASearch[JobResult]):
             host.keep(stop.partial_result)
             raise
 
-    def case_ended(self, job: JobRun, result: CaseResult) -> None:
+    def case_ended(self, job: JobRun, case: Case, result: CaseResult) -> None:
         is_news = self._forecast.add(result) and not self._has_warned_of_its_limit
         needed = is_news and self._forecast.next_candidate(with_the_seed=True)
         if not needed or len(job.record.candidates) > 1:
@@ -215,12 +216,20 @@ class Estimating(_AboutASearch[Estimate | None]):
     is_estimate = True
 
     async def perform(self, job: JobRun) -> None:
+        async def score(
+            agent: LlmAgent, example_set: ExampleSet, ids: list[str], captures_data: bool
+        ) -> dict[str, CaseResult]:
+            # In full, since we cannot know what the optimizer will want of them.
+            wanted = Wanted(data=True, steps_of=self._targets.to_follow)
+            results = await job.evaluate(job.cases(self._seed, example_set, ids, wanted))
+            if all(each.skipped_metrics for each in results):  # A search has saved them so.
+                results = await job.evaluate(job.cases(self._seed, example_set, ids, wanted))
+            return dict(zip(ids, results, strict=True))
+
         async def body(run: GovernedRun) -> None:
             example_set, ids = await self._seeds_first_batch(job)
-            sampler = run.sampler(JobSampler(job.sampler, job.evaluate))
-            # With their data, since we cannot know whether the optimizer will want it.
-            await sampler.sample_and_score(
-                cast(LlmAgent, self._seed), example_set, ids[:CASES_FOR_AN_ESTIMATE], True
+            await run.sampler(JobSampler(job.sampler, score)).sample_and_score(
+                self._targets.stand_in(), example_set, ids[:CASES_FOR_AN_ESTIMATE]
             )
 
         await govern(self._context, body)
@@ -234,7 +243,7 @@ class Estimating(_AboutASearch[Estimate | None]):
         size = self._plan.seed if self._plan else 0
         return "train", await JobHost(job, self._targets).draw(chance.sample(self._train, size))
 
-    def case_ended(self, job: JobRun, result: CaseResult) -> None:
+    def case_ended(self, job: JobRun, case: Case, result: CaseResult) -> None:
         self._forecast.add(result)
 
     def why_it_completed(self) -> str:

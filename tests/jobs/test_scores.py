@@ -161,7 +161,7 @@ def with_metrics(monkeypatch, *functions):
 @asyncio_only
 async def test_a_metric_may_give_only_a_status_and_another_none(provider, monkeypatch):
     provider.answer = healthy
-    sampler = with_metrics(monkeypatch, only_a_status, never_a_verdict)
+    sampler = with_metrics(monkeypatch, never_a_verdict, only_a_status)
     receipt = (await ticket_job(sampler=sampler, max_metric_calls=4).run()).receipt
     assert (receipt.baseline_score, receipt.errored_cases.baseline) == (0, 0)
     assert receipt.cases_lacking_a_verdict.baseline == 4

@@ -50,6 +50,8 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     """Of a failed call: its stage, error type and code. Never a provider's own words."""
     lacks_a_verdict: bool = False
     """Whether at least one metric gave none."""
+    skipped_metrics: int = 0
+    """How many were not judged, since another had failed the case."""
     calls: int = 0
     tokens: int = 0
     agent_tokens: int | None = None
@@ -120,7 +122,9 @@ class CaseTry(CountingBatch):
         self.outage: ProviderOutage | None = None
         self.answered_by: set[str | None] = set()
         self.reused_calls = self.reused_tokens = 0
-        # Only a `LocalEvalSampler` lets us see these three.
+        self.needs_every_metric = True
+        # Only a `LocalEvalSampler` lets us see these four.
+        self.skipped_metrics = 0
         self.agent_raised = False
         self.has_no_verdict = False
         self.lacks_a_verdict = False
@@ -171,6 +175,7 @@ class CaseTry(CountingBatch):
             error=error,
             detail=str(self.outage.call if self.outage else self._failed_call or ""),
             lacks_a_verdict=self.lacks_a_verdict,
+            skipped_metrics=self.skipped_metrics,
             calls=self.calls,
             tokens=self.tokens,
             agent_tokens=sum(call.charged_tokens for call in calls) if is_known else None,

@@ -139,7 +139,11 @@ class _LocalEvalCases:
         if self._evaluate_as_a_subclass_does is not None:
             results: list[Any] = await self._evaluate_as_a_subclass_does(agent, eval_set_id, ids)
             return results
-        run = functools.partial(run_case, self._sampler, agent, eval_set_id, app=self._app)
+        case = current_case()
+        may_skip = case is not None and not case.needs_every_metric
+        run = functools.partial(
+            run_case, self._sampler, agent, eval_set_id, app=self._app, until_one_fails=may_skip
+        )
         return [result for case_id in ids if (result := await run(case_id))]
 
     def _note_verdicts(self, result: EvalCaseResult) -> None:
@@ -148,6 +152,8 @@ class _LocalEvalCases:
         criteria = local_eval_config(self._sampler).criteria
         metrics = result.overall_eval_metric_results
         case.agent_raised |= result.final_eval_status.name == "FAILED" and not metrics
+        if metrics and not case.needs_every_metric:
+            case.skipped_metrics += len(criteria.keys() - {each.metric_name for each in metrics})
         case.has_no_verdict |= result.final_eval_status.name == "NOT_EVALUATED"
         case.lacks_a_verdict |= any(
             metric.metric_name in criteria and metric.eval_status.name == "NOT_EVALUATED"

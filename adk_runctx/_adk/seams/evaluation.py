@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable
 from types import MethodType
@@ -13,6 +14,8 @@ from google.adk.apps import App
 from google.genai import types
 
 from .lookup import Step, adk_module, is_a, need
+
+_METRICS_WITH_NO_MODEL = ("tool_trajectory_avg_score", "response_match_score")
 
 
 def is_local_eval(sampler: object) -> bool:
@@ -84,7 +87,13 @@ def run_cases_with(sampler: Any, run_cases: Step) -> None:
 
 
 async def run_case(
-    sampler: Any, agent: LlmAgent, eval_set_id: str, case_id: str, *, app: App | None
+    sampler: Any,
+    agent: LlmAgent,
+    eval_set_id: str,
+    case_id: str,
+    *,
+    app: App | None,
+    until_one_fails: bool,
 ) -> Any:
     """Take ADK's two steps for one case, in this task. Return `None` if there is no such case."""
     adk, config = adk_module("optimization.local_eval_sampler"), need(sampler, "_config")
@@ -102,6 +111,18 @@ async def run_case(
     inference = await need(service, "_perform_inference_single_eval_item")(
         config.app_name, eval_set_id, case, agent, how.use_live, how.live_timeout_seconds
     )
-    metrics = adk.EvaluateConfig(eval_metrics=adk.get_eval_metrics_from_config(config.eval_config))
-    _, result = await need(service, "_evaluate_single_inference_result")(inference, metrics)
+    metrics = adk.get_eval_metrics_from_config(config.eval_config)
+    if until_one_fails:
+        metrics.sort(key=lambda metric: metric.metric_name not in _METRICS_WITH_NO_MODEL)
+        service._evaluate_metric_for_eval_case = functools.partial(
+            _unless_failed, need(service, "_evaluate_metric_for_eval_case")
+        )
+    evaluate = need(service, "_evaluate_single_inference_result")
+    _, result = await evaluate(inference, adk.EvaluateConfig(eval_metrics=metrics))
     return result
+
+
+async def _unless_failed(judge: Step, *arguments: Any) -> None:
+    """The last argument has the results of the metrics so far. One failure fails the case."""
+    if not any(result.eval_status.name == "FAILED" for result in arguments[-1]):
+        await judge(*arguments)

@@ -31,13 +31,21 @@ _FAILED_CONTROLS_THAT_SHOW_AN_OUTAGE = 3
 _RETRIES_OF_A_CONTROL = 2
 
 
+class Wanted(Struct, frozen=True):
+    """What is asked of a case beside its score."""
+
+    data: bool = False
+    """Whether the sampler is asked for its full data."""
+    every_metric: bool = True
+    """If not, it is judged only until one metric has failed it."""
+    steps_of: Collection[str] = ()
+
+
 class Case(Struct, frozen=True):
     candidate: BaseNode
     example_set: ExampleSet
     id: str
-    captures_data: bool
-    followed: Collection[str]
-    """The agents whose steps are wanted."""
+    wanted: Wanted
     batch_key: str
     """Stands for the candidate and the set, in the keys of saved work."""
 
@@ -80,10 +88,11 @@ class CaseRunner:
 
     async def _try(self, case: Case, this: CaseTry) -> CaseResult:
         score = data = None
-        with sampler_call(this), sampler_call(StepLog(case.followed)) as log:
+        this.needs_every_metric = case.wanted.every_metric
+        with sampler_call(this), sampler_call(StepLog(case.wanted.steps_of)) as log:
             try:
                 answer = await self._sampler.sample_and_score(
-                    cast(LlmAgent, case.candidate), case.example_set, [case.id], case.captures_data
+                    cast(LlmAgent, case.candidate), case.example_set, [case.id], case.wanted.data
                 )
             except Exception as error:
                 this.record_error(error)

@@ -40,7 +40,7 @@ class _Task(NamedTuple):
 
 
 class Evaluator:
-    """`on_case` gets each result, and whether it was replayed."""
+    """`on_case` gets each case with its result as saved, and whether it was replayed."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Evaluator:
         run: Run,
         saved: SavedWork,
         concurrency: int,
-        on_case: Callable[[CaseResult, bool], object],
+        on_case: Callable[[Case, CaseResult, bool], object],
     ) -> None:
         self._sampler = sampler
         self._runner = runner
@@ -91,7 +91,7 @@ class Evaluator:
             if result is not None and (is_last_try or not result.deserves_a_second_try):
                 await self._saved.put(task.key, result.as_saved())
                 results[task.key] = result
-                self._on_case(result, False)
+                self._on_case(task.case, result, False)
                 await self._check_errors_in_a_row(unchecked, results)
 
         for is_last_try in (False, True):
@@ -114,7 +114,7 @@ class Evaluator:
         for task in tasks:
             if (found := self._saved.get(task.key)) is not None:
                 results[task.key] = result = convert(found, CaseResult)
-                self._on_case(result, True)
+                self._on_case(task.case, result, True)
                 if result.error is None:
                     self._runner.note_good(task.case, result)
         return results

@@ -126,11 +126,13 @@ def sentences_on_the_spend(report: Report) -> Iterator[str]:
     earlier, saved = report.earlier_runs, report.judge_calls_saved
     if earlier.calls:
         yield f"Earlier runs: {earlier.calls:,} of these calls and {earlier.tokens:,} of the tokens"
-    if saved != Savings():
+    if saved.by_stopping_early or saved.by_reuse:
         yield (
             f"Judge calls saved: {saved.by_stopping_early:,} by stopping votes early, "
             f"{saved.by_reuse:,} by reusing verdicts"
         )
+    if saved.metrics_skipped:
+        yield f"Metrics skipped on cases that had failed: {saved.metrics_skipped:,}"
     if report.retries:
         yield f"Retries: {report.retries:,}"
     yield f"Coverage: {_coverage(report)}"
