@@ -34,17 +34,20 @@ from ._core.values import (
     TokenUsage,
     UsageCoverage,
 )
+from ._jobs.gain import Gain
 from ._jobs.receipt import Estimate, Receipt
 from ._runtime.capabilities import capabilities_of, run_optimizer
 from ._runtime.context import OptimizationRunContext
 
 # Importing ADK takes seconds, so the names that need it load on first use.
 _NEEDS_ADK = {
+    "Comparison": "_jobs.comparison",
+    "ComparisonResult": "_jobs.results",
     "GEPARootAgentOptimizer": "_adk.optimizers.built_in",
     "GEPARootAgentPromptOptimizer": "_adk.optimizers.built_in",
     "GovernedRun": "_adk.optimizers.governing",
     "Job": "_jobs.job",
-    "JobResult": "_jobs.job",
+    "JobResult": "_jobs.results",
     "Project": "_project.loading",
     "RootBudgetPlugin": "_adk.metering.plugin",
     "SimplePromptOptimizer": "_adk.optimizers.built_in",
@@ -67,7 +70,9 @@ if _typing.TYPE_CHECKING:
         SimplePromptOptimizer,
     )
     from ._adk.optimizers.governing import GovernedRun, govern
-    from ._jobs.job import Job, JobResult
+    from ._jobs.comparison import Comparison
+    from ._jobs.job import Job
+    from ._jobs.results import ComparisonResult, JobResult
     from ._project.loading import Project, load_project
     from ._project.prompt_files import with_prompts
 else:
@@ -90,10 +95,13 @@ __all__ = [
     "CallSettled",
     "CallStarted",
     "CallStatus",
+    "Comparison",
+    "ComparisonResult",
     "ContextAlreadyAttachedError",
     "Estimate",
     "GEPARootAgentOptimizer",
     "GEPARootAgentPromptOptimizer",
+    "Gain",
     "GovernedRun",
     "Job",
     "JobResult",

@@ -27,6 +27,8 @@ async def main() -> None:
 def show(done: JobResult) -> None:
     receipt, saved = done.receipt, done.receipt.judge_calls_saved
     print(f"\nScore: {receipt.baseline_score:.2f} -> {receipt.best_score:.2f}, as {receipt.why}")
+    if gain := receipt.gain:
+        print(f"Verdict: {gain.verdict}, by {gain.low:+.2f} to {gain.high:+.2f}")
     print(f"\n{done.best_agent.instruction}\n")
     for stage in receipt.root.stages:
         print(f"{stage.stage:<11} {stage.started_calls:>4} calls {stage.charged_tokens:>7} tokens")

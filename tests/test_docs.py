@@ -88,7 +88,8 @@ def code_words_of(page):
 
 
 @pytest.mark.parametrize(
-    "name", ["Job", "OptimizationRunContext", "RootBudget", "bounded_call", "load_project"]
+    "name",
+    ["Job", "Comparison", "OptimizationRunContext", "RootBudget", "bounded_call", "load_project"],
 )
 def test_each_argument_is_explained_in_the_docstring_and_the_reference(name):
     public = getattr(adk_runctx, name)

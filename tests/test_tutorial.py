@@ -36,8 +36,9 @@ def simulated(exchange):
 def write_the_project(folder):
     files = dict(re.findall(r"^`(\S+)`:\n\n```\w+\n(.*?)^```$", PAGE, re.DOTALL | re.MULTILINE))
     first_case = files["evals/train/order_1.test.json"]
-    for order in range(2, 11):
-        name = f"evals/{'train' if order <= 6 else 'validation'}/order_{order}.test.json"
+    for order in range(2, 21):
+        part = "train" if order <= 6 else "validation" if order <= 10 else "test"
+        name = f"evals/{part}/order_{order}.test.json"
         files[name] = first_case.replace("1", str(order)).replace("delayed", status_of(order))
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -66,11 +67,12 @@ def test_the_tutorial_goes_as_it_says(tmp_path, provider):
         arguments = [sys.executable, "-m", "adk_runctx", *shlex.split(command)[1:]]
         done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)
         statuses.append(done.returncode)
+        if "optimize" in arguments:
+            calls, tokens = provider.tally()
         if kind == "console":
             assert without_counts(done.stdout) == without_counts(shown), done.stderr
-    assert statuses == [0, 3, 0, 0]
+    assert statuses == [0, 3, 0, 0, 0]
     assert (tmp_path / "runs/first/best_prompt.txt").read_text() == "\n".join(
         [SEED, *RULES.values()]
     )
-    calls, tokens = provider.tally()
     assert f"{calls} calls and {tokens:,} tokens" in (tmp_path / "report.html").read_text("utf-8")

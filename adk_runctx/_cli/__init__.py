@@ -1,4 +1,4 @@
-"""The `adk-runctx` command. Only `optimize` imports ADK, and only once it has to."""
+"""The `adk-runctx` command. It imports ADK only to run cases, and only once it has to."""
 
 from __future__ import annotations
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import json
 import sys
-from contextlib import closing, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
@@ -17,7 +18,7 @@ from .._adk.optimizers import OptimizerName
 from .._jobs.reading import BadInput
 from .._jobs.reporting.report import read_report
 from .._project.files import advice_on_a_sampler_config, read_config
-from .._project.loading import load_project
+from .._project.loading import Project, load_project
 from . import report as reports
 from . import signals
 from .logs import set_up_logging
@@ -27,6 +28,17 @@ _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _limit = partial(click.option, type=count, metavar="N")
 _duration = partial(click.option, type=seconds, metavar="SECONDS")
+_positive = partial(click.option, type=click.IntRange(min=1), metavar="N")
+_switch = partial(click.option, is_flag=True)
+_target = partial(click.option, "--target", multiple=True, metavar="NAME")
+_prompts = partial(click.option, type=click.Path(exists=True, path_type=Path))
+_KINDS_OF_PROMPTS = "a text file for the root, a folder of NAME.txt files, or a job's folder."
+_LOG_LEVELS = ["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"]
+_EPILOG = (
+    "Flags take hyphens or underscores. A limit N can be written 2_000_000, 500k or 2M.\n\n"
+    "Exit status: 0 completed, 1 failed, 2 bad input (nothing spent), 3 budget exceeded, "
+    "4 deadline or stop file, 129 SIGHUP, 130 SIGINT, 143 SIGTERM."
+)
 
 
 @click.group(
@@ -44,16 +56,51 @@ def command(context: click.Context) -> None:
         click.echo(context.get_help())
 
 
-@command.command(
-    epilog="Exit status: 0 completed, 1 failed, 2 bad input (nothing spent), 3 budget exceeded, "
-    "4 deadline or stop file, 129 SIGHUP, 130 SIGINT, 143 SIGTERM."
-)
-@click.argument("agent_dir", type=_FOLDER)
-@click.option(
-    "--sampler-config-file-path",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="Eval sets and criteria. Required.",
-)
+def _runs_cases(function: Callable[..., int]) -> click.Command:
+    """Make a command with the flags for the sampler, the limits and the folder."""
+    flags = [
+        click.argument("agent_dir", type=click.Path(exists=True, file_okay=False)),
+        click.option(
+            "--sampler-config-file-path",
+            type=click.Path(dir_okay=False, path_type=Path),
+            help="Eval sets and criteria. Required.",
+        ),
+        _limit("--max-total-calls", help="Limit all calls: optimizer, agent, judges and users."),
+        _limit("--max-total-tokens", help="Limit the tokens of all calls."),
+        _switch("--hard", help="Make --max-total-tokens a ceiling that is never passed."),
+        _limit("--output-cap", help="Under a hard limit, cap each answer that has no cap yet."),
+        _duration("--timeout", help="Cancel the run after this long."),
+        _duration("--case-timeout", help="A case that runs for longer than this errors."),
+        _duration(
+            "--cancel-grace",
+            default="30",
+            help="How long a step may go on after a cancel; 30 by default.",
+        ),
+        click.option(
+            "--output-dir",
+            type=click.Path(path_type=Path),
+            help="Where the receipt and the saved work go; a new folder by default.",
+        ),
+        _switch("--resume", help="Carry on with the work in --output-dir, or start it there."),
+        _positive(
+            "--concurrency",
+            help="How many cases run at once; by default the eval config's parallelism, or 4.",
+        ),
+        _limit("--retries", default="8", help="Retries after a passing fault; 8 by default."),
+        _switch("--no-reuse-verdicts", help="Ask a judge again about an answer that it has seen."),
+        click.option(
+            "--log-level",
+            type=click.Choice(_LOG_LEVELS, case_sensitive=False),
+            default="WARNING",
+            help="For the log on stderr; warning by default.",
+        ),
+    ]
+    for flag in reversed(flags):
+        function = flag(function)
+    return command.command(epilog=_EPILOG)(function)
+
+
+@_runs_cases
 @click.option(
     "--optimizer-config-file-path", type=_FILE, help="The optimizer's model and settings."
 )
@@ -63,72 +110,53 @@ def command(context: click.Context) -> None:
     default="gepa-prompt",
     help="Which of ADK's optimizers; gepa-prompt by default.",
 )
-@click.option(
-    "--target",
-    multiple=True,
-    metavar="NAME",
-    help="An agent to rewrite, or '*' for all; repeatable. By default the root.",
-)
-@click.option(
-    "--prompts",
-    type=click.Path(exists=True, path_type=Path),
-    help="The seed: a text file for the root, a folder of NAME.txt files, or a job's folder.",
-)
+@_target(help="An agent to rewrite, or '*' for all; repeatable. By default the root.")
+@_prompts("--prompts", help=f"The seed: {_KINDS_OF_PROMPTS}")
 @_limit("--max-model-calls", help="Limit the optimizer's own calls.")
 @_limit("--max-provider-reported-tokens", help="Limit the tokens of the optimizer's own calls.")
-@click.option(
+@_switch(
     "--require-verified-usage",
-    is_flag=True,
     help="Stop if one of the optimizer's own calls reports no token total.",
 )
-@_limit("--max-total-calls", help="Limit all calls: optimizer, agent, judges, simulated users.")
-@_limit("--max-total-tokens", help="Limit the tokens of all calls.")
-@click.option(
-    "--hard", is_flag=True, help="Make --max-total-tokens a ceiling that is never passed."
-)
-@_limit("--output-cap", help="Under a hard limit, cap each answer that has no cap of its own.")
-@_duration("--case-timeout", help="A case that runs for longer than this errors.")
-@_duration("--timeout", help="Cancel the run after this long.")
-@_duration(
-    "--cancel-grace", default="30", help="How long a step may go on after a cancel; 30 by default."
-)
-@click.option(
-    "--output-dir",
-    type=click.Path(path_type=Path),
-    help="Where the receipt, journal and best prompt go; a new folder by default.",
-)
-@click.option(
-    "--resume", is_flag=True, help="Carry on with the job in --output-dir, or start it there."
-)
-@click.option(
-    "--estimate", is_flag=True, help="Run at most five cases, and print what the job will cost."
-)
-@click.option(
-    "--concurrency",
-    type=click.IntRange(min=1),
-    metavar="N",
-    help="How many cases run at once; by default the eval config's parallelism, or 4.",
-)
-@_limit("--retries", default="8", help="Retries of a call after a passing fault; 8 by default.")
-@click.option(
-    "--no-reuse-verdicts", is_flag=True, help="Ask a judge again about an answer that it has seen."
-)
-@click.option("--print-detailed-results", is_flag=True, help="Also print GEPA's result as JSON.")
-@click.option(
-    "--log-level",
-    type=click.Choice(["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"], case_sensitive=False),
-    default="WARNING",
-    help="For the log on stderr; warning by default.",
-)
+@_switch("--estimate", help="Run at most five cases, and print what the job will cost.")
+@_switch("--print-detailed-results", help="Also print GEPA's result as JSON.")
 def optimize(**arguments: Any) -> int:
-    """Optimize the agent in AGENT_DIR as `adk optimize` does, under limits.
+    """Optimize the agent in AGENT_DIR as `adk optimize` does, under limits."""
+    options = _checked(**arguments)
+    path = options.optimizer_config_file_path
+    config = read_config(path) if path else {}
+    with _loaded(options) as (project, carry_out):
+        from .optimize import Optimizing
 
-    Flags take hyphens or underscores. A limit N can be written 2_000_000, 500k or 2M.
+        return carry_out(Optimizing(options, project, config))
+
+
+@_runs_cases
+@_prompts("--prompts", help=f"The candidate's prompts: {_KINDS_OF_PROMPTS}")
+@click.option("--model", metavar="NAME", help="The candidate's model, for each --target.")
+@_target(help="An agent that gets --model, or '*' for all; repeatable. By default the root.")
+@_prompts("--baseline-prompts", help="The baseline's prompts, in place of the agent's own.")
+@click.option("--eval-set", metavar="NAME", help="The cases, in place of the validation set.")
+@_positive("--repeats", default=1, help="How often each side runs each case; once by default.")
+def compare(**arguments: Any) -> int:
+    """Run the agent in AGENT_DIR and a changed copy on the same cases, and give a verdict.
+
+    With no change it compares the agent with itself, which shows the noise. The exit status does
+    not depend on the verdict.
     """
+    options = _checked(**arguments)
+    with _loaded(options) as (project, carry_out):
+        from .compare import Comparing
+
+        return carry_out(Comparing(options, project))
+
+
+def _checked(agent_dir: str, **arguments: Any) -> Options:
+    folder = Path(agent_dir).resolve()
     if arguments["sampler_config_file_path"] is None:
-        advice = advice_on_a_sampler_config(arguments["agent_dir"])
+        advice = advice_on_a_sampler_config(folder)
         raise BadInput(f"--sampler-config-file-path is required. {advice}")
-    options = Options(**arguments)
+    options = Options(agent_dir=folder, agent_dir_as_given=agent_dir, **arguments)
     if options.resume and options.output_dir is None:
         raise BadInput("--resume needs --output-dir, which names the job's folder")
     if options.hard and options.max_total_tokens is None:
@@ -137,21 +165,27 @@ def optimize(**arguments: Any) -> int:
         raise BadInput("--output-cap and --case-timeout must be above 0")
     signals.exit_on_signal()
     set_up_logging(options.log_level)
-    path, stdout = options.optimizer_config_file_path, sys.stdout
-    optimizer_config = read_config(path) if path else {}
+    return options
+
+
+@contextmanager
+def _loaded(options: Options) -> Iterator[tuple[Project, Callable[[Any], int]]]:
+    """Give the project, and a function that carries a `Command` out and returns its exit status."""
+    stdout = sys.stdout
     # The agent's code and some model clients print, and their text is not the result.
     # `asyncio.Runner` would end by waiting for threads that may be stuck.
     with redirect_stdout(sys.stderr), closing(asyncio.new_event_loop()) as loop:
         try:
-            loading = load_project(options.agent_dir, options.sampler_config_file_path)
+            paths = options.agent_dir, options.sampler_config_file_path
+            loading = load_project(*paths, validation_eval_set=options.eval_set)
             project = loop.run_until_complete(loading)
-            from .optimize import optimize as run
+            from .running import Command
         except ImportError as error:
             missing = error.name or error.__cause__ or error
             raise BadInput(
-                f"optimize needs the 'cli' extra of adk-runctx; missing: {missing}"
+                f"this command needs the 'cli' extra of adk-runctx; missing: {missing}"
             ) from error
-        return run(options, project, optimizer_config, loop, stdout)
+        yield project, partial(Command.carry_out, loop=loop, stdout=stdout)
 
 
 @command.command()

@@ -1,4 +1,4 @@
-"""The arguments of `optimize`, and the two kinds of number among them."""
+"""The arguments of `optimize` and `compare`, and the two kinds of number among them."""
 
 from __future__ import annotations
 
@@ -32,33 +32,42 @@ def seconds(text: str) -> float | None:
         raise ValueError(f"{text!r} is not a number of seconds from 0 up") from None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
     agent_dir: Path
+    agent_dir_as_given: str
     sampler_config_file_path: Path
-    optimizer_config_file_path: Path | None
-    print_detailed_results: bool
-    log_level: str
-    optimizer: OptimizerName
     target: tuple[str, ...]
     prompts: Path | None
-    max_model_calls: int | None
-    max_provider_reported_tokens: int | None
-    require_verified_usage: bool
     max_total_calls: int | None
     max_total_tokens: int | None
     hard: bool
+    output_cap: int | None
     timeout: float | None
+    case_timeout: float | None
     cancel_grace: float
     output_dir: Path | None
     resume: bool
-    estimate: bool
     concurrency: int | None
     retries: int
-    output_cap: int | None
-    case_timeout: float | None
     no_reuse_verdicts: bool
+    log_level: str
     started_in: Path = field(default_factory=Path.cwd)  # the agent's code may change directory
+
+    # Of `optimize` alone
+    optimizer: OptimizerName = "gepa-prompt"
+    optimizer_config_file_path: Path | None = None
+    max_model_calls: int | None = None
+    max_provider_reported_tokens: int | None = None
+    require_verified_usage: bool = False
+    estimate: bool = False
+    print_detailed_results: bool = False
+
+    # Of `compare` alone
+    baseline_prompts: Path | None = None
+    model: str | None = None
+    eval_set: str | None = None
+    repeats: int = 1
 
     @property
     def budgets(self) -> OptimizationBudgets:

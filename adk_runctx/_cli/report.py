@@ -11,6 +11,7 @@ from .._jobs.reporting.report import (
     readable_record,
     score_line,
     sentences_on_the_spend,
+    verdict_line,
 )
 from .._jobs.storage import formats
 from .._jobs.terminal import one_line
@@ -60,6 +61,7 @@ def render(report: Report) -> str:
 
 def _findings(found: Findings) -> Iterator[str]:
     if found.cases and found.best_score is not None:
+        yield verdict_line(found)
         on_average = " on average" if found.score_basis == "validation" else ""
         yield f"Cases: {len(found.cases):,}, {score_line(found)}{on_average}"
     groups = cases_by_change(found.cases)

@@ -1,4 +1,4 @@
-"""What `optimize` prints of a job's result or estimate."""
+"""What `optimize` and `compare` print of a result or an estimate."""
 
 from __future__ import annotations
 
@@ -9,20 +9,43 @@ from google.adk.workflow import BaseNode
 
 from .._adk.prompts import prompts_of
 from .._core.values import RunStatus
-from .._jobs.receipt import Cost, Estimate, Receipt
+from .._jobs.findings import MAY_BE_CHANCE
+from .._jobs.receipt import COMPARE, Cost, Estimate, Receipt
 from .._jobs.reporting.diffs import diff_of
 from .._jobs.reporting.report import score_line
 from .._jobs.terminal import inert, one_line
 from .options import Options
 
 _ROOM_FOR_A_RESERVATION = 40_000
+_IN_A_FEW_WORDS = {
+    "better": "That is better, by more than chance is likely to explain.",
+    "worse": "That is worse, by more than chance is likely to explain.",
+    "unclear": "That is unclear: chance could explain it.",
+}
 
 
 def render(seed: BaseNode, best: BaseNode, receipt: Receipt) -> str:
-    scores = f"Score: {score_line(receipt)}"
-    diff = diff_of(prompts_of(seed), prompts_of(best))
-    unchanged = "no improvement" + (" (nothing was scored)" if receipt.best_score is None else "")
-    return f"{scores}\n\n" + (inert("\n".join(line.text for line in diff)) or unchanged)
+    """The report that follows gives the verdict in full."""
+    is_a_comparison = receipt.optimizer == COMPARE
+    lines = [f"Score: {score_line(receipt)}"]
+    if receipt.gain or MAY_BE_CHANCE in receipt.notes:
+        verdict = receipt.gain.verdict if receipt.gain else "unclear"
+        lines.append(_IN_A_FEW_WORDS[verdict])
+    diff = diff_of(prompts_of(seed), prompts_of(best), is_a_comparison=is_a_comparison)
+    unchanged = "the same prompts" if is_a_comparison else "no improvement"
+    unchanged += " (nothing was scored)" if receipt.best_score is None else ""
+    return "\n".join([*lines, "", inert("\n".join(line.text for line in diff)) or unchanged])
+
+
+def how_to_settle_it(receipt: Receipt, options: Options, folder: str) -> list[str]:
+    """If the rise may be chance, return the command that would test it."""
+    if MAY_BE_CHANCE not in receipt.notes:
+        return []
+    words = ["adk-runctx", "compare", options.agent_dir_as_given]
+    words += ["--sampler-config-file-path", str(options.sampler_config_file_path)]
+    words += [] if options.prompts is None else ["--baseline-prompts", str(options.prompts)]
+    words += ["--prompts", folder, "--eval-set", "NEW_CASES"]
+    return [f"To test the gain: {inert(shlex.join(words))}"]
 
 
 def render_estimate(estimate: Estimate) -> str:

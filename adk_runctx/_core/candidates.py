@@ -21,6 +21,9 @@ class Purpose(StrEnum):
     """To try a new proposal on some training cases."""
     TRAINING = "training"
     """Any other use of training cases, such as finding the mistakes that a proposal is to mend."""
+    BASELINE = "baseline"
+    """With `CANDIDATE`, the two sides of a comparison."""
+    CANDIDATE = "candidate"
 
 
 class Prompts(Struct, frozen=True, dict=True):

@@ -5,9 +5,14 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from .._core.candidates import Purpose, listed
+from .gain import Gain, gain_of
 from .receipt import CandidateRow, CaseCounts, CaseRow, ScoreBasis, TokensPerCase
 from .record import Pooled, Record, score_of_an_error
 from .storage.history import History
+
+MAY_BE_CHANCE = (
+    "the rise may be chance: to settle it, compare the two on cases that the search never saw"
+)
 
 
 class Findings(Struct, frozen=True, kw_only=True):
@@ -20,6 +25,7 @@ class Findings(Struct, frozen=True, kw_only=True):
     cases: tuple[CaseRow, ...]
     errored_cases: CaseCounts
     cases_lacking_a_verdict: CaseCounts
+    gain: Gain | None
     targets: tuple[str, ...] | None
     proposals: int | None
     candidates: tuple[CandidateRow, ...]
@@ -32,7 +38,15 @@ def findings_of(record: Record, history: History) -> Findings:
     best = validated if validated.cases else record.best.compared
     # Simple's seed has a score, but not on the validation cases.
     baseline = seed if record.compares_on_validation else Pooled()
-    errors = baseline.errors | validated.errors
+    errors, gain = baseline.errors | validated.errors, _gain_in(record)
+    if record.is_a_comparison:
+        notes = [
+            *_on_a_comparison(record),
+            *_on_errors(seed, best, "the baseline", "the candidate"),
+        ]
+    else:
+        notes = [*_on_the_gain(record, gain), *_on_the_search(record), *_on_the_targets(record)]
+        notes += _on_errors(seed, best, "the seed", "the best prompt")
     return Findings(
         baseline_score=seed.score,
         best_score=record.best.compared.score,
@@ -44,17 +58,28 @@ def findings_of(record: Record, history: History) -> Findings:
         ),
         errored_cases=CaseCounts(len(seed.errors), len(best.errors)),
         cases_lacking_a_verdict=CaseCounts(seed.lacking_a_verdict, best.lacking_a_verdict),
+        gain=gain,
         targets=tuple(record.aim.targets) or None,
         proposals=_proposals_tried(record),
         candidates=candidate_rows(record),
         agent_tokens_per_case=TokensPerCase(baseline.agent_tokens, validated.agent_tokens),
-        notes=(
-            *_on_the_search(record),
-            *_on_the_targets(record),
-            *_on_errors(seed, best),
-            *_on_the_spend(record, history),
-        ),
+        notes=(*notes, *_on_the_spend(record, history)),
     )
+
+
+def _gain_in(record: Record) -> Gain | None:
+    seed, best = record.seed.compared, record.best.compared
+    pairs = {
+        case: (seed.cases[case], best.cases[case]) for case in seed.cases if case in best.cases
+    }
+    if record.is_a_comparison:
+        return gain_of([*pairs.values()])
+    is_measured = record.score_basis == "validation" and None not in (seed.score, best.score)
+    if record.best is record.seed or not is_measured:
+        return None
+    # Every candidate would be credited with the seed's bad luck on a case that errored for it.
+    fair = [pair for case, pair in pairs.items() if case not in seed.errors]
+    return gain_of(fair, picked_from=len(record.candidates) - 1)
 
 
 def candidate_rows(record: Record) -> tuple[CandidateRow, ...]:
@@ -72,9 +97,26 @@ def candidate_rows(record: Record) -> tuple[CandidateRow, ...]:
 def _proposals_tried(record: Record) -> int | None:
     """An older folder did not keep them, and an optimizer of the user's own does not say."""
     is_older = any(each.older_mean is not None for each in record.evaluations)
-    if is_older or not record.is_built_in:
+    if is_older or record.is_a_comparison or not record.is_built_in:
         return None
     return sum(each.purpose is Purpose.TRIAL for each in record.evaluations)
+
+
+def _on_the_gain(record: Record, gain: Gain | None) -> Iterator[str]:
+    seed, best = record.seed, record.best
+    if best is not seed and (gain is None or gain.verdict == "unclear"):
+        yield MAY_BE_CHANCE
+    if (
+        not record.compares_on_validation
+        and seed.compared.cases.keys() != best.compared.cases.keys()
+    ):
+        yield "the seed and the best prompt were scored on different training batches"
+
+
+def _on_a_comparison(record: Record) -> Iterator[str]:
+    finished, cases = len(record.seed.compared.cases), len(record.validation_ids)
+    if 0 < finished < cases:
+        yield f"the scores rest on the {finished:,} of {cases:,} cases that both sides finished"
 
 
 def _on_the_search(record: Record) -> Iterator[str]:
@@ -116,23 +158,23 @@ def _on_the_targets(record: Record) -> Iterator[str]:
         yield f"no case reached these targets, so no score depends on them: {listed(missed)}"
 
 
-def _on_errors(seed: Pooled, best: Pooled) -> Iterator[str]:
+def _on_errors(seed: Pooled, best: Pooled, seeds_name: str, bests_name: str) -> Iterator[str]:
     scores = [*seed.cases.values(), *best.cases.values()]
     if seed.errors or best.errors:
         worth = "the lowest score so far" if score_of_an_error(scores) else "0"
-        counts = f"the seed has {len(seed.errors)}, and the best prompt {len(best.errors)}"
+        counts = f"{seeds_name} has {len(seed.errors)}, and {bests_name} {len(best.errors)}"
         yield f"cases that errored count as {worth} ({counts})"
     if "agent_raised" in (*seed.errors.values(), *best.errors.values()):
         yield "a resume keeps the agent's errors: once they are fixed, use a new folder"
-    if seed.errors and seed.score is not None and best.score is not None:
+    if seed.errors and seed.cases and seed.score is not None and best.score is not None:
         top = max(scores)  # which each of those cases might have scored
         lost = sum(top - seed.cases.get(each, top) for each in seed.errors) / len(seed.cases)
         if 0 < best.score - seed.score <= lost + 1e-9:
-            yield "the seed's errors could explain the whole gain"
+            yield f"{seeds_name}'s errors could explain the whole gain"
     if seed.lacking_a_verdict or best.lacking_a_verdict:
         yield (
-            f"a metric gave no verdict on {seed.lacking_a_verdict} of the seed's cases and "
-            f"{best.lacking_a_verdict} of the best prompt's"
+            f"a metric gave no verdict on {seed.lacking_a_verdict} of {seeds_name}'s cases and "
+            f"{best.lacking_a_verdict} of {bests_name}'s"
         )
 
 

@@ -18,7 +18,7 @@ from .._runtime.capabilities import require_support
 from .._runtime.context import OptimizationRunContext, run_of
 from .job_run import context_or_default, run_job
 from .receipt import Estimate
-from .results import JobResult as JobResult
+from .results import JobResult
 from .searching import Estimating, Optimizer, Search
 from .settings import Settings
 

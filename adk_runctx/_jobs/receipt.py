@@ -6,9 +6,12 @@ from typing import Literal
 from msgspec import Struct
 
 from .._core.values import OptimizationRunSnapshot, RootUsage, UsageCoverage
+from .gain import Gain
 from .spend import SpendRow
 
 ScoreBasis = Literal["validation", "training", "training_batch"]
+COMPARE = "compare"
+"""What a comparison's receipt has as its `optimizer`."""
 
 
 class Cost(Struct, frozen=True):
@@ -143,6 +146,8 @@ class Receipt(Struct, frozen=True, kw_only=True):
     """After a stop, about what it takes to have one more candidate validated."""
     notes: tuple[str, ...] = ()
     """What a reader must know before trusting the scores."""
+    gain: Gain | None = None
+    """Of the best candidate over the seed, where that was measured on separate validation cases."""
     targets: tuple[str, ...] | None = None
     """The names of the agents that the job rewrites."""
     proposals: int | None = None

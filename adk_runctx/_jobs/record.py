@@ -98,10 +98,13 @@ class Record(Struct, frozen=True, kw_only=True, dict=True):
     validation_ids: list[str]
     aim: Aim = Aim()
     is_built_in: bool = True
-    """An optimizer of the user's own neither tells of its proposals nor replays its search."""
+    """False for an optimizer of the user's own, which tells of no proposal and is not replayed."""
     evaluations: tuple[Evaluation, ...] = ()
     chosen: Prompts | None = None
-    """The winner that an optimizer of the user's own has named."""
+    """The winner that an optimizer of the user's own has named, or a comparison's candidate."""
+    is_a_comparison: bool = False
+    case_digests: list[str] = []
+    """Of what a search's cases hold, so that a comparison can tell whether its own are new."""
 
     def plus(self, new: Evaluation) -> Record:
         """Return this very record if it has the evaluation already."""
@@ -131,6 +134,8 @@ class Record(Struct, frozen=True, kw_only=True, dict=True):
     @cached_property
     def best(self) -> Candidate:
         """The first with the highest score, or the one `chosen`, unless the seed beats that."""
+        if self.is_a_comparison:
+            return self._by_digest[Purpose.CANDIDATE]
         if self.chosen is not None:
             chosen = self._by_digest.get(self.chosen.candidate, Candidate(self.chosen))
             if chosen.compared.score is None or not _beats(self.seed, chosen):
@@ -169,6 +174,8 @@ class Record(Struct, frozen=True, kw_only=True, dict=True):
     @cached_property
     def _by_digest(self) -> dict[str, Candidate]:
         """The seed comes first, and the others in the order in which they were first evaluated."""
+        if self.is_a_comparison:
+            return self._sides()
         groups: defaultdict[str, list[Evaluation]] = defaultdict(list)
         for place, each in enumerate(self.evaluations):
             if not self.compares_on_validation or each.purpose in _ON_VALIDATION:
@@ -176,6 +183,19 @@ class Record(Struct, frozen=True, kw_only=True, dict=True):
         seed = self._candidate(self.seed_prompts, groups.pop(self.seed_prompts.candidate, []))
         others = {key: self._candidate(group[0].prompts, group) for key, group in groups.items()}
         return {self.seed_prompts.candidate: seed} | others
+
+    def _sides(self) -> dict[str, Candidate]:
+        """They are never pooled. Each evaluation has only the cases that both sides finished."""
+
+        def side(prompts: Prompts | None, purpose: Purpose) -> Candidate:
+            group = [each for each in self.evaluations if each.purpose is purpose]
+            pooled = _pooled(group, [*{case: None for each in group for case in each.scores}])
+            return Candidate(prompts, pooled, pooled, spent=group[0].spent if group else None)
+
+        return {
+            self.seed_prompts.candidate: side(self.seed_prompts, Purpose.BASELINE),
+            Purpose.CANDIDATE: side(self.chosen, Purpose.CANDIDATE),
+        }
 
     def _candidate(self, prompts: Prompts | None, group: list[Evaluation]) -> Candidate:
         if not group:

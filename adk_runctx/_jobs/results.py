@@ -24,12 +24,27 @@ class JobResult(Struct, frozen=True, kw_only=True):
     _record: Record | None = None
 
     def _repr_html_(self) -> str | None:
-        try:
-            from .reporting.page import part_of_a_page
-        except ImportError:
-            logger.warning("to see a JobResult as a report, install the 'cli' extra of adk-runctx")
-            return None
-        return part_of_a_page(report_of(self.receipt), self._record)
+        return _page_of(self.receipt, self._record)
 
 
-JobResult.__module__ = "adk_runctx"  # for pickles
+class ComparisonResult(Struct, frozen=True, kw_only=True):
+    """What a comparison found, and what that cost. A notebook shows it as the HTML report."""
+
+    receipt: Receipt
+    """The candidate's figures are under `best`, even if it is worse. `gain` has the verdict."""
+    _record: Record | None = None
+
+    def _repr_html_(self) -> str | None:
+        return _page_of(self.receipt, self._record)
+
+
+def _page_of(receipt: Receipt, record: Record | None) -> str | None:
+    try:
+        from .reporting.page import part_of_a_page
+    except ImportError:
+        logger.warning("to see a result as a report, install the 'cli' extra of adk-runctx")
+        return None
+    return part_of_a_page(report_of(receipt), record)
+
+
+JobResult.__module__ = ComparisonResult.__module__ = "adk_runctx"  # for pickles

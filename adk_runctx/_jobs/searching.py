@@ -11,6 +11,7 @@ from google.adk.optimization.data_types import OptimizerResult
 from google.adk.workflow import BaseNode
 from msgspec import structs
 
+from .._adk.case_contents import short_digests
 from .._adk.evaluation.case import CaseResult
 from .._adk.evaluation.fingerprint import settings_of
 from .._adk.optimizers.governing import GovernedRun, govern
@@ -68,6 +69,7 @@ class _AboutASearch(Work[R]):
         self._targets = targets
         self._seed = seed = targets.root
         self._context = context
+        self._sampler = settings.sampler
         self._built_in = built_in = built_in_of(optimizer)
         self._name = built_in.name if built_in else type(optimizer).__name__
         self._train = settings.sampler.get_train_example_ids()
@@ -104,6 +106,10 @@ class _AboutASearch(Work[R]):
                 self._seed.name if isinstance(self._seed, LlmAgent) else None,
                 self._targets.is_the_default,
             ),
+            case_digests=[
+                *short_digests(self._sampler, "train"),
+                *short_digests(self._sampler, "validation"),
+            ],
             is_built_in=self._built_in is not None,
         )
 

@@ -131,7 +131,7 @@ def test_a_missing_key_is_named(refused, project, monkeypatch, model, variable, 
 
 
 def test_a_missing_extra_is_named(refused, monkeypatch):
-    monkeypatch.delitem(sys.modules, "adk_runctx._cli.optimize", raising=False)
+    monkeypatch.delitem(sys.modules, "adk_runctx._cli.running", raising=False)
     monkeypatch.setitem(sys.modules, "rich.console", None)
     refused("'cli' extra", "rich")
 

@@ -44,7 +44,7 @@ def test_simple_says_which_scores_it_compares(cli, project):
     project.optimizer.write_text('{"optimizer_model": "simulated", "num_iterations": 1}')
     done = cli(*project.arguments("--optimizer", "simple"))
     assert (done.status, project.receipt()["score_basis"]) == (0, "training_batch")
-    assert "on training batches; 0.000 on validation\n\nno improvement\n" in done.out
+    assert "0.000 on validation; 0.000 -> 0.000 on training batches\n\nno improvement" in done.out
 
 
 def test_rewritten_skills_are_shown_and_saved(cli, project, provider):

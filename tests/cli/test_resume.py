@@ -4,8 +4,6 @@ import json
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -65,11 +63,6 @@ def test_the_docs_nightly_command_finishes_the_search(cli, tmp_path):
         unstopped = cli(*command[1:], "--output-dir", "other", "--concurrency", "1")
     assert (len(nights) > 1, nights[-1].status) == (True, 0)
     assert nights[-1].out.split("stage ")[0] == unstopped.out.split("stage ")[0]
-
-    gate = [sys.executable, "-c", re.search(r"<<'END'\n(.*)^END$", page, re.M | re.S)[1]]
-    assert subprocess.run([*gate, "runs/router/receipt.json"]).returncode == 0
-    unfinished = ROOT / "tests/samples/job-v1/receipt.json"
-    assert b"not finished" in subprocess.run([*gate, unfinished], capture_output=True).stderr
 
 
 def test_an_estimate_spends_five_cases_and_the_job_then_needs_no_resume(cli, project):

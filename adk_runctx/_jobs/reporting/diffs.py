@@ -16,7 +16,8 @@ class DiffLine(NamedTuple):
     text: str
 
 
-def diff_of(seed: Prompts, best: Prompts) -> list[DiffLine]:
+def diff_of(seed: Prompts, best: Prompts, *, is_a_comparison: bool = False) -> list[DiffLine]:
+    old, new = ("baseline", "candidate") if is_a_comparison else ("seed", "best")
     pairs = {"prompt": (seed.prompt, best.prompt)}
     for name, text in best.agents.items():
         pairs[f"prompt of {name}"] = seed.agents.get(name, ""), text
@@ -26,8 +27,8 @@ def diff_of(seed: Prompts, best: Prompts) -> list[DiffLine]:
     for name, (before, after) in pairs.items():
         if before != after:
             lines += [
-                DiffLine("heading", f"--- seed {name}"),
-                DiffLine("heading", f"+++ best {name}"),
+                DiffLine("heading", f"--- {old} {name}"),
+                DiffLine("heading", f"+++ {new} {name}"),
             ]
             lines += _hunks(before.split("\n"), after.split("\n"))
     return lines

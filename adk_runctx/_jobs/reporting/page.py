@@ -8,7 +8,7 @@ from ..record import Record
 from ..terminal import inert, score_text
 from .chart import Chart
 from .diffs import diff_of
-from .report import Report, cases_by_change, score_line, sentences_on_the_spend
+from .report import Report, cases_by_change, score_line, sentences_on_the_spend, verdict_line
 
 
 def _as_text(value: object) -> object:
@@ -24,7 +24,9 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters.update(score=score_text, score_line=score_line, count="{:,}".format)
+_TEMPLATES.filters.update(
+    score=score_text, score_line=score_line, verdict_line=verdict_line, count="{:,}".format
+)
 
 
 def whole_page(report: Report, record: Record | None, best_prompt: str | None) -> str:
@@ -38,7 +40,7 @@ def part_of_a_page(report: Report, record: Record | None) -> str:
 
 
 def _render(name: str, report: Report, record: Record | None, best_prompt: str | None) -> str:
-    milestones = record.milestones if record else []
+    milestones = record.milestones if record and not report.is_a_comparison else []
     if record and not record.has_a_result:
         record = None
     return _TEMPLATES.get_template(name).render(
@@ -47,13 +49,18 @@ def _render(name: str, report: Report, record: Record | None, best_prompt: str |
         chart=Chart(milestones, report.total) if milestones else None,
         about_the_spend=list(sentences_on_the_spend(report)),
         case_groups=cases_by_change(report.findings.cases if report.findings else ()),
-        diff=record and diff_of(record.seed_prompts, record.best_prompts),
+        diff=record
+        and diff_of(
+            record.seed_prompts, record.best_prompts, is_a_comparison=report.is_a_comparison
+        ),
         best_prompts=_best_prompts(record, best_prompt),
     )
 
 
 def _best_prompts(record: Record | None, best_prompt: str | None) -> dict[str, str]:
     """By the heading that each is shown under."""
+    if record and record.is_a_comparison:
+        return {}
     if record and not record.aim.is_the_root_alone:
         return {f"The best prompt of {n}": text for n, text in record.best_instructions().items()}
     prompt = record.best_prompts.prompt if record else best_prompt

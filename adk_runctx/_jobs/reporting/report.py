@@ -9,7 +9,7 @@ from msgspec import Struct, convert
 from ..._core.values import RunStatus, UsageCoverage
 from ..findings import Findings, findings_of
 from ..reading import BadInput, read_json
-from ..receipt import CaseRow, EarlierRuns, Receipt, Savings
+from ..receipt import COMPARE, CaseRow, EarlierRuns, Receipt, Savings
 from ..record import Record
 from ..spend import SpendRow, total
 from ..storage import formats
@@ -37,6 +37,7 @@ class Report(Struct, frozen=True, kw_only=True):
     earlier_runs: EarlierRuns
     findings: Findings | None
     """`None` if no score is recorded."""
+    is_a_comparison: bool
 
 
 def read_report(folder: Path) -> Report:
@@ -76,6 +77,7 @@ def report_of(receipt: Receipt) -> Report:
         judge_calls_saved=receipt.judge_calls_saved,
         earlier_runs=receipt.earlier_runs,
         findings=findings if receipt.cases or receipt.best_score is not None else None,
+        is_a_comparison=receipt.optimizer == COMPARE,
     )
 
 
@@ -98,6 +100,7 @@ def _from_journal(path: Path, record: Record | None) -> Report:
         judge_calls_saved=history.savings,
         earlier_runs=history.earlier_runs,
         findings=None if record is None else findings_of(record, history),
+        is_a_comparison=record is not None and record.is_a_comparison,
     )
 
 
@@ -105,8 +108,26 @@ def score_line(found: Findings | Receipt, arrow: str = "->") -> str:
     """From the seed's score to the best, and what they were measured on unless it is validation."""
     scores = f"{score_text(found.baseline_score)} {arrow} {score_text(found.best_score)}"
     if found.score_basis == "training_batch":
-        return f"{scores} on training batches; {score_text(found.validation_score)} on validation"
+        return f"{score_text(found.validation_score)} on validation; {scores} on training batches"
     return f"{scores} on the training cases" if found.score_basis == "training" else scores
+
+
+def verdict_line(found: Findings | Receipt) -> str:
+    """Say how large the gain is, how far it could be off, and whether chance could explain it."""
+    if (gain := found.gain) is None:
+        if found.best_score is None or found.baseline_score is None:
+            return "Verdict: none, as there are no two scores to compare."
+        if found.best_score <= found.baseline_score:
+            return "Verdict: no gain. No prompt scored higher than the seed."
+        if not found.candidates:
+            return "Verdict: none, as an older version of adk-runctx wrote this receipt."
+        return "Verdict: none. The rise was not tested on separate cases, and may be chance."
+    cases = f"{gain.cases:,} case{'s' * (gain.cases > 1)}"
+    chance = "could explain it" if gain.verdict == "unclear" else "is unlikely to explain it"
+    return (
+        f"Verdict: {gain.verdict}. The difference is {gain.difference:+z.3f} on {cases}, and the "
+        f"true one could be from {gain.low:+z.3f} to {gain.high:+z.3f}. Chance {chance}."
+    )
 
 
 def cases_by_change(cases: tuple[CaseRow, ...]) -> dict[str, list[CaseRow]]:

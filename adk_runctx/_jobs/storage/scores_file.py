@@ -47,10 +47,15 @@ class _ScoresFile(Struct, kw_only=True):
     aim: Aim = Aim()
     is_built_in: bool = True
     chosen: Prompts | None = None
+    is_a_comparison: bool = False
+    case_digests: list[str] = []
 
 
 def files_of(record: Record) -> Files:
     """Return `scores.json`, and the files that hold the best candidate's texts."""
+    scores: Files = {formats.SCORES: formats.as_json(_as_file(record), indent=None)}
+    if record.is_a_comparison:
+        return scores
     seed = record.seed_prompts
     best = record.best_prompts.changes_from(seed)
     # An earlier leader's file must go.
@@ -62,7 +67,7 @@ def files_of(record: Record) -> Files:
         by_agent |= record.best_instructions()
     for name, text in by_agent.items():
         files[f"{formats.BEST_PROMPTS}/{name}.txt"] = None if text is None else _encoded(text)
-    return files | {formats.SCORES: formats.as_json(_as_file(record), indent=None)}
+    return files | scores
 
 
 def _encoded(text: str) -> bytes:
@@ -90,6 +95,8 @@ def _as_file(record: Record) -> _ScoresFile:
         aim=record.aim,
         is_built_in=record.is_built_in,
         chosen=record.chosen,
+        is_a_comparison=record.is_a_comparison,
+        case_digests=record.case_digests,
     )
 
 
@@ -125,6 +132,8 @@ def read_record(folder: Path, seed: Prompts | None = None) -> Record | None:
         is_built_in=file.is_built_in,
         evaluations=tuple(evaluations if file.texts else _older_evaluations(file, seed)),
         chosen=file.chosen,
+        is_a_comparison=file.is_a_comparison,
+        case_digests=file.case_digests,
     )
 
 

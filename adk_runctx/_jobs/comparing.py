@@ -1,0 +1,116 @@
+"""The kind of run that a `Comparison` has.
+
+Each repeat is one batch, in which every case runs for the baseline and then for the candidate. So a
+provider that drifts, or a stop, treats the two alike. A case counts once both have finished it.
+"""
+
+from __future__ import annotations
+
+from typing import cast
+
+from google.adk.agents import LlmAgent
+from google.adk.workflow import BaseNode
+from msgspec import structs
+
+from .._adk.evaluation.case import CaseResult
+from .._adk.optimizers.governing import GovernedRun, govern
+from .._adk.prompts import prompts_of
+from .._core.candidates import Purpose
+from .._core.errors import BadInput
+from .._runtime.context import OptimizationRunContext
+from .cases.case_runner import Case, Wanted
+from .cases.job_sampler import JobSampler
+from .job_run import JobRun, Work
+from .receipt import COMPARE
+from .record import Record, score_of_an_error
+from .results import ComparisonResult
+from .settings import Settings
+from .storage import formats
+from .storage.history import History
+from .storage.identity import identity_of, parts_of_a_tree
+from .storage.scores_file import Files, files_of
+
+_SIDES = Purpose.BASELINE, Purpose.CANDIDATE
+
+
+class Comparing(Work[ComparisonResult]):
+    def __init__(
+        self,
+        agents: tuple[BaseNode, BaseNode],
+        repeats: int,
+        settings: Settings,
+        context: OptimizationRunContext,
+        notes: list[str],
+    ) -> None:
+        self._agents = agents
+        self._repeats = repeats
+        self._context = context
+        self._notes = notes
+        self._ids = list(dict.fromkeys(settings.sampler.get_validation_example_ids()))
+        if not self._ids:
+            raise BadInput("the sampler has no validation case to compare the agents on")
+        parts = {"the optimizer": COMPARE, "the candidate": parts_of_a_tree(agents[1])}
+        self.identity = identity_of(agents[0], settings.sampler, settings.app, parts)
+        # The repeat under way: each case for the two sides, and the results by a case's `id()`.
+        self._pairs: list[tuple[Case, ...]] = []
+        self._results: dict[int, CaseResult] = {}
+        self._score_of_an_error = 0.0
+
+    @property
+    def planned_cases(self) -> int:
+        return len(_SIDES) * len(self._ids) * self._repeats
+
+    def blank_record(self, history: History) -> Record:
+        return Record(
+            seed_prompts=self.identity.seed,
+            score_basis="validation",
+            validation_ids=self._ids,
+            chosen=prompts_of(self._agents[1]),
+            is_a_comparison=True,
+        )
+
+    async def perform(self, job: JobRun) -> None:
+        async def run_one_repeat(*_: object) -> dict[str, CaseResult]:
+            wanted = Wanted(every_metric=False)
+            sides = [job.cases(agent, "validation", self._ids, wanted) for agent in self._agents]
+            self._pairs = list(zip(*sides, strict=True))
+            results = await job.evaluate([case for pair in self._pairs for case in pair])
+            self._record_the_finished_pairs(job)
+            await job.save_record()
+            return dict(
+                zip(self._ids, results[1::2], strict=True)
+            )  # Observers get the candidate's.
+
+        async def body(run: GovernedRun) -> None:
+            run.keep(self)  # Anything will do, for a budget stop to return.
+            sampler = run.sampler(JobSampler(job.sampler, run_one_repeat))
+            for _ in range(self._repeats):
+                await sampler.sample_and_score(cast(LlmAgent, self._agents[1]))
+
+        await govern(self._context, body)
+
+    def case_ended(self, job: JobRun, case: Case, result: CaseResult) -> None:
+        self._results[id(case)] = result
+
+    def why_it_completed(self) -> str:
+        return "both agents ran every case"
+
+    async def conclude(self, job: JobRun, why: str) -> tuple[ComparisonResult, Files]:
+        self._record_the_finished_pairs(job)
+        receipt = await job.receipt(COMPARE, why)
+        receipt = structs.replace(receipt, notes=(*self._notes, *receipt.notes))
+        files = files_of(job.record) | {formats.RECEIPT: formats.as_json(receipt)}
+        return ComparisonResult(receipt=receipt, _record=job.record), files
+
+    def _record_the_finished_pairs(self, job: JobRun) -> None:
+        results, pairs = self._results, self._pairs
+        self._results, self._pairs = {}, []
+        finished = [pair for pair in pairs if all(id(case) in results for case in pair)]
+        scores = (each.score for each in results.values())
+        self._score_of_an_error = lowest = score_of_an_error([self._score_of_an_error, *scores])
+        for side, purpose in enumerate(_SIDES if finished else ()):
+            saved = {pair[side].id: results[id(pair[side])] for pair in finished}
+            scored = {
+                i: structs.replace(r, score=lowest) if r.error else r for i, r in saved.items()
+            }
+            job.add_to_record(self._agents[side], purpose, scored)

@@ -1,0 +1,134 @@
+"""`compare`, and the line by which `optimize` leads to it."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.provider import Answer
+
+RULE = 'Send tickets that mention "password" to accounts.'
+
+
+@pytest.fixture
+def compare(cli, project, tmp_path):
+    def run(*flags, out="compared"):
+        sampler = "--sampler_config_file_path", project.sampler
+        done = cli("compare", project.dir, *sampler, "--output-dir", out, *flags)
+        receipt = tmp_path / out / "receipt.json"
+        done.receipt = json.loads(receipt.read_bytes()) if receipt.exists() else None
+        return done
+
+    return run
+
+
+@pytest.mark.parametrize("has_a_seed_of_its_own", [False, True])
+def test_the_printed_line_settles_an_unclear_result(cli, project, tmp_path, has_a_seed_of_its_own):
+    Path("seed.txt").write_text('Send tickets that mention "invoice" to billing.')
+    searched = cli(
+        *project.arguments(*(["--prompts", "seed.txt"] if has_a_seed_of_its_own else []))
+    )
+    assert ("Verdict: unclear" in searched.out, "the rise may be chance" in searched.out) == (1, 1)
+    line = re.search("^To test the gain: (.*)", searched.out, re.MULTILINE)[1]
+    tickets = [("password", "accounts"), ("invoice", "billing")]
+    for number in range(20):
+        word, queue = tickets[number % 2]
+        (file := tmp_path / f"NEW_CASES/{number}.test.json").parent.mkdir(exist_ok=True)
+        file.write_text(json.dumps([{"query": f"On {word} {number}", "reference": queue}]))
+    done = cli(*shlex.split(line)[1:])
+    scores = "0.500 -> 1.000" if has_a_seed_of_its_own else "0.000 -> 0.500"
+    assert (done.status, done.out.splitlines()[0]) == (0, f"Score: {scores}")
+    assert ("Verdict: better" in done.out, "Note:" in done.out) == (True, False)
+
+
+@pytest.mark.parametrize("cases", ["validation", "train", "renamed"])
+def test_cases_that_the_search_has_seen_are_noted(cli, project, compare, cases):
+    cli(*project.arguments())
+    seen = (project.dir / "validation.evalset.json").read_text()
+    (project.dir / "renamed.evalset.json").write_text(seen.replace("validation_", "other_"))
+    done = compare("--prompts", project.out, "--eval-set", cases)
+    assert "has seen 12 of these 12 cases" in done.receipt["notes"][0]
+    assert cli("report", "compared").out in done.out
+
+
+def test_with_no_change_it_compares_the_agent_with_itself(compare):
+    done = compare("--repeats", "3")
+    gain = done.receipt["gain"]
+    assert (done.status, gain["verdict"], gain["difference"], gain["cases"]) == (
+        0,
+        "unclear",
+        0,
+        12,
+    )
+    assert (done.receipt["root"]["started_calls"], "the same prompts" in done.out) == (72, True)
+
+
+def test_a_worse_candidate_still_exits_with_0(cli, project, compare):
+    project.edit(project.optimizer, max_metric_calls=200)
+    cli(*project.arguments())
+    done = compare("--baseline-prompts", project.out)
+    assert (done.status, done.receipt["gain"]["verdict"]) == (0, "worse")
+
+
+@pytest.mark.parametrize(("flags", "calls"), [([], 12), (["--target", "helper"], 0)])
+def test_the_model_goes_to_the_targets_of_the_candidate_alone(
+    project, compare, provider, flags, calls
+):
+    project.add_to_agent("root_agent.sub_agents = [LlmAgent(name='helper', model='simulated')]")
+    provider.answer = lambda _: Answer("billing")
+    done = compare("--model", "gemini-cheap", *flags)
+    assert (provider.tally("gemini-cheap")[0], done.receipt["root"]["started_calls"]) == (calls, 24)
+    assert (done.receipt["baseline_score"], done.receipt["best_score"] > 0) == (0, calls > 0)
+
+
+def test_a_budget_stop_prints_the_command_that_carries_on(cli, compare):
+    Path("edit.txt").write_text(RULE)
+    done = compare("--prompts", "edit.txt", "--max-total-calls", "12", "--concurrency", "1")
+    assert (done.status, "the 6 of 12 cases that both sides finished" in done.out) == (3, True)
+    done = cli(*shlex.split(re.search("^To carry on: (.*)", done.out, re.MULTILINE)[1])[1:])
+    assert (done.status, "Earlier runs: 12 of these calls" in done.out) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--model", "gemnii-2.5-pro"], "did you mean 'gemini-2.5-pro'?"),
+        (["--model", "simulated", "--target", "nobody"], "names that would do: ticket_router"),
+        (["--eval-set", "NEW_CASES"], "eval set 'NEW_CASES' not found"),
+        (["--repeats", "0"], "--repeats"),
+        (["--baseline-prompts", "."], "holds no prompt"),
+        (["--estimate"], "--estimate"),
+    ],
+)
+def test_bad_input_is_named_and_makes_no_folder(compare, tmp_path, flags, words):
+    done = compare(*flags)
+    assert (done.status, words in done.err, (tmp_path / "compared").exists()) == (2, True, False)
+
+
+def test_the_guides_gate_passes_only_a_gain_that_held_up(tmp_path, cli):
+    root = Path(__file__).parents[2]
+    shutil.copytree(root / "examples", tmp_path / "examples")
+    page = (root / "docs/ci.md").read_text(encoding="utf-8").replace("\\\n", "")
+    search, check = (
+        shlex.split(re.search(rf"^adk-runctx ({name} .*?)( \|\|.*)?$", page, re.MULTILINE)[1])
+        for name in ("optimize", "compare")
+    )
+    gate = re.search(r"<<'END'\n(.*)^END$", page, re.MULTILINE | re.DOTALL)[1]
+
+    def exit_message(folder):
+        command = [sys.executable, "-c", gate, f"{folder}/receipt.json"]
+        return subprocess.run(command, capture_output=True, text=True).stderr.partition(":")[0]
+
+    assert (cli(*search).status, cli(*check).status, exit_message("runs/check")) == (0, 0, "")
+    Path("runs/router/best_prompt.txt").write_text(RULE)
+    for flags, message in (
+        ([], "the verdict is unclear"),
+        (["--max-total-calls", "9"], "not finished"),
+    ):
+        cli(*check, *flags, "--output-dir", message)
+        assert exit_message(message).strip() == message

@@ -1,0 +1,173 @@
+"""Two agents on the same cases, with all that a job does about budgets, faults and stops."""
+
+import math
+import pickle
+
+import anyio
+import pytest
+
+from adk_runctx import (
+    Comparison,
+    ContextAlreadyAttachedError,
+    OptimizationCancelledError,
+    RootBudget,
+)
+from adk_runctx._jobs.reporting.report import read_report
+from adk_runctx.testing import ScriptedModel, ScriptedSampler
+from support import asyncio_only, attached, context
+from support.jobs import World, files_in
+from support.optimizers import ask, nothing_left_running, seed_agent
+from support.provider import Answer
+from support.tickets import healthy, router, ticket_sampler
+
+pytestmark = pytest.mark.anyio
+
+CASES = list("abcdef")
+
+
+class Bench:
+    """Each run of a case is one call. It scores the next of the figures in the agent's prompt."""
+
+    def __init__(self, folder=None, sides=("0.75", "0.25")):
+        self.folder, self.sides = folder, sides
+        self.ran, self.llm = [], ScriptedModel()
+
+    async def score(self, agent, case):
+        await ask(agent.canonical_model)
+        figures = agent.instruction.split()
+        self.ran.append(run := (agent.name, case))
+        return float(figures[(self.ran.count(run) - 1) % len(figures)])
+
+    def comparison(self, **arguments):
+        named = zip(("old", "new"), self.sides, strict=True)
+        agents = [seed_agent(name=name, instruction=text, model=self.llm) for name, text in named]
+        sampler = ScriptedSampler(self.score, validation=CASES)
+        return Comparison(*agents, sampler, folder=self.folder, **arguments)
+
+
+async def test_the_candidates_figures_are_under_best_even_if_it_is_worse(tmp_path):
+    async with nothing_left_running():
+        with RootBudget().bind() as parent:
+            done = await Bench(tmp_path, ("1", "0")).comparison().run()
+    receipt = done.receipt
+    assert (receipt.optimizer, receipt.run.run_status) == ("compare", "completed")
+    assert (receipt.baseline_score, receipt.best_score, receipt.validation_score) == (1, 0, 0)
+    assert (receipt.gain.difference, receipt.gain.cases, receipt.gain.verdict) == (-1, 6, "worse")
+    assert (receipt.root, receipt.proposals, receipt.notes) == (await parent.usage(), None, ())
+    assert (receipt.agent_tokens_per_case.best, pickle.loads(pickle.dumps(done))) == (10, done)
+    assert sorted(files_in(tmp_path)) == [
+        "calls.jsonl",
+        "receipt.json",
+        "saved_work.sqlite",
+        "scores.json",
+    ]
+    page = done._repr_html_()
+    assert ("Verdict: worse" in page, "--- baseline" in page, "seed" in page) == (True, True, False)
+    from_receipt = read_report(tmp_path)
+    (tmp_path / "receipt.json").unlink()
+    assert read_report(tmp_path).findings == from_receipt.findings
+
+
+async def test_the_sides_alternate_and_a_cases_repeats_are_averaged():
+    bench = Bench(sides=("0 1", "1 1"))
+    receipt = (await bench.comparison(repeats=2, concurrency=1).run()).receipt
+    assert bench.ran == [(side, case) for case in CASES for side in ("old", "new")] * 2
+    assert {(case.baseline, case.best) for case in receipt.cases} == {(0.5, 1)}
+    assert (receipt.gain.difference, receipt.gain.cases) == (0.5, 6)
+
+
+async def test_equal_texts_are_never_pooled(tmp_path):
+    luck = iter([0, 1] * 6)
+    for _ in ("the first run", "its replay"):
+        sampler = ScriptedSampler(lambda *_: next(luck), validation=CASES)
+        comparison = Comparison(seed_agent(), seed_agent(), sampler, folder=tmp_path, concurrency=1)
+        receipt = (await comparison.run()).receipt
+        assert (receipt.baseline_score, receipt.best_score) == (0, 1)
+
+
+@pytest.mark.parametrize("sides", [("nan -1", "-2 -2"), ("-2 -2", "nan -1")])
+async def test_errors_count_alike_on_both_sides(sides):
+    receipt = (await Bench(sides=sides).comparison(repeats=2).run()).receipt
+    assert sorted([receipt.baseline_score, receipt.best_score]) == [-2, -1.5]
+    assert (abs(receipt.gain.difference), receipt.gain.cases) == (0.5, 6)
+    assert "the baseline has" in receipt.notes[0]
+
+
+async def test_after_a_stop_at_any_call_it_rests_on_what_both_finished_and_resumes(tmp_path):
+    sides = "0 0.5", "1 0.75"
+    whole = (await Bench(sides=sides).comparison(repeats=2).run()).receipt
+    for calls in range(24):
+        bench = Bench(tmp_path / str(calls), sides)
+        stopped = bench.comparison(repeats=2, concurrency=1, max_total_calls=calls)
+        receipt = (await stopped.run()).receipt
+        once, twice = min(calls // 2, 6), max(calls // 2 - 6, 0)
+        rows = [(0.25, 0.875)] * twice + [(0, 1)] * (once - twice) + [(None, None)] * (6 - once)
+        assert [(case.baseline, case.best) for case in receipt.cases] == rows
+        assert (receipt.run.run_status, receipt.gain and receipt.gain.cases) == (
+            "budget_exceeded",
+            once or None,
+        )
+        assert any(f"{once} of 6 cases" in note for note in receipt.notes) == (0 < once < 6)
+        resumed = (await bench.comparison(repeats=2).run()).receipt
+        assert (resumed.gain, resumed.cases, len(bench.llm.requests)) == (
+            whole.gain,
+            whole.cases,
+            24,
+        )
+
+
+async def test_a_cancel_is_raised_with_the_result_and_a_native_one_leaves_the_receipt(tmp_path):
+    bench, run = Bench(tmp_path), context()
+    bench.llm.script = ["ok"] * 4 + [lambda _: run.request_cancel() or "ok"]
+    with pytest.raises(OptimizationCancelledError) as stop:
+        await bench.comparison(concurrency=1).run(run)
+    assert stop.value.partial_result.receipt.gain.cases == 2
+    with anyio.CancelScope() as scope:
+        bench.llm.script += ["ok", "ok", "ok", lambda _: scope.cancel() or anyio.sleep_forever()]
+        await bench.comparison(concurrency=1).run()
+    assert (read_report(tmp_path).run_status, read_report(tmp_path).findings.gain.cases) == (
+        "cancelled",
+        4,
+    )
+
+
+async def test_repeats_may_be_raised_and_only_the_new_ones_are_paid_for(tmp_path):
+    bench = Bench(tmp_path, ("0 0 0", "0 1 0.5"))
+    scores = [(await bench.comparison(repeats=n).run()).receipt.best_score for n in (1, 3, 3)]
+    assert (scores, len(bench.ran)) == ([0, 0.5, 0.5], 36)
+
+
+@asyncio_only
+async def test_a_folder_of_another_comparison_or_of_a_search_is_refused(tmp_path):
+    await Bench(tmp_path / "a").comparison().run()
+    with pytest.raises(ValueError, match=r"^the candidate changed"):
+        await Bench(tmp_path / "a", ("0.75", "0.5")).comparison().run()
+    await World("simple", tmp_path / "b").job().run()
+    with pytest.raises(ValueError, match="the optimizer"):
+        await Bench(tmp_path / "b").comparison().run()
+
+
+async def test_judged_cases_ride_out_a_providers_faults_under_a_hard_limit(provider):
+    provider.answer = lambda e: Answer(status=503) if e.number % 5 == 0 else healthy(e)
+    sides = router(instruction="RULE_a"), router(instruction="RULE_a RULE_b RULE_c")
+    comparison = Comparison(*sides, ticket_sampler(), max_total_tokens=10**6, hard=True)
+    receipt = (await comparison.run()).receipt
+    assert (receipt.baseline_score, receipt.best_score, receipt.gain.verdict) == (
+        0.25,
+        0.75,
+        "unclear",
+    )
+    calls = receipt.root.started_calls + receipt.retries
+    assert (calls, receipt.root.charged_tokens) == provider.tally()
+
+
+async def test_a_mistake_of_the_callers_is_named():
+    agent, sampler = seed_agent(), ScriptedSampler()
+    with pytest.raises(ValueError, match="repeats must be"):
+        Comparison(agent, agent, sampler, repeats=math.inf)
+    with pytest.raises(TypeError, match="candidate must be an agent"):
+        Comparison(agent, "a prompt", sampler)
+    with pytest.raises(ValueError, match="no validation case"):
+        await Comparison(agent, agent, ScriptedSampler(validation=[])).run()
+    with pytest.raises(ContextAlreadyAttachedError):
+        await Comparison(agent, agent, sampler).run(attached())

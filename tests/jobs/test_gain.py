@@ -1,0 +1,122 @@
+"""A verdict allows for chance, and for the winner having been picked from many."""
+
+import itertools
+import math
+import pickle
+import random
+from statistics import mean
+
+import pytest
+
+from adk_runctx import Job
+from adk_runctx._jobs.gain import gain_of
+from adk_runctx.testing import ScriptedModel, ScriptedSampler
+from benchmarks.noisy_task import Noise
+from support import asyncio_only
+from support.optimizers import SEED, optimizer_for, seed_agent
+
+pytestmark = pytest.mark.anyio
+
+KINDS = list(itertools.product([False, True], repeat=2))
+
+
+def test_the_interval_is_agresti_and_mins_for_passes_and_fails():
+    """Their formula adds a half to each of the four counts of a paired table."""
+    won, lost, cases = 12 + 0.5, 3 + 0.5, 40 + 2
+    middle, error = (won - lost) / cases, math.sqrt(won + lost - (won - lost) ** 2 / cases) / cases
+    pairs = [(0, 1)] * 12 + [(1, 0)] * 3 + [(1, 1)] * 25
+    gain = gain_of(pairs)
+    assert (gain.low, gain.high) == pytest.approx([middle + z * error for z in (-1.96, 1.96)], 1e-3)
+    assert (gain.difference, gain.cases, gain.verdict) == (9 / 40, 40, "better")
+    of_ten = gain_of(pairs, picked_from=10)
+    assert (of_ten.low, of_ten.high) == pytest.approx((middle - 2.807 * error, gain.high), abs=1e-4)
+    assert (of_ten.verdict, gain_of([pair[::-1] for pair in pairs]).verdict) == ("unclear", "worse")
+
+
+@pytest.mark.parametrize("scale", [5, 5000, 1e300])
+def test_scores_of_another_range_give_the_same_verdict(scale):
+    pairs = [(0, 1)] * 9 + [(0.5, 0.25)] * 3
+    gain, scaled = gain_of(pairs), gain_of([(a * scale, b * scale) for a, b in pairs])
+    assert (scaled.low / scale, scaled.verdict) == (pytest.approx(gain.low), gain.verdict)
+
+
+@pytest.mark.parametrize("rate", [0.05, 0.5, 0.9])
+@pytest.mark.parametrize(("cases", "candidates"), [(3, 1), (8, 20), (30, 1), (30, 10), (100, 3)])
+def test_the_best_of_equals_is_seldom_called_better(cases, candidates, rate):
+    chance = random.Random(0)
+
+    def is_called_better():
+        seed, *others = (
+            [chance.random() < rate for _ in range(cases)] for _ in range(candidates + 1)
+        )
+        pairs = list(zip(seed, max(others, key=sum), strict=True))
+        return gain_of(pairs, picked_from=candidates).verdict == "better"
+
+    assert mean(is_called_better() for _ in range(400)) <= 0.05
+
+
+@asyncio_only
+async def test_a_search_on_a_noisy_agent_that_cannot_be_improved_says_so():
+    receipts = [await Noise(*kind).search(12, 4, trial) for kind in KINDS for trial in range(10)]
+    rose = [each for each in receipts if each.best_score > each.baseline_score]
+    unclear = [each for each in rose if each.gain.verdict == "unclear"]
+    assert (len(rose) > 20, len(rose) - len(unclear) <= 2) == (True, True)
+    assert all("the rise may be chance" in each.notes[0] for each in unclear)
+    assert all(each.gain is None for each in receipts if each not in rose)
+
+
+@asyncio_only
+async def test_a_comparisons_interval_holds_the_true_gain_and_a_large_one_is_found():
+    noises = [Noise(*kind, gain) for kind in KINDS for gain in (0, 0.3)]
+    gains = [
+        (n.gain, (await n.comparison(12, 2, trial)).gain) for n in noises for trial in range(10)
+    ]
+    assert mean(gain.low <= true <= gain.high for true, gain in gains) >= 0.93
+    receipt = await Noise(gain=0.3).search(100, 2, 0)
+    assert (receipt.gain.verdict, any("chance" in note for note in receipt.notes)) == (
+        "better",
+        False,
+    )
+    assert pickle.loads(pickle.dumps(receipt.gain)) == receipt.gain
+
+
+def search(kind, score, folder=None, **cases):
+    optimizer = optimizer_for(kind, ScriptedModel())
+    return Job(optimizer, seed_agent(), ScriptedSampler(score, **cases), folder=folder).run()
+
+
+def drafts_win(agent, case):
+    return 0 if agent.instruction == SEED else 1 - 0.1 / int(agent.instruction.split()[1])
+
+
+async def test_a_searchs_gain_allows_for_each_validated_candidate(gepa_kind, tmp_path):
+    for _ in ("the first run", "its replay"):
+        receipt = (await search(gepa_kind, drafts_win, tmp_path)).receipt
+        assert receipt.gain == gain_of([(0, 1 - 0.1 / 3)] * 2, picked_from=3)
+
+
+async def test_a_case_that_errored_for_the_seed_is_left_out(gepa_kind):
+    def score(agent, case):
+        return math.nan if (agent.instruction, case) == (SEED, "v1") else drafts_win(agent, case)
+
+    assert (await search(gepa_kind, score)).receipt.gain.cases == 1
+
+
+@pytest.mark.parametrize("why", ["the seed is best", "training cases", "simple"])
+async def test_there_is_no_gain_where_none_was_measured(why):
+    score = (lambda *_: 0.5) if why == "the seed is best" else drafts_win
+    cases = {"validation": ["t1", "t2"]} if why == "training cases" else {}
+    done = await search("simple" if why == "simple" else "gepa-prompt", score, **cases)
+    may_be_chance = any("the rise may be chance" in note for note in done.receipt.notes)
+    assert (done.receipt.gain, may_be_chance) == (None, why != "the seed is best")
+    assert ("Verdict: none" if may_be_chance else "Verdict: no gain") in done._repr_html_()
+
+
+async def test_simples_validation_score_leads_and_its_batches_are_said_to_differ():
+    def score(agent, case):
+        return 0.1 if case.startswith("v") else 0.75 * (agent.instruction != SEED)
+
+    random.seed(0)
+    done = await search("simple", score, train=[f"t{number}" for number in range(30)])
+    assert "Score 0.100 on validation; 0.000 → 0.750 on training batches" in done._repr_html_()
+    assert "scored on different training batches" in done.receipt.notes[1]
