@@ -11,7 +11,7 @@ import warnings
 from pathlib import Path
 
 # `runs` comes first, because it reads the process's peak memory.
-GROUPS = ("runs", "cycle", "contention", "scale", "roots", "jobs", "targets", "pacing")
+GROUPS = ("runs", "cycle", "contention", "scale", "roots", "jobs", "targets", "verdicts", "pacing")
 
 
 def number(value):

@@ -67,6 +67,15 @@ def beside_stock(free_text):
         yield row(f"stock's time / ours, {name}", "x", speed_ups, at_least=least)
 
 
+def with_two_metrics():
+    world = {"free_text": True, "latency": 0}
+    stock = spend(task.on_stock_adk(with_a_free_metric=True), **world)
+    ours = spend(task.job(with_a_free_metric=True).run(), **world)
+    differs = task.candidates(ours.outcome.result) != task.candidates(stock.outcome)
+    yield figure("two metrics: jobs whose result differs from stock's", "", [differs], at_most=0)
+    yield figure("two metrics: tokens / stock's", "x", [ours.tokens / stock.tokens], at_most=0.4)
+
+
 async def night_after_night(folder, calls_a_night):
     for night in range(1, 100):
         job = task.job(folder=folder, reuse_verdicts=False, max_total_calls=night * calls_a_night)
@@ -152,5 +161,5 @@ def measure():
     spend(task.job(max_metric_calls=1).run(), latency=0)  # pays for the imports
     yield from beside_stock(free_text=False)
     yield from beside_stock(free_text=True)
-    for part in (resuming, saving, scale, replaying):
+    for part in (with_two_metrics, resuming, saving, scale, replaying):
         yield from part()

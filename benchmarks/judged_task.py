@@ -89,7 +89,7 @@ class JudgedTaskModel(BaseLlm):
 LLMRegistry.register(JudgedTaskModel)
 
 
-def sampler(size=30):
+def sampler(size=30, with_a_free_metric=False):
     sets = InMemoryEvalSetsManager()
     for name, count in (("train", 30), ("validation", size)):
         sets.create_eval_set("router", name)
@@ -104,11 +104,14 @@ def sampler(size=30):
                 "router", name, EvalCase(eval_id=f"{name}{number}", conversation=[turn])
             )
     judge = {"threshold": 0.5, "judge_model_options": {"judge_model": "judged-judge"}}
+    criteria = {"final_response_match_v2": judge}
+    if with_a_free_metric:  # Any answer that names the right queue reaches this.
+        criteria["response_match_score"] = 0.1
     config = LocalEvalSamplerConfig(
         app_name="router",
         train_eval_set="train",
         validation_eval_set="validation",
-        eval_config={"criteria": {"final_response_match_v2": judge}},
+        eval_config={"criteria": criteria},
     )
     return LocalEvalSampler(config, sets)
 
@@ -123,13 +126,13 @@ def config(max_metric_calls=150):
     )
 
 
-def on_stock_adk():
-    return adk.GEPARootAgentPromptOptimizer(config()).optimize(seed(), sampler())
+def on_stock_adk(**task):
+    return adk.GEPARootAgentPromptOptimizer(config()).optimize(seed(), sampler(**task))
 
 
-def job(*, size=30, max_metric_calls=150, **arguments):
+def job(*, size=30, max_metric_calls=150, with_a_free_metric=False, **arguments):
     optimizer = adk_runctx.GEPARootAgentPromptOptimizer(config(max_metric_calls))
-    return adk_runctx.Job(optimizer, seed(), sampler(size), **arguments)
+    return adk_runctx.Job(optimizer, seed(), sampler(size, with_a_free_metric), **arguments)
 
 
 def candidates(result):
