@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, redirect_stdout
@@ -12,19 +11,15 @@ from pathlib import Path
 from typing import Any, get_args
 
 import click
-import msgspec
 
 from .._adk.optimizers import OptimizerName
 from .._jobs.reading import BadInput
-from .._jobs.reporting.report import read_report
 from .._project.files import advice_on_a_sampler_config, read_config
 from .._project.loading import Project, load_project
-from . import report as reports
-from . import signals
+from . import inspecting, signals
 from .logs import set_up_logging
 from .options import Options, count, seconds
 
-_FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _limit = partial(click.option, type=count, metavar="N")
 _duration = partial(click.option, type=seconds, metavar="SECONDS")
@@ -188,20 +183,5 @@ def _loaded(options: Options) -> Iterator[tuple[Project, Callable[[Any], int]]]:
         yield project, partial(Command.carry_out, loop=loop, stdout=stdout)
 
 
-@command.command()
-@click.argument("folder", metavar="DIR", type=_FOLDER)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
-@click.option(
-    "--html",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="Also write a page to look at. It holds the prompts.",
-)
-def report(folder: Path, as_json: bool, html: Path | None) -> None:
-    """Print what the job in DIR spent and found, and why it ended."""
-    summary = read_report(folder)
-    if html is not None:
-        reports.write_page(summary, folder, html)
-    if as_json:
-        click.echo(json.dumps(msgspec.to_builtins(summary), indent=2))
-    else:
-        click.echo(reports.render(summary))
+for each in inspecting.COMMANDS:
+    command.add_command(each)
