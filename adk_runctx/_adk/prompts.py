@@ -22,7 +22,7 @@ _OTHER_INSTRUCTIONS = ("global_instruction", "static_instruction")
 def prompts_of(root: BaseNode) -> Prompts:
     skills, agents = skills_of(root) if isinstance(root, LlmAgent) else {}, {}
     for name, agent in (below := named_agents(root)):
-        agents[name] = instruction_of(agent)
+        agents |= {name: agent.instruction} if isinstance(agent.instruction, str) else {}
         skills |= {f"{name}/{skill}": text for skill, text in skills_of(agent).items()}
     for name, node in (*below, (root.name, root)):
         texts = {kind: getattr(node, kind, "") for kind in _OTHER_INSTRUCTIONS}

@@ -101,6 +101,8 @@ class Targets:
         """Return the whole tree, with the texts that this version of the stand-in has."""
         if self.is_the_root_alone:
             return candidate
+        if isinstance(candidate, Team) and candidate.instruction:
+            raise ValueError("with targets, GEPA's agent only holds them: rewrite its sub_agents")
         members = candidate.members if isinstance(candidate, Team) else {self.names[0]: candidate}
         skills = {
             skill if self._agents[name] is self.root else f"{name}/{skill}": text

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import json
 
-from google.adk.agents import LlmAgent
 from google.adk.workflow import BaseNode
 
 from .._adk.optimizers.table import built_in_named
@@ -27,9 +26,9 @@ class Optimizing(Command[JobResult]):
         if options.prompts is not None:
             self._seed = seed = with_prompts(seed, options.started_in / options.prompts)
         kind, path = options.optimizer, options.optimizer_config_file_path
-        stand_in = _stand_in_for(seed, options)
+        checked = _checked_targets(seed, options)
         optimizer = build_optimizer(
-            kind, optimizer_config, path, stand_in, project.sampler, options.started_in
+            kind, optimizer_config, path, checked, project.sampler, options.started_in
         )
         super().__init__(options, project)
         targets = options.target or None
@@ -57,13 +56,13 @@ class Optimizing(Command[JobResult]):
             return Output(["No estimate: the deadline came first"], 4)
 
 
-def _stand_in_for(seed: BaseNode, options: Options) -> LlmAgent:
+def _checked_targets(seed: BaseNode, options: Options) -> Targets:
     """Refuse bad targets before a folder is made."""
     is_gepa = built_in_named(options.optimizer).gepa_parts is not None
-    stand_in = Targets(seed, options.target or None, is_gepa=is_gepa).stand_in()
-    if not isinstance(stand_in.instruction, str):
+    targets = Targets(seed, options.target or None, is_gepa=is_gepa)
+    if not isinstance(targets.stand_in().instruction, str):
         raise BadInput(
             f"the root agent in {options.agent_dir} has no text instruction to rewrite: "
             "name another agent with --target"
         )
-    return stand_in
+    return targets

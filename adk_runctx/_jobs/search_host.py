@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 
 from google.adk.agents import LlmAgent
@@ -55,6 +55,9 @@ class JobHost(Host):
     def ends_the_search(self) -> bool:
         return self.found_a_perfect_candidate or self.proposals.have_dried_up
 
+    def whole_tree(self, agent: LlmAgent) -> BaseNode:
+        return self._targets.tree_for(agent)
+
     def warn_of_sub_agents(self, agent: LlmAgent) -> None:
         if self._targets.is_the_default and self._targets.is_the_root_alone:
             super().warn_of_sub_agents(agent)
@@ -81,7 +84,7 @@ class JobHost(Host):
     def resume_from(self, checkpoint: Iterable[CheckpointEntry]) -> None:
         for agent, parent, scores in checkpoint:
             results = {case_id: CaseResult(score=score) for case_id, score in scores.items()}
-            self._record(self._targets.tree_for(agent), Reason(Purpose.CHECKPOINT, parent), results)
+            self._record(self.whole_tree(agent), Reason(Purpose.CHECKPOINT, parent), results)
 
     def keep(self, partial_result: object) -> None:
         self.result = partial_result
@@ -97,7 +100,7 @@ class JobHost(Host):
             is_read &= reason.purpose is Purpose.TRAINING
         else:
             reason = self._reason_of_another_optimizer(example_set, ids)
-        tree = self._targets.tree_for(candidate)
+        tree = self.whole_tree(candidate)
         followed = self._targets.to_follow if is_read else []
         cases = job.cases(tree, example_set, ids, Wanted(captures_data, is_read, followed))
         results = dict(zip(ids, await job.evaluate(cases), strict=True))
@@ -105,17 +108,27 @@ class JobHost(Host):
             return results
         is_first = not job.record.evaluations
         self._record(tree, reason, results)
-        saw_a_call = any(each.calls for each in results.values())
-        if is_first and saw_a_call and not job.storage.history.spend.has_stage("agent"):
-            logger.warning(
-                "no call of the agent was counted in the first batch: if the sampler runs an "
-                "agent of its own, give that a metered_model with the stage 'agent'"
-            )
+        if is_first:
+            self._warn_of_what_is_unseen(results.values())
         if reason.purpose is Purpose.TRIAL or self._gives_a_score(tree, reason.purpose, ids):
             await job.save_record()
         if not followed:
             return results
         return {each: _with_steps_in_its_data(each, results[each], followed) for each in results}
+
+    def _warn_of_what_is_unseen(self, first_batch: Collection[CaseResult]) -> None:
+        saw_a_call = any(each.calls for each in first_batch)
+        if saw_a_call and not self._job.storage.history.spend.has_stage("agent"):
+            logger.warning(
+                "no call of the agent was counted in the first batch: if the sampler runs an "
+                "agent of its own, give that a metered_model with the stage 'agent'"
+            )
+        reached = {name for each in first_batch for name in each.steps}
+        if reached and self._targets.to_follow and reached.isdisjoint(self._targets.names):
+            logger.warning(
+                "no case of the first batch reached a target. An agent that a function runs "
+                "by its own reference is not the one that the job rewrites"
+            )
 
     def _reason_of_another_optimizer(self, example_set: ExampleSet, ids: list[str]) -> Reason:
         """Where the training cases are the validation cases, either name may be used for them."""
@@ -136,7 +149,7 @@ class JobHost(Host):
         return not lacking
 
     def _record(self, tree: BaseNode, reason: Reason, results: Mapping[str, CaseResult]) -> None:
-        parent = None if reason.parent is None else self._targets.tree_for(reason.parent)
+        parent = None if reason.parent is None else self.whole_tree(reason.parent)
         self._so_far = self._so_far.plus(
             self._job.add_to_record(tree, reason.purpose, results, parent)
         )

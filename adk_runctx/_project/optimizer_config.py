@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from google.adk.agents import LlmAgent
 from google.adk.models.registry import LLMRegistry
 from google.adk.optimization.local_eval_sampler import LocalEvalSampler
 
@@ -12,6 +11,7 @@ from .._adk.optimizers import OptimizerName
 from .._adk.optimizers.run_dir import RunDir
 from .._adk.optimizers.table import built_in_named
 from .._adk.optimizers.team import parts_for
+from .._adk.targets import Targets
 from .._jobs.reading import BadInput
 from .._jobs.searching import Optimizer
 from .configs import as_bad_input, validated
@@ -29,7 +29,7 @@ def build_optimizer(
     kind: OptimizerName,
     written: object,
     path: Path | None,
-    seed: LlmAgent,
+    targets: Targets,
     sampler: LocalEvalSampler,
     started_in: Path,
 ) -> Optimizer:
@@ -45,7 +45,11 @@ def build_optimizer(
         optimizer: Optimizer = built_in.optimizer_class(config)
         check_key(LLMRegistry.new_llm(config.optimizer_model))
     if built_in.gepa_parts is not None:
+        seed = targets.stand_in()
         candidate = parts_for(built_in.gepa_parts(optimizer), seed).seed(seed)
-        with as_bad_input("run_dir"), RunDir(config.run_dir).claimed(candidate, sampler):
+        with (
+            as_bad_input("run_dir"),
+            RunDir(config.run_dir, targets.root).claimed(candidate, sampler),
+        ):
             pass  # The run claims it again. Here a refusal is still bad input, with nothing spent.
     return optimizer

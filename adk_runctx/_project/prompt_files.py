@@ -15,8 +15,10 @@ from .._adk.tree import N, checked_root
 from .._core.candidates import Prompts, listed
 from .._core.errors import BadInput
 from .._jobs.reading import read_json, read_text
+from .._jobs.record import Aim
 from .._jobs.storage import formats
 from .._jobs.storage.scores_file import read_record
+from . import doubts
 
 
 def with_prompts(agent: N, prompts: Mapping[str, str] | str | os.PathLike[str]) -> N:
@@ -38,9 +40,9 @@ def with_prompts(agent: N, prompts: Mapping[str, str] | str | os.PathLike[str]) 
     if any((path / name).is_file() for name in (formats.SCORES, formats.JOURNAL)):
         return _with_a_jobs_best(agent, path)
     texts = _texts_in(path) if path.is_dir() else _for_the_root(agent, path)
-    if not any(texts.values()):
+    if not texts:
         raise BadInput(f"{path} holds no prompt: give a text file, or a folder of NAME.txt files")
-    return tree_with_texts(agent, _for_known_agents(agent, texts), {})
+    return tree_with_texts(agent, _of_files(agent, texts, path), {})
 
 
 def _with_a_jobs_best(root: N, folder: Path) -> N:
@@ -52,13 +54,23 @@ def _with_a_jobs_best(root: N, folder: Path) -> N:
     if not files:
         raise BadInput(f"the job in {folder} has not written a best prompt yet")
     best = record.best_prompts if record else Prompts("")
+    aim = record.aim if record else Aim()
     texts = {name: text for name, text in best.agents.items() if name in now.agents}
-    if record and record.aim.root in (None, root.name) and best.prompt:
+    if aim.root not in (None, root.name):
+        doubts.warning(f"the job in {folder} was on {aim.root!r}, and not on {root.name!r}")
+    # For an instruction that is a function, the record has only the function's name.
+    elif best.prompt and (root.name in files or not best.prompt.isidentifier()):
         texts[root.name] = best.prompt
+    own = now.agents | {root.name: now.prompt}
+    if reverted := [name for name in texts if name not in files and texts[name] != own[name]]:
+        doubts.warning(
+            f"the job in {folder} also ran with other prompts for agents that it did not "
+            f"rewrite, and those are used too: {listed(reverted)}"
+        )
     exact = {name: Prompts(text).candidate for name, text in texts.items()}
     edited = {n: text for n, text in files.items() if Prompts(text).candidate != exact.get(n)}
     skills = best.skills | _skills_in(folder / formats.BEST_SKILLS, now)
-    return tree_with_texts(root, texts | _for_known_agents(root, edited), skills)
+    return tree_with_texts(root, texts | _of_files(root, edited, folder), skills)
 
 
 def _for_known_agents(root: BaseNode, texts: dict[str, str]) -> dict[str, str]:
@@ -68,12 +80,25 @@ def _for_known_agents(root: BaseNode, texts: dict[str, str]) -> dict[str, str]:
     return texts
 
 
+def _of_files(root: BaseNode, texts: dict[str, str], path: Path) -> dict[str, str]:
+    """A file that was emptied is a mistake more often than a wish for no instruction."""
+    agents = rewritable_agents(root, _for_known_agents(root, texts))
+    if emptied := [name for name, agent in agents.items() if agent.instruction and not texts[name]]:
+        raise BadInput(f"{path} holds no prompt for {listed(emptied)}: the file is empty")
+    return texts
+
+
 def _for_the_root(root: BaseNode, file: Path) -> dict[str, str]:
     text = read_text(file).strip()
     if not isinstance(root, LlmAgent):
         raise BadInput(
             f"{file} is a prompt for the root, but {root.name!r} is no LlmAgent: "
             "give a folder with a NAME.txt for each agent"
+        )
+    if file.stem != root.name and file.stem in prompts_of(root).agents:
+        raise BadInput(
+            f"a single file is a prompt for the root, but {file.name} is named for another agent: "
+            "give its folder"
         )
     return {root.name: text}
 

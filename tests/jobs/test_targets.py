@@ -13,7 +13,14 @@ from google.adk.skills import Frontmatter, Skill
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.skill_toolset import SkillToolset
 
-from adk_runctx import Job, OptimizationCancelledError, OptimizerCapabilities, govern, with_prompts
+from adk_runctx import (
+    Job,
+    OptimizationCancelledError,
+    OptimizationFailedError,
+    OptimizerCapabilities,
+    govern,
+    with_prompts,
+)
 from adk_runctx._adk.prompts import prompts_of
 from adk_runctx._adk.tree import nodes_in
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
@@ -272,3 +279,14 @@ async def test_a_noisy_front_agent_does_not_keep_the_specialists_from_being_mend
     )
     best = prompts_of((await job.run()).best_agent).agents
     assert sorted(re.findall(r"RULE_(\w)", best["billing"] + best["shipping"])) == list("abcd")
+
+
+@asyncio_only
+async def test_a_checkpoint_is_refused_once_another_agent_has_changed(tmp_path):
+    llm, config = Desk(), {"run_dir": str(tmp_path)}
+    for _ in ("the first job", "one from its checkpoint"):
+        done = await desk_job(llm, two_specialists(llm), targets="billing", config=config).run()
+        assert done.receipt.best_score == 1
+    changed = with_prompts(two_specialists(llm), {"front": "ROLE_front. Be brief."})
+    with pytest.raises(OptimizationFailedError, match="other agents had other prompts"):
+        await desk_job(llm, changed, targets="billing", config=config).run()

@@ -25,7 +25,8 @@ def test_a_file_is_for_the_root_and_a_folder_names_its_agents(tmp_path, encoding
     (tmp_path / "._billing.txt").write_bytes(b"\0\5")
     root = two_specialists("")
     assert texts(with_prompts(root, tmp_path)) == {"billing": "Café\n\nTwo"}
-    assert texts(with_prompts(root, str(tmp_path / "billing.txt"))) == {"front": "Café\n\nTwo"}
+    file = (tmp_path / "billing.txt").rename(tmp_path / "prompt.txt")
+    assert texts(with_prompts(root, str(file))) == {"front": "Café\n\nTwo"}
     assert texts(root) == {}
 
 
@@ -43,7 +44,7 @@ def test_the_copy_can_be_changed_and_its_callbacks_are_its_own():
 
 @pytest.mark.anyio
 @asyncio_only
-async def test_a_jobs_folder_means_its_whole_best_candidate_with_any_edit(tmp_path):
+async def test_a_jobs_folder_means_its_whole_best_candidate_with_any_edit(tmp_path, caplog):
     root = two_specialists(llm := Desk())
     await desk_job(llm, root, targets=["billing"], folder=tmp_path / "1").run()
     seed = with_prompts(root, tmp_path / "1")
@@ -51,6 +52,7 @@ async def test_a_jobs_folder_means_its_whole_best_candidate_with_any_edit(tmp_pa
     done = await job.run()
     assert (done.receipt.baseline_score, done.receipt.best_score) == (2 / 3, 1)
     assert texts(with_prompts(root, tmp_path / "2")) == texts(done.best_agent)
+    assert "those are used too: billing" in caplog.text
     (tmp_path / "2/best_prompts/shipping.txt").write_text("Edited.\n")
     assert texts(with_prompts(root, tmp_path / "2")) == texts(seed) | {"shipping": "Edited."}
 
@@ -73,6 +75,8 @@ def test_an_older_folder_gives_its_best_prompt(sample):
         ("transfer", {"*.txt": "a"}, "", "no agent's name"),
         ("transfer", {"a.md": "a"}, "", "holds no prompt"),
         ("transfer", {"a.txt": " \n"}, "a.txt", "holds no prompt"),
+        ("transfer", {"front.txt": "a", "billing.txt": ""}, "", "no prompt for billing"),
+        ("transfer", {"billing.txt": "a"}, "billing.txt", "named for another agent"),
         ("transfer", {}, "nowhere.txt", "cannot read"),
         ("transfer", {"calls.jsonl": ""}, "", "has not written a best prompt"),
         ("a workflow", {"a.txt": "a"}, "a.txt", "'flow' is no LlmAgent"),
@@ -89,3 +93,15 @@ def test_prompts_that_have_no_place_are_refused(tmp_path, tree, files, path, wor
         (tmp_path / name).write_text(text)
     with pytest.raises(ValueError, match=words):
         with_prompts(TREES[tree](""), tmp_path / path)
+
+
+@pytest.mark.anyio
+@asyncio_only
+async def test_a_functions_name_never_becomes_an_instruction(tmp_path):
+    def computed(_):
+        return "ROLE_front."
+
+    root = two_specialists(llm := Desk())
+    root.instruction = root.sub_agents[2].instruction = computed
+    await desk_job(llm, root, targets=["billing"], folder=tmp_path).run()
+    assert list(texts(with_prompts(two_specialists(llm), tmp_path))) == ["billing"]

@@ -73,7 +73,11 @@ class GepaDriver(Generic[R]):
         self._result_type = result_type
         self._bridge = Bridge(self._supervisor)
         self._host = host_of(self._run)
-        self._run_dir = RunDir(config.run_dir, has_checkpoint=self._host.allows_a_checkpoint)
+        self._run_dir = RunDir(
+            config.run_dir,
+            self._host.whole_tree(agent),
+            has_checkpoint=self._host.allows_a_checkpoint,
+        )
         self._state: Any = None  # GEPA's own, once the seed is scored
         self._evaluations_at_boundary = 0
         self._proposing = False

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from google.adk.agents import LlmAgent
 from google.adk.models.base_llm import BaseLlm
+from google.adk.workflow import BaseNode
 
 from ..._core.candidates import Purpose
 from ..._runtime.inherited import inherited
@@ -48,6 +49,10 @@ class Host:
     @property
     def ends_the_search(self) -> bool:
         return False
+
+    def whole_tree(self, agent: LlmAgent) -> BaseNode:
+        """Return what a case runs when the search evaluates this agent."""
+        return agent
 
     def warn_of_sub_agents(self, agent: LlmAgent) -> None:
         if agent.sub_agents:

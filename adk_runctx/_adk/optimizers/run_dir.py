@@ -15,11 +15,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
+from google.adk.workflow import BaseNode
 
 from ..._core.errors import SafeToQuoteError
 from ..._runtime.files import folder_lock, write_whole
 from ..evaluation.fingerprint import cases_digest, criteria_digest
 from ..metering.samplers import AnySampler
+from ..prompts import prompts_of
 
 logger = logging.getLogger("adk_runctx.gepa")
 
@@ -41,6 +43,8 @@ class _Origin(msgspec.Struct, frozen=True, kw_only=True):
     format_version: Literal[1] = 1
     validation_cases: str
     criteria: str
+    prompts: str | None = None
+    """Of the seed's whole tree, since scores also depend on the agents that are left alone."""
 
 
 class RunDir:
@@ -49,7 +53,8 @@ class RunDir:
     With no path, there is no checkpoint and the log goes to `logging` alone.
     """
 
-    def __init__(self, path: str | None, *, has_checkpoint: bool = True) -> None:
+    def __init__(self, path: str | None, tree: BaseNode, *, has_checkpoint: bool = True) -> None:
+        self._tree = tree
         self._path = None if path is None else Path(path)
         self.checkpoint_dir = path if has_checkpoint else None
         """What GEPA is given as its `run_dir`."""
@@ -85,7 +90,9 @@ class RunDir:
         if self.checkpoint_dir is None:
             return
         ours = _Origin(
-            validation_cases=cases_digest(sampler, "validation"), criteria=criteria_digest(sampler)
+            validation_cases=cases_digest(sampler, "validation"),
+            criteria=criteria_digest(sampler),
+            prompts=prompts_of(self._tree).candidate,
         )
         if (folder / _CHECKPOINT).exists():
             on_checkpoint(_checked_checkpoint(folder, seed, sampler, ours))
@@ -123,6 +130,8 @@ def _checked_checkpoint(
         raise _foreign(folder, "other validation cases", "cases")
     if theirs and theirs.criteria != ours.criteria:
         raise _foreign(folder, "other criteria", "criteria")
+    if theirs and theirs.prompts not in (None, ours.prompts):
+        raise _foreign(folder, "a tree whose other agents had other prompts", "prompts")
     if theirs is None:  # We never add the record later, since it could not vouch for old scores.
         warnings.warn(
             f"the checkpoint in {str(folder)!r} does not say which validation cases and "
