@@ -20,11 +20,10 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, nullcontext
+from contextlib import aclosing
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-import anyio
 import anyio.lowlevel
 from msgspec import structs
 
@@ -52,6 +51,7 @@ from .gates import (
 from .nesting import CallNode
 from .retries import ONE_ATTEMPT, Pacer, current_policy
 from .root_gate import RootReservation, root_gates
+from .silence import fail_after_silence
 
 R = TypeVar("R")
 Send = Callable[[], AsyncGenerator[R, None]]
@@ -276,15 +276,11 @@ class ModelCall:
         may_be_final: Callable[[R], bool],
     ) -> bool:
         """Take in responses until one cannot be final. Return False at the end of the stream."""
-        # One scope serves all these reads, so that a scope which the model keeps open across
-        # its `yield` ends inside ours.
-        seconds = self._longest_silence
-        with nullcontext() if seconds is None else anyio.fail_after(seconds) as scope:
+        async with fail_after_silence(self._longest_silence) as restart_the_clock:
             while await self._read(responses, attempt):
                 if not may_be_final(self._withheld[-1]):
                     return True
-                if scope and seconds:
-                    scope.deadline = anyio.current_time() + seconds
+                restart_the_clock()
         return False
 
     async def _read(self, responses: AsyncGenerator[R, None], attempt: Attempt) -> bool:
