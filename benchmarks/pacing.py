@@ -116,6 +116,27 @@ def rate_limits():
         yield worst(f"{name}: 429s / answers", "", refusals, at_most=0.5)
 
 
+def refused_at_random(share, concurrency, seed):
+    """Return the seconds of a job whose every request, to any model, may get a 429."""
+    chance = random.Random(seed)
+
+    def error_for(model, tokens):
+        return ClientError(429, {}) if chance.random() < share else None
+
+    receipt, seconds = run_job(error_for, concurrency=concurrency)
+    assert receipt.run.run_status == "completed"
+    return seconds
+
+
+def random_refusals():
+    for concurrency in CONCURRENCIES:
+        _, unrefused = run_job(concurrency=concurrency)
+        for share in (0.05, 0.2, 0.4):
+            times = [refused_at_random(share, concurrency, seed) / unrefused for seed in range(3)]
+            name = f"{share:.0%} refused at random, {concurrency} at once: time / unrefused"
+            yield figure(name, "x", times)
+
+
 def hard_limits():
     for label, cap in (("no output_cap", None), ("output_cap 1,000", 1000)):
         numbers = itertools.count(1)
@@ -142,6 +163,7 @@ def measure():
     logging.disable(logging.WARNING)  # The jobs warn that their limits are low.
     try:
         yield from rate_limits()
+        yield from random_refusals()
         yield from hard_limits()
     finally:
         logging.disable(logging.NOTSET)

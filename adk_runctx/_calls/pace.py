@@ -1,113 +1,109 @@
-"""Finds out how fast a model takes requests, from which ones it refuses. It does no I/O.
+"""Finds out how fast a provider takes requests, from which ones it refuses. It does no I/O.
 
 Theory of operation. Until the first 429 nothing is held back. A 429 does not say which limit was
-met, so three things answer it, each for one kind of limit.
+met, and a provider that is short of capacity sends some at random, whatever we do.
 
-- The *gap* between two requests is for a limit that refills as time passes. A provider that
-  refuses requests has taken all that it would. So its interval is about the time that we have
-  lately held requests back, divided by the number that it took. A 429 sets the gap a little below
-  that, and each answer shortens it, so that the limit is soon met again and none of it goes unused.
-- The *pause* is for a limit that stays shut until its minute is over. After a 429 nothing is sent
-  for two intervals. If the next request is refused too, the next pause is longer.
-- The *window* is for a limit on requests in flight. A 429 narrows it to those that still are,
-  since the provider took them. Answers widen it again, slowly at first and then faster.
+The job's `Window` is for a limit on requests in flight, which its models may share. A 429 narrows
+it to the requests that still are, since the provider took those. Answers widen it again.
 
-Requests that were under way together are refused together, and bring about one pause.
+Each model's `Pace` is for a limit on requests or tokens in a minute. To slow down, it makes a
+*pause*, for the provider's allowance to build up, and lengthens the *gap* between requests. Each
+answer shortens the gap again. What a 429 does depends on what came before it:
 
-The constants settle at about one refusal for four answers. Fewer would not be better: a provider
-that refuses more than that share at random, whatever our pace, slows us down to no purpose.
+- The first request after a pause: the limit is shut until its minute is over. The pause grows.
+- A streak of 429s, which chance seldom brings: there is a limit. We slow down.
+- A good run of accepted requests: the shrinking gap has met the limit again. We slow down, but by
+  too little to outweigh the answers, in case it was chance.
+- Anything else may well be chance. The next request goes at once, to see if a streak follows.
 """
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
-_GAP_IN_INTERVALS = 0.7
-_FIRST_PAUSE_IN_INTERVALS = 2
-_PAUSE_GROWTH = 1.6
+# These trade refusals under a real limit against time lost to random ones. `benchmarks/pacing.py`
+# measures both.
+_NARROWEST_WINDOW = 4  # Random 429s would wear it down to one. A lower limit is left to the pace.
+_ROUNDS_BEFORE_WIDENING = 3
+_STREAK = 6
+_GOOD_RUN = 8
+_GAP_GROWTH = 1.75
 _GAP_KEPT_AFTER_AN_ANSWER = 0.97
-_WIDENING = 0.03
-_REQUESTS_REMEMBERED = 18
+_FIRST_PAUSE_IN_GAPS = 8
+_LONGEST_PAUSE_IN_GAPS = 32
 
 
-class Turn(NamedTuple):
-    number: int
-    started_at: float
+class Window:
+    """How many requests may be in flight."""
+
+    def __init__(self) -> None:
+        self.in_flight = 0
+        self._size: float = math.inf
+        self._answers = 0
+        self._answers_needed = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self.in_flight >= self._size
+
+    def record_answer(self) -> None:
+        """The first widening comes slowly, as it most likely meets a 429. The next come faster."""
+        self._answers += 1
+        if self._answers >= self._answers_needed:
+            self._size += 1
+            self._answers, self._answers_needed = 0, self._answers_needed // 2
+
+    def record_refusal(self) -> None:
+        """The refused request has already left `in_flight`."""
+        self._size = max(min(self._size, self.in_flight), _NARROWEST_WINDOW)
+        self._answers, self._answers_needed = 0, int(self._size) * _ROUNDS_BEFORE_WIDENING
 
 
 class Pace:
-    """Times are in seconds. No pause is shorter than `shortest` or longer than `longest`."""
+    """When a model may have its next request. Times are in seconds."""
 
-    def __init__(self, shortest: float, longest: float) -> None:
-        self.window: float = math.inf
-        self.gap = 0.0
-        self._shortest, self._longest = shortest, longest
-        self.in_flight = 0
-        self._answers_since_narrowing = 0
+    def __init__(self, first_gap: float, longest_pause: float) -> None:
+        self.next_start = -math.inf
+        self._first_gap, self._longest_pause = first_gap, longest_pause
+        self._gap = 0.0
         self._pause = 0.0
-        self._seconds_to_refuse = 0.0
-        self._next_start = -math.inf
         self._sent = 0
         self._sent_before_the_pause = 0
-        self._held_back = 0.0
-        self._taken = 0.0
+        self._last_refused = 0
+        self._streak = 0
 
-    def seconds_until_a_turn(self, now: float) -> float:
-        """It is infinite while the window is full."""
-        return max(self._next_start - now, 0) if self.in_flight + 1 <= self.window else math.inf
-
-    def start(self, now: float) -> Turn:
-        """A request goes out."""
-        self.in_flight += 1
+    def start(self, now: float) -> int:
+        """A request goes out. Return its number."""
+        self.next_start = now + self._gap
         self._sent += 1
-        self._taken += 1  # until we hear otherwise, which is much sooner than an answer comes
-        self._held_back += self.gap
-        # A whole line could be sent before the first of it is refused. So after a pause one
-        # request goes alone, and the others gather speed behind it.
-        caution = self._seconds_to_refuse / math.sqrt(self._sent - self._sent_before_the_pause)
-        self._next_start = now + max(self.gap, caution)
-        return Turn(self._sent, now)
+        return self._sent
 
-    def end(self) -> None:
-        """A request is over, however it went."""
-        self.in_flight -= 1
+    def record_answer(self) -> None:
+        self._gap *= _GAP_KEPT_AFTER_AN_ANSWER
 
-    def speed_up(self) -> None:
-        """A request was answered."""
-        self.gap *= _GAP_KEPT_AFTER_AN_ANSWER
-        self._answers_since_narrowing += 1
-        self.window += min(_WIDENING * self._answers_since_narrowing, 1)
+    def record_refusal(self, number: int, earlier_attempts: int, now: float) -> None:
+        """Request `number` got a 429, after its call had failed `earlier_attempts` times."""
+        if number <= self._sent_before_the_pause:
+            return  # It was under way with the one that brought the pause about.
+        accepted_in_a_row, self._last_refused = number - self._last_refused - 1, number
+        self._streak = 1 if accepted_in_a_row else self._streak + 1
+        if self._pause and number == self._sent_before_the_pause + 1:
+            self._pause_for(self._pause * 2, now)
+            self._gap = max(self._gap, self._pause / _LONGEST_PAUSE_IN_GAPS)
+        # Under a limit on tokens, small requests slip through and break the streak. A large one
+        # that is refused again and again shows the limit just as well.
+        elif self._streak + earlier_attempts >= _STREAK:
+            self._slow_down(max(self._gap * _GAP_GROWTH, self._first_gap), now)
+        elif accepted_in_a_row >= _GOOD_RUN:
+            self._slow_down(self._gap * _GAP_GROWTH, now)
+        else:
+            self.next_start = now
 
-    def slow_down(self, turn: Turn, now: float) -> None:
-        """A request has ended with a 429."""
-        # With a margin, but no more than a limiter can be expected to take.
-        self._seconds_to_refuse = min(1.5 * (now - turn.started_at), 16 * self._shortest)
-        self._taken = max(self._taken - 1, 0)
-        self._held_back = max(self._held_back - self.gap, 0)
-        if self._pause and turn.number == self._sent_before_the_pause + 1:
-            self._pause_for(self._pause * _PAUSE_GROWTH, now)
-            return
-        # A request that was alone, or found the window far from full, met some other limit.
-        is_one_of_many = turn.number <= self._sent_before_the_pause or self.window == math.inf
-        if self.in_flight and (is_one_of_many or self.in_flight + 2 > self.window):
-            self.window, self._answers_since_narrowing = min(self.window, self.in_flight), 0
-        if turn.number > self._sent_before_the_pause:
-            self._forget_older_requests()
-            self._pause_for(_FIRST_PAUSE_IN_INTERVALS * self._interval(), now)
+    def _slow_down(self, gap: float, now: float) -> None:
+        self._gap = min(gap, self._longest_pause)
+        self._pause_for(gap * _FIRST_PAUSE_IN_GAPS, now)
 
     def _pause_for(self, seconds: float, now: float) -> None:
-        self._pause = min(max(seconds, self._shortest), self._longest)
-        self._held_back += self._pause
-        self.gap = min(_GAP_IN_INTERVALS * self._interval(), self._longest)
-        self._next_start = now + self._pause
+        self._pause = min(seconds, self._longest_pause)
+        self.next_start = now + self._pause
         self._sent_before_the_pause = self._sent
-
-    def _interval(self) -> float:
-        return self._held_back / max(self._taken, 1)
-
-    def _forget_older_requests(self) -> None:
-        """Limits change. But all since the last pause are kept: they may be a minute's quota."""
-        kept = max(self._sent - self._sent_before_the_pause, _REQUESTS_REMEMBERED)
-        if self._taken > kept:
-            self._held_back, self._taken = self._interval() * kept, kept

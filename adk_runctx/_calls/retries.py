@@ -26,13 +26,11 @@ from .._runtime.inherited import inherited
 from .._runtime.run import Run
 from .._runtime.sampler_calls import discard_batches, is_batch_discarded, waiting_on_our_side
 from .._runtime.waiting import run_that_ends_waits, sleep_unless_stopped
-from .pace import Pace, Turn
-from .throttle import Throttle
+from .throttle import Throttle, Throttles
 
 FIRST_WAIT_SECONDS = 1.0
 LONGEST_WAIT_SECONDS = 60.0
 LONGEST_SILENCE_SECONDS = 600.0
-_ATTEMPTS_THAT_SET_THE_PACE = 4
 _MOST_FREE_RETRIES = 30
 # So that an outage takes about one call's retries to show, and not those of every case.
 _RETRIES_WHILE_A_MODEL_IS_DOWN = 2
@@ -69,7 +67,7 @@ class RetryPolicy:
         self.on_wait = on_wait
         self.output_cap = output_cap
         self.waits: set[Wait] = set()
-        self._throttles: dict[str | None, Throttle] = {}
+        self._throttles = Throttles(FIRST_WAIT_SECONDS / 2, FIRST_WAIT_SECONDS * 25)
         self._sent: list[None] = []  # A list, as copies share it and threads append to it safely.
 
     @property
@@ -81,10 +79,7 @@ class RetryPolicy:
 
     def throttle_for(self, model: str | None) -> Throttle:
         """Providers limit each model on its own."""
-        if model not in self._throttles:
-            pace = Pace(FIRST_WAIT_SECONDS / 32, FIRST_WAIT_SECONDS * 15)
-            self._throttles.setdefault(model, Throttle(pace))  # Another thread may be first.
-        return self._throttles[model]
+        return self._throttles.of(model)
 
     def with_at_most(self, retries: int) -> RetryPolicy:
         """Return a less patient policy, which shares this one's throttles, waits and count."""
@@ -128,8 +123,7 @@ class RetryingPacer(Pacer):
 
     A call that gets a 429 has all its retries again if the model has answered another since its
     last attempt: it is only waiting for its share. But a request can be too large for the limit
-    ever to let it through. So only a call's first attempts slow the others, and in the end its
-    retries count whatever the others do.
+    ever to let it through. So in the end its retries count, whatever the others do.
     """
 
     def __init__(self, policy: RetryPolicy, stage: str, model: str | None, retries: int) -> None:
@@ -142,7 +136,7 @@ class RetryingPacer(Pacer):
         self._made_in_vain = 0
         """The retries since the model last answered anybody."""
         self._answers_seen = self._throttle.answers
-        self._turn: Turn | None = None
+        self._turn: int | None = None
 
     async def wait_for_first_turn(self) -> None:
         self._turn = await self._throttle.enter(self._policy.run)
@@ -164,7 +158,7 @@ class RetryingPacer(Pacer):
             turn,
             was_answered=outcome is not None and fault is None and outcome.cause is None,
             was_refused=fault is Fault.RATE_LIMITED,
-            sets_the_pace=self._made < _ATTEMPTS_THAT_SET_THE_PACE,
+            retries=self._made,
         )
 
     def may_retry(self, failed: Outcome) -> bool:

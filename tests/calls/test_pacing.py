@@ -5,6 +5,7 @@ import random
 import anyio
 import pytest
 import trio.testing
+from google.adk.models.base_llm import BaseLlm
 from google.genai import types
 
 from adk_runctx._calls import retries, throttle
@@ -105,6 +106,42 @@ async def test_calls_keep_close_to_a_limit_with_few_refusals(limit, sizes, least
     assert len(model.refusals) <= 200
 
 
+@pytest.mark.parametrize(
+    ("share", "concurrency", "seconds"),
+    [(0.05, 64, 25), (0.2, 4, 270), (0.2, 64, 200), (0.4, 16, 750)],
+)
+async def test_refusals_at_random_are_not_taken_for_a_limit(share, concurrency, seconds):
+    chance = random.Random(0)
+    model = Limited(lambda _: chance.random() >= share)
+    with as_in_a_job():
+        await model.call_all([1] * 600, concurrency)
+    assert (len(model.answers), model.failed_calls) == (600, [])
+    assert now() <= seconds
+
+
+@pytest.mark.parametrize("burst", [3, 30])
+async def test_full_speed_returns_soon_after_a_burst_of_refusals(burst):
+    model = Limited(lambda _: not 5 < now() < 5 + burst)
+    with as_in_a_job():
+        await model.call_all([1] * 800, 16)
+    assert now() <= 800 / 16 + burst + 30
+
+
+async def test_models_that_share_a_server_share_its_places():
+    taken_until = []
+
+    def takes(_):
+        has_room = sum(end > now() for end in taken_until) < 6
+        taken_until.extend([now() + 1] * has_room)
+        return has_room
+
+    first, second = Limited(takes), Limited(takes, "b")
+    with as_in_a_job():
+        await first.call_all([1] * 32, 32)
+        await second.call_all([1] * 32, 32)
+    assert (len(second.answers), len(second.refusals) <= 3) == (32, True)
+
+
 async def test_a_refused_call_keeps_its_retries_while_others_are_answered():
     model = Limited(lambda size: size == 1 or now() > 100)
     with as_in_a_job(retries=2):
@@ -113,16 +150,16 @@ async def test_a_refused_call_keeps_its_retries_while_others_are_answered():
 
 
 @pytest.mark.parametrize("others", [0, 200])
-async def test_a_request_that_never_fits_ends_and_does_not_slow_the_others(others):
+async def test_a_request_that_never_fits_ends_and_hardly_slows_the_others(others):
     model = Limited(lambda size: size == 1)
     with as_in_a_job():
         await model.call_all([2] + [1] * others, 9)
         assert max(model.answers, default=0) <= 1.1 * others / 8
         assert model.failed_calls == [now()]
-        assert now() < 8 * 60
+        assert now() < 9 * 60
         start = now()
         await model.call_all([1] * 160, 8)
-    assert now() - start <= 1.2 * 20
+    assert now() - start <= 160 / 8 + 15
 
 
 async def test_such_a_request_ends_even_if_the_others_never_do():
@@ -182,10 +219,10 @@ async def test_advice_of_no_wait_does_not_shorten_our_own():
 
 
 async def test_a_batch_hears_of_a_wait_for_a_turn_and_a_stop_ends_it():
-    model = Limited(refilling(1))
-    with as_in_a_job() as (policy, _):
-        assert (await model.call()).waits == []
-        await model.call_all([1] * 4, 4)
+    model = Limited(lambda size: size == 0)
+    with as_in_a_job(retries=0) as (policy, _):
+        assert (await model.call(0)).waits == []
+        await model.call_all([1] * 6, 1)
         assert (await call(ScriptedModel(model="a"))).waits == ["began", "ended"]
         stopped_at = now()
         policy.run.request_cancel("enough")
@@ -222,6 +259,26 @@ async def test_each_response_starts_the_ten_minutes_again(partial):
     steps = [after(500), reply("a", partial=partial), after(500), "ab"]
     with as_in_a_job(retries=0):
         assert fault_of((await call(ScriptedModel(script=[steps]))).outcome) is None
+
+
+class WithItsOwnScope(BaseLlm):
+    """It keeps a cancel scope open while it streams, as a task group or a deadline does."""
+
+    model: str = "scoped"
+
+    async def generate_content_async(self, llm_request, stream=False):
+        with anyio.fail_after(3600):
+            yield reply("a", partial=True)
+            await anyio.lowlevel.checkpoint()
+            yield reply("ab")
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("stream", [True, False])
+async def test_a_model_may_keep_a_cancel_scope_open_across_its_responses(stream, anyio_backend):
+    with as_in_a_job(retries=0):
+        heard = await call(WithItsOwnScope(), stream=stream)
+    assert (heard.outcome.status, heard.outcome.cause) == ("completed", None)
 
 
 async def test_a_request_with_its_own_timeout_or_outside_a_job_may_be_silent_for_longer():

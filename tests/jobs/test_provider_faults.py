@@ -93,7 +93,7 @@ async def test_a_provider_that_takes_six_at_once_refuses_few(provider, client, m
     job = ticket_job(client, agent=agent, sampler=sampler, max_metric_calls=48, concurrency=32)
     receipt = (await job.run()).receipt
     assert (receipt.baseline_score, receipt.errored_cases.baseline) == (0.25, 0)
-    assert 0 < failures(provider) < len(provider.exchanges) / 3
+    assert 0 < failures(provider) < len(provider.exchanges) / 4
 
 
 @asyncio_only
