@@ -2,6 +2,10 @@
 
 ADK's own code builds the request and reads the answer. To add our complaint to its second
 request, and to see why an answer ended, we give it a model whose calls pass through here.
+
+A request that fails for good fails the run. A replay leads to the same request, which could so
+block the job for ever. If it fails again, we therefore send the model one line as a control. If
+that is answered, the fault is the request's own, and its round is lost.
 """
 
 from __future__ import annotations
@@ -11,14 +15,15 @@ from collections.abc import Callable
 
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
+from google.adk.models.llm_response import LlmResponse
+from google.genai import types
 from msgspec import Struct, convert, structs
 
 from ..._calls.attempt import Attempt
 from ..._core.candidates import digest
-from ..._core.errors import OptimizationProviderError, SafeToQuoteError
-from ..._core.faults import Fault, fault_of
-from ..._core.outcome import Outcome
+from ..._core.errors import OptimizationProviderError, OptimizationStopped, SafeToQuoteError
 from ..._core.values import CallStatus
+from ..._runtime.inherited import inherited
 from ..._runtime.log import logger
 from ..._runtime.saved import Occurrences, SavedWork
 from ..metering import models
@@ -27,11 +32,17 @@ from .host import Ask
 from .proposal_checks import Flaw, Unfit, flaw_of
 
 UNFIT_ROUNDS_THAT_END_A_SEARCH = 5
-_RUNS_THAT_A_REQUEST_MAY_FAIL = 2
+# What is saved under `rejected:` for a request. Older folders hold the same numbers.
+_FAILED_A_RUN, _LOST_ITS_ROUND = 1, 2
+_ONE_LINE = types.Content(role="user", parts=[types.Part(text="Answer with the word OK.")])
 
 
 class NoFitProposal(SafeToQuoteError):
     """The optimizer's model never gave a text that could be used."""
+
+
+class _RoundLost(Exception):
+    """The request fails by its own fault."""
 
 
 class _Answer(Struct, frozen=True):
@@ -47,6 +58,7 @@ class Proposals:
         self._any_was_fit = False
         self._unfit_rounds_in_a_row = 0
         self._keys_of_those_rounds: list[str] = []
+        self._lost_requests: list[list[types.Content]] = []  # Simple repeats its request.
 
     @property
     def have_dried_up(self) -> bool:
@@ -61,21 +73,16 @@ class Proposals:
         seed: str,
         text_in: Callable[[str], str] = str,
     ) -> str | None:
-        """Return the model's whole answer, or `None` if it was unfit twice.
+        """Return the model's whole answer, or `None` if it was unfit twice or cannot be had.
 
         `text_in` takes the proposed text out of an answer, as the optimizer will.
         """
         flaw = None
         for _ in range(2):
             key = self._occurrences.next(f"proposal:{digest(current)}")
-            if (self._saved.get(f"rejected:{key}") or 0) >= _RUNS_THAT_A_REQUEST_MAY_FAIL:
+            if (answer := await self._answer(key, llm, ask, flaw)) is None:
                 logger.warning("a round is skipped, since the provider keeps rejecting its request")
                 return None
-            try:
-                answer = await self._answer(key, llm, ask, flaw)
-            except OptimizationProviderError as stop:
-                await self._note_if_rejected(key, stop)
-                raise
             proposed = text_in(answer.text)
             flaw = flaw_of(proposed, was_cut_off=answer.was_cut_off, current=current, seed=seed)
             if flaw is None:
@@ -88,7 +95,10 @@ class Proposals:
         if self.have_dried_up and not self._any_was_fit:
             # Otherwise a resumed job would replay its way to the same failure.
             await self._saved.forget(self._keys_of_those_rounds)
-            raise NoFitProposal(f"no proposal of the optimizer's model was fit: {self.summary()}")
+            raise NoFitProposal(
+                f"no proposal of the optimizer's model was fit: {self.summary()}. "
+                "A resume asks for new ones"
+            )
         if self.have_dried_up:
             logger.warning("the search ends early, after these unfit proposals: %s", self.summary())
         return None
@@ -96,33 +106,63 @@ class Proposals:
     def summary(self) -> str:
         return ", ".join(f"{count} {reason}" for reason, count in self.unfit.most_common())
 
-    async def _note_if_rejected(self, key: str, stop: OptimizationProviderError) -> None:
-        """A replay leads to the same request, which would otherwise block the job for good."""
-        failed = Outcome(
-            CallStatus.PROVIDER_ERROR, error_code=stop.error_code, cause=stop.__cause__
-        )
-        if fault_of(failed) in (Fault.BAD_REQUEST, Fault.UNEXPLAINED):
-            await self._saved.put(f"rejected:{key}", (self._saved.get(f"rejected:{key}") or 0) + 1)
-
-    async def _answer(self, key: str, llm: BaseLlm, ask: Ask, flaw: Flaw | None) -> _Answer:
+    async def _answer(self, key: str, llm: BaseLlm, ask: Ask, flaw: Flaw | None) -> _Answer | None:
+        if (rejected := self._saved.get(f"rejected:{key}") or 0) >= _LOST_ITS_ROUND:
+            return None
         if (found := self._saved.get(key)) is not None:
             return convert(found, _Answer)
         attempt = Attempt(accepts_unfinished=True)
 
         async def route(_: BaseLlm, request: LlmRequest, stream: bool, send: Send) -> Responses:
-            responses = [each async for each in send(_with_complaint(request, flaw))]
+            request = _with_complaint(request, flaw)
+            if rejected or request.contents in self._lost_requests:
+                responses = await self._send_again(request, send)
+            else:
+                responses = [each async for each in send(request)]
             for response in responses:
                 attempt.record_response(response)
             for response in responses:
                 yield response
 
-        text = await ask(models.routed(llm, route))
+        try:
+            text = await ask(models.routed(llm, route))
+        except OptimizationProviderError:
+            await self._saved.put(f"rejected:{key}", _FAILED_A_RUN)
+            raise
+        except _RoundLost:
+            await self._saved.put(f"rejected:{key}", _LOST_ITS_ROUND)
+            return None
         # A client that gives no finish reason can still be caught by a fence that never closes.
         is_open = text.count("```") == 1 and not text.rstrip().endswith("```")
         says_nothing = attempt.outcome.finish_reason is None
         answer = _Answer(text, was_cut_off=attempt.has_failed or (says_nothing and is_open))
         await self._saved.put(key, structs.asdict(answer))
         return answer
+
+    async def _send_again(self, request: LlmRequest, send: Send) -> list[LlmResponse]:
+        """Send a request that has failed before. Only a failure of the control fails the run."""
+        run, attempt = inherited().run, Attempt(accepts_unfinished=True)
+        assert run is not None
+        contents = own_copy(request.contents)  # A client may write to the request.
+        # With the same settings, so that a setting which the model rejects loses no round.
+        control = request.model_copy(update={"contents": [own_copy(_ONE_LINE)]})
+        try:
+            with run.surviving_provider_errors():
+                responses = [each async for each in send(request)]
+        except OptimizationStopped:
+            raise
+        except Exception:
+            logger.debug("a proposal's request has failed again", exc_info=True)
+        else:
+            for response in responses:
+                attempt.record_response(response)
+            attempt.reach_end()
+            if attempt.outcome.status is CallStatus.COMPLETED:
+                return responses
+        async for _ in send(control):
+            pass
+        self._lost_requests.append(contents)
+        raise _RoundLost
 
 
 def _with_complaint(request: LlmRequest, flaw: Flaw | None) -> LlmRequest:
