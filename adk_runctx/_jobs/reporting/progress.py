@@ -12,7 +12,7 @@ from ..._calls.retries import RetryPolicy, Wait
 from ..._core.records import BatchScored, CallSettled, CallStarted
 from ..receipt import RootLimits
 from ..spend import Spend, total
-from ..terminal import note, score_text
+from ..terminal import note, one_line, score_text
 
 _BAR_WIDTH = 24
 _SECONDS_BETWEEN_LINES = 30
@@ -41,6 +41,7 @@ class Progress:
         self._cases = self._cases_run = 0
         self._started_at = self._last_line_at = monotonic()
         self._writes_lines = False
+        self._slow_case = ""
 
     @contextmanager
     def shown(self) -> Iterator[None]:
@@ -56,6 +57,7 @@ class Progress:
 
     def batch_started(self, example_set: str, size: int) -> None:
         self._batch_name, self._batch_size, self._batch_done = example_set, size, 0
+        self._slow_case = ""
 
     def case_ended(self, *, was_replayed: bool) -> None:
         self._batch_done += 1
@@ -63,6 +65,11 @@ class Progress:
         self._cases_run += not was_replayed
         if monotonic() - self._last_line_at >= _SECONDS_BETWEEN_LINES:
             self._write_line(self._batch())
+
+    def case_is_slow(self, case_id: str, seconds: float) -> None:
+        self._slow_case = one_line(f"case {case_id!r} is slow: it has run for over {seconds:.0f} s")
+        if self._writes_lines:
+            note(self._slow_case)
 
     def retry_due(self, wait: Wait) -> None:
         if self._writes_lines:
@@ -90,7 +97,7 @@ class Progress:
         if self._planned_cases:
             filled = min(_BAR_WIDTH * self._cases // self._planned_cases, _BAR_WIDTH)
             bar = f"[{'#' * filled:-<{_BAR_WIDTH}}] {self._search()}"
-        lines = [bar, self._batch(), *self._figures()]
+        lines = [bar, self._batch(), *self._figures(), self._slow_case]
         if waits := tuple(self._retries.waits):
             others = f", and {len(waits) - 1} more calls wait" if len(waits) > 1 else ""
             lines.append(self._waiting(min(waits, key=lambda wait: wait.until)) + others)
