@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from importlib import metadata
 from typing import Any, Generic, TypeVar
@@ -18,12 +18,14 @@ from msgspec import structs
 
 from .._adk.evaluation.case import CaseResult
 from .._adk.evaluation.local_cases import case_by_case
+from .._adk.evaluation.media import refuse_cases_with_media
 from .._adk.evaluation.votes import Votes
 from .._adk.metering.samplers import metered_sampler, scores_pass_or_fail
 from .._adk.prompts import prompts_of
+from .._budgets.root import is_under_a_hard_root
 from .._calls.retries import RetryPolicy
 from .._core import endings
-from .._core.candidates import ExampleSet, Purpose, digest
+from .._core.candidates import ExampleSet, Purpose, digest, listed
 from .._core.errors import (
     OptimizationBudgetExceeded,
     OptimizationCancelledError,
@@ -33,7 +35,7 @@ from .._core.errors import (
 )
 from .._core.records import CallSettled, CallStarted
 from .._core.records import Record as Event
-from .._core.values import OptimizationBudgets
+from .._core.values import OptimizationBudgets, RunStatus
 from .._runtime.context import OptimizationRunContext
 from .._runtime.inherited import inheriting
 from .._runtime.log import logger
@@ -42,6 +44,7 @@ from .._runtime.run import Run
 from .budget import JobBudget
 from .cases.case_runner import Case, CaseRunner, Wanted, batch_key
 from .cases.evaluator import Evaluator
+from .cases.places import Places
 from .findings import findings_of
 from .receipt import Cost, Receipt, Savings, Versions
 from .record import Evaluation, Record, mean
@@ -65,6 +68,10 @@ class Work(ABC, Generic[R]):
 
     is_estimate = False
     identity: Identity
+    example_sets: Sequence[ExampleSet] = ("train", "validation")
+    """Those whose cases it may run."""
+    agents: Sequence[BaseNode] = ()
+    """Those that it starts from."""
 
     @property
     def planned_cases(self) -> int | None:
@@ -98,6 +105,9 @@ def context_or_default(context: OptimizationRunContext | None) -> OptimizationRu
 
 async def run_job(work: Work[R], settings: Settings, run: Run) -> R:
     """Open the storage, do the work under the job's budget, and write the files however it ends."""
+    if settings.limits.hard or is_under_a_hard_root():
+        # Before the folder is opened, which would hold the job to these cases.
+        refuse_cases_with_media(settings.sampler, work.example_sets, work.agents, settings.app)
     storage = settings.storage()
     await storage.open(work.identity)
     try:
@@ -162,15 +172,16 @@ class JobRun:
             best_score=lambda: self.record.best.compared.score,
             planned_cases=work.planned_cases,
         )
-        self._observers = (*settings.observers, self._progress.observe)
+        places = Places(settings.concurrency)
+        self._observers = (*settings.observers, self._progress.observe, places.observe)
         self.budget = JobBudget(
             run, settings.limits, storage.history, storage.write_line, self._observers
         )
         self._votes = Votes(storage.saved)
         self.sampler = case_by_case(metered_sampler(settings.sampler), self._votes, settings.app)
-        runner = CaseRunner(self.sampler, self._retries, reuse_verdicts=settings.reuse_verdicts)
+        self._runner = CaseRunner(self.sampler, run, settings, self._progress.case_is_slow)
         self._evaluator = Evaluator(
-            self.sampler, runner, run, storage.saved, settings.concurrency, self._case_ended
+            self.sampler, self._runner, run, storage, places, self._case_ended
         )
 
     @property
@@ -226,6 +237,14 @@ class JobRun:
 
     async def receipt(self, optimizer: str, why: str) -> Receipt:
         history = self.storage.history
+        findings = findings_of(self.record, history)
+        cut_off = list(dict.fromkeys(map(repr, self._runner.unfinished)))
+        if cut_off and self.run.ending and self.run.ending.status is RunStatus.CANCELLED:
+            note = (
+                f"the cancel cut off these cases, which a resume runs again: {listed(cut_off)}. "
+                "To get past a case that hangs, set a case_timeout"
+            )
+            findings = structs.replace(findings, notes=(*findings.notes, note))
         return Receipt(
             format_version=formats.FORMAT_VERSION,
             optimizer=optimizer,
@@ -240,7 +259,7 @@ class JobRun:
             retries=history.retries,
             judge_calls_saved=history.savings,
             earlier_runs=history.earlier_runs,
-            **structs.asdict(findings_of(self.record, history)),
+            **structs.asdict(findings),
         )
 
     async def perform(self) -> None:

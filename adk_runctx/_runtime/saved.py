@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -21,11 +20,6 @@ class SavedWork:
     def get(self, key: str) -> Any:
         """Return the value, or `None`. One that has been on disk comes back as plain JSON data."""
         return self._values.get(key)
-
-    def keys_since(self, first: str, *, kind: str) -> list[str]:
-        """Return the keys of one kind that were saved after `first`."""
-        later = itertools.dropwhile(lambda key: key != first, self._values)
-        return [key for key in later if key.startswith(f"{kind}:")]
 
     async def put(self, key: str, value: object) -> None:
         """When this returns, the value is saved."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 import traceback
 from enum import StrEnum
@@ -13,9 +14,10 @@ from ..._budgets.root import bound_keys
 from ..._core.errors import SafeToQuoteError, causes
 from ..._core.faults import Fault, fault_of, likely_cause
 from ..._core.outcome import Outcome
-from ..._core.values import RunStatus
+from ..._core.values import CallStatus, RunStatus
 from ..._runtime.batch import Batch, BatchAbandoned
 from ..._runtime.inherited import inherited
+from ..._runtime.loops import on_asyncio
 from ..._runtime.run import Run
 from ..metering.agents import ADVISOR_STAGE, AGENT_STAGE
 from ..metering.steps import Step
@@ -30,13 +32,17 @@ class CaseError(StrEnum):
     AGENT_RAISED = "agent_raised"
     BAD_SCORE = "bad_score"
     CUT_OFF_BY_CAP = "cut_off_by_cap"
+    TIMED_OUT = "timed_out"
+    SIMULATED_USER_FAILED = "simulated_user_failed"
 
     @property
     def description(self) -> str:
         return {
             CaseError.NO_VERDICT: "no metric gave a verdict, as when a judge cannot be understood",
-            CaseError.CUT_OFF_BY_CAP: "an answer was cut off at the cap that a hard budget sets",
-            CaseError.AGENT_RAISED: "the agent raised an error",
+            CaseError.CUT_OFF_BY_CAP: "an answer was cut off at our cap, so raise output_cap",
+            CaseError.TIMED_OUT: "a case ran past case_timeout, so raise that or find what hangs",
+            CaseError.SIMULATED_USER_FAILED: "the simulated user gave no message",
+            CaseError.AGENT_RAISED: "the agent raised an error, so check its tools and callbacks",
             CaseError.BAD_SCORE: "the sampler gave no score, or one that is not finite",
         }.get(self, "a model call failed")
 
@@ -48,6 +54,8 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     error: CaseError | None = None
     detail: str = ""
     """Of a failed call: its stage, error type and code. Never a provider's own words."""
+    failed_model: str | None = None
+    """The model of that call."""
     lacks_a_verdict: bool = False
     """Whether at least one metric gave none."""
     skipped_metrics: int = 0
@@ -69,9 +77,9 @@ class CaseResult(Struct, frozen=True, kw_only=True):
         return structs.asdict(self) | {"steps": to_builtins(self.steps)}
 
     @property
-    def deserves_a_second_try(self) -> bool:
-        """Whether the error may not be the candidate's doing."""
-        return self.error in (CaseError.CALL_FAILED, CaseError.NO_VERDICT, CaseError.PROVIDER_FAULT)
+    def cause(self) -> str:
+        """Why it errored, in words."""
+        return self.detail or (self.error.description if self.error else "")
 
 
 class FailedCall(NamedTuple):
@@ -81,22 +89,20 @@ class FailedCall(NamedTuple):
     outcome: Outcome
 
     def __str__(self) -> str:
+        if self.outcome.status is CallStatus.CANCELLED:
+            return f"a call of the {self.stage} had no answer within case_timeout, so raise that"
         cause = " ".join(filter(None, (self.outcome.error_type, self.outcome.error_code)))
-        return f"a call of the {self.stage} failed with {cause}: {likely_cause(self.outcome)}"
+        text = f"a call of the {self.stage} failed with {cause}: {likely_cause(self.outcome)}"
+        return f"{text}; its retries are used up" if self.fault.may_pass else text
 
 
-class ProviderOutage(SafeToQuoteError):
-    """The provider cannot serve the job for now. That must never become a score."""
+class EvaluationOutage(SafeToQuoteError):
+    """Cases cannot be evaluated for now. That must never become a score."""
 
-    def __init__(self, call: FailedCall) -> None:
-        super().__init__(f"{call}; its retries are used up" if call.fault.may_pass else str(call))
-        self.call = call
-        self.error_code = call.outcome.error_code
-        self.__cause__ = call.outcome.cause
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # The constructor needs a `FailedCall`, so a pickled copy keeps only the message.
-        return SafeToQuoteError, self.args
+    def __init__(self, message: str, call: FailedCall | None = None) -> None:
+        super().__init__(message)
+        if call is not None:
+            self.error_code, self.__cause__ = call.outcome.error_code, call.outcome.cause
 
 
 class CountingBatch(Batch):
@@ -106,10 +112,19 @@ class CountingBatch(Batch):
         super().__init__(bound_keys())
         self.calls = 0
         self.tokens = 0
+        self.was_cut_off_by_us = False
+        self.answered_by: set[str | None] = set()
+        self.failed_call: FailedCall | None = None
+        """The first that failed for good."""
 
     def record_call(self, stage: str, model: str | None, outcome: Outcome) -> None:
         self.calls += 1
         self.tokens += outcome.charged_tokens
+        self.was_cut_off_by_us |= outcome.was_cut_off_by_us
+        if fault := fault_of(outcome):
+            self.failed_call = self.failed_call or FailedCall(stage, model, fault, outcome)
+        elif outcome.cause is None:
+            self.answered_by.add(model)
 
 
 class CaseTry(CountingBatch):
@@ -119,39 +134,55 @@ class CaseTry(CountingBatch):
         super().__init__()
         self.case_id = case_id
         self.may_reuse_verdicts = may_reuse_verdicts
-        self.outage: ProviderOutage | None = None
-        self.answered_by: set[str | None] = set()
         self.reused_calls = self.reused_tokens = 0
+        self.reused_models: set[str | None] = set()
         self.needs_every_metric = True
-        # Only a `LocalEvalSampler` lets us see these four.
+        self.has_timed_out = False
+        # Only a `LocalEvalSampler` lets us see these five.
+        self.simulated_user_failed = False
         self.skipped_metrics = 0
         self.agent_raised = False
         self.has_no_verdict = False
         self.lacks_a_verdict = False
         self._run = run
         self._agents_calls: list[Outcome] = []
-        self._failed_call: FailedCall | None = None
+        self._agents_tasks: set[asyncio.Task[Any]] = set()
+        self._waits: list[None] = []  # A list, as any thread may add to it.
         self._answer_was_unfinished = False
-        self._was_cut_off_by_us = False
 
     def record_call(self, stage: str, model: str | None, outcome: Outcome) -> None:
         super().record_call(stage, model, outcome)
-        self._was_cut_off_by_us |= outcome.was_cut_off_by_us
         if stage in (AGENT_STAGE, ADVISOR_STAGE):
             self._agents_calls.append(outcome)
-        fault = fault_of(outcome)
-        if fault in (Fault.BAD_REQUEST, Fault.UNEXPLAINED):
-            self._failed_call = self._failed_call or FailedCall(stage, model, fault, outcome)
-        elif fault is not None:
-            self.outage = self.outage or ProviderOutage(FailedCall(stage, model, fault, outcome))
-            if fault is not Fault.SERVER_ERROR:  # which may be this case's alone
-                self._run.record_error(self.outage)
+        if stage == AGENT_STAGE and on_asyncio() and (task := asyncio.current_task()):
+            self._agents_tasks.add(task)
+        if fault := fault_of(outcome):
+            if fault.ends_a_run:
+                call = FailedCall(stage, model, fault, outcome)
+                self._run.record_error(EvaluationOutage(str(call), call))
         elif outcome.cause is None:
-            self.answered_by.add(model)
-            if stage == AGENT_STAGE and (
-                outcome.error_code or outcome.finish_reason == "MAX_TOKENS"
-            ):
-                self._answer_was_unfinished = True
+            is_unfinished = bool(outcome.error_code) or outcome.finish_reason == "MAX_TOKENS"
+            self._answer_was_unfinished |= stage == AGENT_STAGE and is_unfinished
+        elif self.has_timed_out and model not in self.answered_by:  # The model may be what hangs.
+            silent = FailedCall(stage, model, Fault.SERVER_ERROR, outcome)
+            self.failed_call = self.failed_call or silent
+
+    def wait_began(self) -> None:
+        self._waits.append(None)
+
+    def wait_ended(self) -> None:
+        self._waits.pop()
+
+    @property
+    def is_kept_waiting(self) -> bool:
+        """Whether it waits for the job: for a retry, a turn, room, or another case's vote."""
+        return bool(self._waits)
+
+    @property
+    def is_given_up(self) -> bool:
+        """Whether its further calls are refused. After a rejection it goes on, for its data."""
+        call = self.failed_call
+        return self.has_timed_out or (call is not None and call.fault is not Fault.BAD_REQUEST)
 
     def discard(self, fault: Exception) -> None:
         super().discard(fault)
@@ -161,7 +192,7 @@ class CaseTry(CountingBatch):
     def refusal(self) -> Exception | None:
         ending = self._run.ending
         # After a cancel, a case in flight may finish within the grace.
-        if self.outage or (ending is not None and ending.status is not RunStatus.CANCELLED):
+        if self.is_given_up or (ending is not None and ending.status is not RunStatus.CANCELLED):
             return super().refusal() or BatchAbandoned("this case will not be scored")
         return super().refusal()
 
@@ -173,7 +204,8 @@ class CaseTry(CountingBatch):
             score=0.0 if error or score is None else float(score),
             data=data,
             error=error,
-            detail=str(self.outage.call if self.outage else self._failed_call or ""),
+            detail=str(self.failed_call or ""),
+            failed_model=self.failed_call.model if self.failed_call else None,
             lacks_a_verdict=self.lacks_a_verdict,
             skipped_metrics=self.skipped_metrics,
             calls=self.calls,
@@ -181,7 +213,7 @@ class CaseTry(CountingBatch):
             agent_tokens=sum(call.charged_tokens for call in calls) if is_known else None,
             reused_calls=self.reused_calls,
             reused_tokens=self.reused_tokens,
-            answered_by=tuple(self.answered_by),
+            answered_by=tuple(self.answered_by | self.reused_models),
         )
 
     def record_error(self, error: Exception) -> None:
@@ -191,17 +223,26 @@ class CaseTry(CountingBatch):
     @property
     def has_gone_wrong(self) -> bool:
         """If so, an error that the sampler raises is this case's own, and not the sampler's."""
-        return bool(
-            self.outage or self._failed_call or self.agent_raised or self._was_cut_off_by_us
-        )
+        return self._error_whatever_the_score() is not None or self.agent_raised
+
+    def _error_whatever_the_score(self) -> CaseError | None:
+        if self.has_timed_out:
+            return CaseError.TIMED_OUT
+        if call := self.failed_call:
+            return CaseError.PROVIDER_FAULT if call.fault.may_pass else CaseError.CALL_FAILED
+        if self.was_cut_off_by_us:
+            return CaseError.CUT_OFF_BY_CAP
+        if self.simulated_user_failed:
+            return CaseError.SIMULATED_USER_FAILED
+        # A tool that awaits a cancelled task ends its agent's task, which nobody asked to cancel.
+        # ADK takes that for the end of the turn.
+        if any(task.cancelled() and not task.cancelling() for task in self._agents_tasks):
+            return CaseError.AGENT_RAISED
+        return None
 
     def _error(self, score: float | None) -> CaseError | None:
-        if self.outage:
-            return CaseError.PROVIDER_FAULT
-        if self._failed_call:
-            return CaseError.CALL_FAILED
-        if self._was_cut_off_by_us:
-            return CaseError.CUT_OFF_BY_CAP
+        if error := self._error_whatever_the_score():
+            return error
         is_a_score = score is not None and math.isfinite(score)
         if is_a_score and self._answer_was_unfinished:  # That is the prompt's doing.
             return None

@@ -142,7 +142,13 @@ class _LocalEvalCases:
         case = current_case()
         may_skip = case is not None and not case.needs_every_metric
         run = functools.partial(
-            run_case, self._sampler, agent, eval_set_id, app=self._app, until_one_fails=may_skip
+            run_case,
+            self._sampler,
+            agent,
+            eval_set_id,
+            app=self._app,
+            until_one_fails=may_skip,
+            watch_user=_note_failures_of,
         )
         return [result for case_id in ids if (result := await run(case_id))]
 
@@ -159,6 +165,21 @@ class _LocalEvalCases:
             metric.metric_name in criteria and metric.eval_status.name == "NOT_EVALUATED"
             for metric in metrics
         )
+
+
+def _note_failures_of(simulated_user: Any) -> None:
+    """ADK reports them just as it reports the agent's."""
+    next_message = simulated_user.get_next_user_message
+
+    async def watched(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return await next_message(*args, **kwargs)
+        except Exception:
+            if case := current_case():
+                case.simulated_user_failed = True
+            raise
+
+    simulated_user.get_next_user_message = watched
 
 
 def _log_why_it_failed(result: EvalCaseResult) -> None:

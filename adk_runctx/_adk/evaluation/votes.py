@@ -17,7 +17,7 @@ from google.adk.models.llm_request import LlmRequest
 from msgspec import Struct, convert, structs
 
 from ..._core.candidates import digest
-from ..._runtime.sampler_calls import sampler_call
+from ..._runtime.sampler_calls import sampler_call, waiting_on_our_side
 from ..._runtime.saved import SavedWork
 from ..metering.requests import own_copy
 from ..seams.evaluation import default_retry_options
@@ -33,6 +33,7 @@ class _Verdict(Struct, frozen=True):
     fields: dict[str, Any]
     calls: int
     tokens: int
+    models: tuple[str | None, ...] = ()
 
 
 class Votes:
@@ -69,20 +70,24 @@ class Votes:
     ) -> _Verdict:
         """Return this vote's verdict. Hold the vote only if no other case has or is doing so."""
         while under_way := self._in_progress.get(key):
-            await under_way.wait()
+            with waiting_on_our_side():
+                await under_way.wait()
         if (found := self._saved.get(key)) is not None:
             verdict = convert(found, _Verdict)
             self.saved_by_reuse += num_samples
             case.reused_calls += verdict.calls
             case.reused_tokens += verdict.tokens
+            case.reused_models.update(verdict.models)
             return verdict
         self._in_progress[key] = anyio.Event()
         try:
             with sampler_call(CountingBatch()) as cost:
                 result = await hold()
             fields = result.model_dump(mode="json", include=_VERDICT_FIELDS)
-            verdict = _Verdict(fields, cost.calls, cost.tokens)
-            if result.score is not None:
+            verdict = _Verdict(fields, cost.calls, cost.tokens, tuple(cost.answered_by))
+            # These raise nothing, and would pass for a sample that cannot be read.
+            is_spoiled = cost.failed_call or cost.was_cut_off_by_us
+            if result.score is not None and not is_spoiled:
                 await self._save(key, verdict, case)
             return verdict
         finally:

@@ -94,17 +94,29 @@ async def run_case(
     *,
     app: App | None,
     until_one_fails: bool,
+    watch_user: Callable[[Any], object],
 ) -> Any:
-    """Take ADK's two steps for one case, in this task. Return `None` if there is no such case."""
+    """Take ADK's two steps for one case, in this task. Return `None` if there is no such case.
+
+    `watch_user` is given the case's simulated user, before its first message.
+    """
     adk, config = adk_module("optimization.local_eval_sampler"), need(sampler, "_config")
     case = eval_sets_of(sampler).get_eval_case(config.app_name, eval_set_id, case_id)
     if case is None:
         return None
+    users = adk.UserSimulatorProvider(config.eval_config.user_simulator_config)
+    provide = users.provide
+
+    def provide_watched(case: Any) -> Any:
+        watch_user(user := provide(case))
+        return user
+
+    users.provide = provide_watched
     service = adk.LocalEvalService(
         root_agent=agent,
         eval_sets_manager=eval_sets_of(sampler),
         metric_evaluator_registry=metric_registry_of(sampler),
-        user_simulator_provider=adk.UserSimulatorProvider(config.eval_config.user_simulator_config),
+        user_simulator_provider=users,
         app=app,
     )
     how = adk.InferenceConfig()

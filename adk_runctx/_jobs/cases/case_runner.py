@@ -1,15 +1,10 @@
-"""Runs one case, and tells the provider's trouble from the case's own.
-
-A 5xx or a timeout that outlasts its retries can be either. To find out, we run another case as a
-control. Unless the same model answers that one, the provider is down, and the run fails with no
-score given.
-"""
+"""Runs one try of one case, and keeps its time."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
-from functools import cached_property
-from typing import cast
+import asyncio
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, cast
 
 import anyio
 import anyio.lowlevel
@@ -17,18 +12,15 @@ from google.adk.agents import LlmAgent
 from google.adk.workflow import BaseNode
 from msgspec import Struct, structs
 
-from ..._adk.evaluation.case import CaseResult, CaseTry
+from ..._adk.evaluation.case import CaseResult, CaseTry, FailedCall
 from ..._adk.metering.samplers import AnySampler
 from ..._adk.metering.steps import StepLog
-from ..._calls.retries import RetryPolicy
 from ..._core.candidates import ExampleSet, Prompts, digest
-from ..._runtime.inherited import inheriting
+from ..._runtime.batch import BatchAbandoned
+from ..._runtime.run import Run
 from ..._runtime.sampler_calls import sampler_call
-
-# A control that has never run may not reach the model, or may have the same fault of its own.
-_UNTRIED_CONTROLS = 10
-_FAILED_CONTROLS_THAT_SHOW_AN_OUTAGE = 3
-_RETRIES_OF_A_CONTROL = 2
+from ..settings import Settings
+from .case_timer import CaseTimer
 
 
 class Wanted(Struct, frozen=True):
@@ -60,69 +52,65 @@ def batch_key(changes: Prompts, example_set: ExampleSet) -> str:
     return digest([texts, example_set])[:32]
 
 
+class Tried(NamedTuple):
+    case: Case
+    result: CaseResult
+    failed_call: FailedCall | None = None
+
+
 class CaseRunner:
-    def __init__(self, sampler: AnySampler, retries: RetryPolicy, *, reuse_verdicts: bool) -> None:
+    """`on_slow` gets the id and the seconds of a case that takes far longer than the others."""
+
+    def __init__(
+        self,
+        sampler: AnySampler,
+        run: Run,
+        settings: Settings,
+        on_slow: Callable[[str, float], object],
+    ) -> None:
+        self.unfinished: list[str] = []
+        """The ids of the cases in flight, and of those that a stop has cut off."""
         self._sampler = sampler
-        self._retries = retries
-        self._run = retries.run
-        self._reuse_verdicts = reuse_verdicts
-        self._last_good: dict[str | None, Case] = {}  # by a model that answered it
+        self._run = run
+        self._reuse_verdicts = settings.reuse_verdicts
+        self._timer = CaseTimer(settings.case_timeout, on_slow if settings.progress else None)
 
-    @cached_property
-    def _checking_the_provider(self) -> anyio.Lock:
-        """Built on the loop that runs the cases, which under trio may be another one."""
-        return anyio.Lock()
-
-    def note_good(self, case: Case, result: CaseResult) -> None:
-        self._last_good.update(dict.fromkeys(result.answered_by, case))
-
-    async def run(self, case: Case, others: Iterable[str]) -> CaseResult | None:
-        """Return `None` if a stop may have spoiled the case. `others` are ids in its set."""
-        this = CaseTry(self._run, case.id, may_reuse_verdicts=self._reuse_verdicts)
-        result = await self._try(case, this)
-        if this.outage and not await self._is_up(this.outage.call.model, case, others):
-            self._run.record_error(this.outage)
-        if result.error is None:
-            self.note_good(case, result)
-        return None if result.error and self._run.is_stopping else result
-
-    async def _try(self, case: Case, this: CaseTry) -> CaseResult:
-        score = data = None
-        this.needs_every_metric = case.wanted.every_metric
-        with sampler_call(this), sampler_call(StepLog(case.wanted.steps_of)) as log:
+    async def run(self, case: Case, *, is_a_control: bool = False) -> Tried | None:
+        """Return `None` if a stop may have spoiled the case. A control asks every judge anew."""
+        may_reuse = self._reuse_verdicts and not is_a_control
+        this = CaseTry(self._run, case.id, may_reuse_verdicts=may_reuse)
+        this.needs_every_metric = case.wanted.every_metric or is_a_control
+        log, score, data = StepLog(case.wanted.steps_of), None, None
+        self.unfinished.append(case.id)
+        async with self._timer.timing(this):
             try:
-                answer = await self._sampler.sample_and_score(
-                    cast(LlmAgent, case.candidate), case.example_set, [case.id], case.wanted.data
-                )
-            except Exception as error:
-                this.record_error(error)
-                if not this.has_gone_wrong:
+                with sampler_call(this), sampler_call(log):
+                    score, data = await self._sample(case, this)
+            except BatchAbandoned:
+                if not this.is_given_up:
                     raise
-            else:
-                score, data = answer.scores.get(case.id), answer.data
-            # A sampler that swallowed its cancellation has made up a score.
-            await anyio.lowlevel.checkpoint_if_cancelled()
-        return structs.replace(this.result(score, data), steps=log.steps)
+        result = structs.replace(this.result(score, data), steps=log.steps)
+        if result.error and self._run.is_stopping:
+            return None
+        self.unfinished.remove(case.id)
+        return Tried(case, result, this.failed_call)
 
-    async def _is_up(self, model: str | None, failed: Case, others: Iterable[str]) -> bool:
-        impatient = self._retries.with_at_most(_RETRIES_OF_A_CONTROL)
-        failures = 0
-        async with self._checking_the_provider:
-            for control in self._controls_for(model, failed, others):
-                if self._run.is_stopping or failures == _FAILED_CONTROLS_THAT_SHOW_AN_OUTAGE:
-                    break
-                # No verdict is reused, so that it reaches the judge.
-                this = CaseTry(self._run, control.id, may_reuse_verdicts=False)
-                with inheriting(retry_policy=impatient):
-                    await self._try(control, this)
-                if this.outage is None and model in this.answered_by:
-                    return True
-                failures += this.outage is not None
-        return False
-
-    def _controls_for(self, model: str | None, failed: Case, others: Iterable[str]) -> list[Case]:
-        if model in self._last_good:
-            return [self._last_good[model]]
-        # From the end of the set, since the cases beside this one are the likeliest to be like it.
-        ids = [each for each in others if each != failed.id][::-1]
-        return [structs.replace(failed, id=each) for each in ids[:_UNTRIED_CONTROLS]]
+    async def _sample(self, case: Case, this: CaseTry) -> tuple[float | None, Any]:
+        score = data = None
+        try:
+            answer = await self._sampler.sample_and_score(
+                cast(LlmAgent, case.candidate), case.example_set, [case.id], case.wanted.data
+            )
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) is None or task.cancelling():
+                raise
+            this.agent_raised = True  # Nobody cancelled us: it has awaited a cancelled task.
+        except Exception as error:
+            this.record_error(error)
+            if not this.has_gone_wrong:
+                raise
+        else:
+            score, data = answer.scores.get(case.id), answer.data
+        # A sampler that swallowed its cancellation has made up a score.
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        return score, data

@@ -1,42 +1,54 @@
 """Runs, retries, saves and replays cases, for any candidate and any purpose.
 
 Theory of operation. Each case has a key, made of the candidate, the set, the id and how often
-these have come up before. A case whose key is saved is replayed. The others are run by a few
-workers, and each result is saved before it is used. The optimizers are deterministic given the
-same answers, so a resumed run asks for the same keys in the same order, until it reaches new work.
+these have come up before. A case whose key is saved is replayed. The others start in the order
+given, as `Places` lets them, and each result is saved before it is used. The optimizers are
+deterministic given the same answers, so a resumed run asks for the same keys in the same order,
+until it reaches new work.
 
-A case whose error may not be the candidate's doing gets a second try, after the rest of its batch.
-After a stop no case starts, and the batch is handed over only if it is whole.
+A case that errors gets a second try, after the rest of its batch. If it errors again, it is saved
+only once `Controls` has found that the fault is its own. After a stop no case starts, and the batch
+is handed over only if it is whole.
 """
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from functools import cached_property, partial
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import anyio
 from msgspec import convert, structs
 
-from ..._adk.evaluation.case import CaseResult
-from ..._adk.metering.samplers import AnySampler, ids_in, local_evals_in
-from ..._core.errors import SafeToQuoteError
+from ..._adk.evaluation.case import CaseResult, EvaluationOutage
+from ..._adk.metering.samplers import AnySampler, local_evals_in
 from ..._runtime.asyncio_host import AsyncioHost
 from ..._runtime.run import Run
-from ..._runtime.saved import Occurrences, SavedWork
+from ..._runtime.saved import Occurrences
 from ..record import score_of_an_error
-from .case_runner import Case, CaseRunner
-
-ERRORS_IN_A_ROW_THAT_FAIL_A_RUN = 10
-
-
-class EvaluationOutage(SafeToQuoteError):
-    """So many cases errored that their zeros would steer the search."""
+from ..storage.folder import JobStorage
+from .case_runner import Case, CaseRunner, Tried
+from .controls import Controls
+from .places import Places
 
 
 class _Task(NamedTuple):
     case: Case
     key: str
+
+
+@dataclass
+class _Batch:
+    tasks: list[_Task]
+    saved: dict[str, CaseResult] = field(default_factory=dict)
+    errors: dict[str, Tried] = field(default_factory=dict)
+    """The last try of each case that has only errored. Like `saved`, it is by the task's key."""
+
+    @property
+    def unsaved(self) -> list[_Task]:
+        return [task for task in self.tasks if task.key not in self.saved]
 
 
 class Evaluator:
@@ -47,27 +59,22 @@ class Evaluator:
         sampler: AnySampler,
         runner: CaseRunner,
         run: Run,
-        saved: SavedWork,
-        concurrency: int,
+        storage: JobStorage,
+        places: Places,
         on_case: Callable[[Case, CaseResult, bool], object],
     ) -> None:
-        self._sampler = sampler
         self._runner = runner
         self._run = run
-        self._saved = saved
-        self._concurrency = concurrency
+        self._saved = storage.saved
+        self._places = places
+        self._controls = Controls(runner, places, run, earlier_runs=storage.history.runs)
         self._on_case = on_case
         self._occurrences = Occurrences()
-        self._errors_in_a_row: list[str] = []
+        self._has_a_record = bool(storage.record and storage.record.evaluations)
         self._is_first_batch = True
         self._score_of_an_error = 0.0
         self._needs_asyncio = bool(local_evals_in(sampler))
         self._asyncio_host = AsyncioHost()
-
-    @cached_property
-    def _places(self) -> anyio.Semaphore:
-        """An optimizer may score batches side by side. Built on the loop that runs the cases."""
-        return anyio.Semaphore(self._concurrency)
 
     async def aclose(self) -> None:
         await self._asyncio_host.aclose()
@@ -75,88 +82,88 @@ class Evaluator:
     async def evaluate(self, cases: list[Case]) -> list[CaseResult]:
         """Return each case's result, or raise the run's stop error."""
         tasks = [_Task(case, self._occurrences.next(case.key)) for case in cases]
-        score = partial(self._score, tasks)
+        score = partial(self._score, _Batch(tasks))
         results = await (self._asyncio_host.run(score) if self._needs_asyncio else score())
         lowest = score_of_an_error([self._score_of_an_error, *(each.score for each in results)])
         self._score_of_an_error = lowest
         return [structs.replace(each, score=lowest) if each.error else each for each in results]
 
-    async def _score(self, tasks: list[_Task]) -> list[CaseResult]:
-        is_first_batch, self._is_first_batch = self._is_first_batch, False
-        results = self._replay(tasks)
-        unchecked = tasks[::-1]
-
-        async def run_one(task: _Task, *, is_last_try: bool) -> None:
-            result = await self._runner.run(task.case, ids_in(self._sampler, task.case.example_set))
-            if result is not None and (is_last_try or not result.deserves_a_second_try):
-                await self._saved.put(task.key, result.as_saved())
-                results[task.key] = result
-                self._on_case(task.case, result, False)
-                await self._check_errors_in_a_row(unchecked, results)
-
-        for is_last_try in (False, True):
-            if left := [task for task in tasks if task.key not in results]:
-                await self._side_by_side(left, partial(run_one, is_last_try=is_last_try))
-        if len(results) == len(tasks):
-            await self._check_errors_in_a_row(unchecked, results)
-        if len(results) < len(tasks) or self._run.ending is not None:
+    async def _score(self, batch: _Batch) -> list[CaseResult]:
+        is_first = self._is_first_batch and bool(batch.tasks)
+        self._is_first_batch &= not is_first
+        self._replay(batch, is_first)
+        for is_first_try in (True, False):
+            await self._run_unsaved(batch, is_first_try)
+        if not self._run.is_stopping:
+            if is_first and all(each.error for each in batch.saved.values()):
+                raise _nothing_works(batch)
+            await self._save_errors(batch)
+        if batch.unsaved or self._run.ending is not None:
             self._run.raise_if_stopped()
-        if is_first_batch and tasks and all(result.error for result in results.values()):
-            await self._saved.forget(results)
-            cause = _described(results[tasks[-1].key])
-            raise EvaluationOutage(
-                f"none of the seed's {len(tasks)} cases could be evaluated: {cause}"
-            )
-        return [results[task.key] for task in tasks]
+        return [batch.saved[task.key] for task in batch.tasks]
 
-    def _replay(self, tasks: list[_Task]) -> dict[str, CaseResult]:
-        results = {}
-        for task in tasks:
-            if (found := self._saved.get(task.key)) is not None:
-                results[task.key] = result = convert(found, CaseResult)
-                self._on_case(task.case, result, True)
-                if result.error is None:
-                    self._runner.note_good(task.case, result)
-        return results
+    def _replay(self, batch: _Batch, is_first: bool) -> None:
+        found = [(task, self._saved.get(task.key)) for task in batch.tasks]
+        results = [(task, convert(each, CaseResult)) for task, each in found if each is not None]
+        # An older folder can hold nothing but errors, which would fail each of its runs.
+        is_stuck = is_first and not self._has_a_record and len(results) == len(found)
+        if is_stuck and all(result.error for _, result in results):
+            return
+        for task, result in results:
+            batch.saved[task.key] = result
+            self._learn_from(Tried(task.case, result))
+            self._on_case(task.case, result, True)
 
-    async def _side_by_side(
-        self, tasks: list[_Task], run_one: Callable[[_Task], Awaitable[None]]
-    ) -> None:
-        async def work(queue: Iterator[_Task]) -> None:
-            for task in queue:
-                async with self._places:
-                    if self._run.is_stopping:
-                        return
-                    try:
-                        await run_one(task)
-                    except Exception as error:  # The others are paid for, so they may finish.
-                        self._run.record_error(error)
+    async def _run_unsaved(self, batch: _Batch, is_first_try: bool) -> None:
+        queue, looking = deque(batch.unsaved), anyio.Lock(fast_acquire=True)
 
-        queue = iter(tasks)
-        async with anyio.create_task_group() as workers:
-            for _ in range(min(self._concurrency, len(tasks))):
-                workers.start_soon(work, queue)
-
-    async def _check_errors_in_a_row(
-        self, unchecked: list[_Task], results: Mapping[str, CaseResult]
-    ) -> None:
-        """Count in the batch's order, as far as there are results, so that timing plays no part."""
-        while unchecked and (result := results.get(unchecked[-1].key)):
-            key = unchecked.pop().key
-            in_a_row = [*self._errors_in_a_row, key] if result.deserves_a_second_try else []
-            self._errors_in_a_row = in_a_row
-            if len(in_a_row) >= ERRORS_IN_A_ROW_THAT_FAIL_A_RUN:
-                error = EvaluationOutage(
-                    f"{len(in_a_row)} cases in a row errored: {_described(result)}"
-                )
+        async def work() -> None:
+            try:
+                while queue and not self._run.is_stopping:
+                    async with looking:  # The other workers start no case meanwhile.
+                        if queue and is_first_try:
+                            await self._controls.look_out_for_an_outage(
+                                lambda: [t.case for t in queue]
+                            )
+                    async with self._places.taken():
+                        if queue and not self._run.is_stopping:
+                            await self._try(queue.popleft(), batch)
+            except Exception as error:  # The other cases are paid for, so they may finish.
                 self._run.record_error(error)
-                # A resumed job must run them again, and those that errored beside them. The
-                # proposals that were made from their feedback are worthless too.
-                beside = [key for key, each in results.items() if each.deserves_a_second_try]
-                misled = self._saved.keys_since(in_a_row[0], kind="proposal")
-                await self._saved.forget(in_a_row + beside + misled)
-                raise error
+
+        async with anyio.create_task_group() as workers:
+            for _ in range(min(self._places.concurrency, len(queue))):
+                workers.start_soon(work)
+
+    async def _try(self, task: _Task, batch: _Batch) -> None:
+        if (tried := await self._runner.run(task.case)) is None:
+            return
+        self._learn_from(tried)
+        if tried.result.error:
+            batch.errors[task.key] = tried
+            self._controls.suspect(tried)
+        else:
+            await self._save(task, tried.result, batch)
+
+    async def _save_errors(self, batch: _Batch) -> None:
+        errors = {task.key: batch.errors[task.key] for task in batch.unsaved}
+        if await self._controls.are_their_own(list(errors.values())):
+            for task in batch.unsaved:
+                await self._save(task, errors[task.key].result, batch)
+
+    async def _save(self, task: _Task, result: CaseResult, batch: _Batch) -> None:
+        await self._saved.put(task.key, result.as_saved())
+        batch.saved[task.key] = result
+        self._on_case(task.case, result, False)
+
+    def _learn_from(self, tried: Tried) -> None:
+        self._controls.learn_from(tried)
+        self._places.learn_from(tried.result)
 
 
-def _described(result: CaseResult) -> str:
-    return result.detail or (result.error.description if result.error else "")
+def _nothing_works(batch: _Batch) -> EvaluationOutage:
+    case, key = batch.tasks[-1]
+    last = batch.errors.get(key) or Tried(case, batch.saved[key])
+    whose = "the seed's" if all(t.case.candidate is case.candidate for t in batch.tasks) else "the"
+    message = f"none of {whose} {len(batch.tasks)} cases could be evaluated: {last.result.cause}"
+    return EvaluationOutage(message, last.failed_call)
