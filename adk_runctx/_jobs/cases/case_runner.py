@@ -81,7 +81,8 @@ class CaseRunner:
         this = CaseTry(self._run, case.id, may_reuse_verdicts=may_reuse)
         this.needs_every_metric = case.wanted.every_metric or is_a_control
         log, score, data = StepLog(case.wanted.steps_of), None, None
-        self.unfinished.append(case.id)
+        unfinished = [] if is_a_control else self.unfinished
+        unfinished.append(case.id)
         async with self._timer.timing(this):
             try:
                 with sampler_call(this), sampler_call(log):
@@ -92,7 +93,7 @@ class CaseRunner:
         result = structs.replace(this.result(score, data), steps=log.steps)
         if result.error and self._run.is_stopping:
             return None
-        self.unfinished.remove(case.id)
+        unfinished.remove(case.id)
         return Tried(case, result, this.failed_call)
 
     async def _sample(self, case: Case, this: CaseTry) -> tuple[float | None, Any]:

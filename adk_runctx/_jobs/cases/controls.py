@@ -74,15 +74,16 @@ class Controls:
         self._errors_since_a_success.clear()
         self._looks.clear()
         controls: list[CaseResult] = []  # One may clear several suspects.
-        for error in errors:
-            suspect = _Suspect.of(error)
+        for suspect, error in {_Suspect.of(each): each for each in errors}.items():
             if not any(map(suspect.is_cleared_by, controls)):
                 controls += await self._run_until_cleared(suspect, self._known_to_work(error))
-            if not any(map(suspect.is_cleared_by, controls)):
-                if self._run.is_stopping:
-                    return False
-                if self._has_a_control(suspect) or not self._is_its_own_by_status(error):
-                    raise self._outage(error)
+            if any(map(suspect.is_cleared_by, controls)):
+                continue
+            if self._run.is_stopping:
+                return False
+            for each in (each for each in errors if _Suspect.of(each) == suspect):
+                if self._has_a_control(suspect) or not self._is_its_own_by_status(each):
+                    raise self._outage(each)
         return True
 
     async def look_out_for_an_outage(self, untried: Callable[[], list[Case]]) -> None:
