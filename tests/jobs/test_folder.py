@@ -330,7 +330,7 @@ async def test_a_baseline_whose_cases_were_run_again_is_the_new_one(tmp_path):
 
     world = World("simple", tmp_path)
     world.in_call = in_call
-    with pytest.raises(OptimizationFailedError, match="in a row"):
+    with pytest.raises(OptimizationFailedError, match="worked before fail now too"):
         await world.job(concurrency=1).run()
     world.in_call = World("simple").in_call
     receipt = (await world.job().run()).receipt

@@ -2,13 +2,17 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
+from google.genai import types
 
+from adk_runctx import OptimizationFailedError, RootBudget
+from adk_runctx._cli.result_text import how_to_carry_on
 from support import asyncio_only
 from support.jobs import World
 from support.provider import Answer
-from support.tickets import healthy, role_of, ticket_job, ticket_of
+from support.tickets import healthy, role_of, router, ticket_job, ticket_of, ticket_sampler
 
 pytestmark = pytest.mark.anyio
 
@@ -66,3 +70,42 @@ async def test_an_answer_that_our_own_cap_cut_off_is_marked(provider, role):
         await ticket_job(max_metric_calls=4, max_total_tokens=10**6, hard=True).run()
     ).receipt
     assert [case.error for case in receipt.cases] == [None, "cut_off_by_cap", None, None]
+
+
+def with_an_image():
+    sampler = ticket_sampler()
+    case = sampler._eval_sets_manager.get_eval_set("app", "train").eval_cases[2]
+    image = types.Part.from_bytes(data=b"png", mime_type="image/png")
+    case.conversation[0].user_content.parts.append(image)
+    return sampler
+
+
+@pytest.mark.parametrize("whose", ["own", "parent's"])
+async def test_a_case_with_an_image_is_bad_input_and_leaves_no_folder(provider, whose, tmp_path):
+    hard = {"max_total_tokens": 10**6, "hard": True}
+    own, parents = (hard, {}) if whose == "own" else ({}, hard)
+    job = ticket_job(sampler=with_an_image(), folder=tmp_path / "job", **own)
+    with RootBudget(**parents).bind(), pytest.raises(ValueError, match="'t2', which has media"):
+        await job.run()
+    assert (provider.exchanges, list(tmp_path.iterdir())) == ([], [])
+
+
+@asyncio_only
+async def test_an_agent_whose_callback_may_take_the_image_out_is_not_refused(provider):
+    provider.answer, agent = healthy, router(before_model_callback=lambda **_: None)
+    hard = {"max_total_tokens": 10**6, "hard": True}
+    await ticket_job(agent=agent, sampler=with_an_image(), max_metric_calls=1, **hard).run()
+
+
+@asyncio_only
+async def test_refused_connections_are_an_outage_and_no_reason_to_raise_the_limit(
+    provider, monkeypatch
+):
+    provider.shutdown()
+    provider.socket.close()
+    monkeypatch.setattr("sys.argv", ["adk-runctx", "optimize"])
+    with pytest.raises(OptimizationFailedError, match="check the network") as stop:
+        await ticket_job(max_total_tokens=200_000, hard=True, retries=1).run()
+    receipt = stop.value.partial_result.receipt
+    advice = how_to_carry_on(receipt, SimpleNamespace(output_dir="job", resume=True), "job")
+    assert (receipt.root.reserved_tokens, advice) == (0, ["To carry on: adk-runctx optimize"])

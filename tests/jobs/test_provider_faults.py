@@ -14,7 +14,7 @@ from adk_runctx.testing import reply
 from support import asyncio_only
 from support.optimizers import our_threads, scored
 from support.provider import Answer
-from support.provider_errors import ERRORS
+from support.provider_errors import BLOCKED, ERRORS
 from support.tickets import (
     PREFIXES,
     healthy,
@@ -132,8 +132,9 @@ async def test_an_outage_in_mid_run_fails_it_and_scores_no_zero(provider, client
     assert len(batches) == (5 if role == "reflect" else 4)
     if fault.status in (400, 401):
         assert ("check the API key" in str(stop.value), done.receipt.retries) == (True, 0)
-    else:  # Two cases of two samples each, and a control. No client's own retries multiply them.
-        assert 3 <= failures(provider) <= 3 * 2 * 3
+    else:  # Two tries of two cases, and three controls. No client's own retries multiply them.
+        samples = 2 if role == "judge" else 1
+        assert 3 <= failures(provider) <= (2 * 2 + 3) * samples * 3
 
     provider.answer = healthy
     assert scored((await job.run()).result) == FOUND
@@ -173,7 +174,7 @@ async def test_a_judge_that_turns_to_prose_fails_the_run_and_none_of_it_is_kept(
     provider.answer = failing(has_turned, Answer("Looks fine to me."))
     sampler, agent = ticket_sampler(queues="a" * 18, samples=1), router(instruction="RULE_a")
     job = ticket_job(agent=agent, sampler=sampler, concurrency=1)
-    with pytest.raises(OptimizationFailedError, match="10 cases in a row errored: no metric gave"):
+    with pytest.raises(OptimizationFailedError, match=r"no metric gave .* worked before fail now"):
         await job.run()
     provider.answer = healthy
     assert (await job.run()).receipt.baseline_score == 1
@@ -194,9 +195,9 @@ async def test_the_users_own_retry_options_replace_ours(provider):
     options = types.HttpRetryOptions(attempts=2, initial_delay=0.001, max_delay=0.001, jitter=0.001)
     config = types.GenerateContentConfig(http_options=types.HttpOptions(retry_options=options))
     provider.answer = lambda _: Answer(status=429)
-    with pytest.raises(OptimizationStopped):
+    with pytest.raises(OptimizationStopped) as stop:
         await ticket_job(agent=router(generate_content_config=config), concurrency=1).run()
-    assert len(provider.exchanges) == 2
+    assert len(provider.exchanges) == 2 * stop.value.partial_result.receipt.root.started_calls
 
 
 @asyncio_only
@@ -240,22 +241,24 @@ async def test_cases_that_never_reach_the_model_do_not_hide_an_outage(provider):
 
 
 @asyncio_only
-async def test_proposals_made_from_errored_cases_are_not_replayed(provider):
+async def test_no_proposal_is_made_from_a_judges_outage(provider):
     def answer(exchange):
         if role_of(exchange) == "reflect":
             return Answer(f"Junk {exchange.number}")
-        is_prose = role_of(exchange) == "judge" and ticket_of(exchange).startswith("t")
+        is_prose = role_of(exchange) == "judge" and provider.tally("gemini-agent")[0] > 4
         return Answer("Fine.") if is_prose else healthy(exchange)
 
     provider.answer, job = answer, ticket_job(max_metric_calls=20)
-    with pytest.raises(OptimizationFailedError, match="in a row"):
+    with pytest.raises(OptimizationFailedError, match="no metric gave a verdict"):
         await job.run()
+    assert provider.tally("gemini-reflect")[0] == 0
     provider.answer = healthy
     assert scored((await job.run()).result) == FOUND
 
 
 @asyncio_only
-async def test_a_reflection_that_is_always_rejected_does_not_block_the_job_for_good(provider):
+@pytest.mark.parametrize("fault", ["echo", "minute's quota", "blocked"])
+async def test_a_reflection_that_always_fails_loses_its_round_on_the_next_resume(provider, fault):
     rejected = []
 
     def is_too_long(exchange):
@@ -264,8 +267,11 @@ async def test_a_reflection_that_is_always_rejected_does_not_block_the_job_for_g
             rejected.append(tickets)
         return role_of(exchange) == "reflect" and tickets in rejected
 
-    provider.answer, job = failing(is_too_long, Answer(status=400)), ticket_job()
-    for _ in range(2):
-        with pytest.raises(OptimizationProviderError, match="400"):
-            await job.run()
-    assert ((await job.run()).receipt.best_score > 0, failures(provider)) == (True, 2)
+    answer = BLOCKED.answer if fault == "blocked" else ERRORS[fault][0].answer
+    provider.answer, job = failing(is_too_long, answer), ticket_job(retries=0)
+    with pytest.raises(OptimizationProviderError):
+        await job.run()
+    receipt = (await job.run()).receipt
+    assert (receipt.best_score > 0, failures(provider)) == (True, 2)
+    assert [call.status for call in receipt.run.events[:2]] == ["provider_error", "completed"]
+    assert (await job.run()).receipt.root.started_calls == receipt.root.started_calls

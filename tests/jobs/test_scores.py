@@ -168,7 +168,7 @@ async def test_a_metric_may_give_only_a_status_and_another_none(provider, monkey
 
 
 @asyncio_only
-async def test_an_agent_that_raises_errors_its_case_with_no_second_try(provider):
+async def test_an_agent_that_raises_twice_errors_its_case(provider):
     tries = []
 
     def break_on_v1(callback_context):
@@ -182,7 +182,7 @@ async def test_an_agent_that_raises_errors_its_case_with_no_second_try(provider)
     ).run()
     assert ([case.error for case in done.receipt.cases], tries) == (
         [None, "agent_raised", None, None],
-        [1],
+        [1, 1],
     )
 
 

@@ -2,12 +2,26 @@
 
 from collections import Counter
 
+from trio.testing import MockClock
+
 from adk_runctx import Job
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
 from support.optimizers import ask, optimizer_for, scored, seed_agent
 
 TRAIN = [f"t{number}" for number in range(6)]
 CALLS = {"simple": 3 + 14, "gepa-prompt": 3 + 26, "gepa-root": 3 + 26}
+
+
+def failure(status):
+    """An error as a model's client raises it."""
+    error = RuntimeError("secret words")
+    error.code = status
+    return error
+
+
+def on_a_jumping_clock():
+    """Return an `anyio_backend` whose time passes only when every task waits, and then at once."""
+    return "trio", {"clock": MockClock(autojump_threshold=0)}
 
 
 class World:

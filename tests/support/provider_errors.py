@@ -66,6 +66,9 @@ def anthropic(status, kind, message="secret words"):
     return Shape("anthropic", status, body)
 
 
+BLOCKED = Shape("gemini", 200, {"promptFeedback": {"blockReason": "PROHIBITED_CONTENT"}})
+"""An answer, and so no fault, though it has no text."""
+
 ERRORS = {
     "minute's quota": (quota("Minute"), Fault.RATE_LIMITED),
     "day's quota": (quota("Day"), Fault.DAILY_QUOTA_SPENT),

@@ -1,0 +1,111 @@
+"""How long a case may run, and how many run at once under a limit."""
+
+import anyio
+import pytest
+
+from adk_runctx import Job, OptimizationCancelledError, RootBudget, metered_model
+from adk_runctx._calls import retries
+from adk_runctx.testing import ScriptedModel, ScriptedSampler
+from support import context
+from support.jobs import failure, on_a_jumping_clock
+from support.optimizers import ask, optimizer_for, seed_agent
+
+pytestmark = pytest.mark.anyio
+
+
+def seeds_validation(score, size=3, **arguments):
+    optimizer = optimizer_for("gepa-prompt", ScriptedModel(), max_metric_calls=1)
+    sampler = ScriptedSampler(score, validation=[f"v{number}" for number in range(size)])
+    return Job(optimizer, seed_agent(), sampler, **arguments)
+
+
+async def call(*script):
+    await ask(metered_model(ScriptedModel(script=list(script)), stage="agent"))
+
+
+def errors_of(done):
+    return [case.error for case in done.receipt.cases]
+
+
+@pytest.fixture
+def anyio_backend():
+    return on_a_jumping_clock()
+
+
+@pytest.mark.parametrize("hangs", ["the request", "the tool"])
+async def test_a_case_that_hangs_is_named_marked_and_stays_so(hangs, tmp_path, capsys):
+    async def score(agent, case):
+        async def wait(_=None):
+            await anyio.sleep(1e6 if case == "v1" else 2)
+            return "ok"
+
+        await call(wait if hangs == "the request" else "ok")
+        return await wait() and 0.5
+
+    done = await seeds_validation(score, folder=tmp_path, case_timeout=30, progress=True).run()
+    shown = capsys.readouterr().err
+    assert ("case 'v1' is slow" in shown, "'v0'" in shown) == (True, False)
+    resumed = await seeds_validation(score, folder=tmp_path).run()
+    assert errors_of(done) == errors_of(resumed) == [None, "timed_out", None]
+
+
+async def test_our_own_waits_are_not_the_cases_time(monkeypatch):
+    async def score(agent, case):
+        await call(failure(503), failure(503), "ok")
+        await anyio.sleep(8)
+        return 0.5
+
+    monkeypatch.setattr(retries, "FIRST_WAIT_SECONDS", 30)
+    assert errors_of(await seeds_validation(score, case_timeout=10).run()) == [None] * 3
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_the_notes_name_the_cases_that_a_cancel_cut_off():
+    async def score(agent, case):
+        if case == "v1":
+            run.request_cancel(grace=0)
+            await anyio.sleep_forever()
+        return 0.5
+
+    run = context()
+    with pytest.raises(OptimizationCancelledError) as stop:
+        await seeds_validation(score, concurrency=1).run(run)
+    assert "a resume runs again: 'v1'. " in stop.value.partial_result.receipt.notes[-1]
+
+
+class FiveCalls:
+    def __init__(self):
+        self.started, self.ended, self.in_flight = [], 0, []
+
+    async def score(self, agent, case):
+        self.started.append(case)
+        self.in_flight.append((self.ended, len(self.started) - self.ended))
+        for _ in range(5):
+            await call([lambda _: anyio.sleep(1), "ok"])
+        self.ended += 1
+        return 0.5
+
+
+@pytest.mark.parametrize(
+    ("own", "parents"),
+    [
+        ({"max_total_calls": 102}, {}),
+        ({"max_total_tokens": 1020}, {}),
+        ({}, {"max_model_calls": 102}),
+        ({"max_total_tokens": 1020 + 1100, "hard": True, "output_cap": 50}, {}),
+    ],
+    ids=str,
+)
+async def test_a_limit_cuts_off_one_case_and_not_all_of_them(own, parents):
+    cases = FiveCalls()
+    with RootBudget(**parents).bind():
+        await seeds_validation(cases.score, 40, concurrency=32, **own).run()
+    assert (len(cases.started) - cases.ended, cases.ended >= 20) == (1, True)
+
+
+async def test_far_from_its_limit_a_job_widens_once_it_knows_a_cases_cost():
+    cases = FiveCalls()
+    await seeds_validation(cases.score, 40, concurrency=32, max_total_calls=10**6).run()
+    assert max(count for ended, count in cases.in_flight if not ended) == 4
+    assert max(count for _, count in cases.in_flight) == 32
+    assert cases.started == [f"v{number}" for number in range(40)]
