@@ -9,14 +9,14 @@ import pytest
 
 from adk_runctx import OptimizationStopped, RootBudget
 from support import context
-from support.jobs import CALLS, World, findings
+from support.jobs import CALLS, World, failure, findings, on_a_jumping_clock
 from support.optimizers import nothing_left_running
 
 pytestmark = pytest.mark.anyio
 
 
 class Revoked(Exception):
-    code = 403
+    code = 401
 
 
 class Overloaded(Exception):
@@ -118,6 +118,46 @@ async def test_a_stop_ends_the_wait_for_a_retry(kind, how, unstopped, tmp_path, 
                 trial.stop(how)
         status = "failed" if how == "revoked key" else "cancelled"
         await check_the_receipt_and_resume(trial.world, status, unstopped)
+
+
+# Each kind that a job tells apart, by its status. With none, it is a client that finds no key.
+FAULTS = [429, 503, "connection", 401, 403, 400, None]
+
+
+async def strike(fault):
+    if fault == "silence":
+        await anyio.sleep_forever()
+    raise ConnectionResetError if fault == "connection" else failure(fault)
+
+
+@pytest.mark.parametrize("lasts", [True, False], ids=["lasting", "passing"])
+@pytest.mark.parametrize(
+    ("anyio_backend", "kind", "fault"),
+    [
+        *(("asyncio", "simple", fault) for fault in FAULTS),
+        ("trio", "gepa-prompt", 400),
+        (on_a_jumping_clock(), "simple", "silence"),
+    ],
+)
+async def test_a_fault_at_any_call_leaves_no_trace(kind, fault, lasts):
+    """One round has each kind of step."""
+    config = {"num_iterations": 1, "batch_size": 2} if kind == "simple" else {"max_metric_calls": 5}
+    spared = World(kind)
+    expected = findings(await spared.job(config=config).run()), spared.answers
+    for step in range(1, spared.requests + 1):
+        world = World(kind)
+        job = world.job(config=config, retries=1, case_timeout=5 if fault == "silence" else None)
+
+        async def in_call(number, step=step):
+            if number == step or (lasts and number > step):
+                await strike(fault)
+
+        world.in_call = in_call
+        with suppress(OptimizationStopped):
+            await job.run()
+            assert not lasts
+        world.in_call = spared.in_call
+        assert (findings(await job.run()), world.answers) == expected, step
 
 
 @pytest.mark.parametrize("budget", ["the job's calls", "the job's tokens", "a parent's calls"])
