@@ -11,7 +11,18 @@ import warnings
 from pathlib import Path
 
 # `runs` comes first, because it reads the process's peak memory.
-GROUPS = ("runs", "cycle", "contention", "scale", "roots", "jobs", "targets", "verdicts", "pacing")
+GROUPS = (
+    "runs",
+    "cycle",
+    "contention",
+    "scale",
+    "roots",
+    "jobs",
+    "targets",
+    "verdicts",
+    "pacing",
+    "stopping",
+)
 
 
 def number(value):

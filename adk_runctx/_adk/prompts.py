@@ -20,7 +20,8 @@ _OTHER_INSTRUCTIONS = ("global_instruction", "static_instruction")
 
 
 def prompts_of(root: BaseNode) -> Prompts:
-    skills, agents = skills_of(root) if isinstance(root, LlmAgent) else {}, {}
+    skills = skills_of(root) if isinstance(root, LlmAgent) else {}
+    agents: dict[str, str] = {}
     for name, agent in (below := named_agents(root)):
         agents |= {name: agent.instruction} if isinstance(agent.instruction, str) else {}
         skills |= {f"{name}/{skill}": text for skill, text in skills_of(agent).items()}

@@ -6,7 +6,6 @@ unless a hard budget takes over the retries that its client would have made.
 
 from __future__ import annotations
 
-import copy
 import random
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -68,7 +67,7 @@ class RetryPolicy:
         self.output_cap = output_cap
         self.waits: set[Wait] = set()
         self._throttles = Throttles(FIRST_WAIT_SECONDS / 2, FIRST_WAIT_SECONDS * 25)
-        self._sent: list[None] = []  # A list, as copies share it and threads append to it safely.
+        self._sent: list[None] = []  # A list, as threads append to it safely.
 
     @property
     def retries_sent(self) -> int:
@@ -80,12 +79,6 @@ class RetryPolicy:
     def throttle_for(self, model: str | None) -> Throttle:
         """Providers limit each model on its own."""
         return self._throttles.of(model)
-
-    def with_at_most(self, retries: int) -> RetryPolicy:
-        """Return a less patient policy, which shares this one's throttles, waits and count."""
-        policy = copy.copy(self)
-        policy.limit = min(self.limit, retries)
-        return policy
 
 
 def current_policy() -> RetryPolicy | None:

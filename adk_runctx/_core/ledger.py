@@ -22,6 +22,7 @@ import anyio
 from . import endings
 from .endings import COMPLETED, Ending
 from .errors import RunContextMisuseError
+from .faults import fault_of
 from .handles import ModelCallHandle, open_event, settled_event
 from .outcome import Outcome
 from .values import (
@@ -59,6 +60,7 @@ class Ledger:
         self._overspent: Ending | None = None  # the token limit's ending, until it is decided
         self._ending: Ending | None = None
         self._instead_of_success: Ending | None = None
+        self.survives_provider_errors = False
         self.is_attached = False
         self.is_sealed = False
 
@@ -147,6 +149,8 @@ class Ledger:
             return self.decide() if self._ending or self._cancel_reason or self._overspent else None
         if call.status is not CallStatus.PROVIDER_ERROR:
             self._may_have_spent_more = True
+        elif self.survives_provider_errors and not ((f := fault_of(outcome)) and f.ends_a_run):
+            return self.decide()
         if call.status is not CallStatus.CANCELLED:
             return self.decide(endings.call_failed(call, outcome))
         # A native cancel reaches the call before it reaches the run, and must still outrank

@@ -42,7 +42,8 @@ class Comparing(Work[ComparisonResult]):
         context: OptimizationRunContext,
         notes: list[str],
     ) -> None:
-        self._agents = agents
+        self.agents = self._agents = agents
+        self.example_sets = ["validation"]
         self._repeats = repeats
         self._context = context
         self._notes = notes

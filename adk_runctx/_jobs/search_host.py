@@ -11,7 +11,7 @@ from google.adk.models.base_llm import BaseLlm
 from google.adk.workflow import BaseNode
 from msgspec import structs, to_builtins
 
-from .._adk.evaluation.case import CaseResult
+from .._adk.evaluation.case import CaseResult, EvaluationOutage
 from .._adk.optimizers.host import Ask, CheckpointEntry, Host, Reason
 from .._adk.optimizers.proposals import Proposals
 from .._adk.optimizers.team import STEPS
@@ -103,7 +103,13 @@ class JobHost(Host):
         tree = self.whole_tree(candidate)
         followed = self._targets.to_follow if is_read else []
         cases = job.cases(tree, example_set, ids, Wanted(captures_data, is_read, followed))
-        results = dict(zip(ids, await job.evaluate(cases), strict=True))
+        try:
+            results = dict(zip(ids, await job.evaluate(cases), strict=True))
+        except EvaluationOutage:
+            # Simple may have drawn only bad cases for its seed, so a resume draws anew.
+            if not (job.record.evaluations or any(self._saved.get(f"{c.key}:1") for c in cases)):
+                await self._saved.forget(["draw:1"])
+            raise
         if not results:
             return results
         is_first = not job.record.evaluations

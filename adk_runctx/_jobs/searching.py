@@ -68,6 +68,7 @@ class _AboutASearch(Work[R]):
         self._optimizer = optimizer
         self._targets = targets
         self._seed = seed = targets.root
+        self.agents = [targets.root]
         self._context = context
         self._sampler = settings.sampler
         self._built_in = built_in = built_in_of(optimizer)

@@ -91,6 +91,15 @@ class Run:
         finally:
             self._stop_listeners.remove(listener)
 
+    @contextmanager
+    def surviving_provider_errors(self) -> Iterator[None]:
+        """Within this, a failed call is recorded, but ends the run only if none can succeed."""
+        self._ledger.survives_provider_errors = True
+        try:
+            yield
+        finally:
+            self._ledger.survives_provider_errors = False
+
     def require_unused(self, owner: object = None) -> None:
         if self._ledger.is_attached:
             claimant = "another run" if owner is None else type(owner).__name__

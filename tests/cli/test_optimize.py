@@ -123,7 +123,7 @@ def test_a_provider_that_is_down_fails_the_run(cli, project, provider, stage):
     assert (done.status, receipt["run"]["run_status"]) == (1, "failed")
     assert (stage in receipt["why"], "403" in receipt["why"]) == (True, True)
     assert receipt["baseline_score"] == (0 if stage == "reflection" else None)
-    assert 1 <= len(provider.exchanges) <= (1 if stage == "reflection" else 4)  # those in flight
+    assert len(provider.exchanges) == (1 if stage == "reflection" else 2 * 12)  # two tries of each
     assert ("Traceback" in done.err, "secret" in json.dumps(receipt)) == (False, False)
 
 

@@ -85,7 +85,7 @@ async def test_equal_texts_are_never_pooled(tmp_path):
         assert (receipt.baseline_score, receipt.best_score) == (0, 1)
 
 
-@pytest.mark.parametrize("sides", [("nan -1", "-2 -2"), ("-2 -2", "nan -1")])
+@pytest.mark.parametrize("sides", [("nan nan -1", "-2"), ("-2", "nan nan -1")])
 async def test_errors_count_alike_on_both_sides(sides):
     receipt = (await Bench(sides=sides).comparison(repeats=2).run()).receipt
     assert sorted([receipt.baseline_score, receipt.best_score]) == [-2, -1.5]
