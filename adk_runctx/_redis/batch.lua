@@ -24,7 +24,7 @@ end
 
 local function read(key)
   return redis.pcall('HMGET', key, 'format', 'limits', 'first_limits', 'epoch', 'revision',
-    'expiry', 'started', 'reserved', 'period')
+    'expiry', 'started', 'reserved', 'period', 'ttl')
 end
 
 -- Changed limits must outlast a period, so Redis does not expire such a key. We empty it here.
@@ -44,6 +44,7 @@ local function load(key)
   if root.format == '1' then
     take_limits(root, held[2])
     root.first, root.epoch, root.expiry = held[3] or root.current, held[4], held[6]
+    root.ttl = held[9] or held[10]
   end
   local function number(place) return root.format == '1' and tonumber(held[place]) or 0 end
   root.revision, root.started, root.reserved = number(5), number(7), number(8)
@@ -51,10 +52,19 @@ local function load(key)
 end
 
 local function outlast_the_period(root, holder)
-  if root.expiry == '' then return end
-  local period = holder.ttl ~= 0 and holder.ttl or math.max(root.expiry - now, 1)
+  if root.expiry == '' or not (holder.knows_ttl or root.ttl) then return end
+  local period = holder.ttl ~= 0 and holder.ttl or root.ttl or math.max(root.expiry - now, 1)
   redis.call('HSETNX', root.key, 'period', digits(period))
   redis.call('PERSIST', root.key)
+end
+
+-- A holder that knows only the name reads the ttl here. An older release did not write it down, so
+-- the first holder that has one does, and makes limits last that were changed in the meantime.
+local function record_the_ttl(root, holder)
+  if root.ttl or holder.ttl == 0 or holder.first == '' or (root.expiry or '') == '' then return end
+  root.ttl = holder.ttl
+  redis.call('HSET', root.key, 'ttl', digits(root.ttl))
+  if root.limits ~= root.current then outlast_the_period(root, holder) end
 end
 
 local function create(root, holder, id)
@@ -64,7 +74,7 @@ local function create(root, holder, id)
   redis.call('HSET', root.key, 'format', '1', 'limits', root.limits, 'first_limits', root.first,
     'epoch', root.epoch, 'expiry', root.expiry)
   if holder.ttl ~= 0 then redis.call('PEXPIREAT', root.key, root.expiry) end
-  if holder.current ~= holder.first then outlast_the_period(root, holder) end
+  record_the_ttl(root, holder)
 end
 
 -- Small counts are added up here, and written once for the whole batch.
@@ -161,6 +171,7 @@ local function problem_of(holder)
     return 'limits', root.current
   end
   if holder.has_lost then return 'lost', '' end
+  if not root.format and not holder.knows_ttl then return 'expired', '' end
 end
 
 -- Operations. Each returns nothing if all went well. One that is sent twice counts once.
@@ -269,6 +280,7 @@ local function perform(op)
     if op.kind ~= 'close' then
       local status, found = problem_of(holders[place])
       if status then return {status = status, position = position - 1, found = found} end
+      record_the_ttl(holders[place].root, holders[place])
     end
   end
   return operations[op.kind](op, chain)

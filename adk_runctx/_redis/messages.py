@@ -39,6 +39,8 @@ class Holder(State, frozen=True, kw_only=True):
     """Its place among the script's keys, from 1."""
     ttl: int
     """In milliseconds, or 0."""
+    knows_ttl: bool
+    """If not, it must not start a period, which would then be of the wrong length."""
 
 
 class Operation(Struct):
@@ -68,7 +70,7 @@ class Report(Struct, frozen=True):
 
 
 class Answer(Struct, frozen=True):
-    status: Literal["ok", "refused", "format", "limits", "lost"]
+    status: Literal["ok", "refused", "format", "limits", "lost", "expired"]
     position: int
     found: str = ""
     report: Report | None = None

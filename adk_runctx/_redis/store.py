@@ -50,6 +50,7 @@ from .messages import (
 
 _SCRIPT = resources.files(__package__).joinpath("batch.lua").read_bytes()
 _SCRIPT_DIGEST = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
+KEY_PREFIX = b"adk_runctx:root:"
 _ROOTS_REMEMBERED = 10_000
 _ROUND_TRIPS_AT_ONCE = 16  # in a cluster, whose client raises if it runs out of connections
 _SECONDS_BETWEEN_LOOKS = 0.05
@@ -75,7 +76,7 @@ class Store:
     def open(self, terms: RootTerms) -> Counter:
         if not terms.name:
             raise ValueError("a RootBudget in a RedisStore needs a name")
-        return Counter(self, terms, terms.name)
+        return Counter(self, terms, terms.name, self._ttl_milliseconds)
 
     async def admit(
         self, counters: Sequence[Counter], stage: str, *, reserve: int = 0, overdraft: bool = False
@@ -131,7 +132,8 @@ class Store:
             Holder(
                 *msgspec.structs.astuple(counter.seen),
                 key=keys.setdefault(counter.redis_key, len(keys) + 1),
-                ttl=self._ttl_milliseconds,
+                ttl=counter.ttl_milliseconds,
+                knows_ttl=counter.knows_ttl,
             )
             for counter in places
         ]
@@ -199,9 +201,11 @@ class _Ticket(msgspec.Struct, frozen=True):
 
 
 class Counter:
-    def __init__(self, store: Store, terms: RootTerms, name: str) -> None:
+    def __init__(self, store: Store, terms: RootTerms, name: str, ttl_milliseconds: int) -> None:
         self.terms = terms
-        self.redis_key = b"adk_runctx:root:" + name.encode("utf-8", "surrogatepass")
+        self.ttl_milliseconds = ttl_milliseconds
+        self.knows_ttl = True
+        self.redis_key = KEY_PREFIX + name.encode("utf-8", "surrogatepass")
         self.key: Hashable = (id(store.client), name)
         self.group: Hashable = (store, name) if store.is_cluster else store
         self.waiting_room = store.waiting_rooms.setdefault(
@@ -211,16 +215,21 @@ class Counter:
         self._store = store
 
     async def usage(self) -> RootUsage:
+        return self.usage_in(await self._report())
+
+    async def usage_for_a_reader(self) -> RootUsage | None:
+        """For a counter that knows only its name. It takes on the root's limits and ttl."""
+        self.seen = State(first="", current="")
+        report = await self._report()
+        self.ttl_milliseconds = int(report.fields.get("period") or report.fields.get("ttl") or 0)
+        self.knows_ttl = bool(self.ttl_milliseconds) or not self.seen.expiry
+        return self.usage_in(report) if self.seen.epoch else None
+
+    async def _report(self) -> Report:
         answer = await self._store.ask(Operation("usage", ""), [self])
         assert answer is not None
         assert answer.report is not None
-        return self.usage_in(answer.report)
-
-    async def usage_for_a_reader(self) -> RootUsage | None:
-        """For a counter that knows only its name."""
-        self.seen = State(first="", current="")
-        usage = await self.usage()
-        return usage if self.seen.epoch else None
+        return answer.report
 
     async def set_limits(self, changes: Mapping[str, int | None]) -> None:
         limits = {name: str(limit) for name, limit in changes.items()}
@@ -267,6 +276,11 @@ def _checked_answer(parcel: Parcel) -> Answer | None:
         )
     if answer.status == "format":
         raise counter.failure(f"it is stored in format {answer.found!r}, and we read format 1")
+    if answer.status == "expired":
+        raise counter.failure(
+            "its period has ended, and an older adk-runctx did not record its ttl. "
+            "A RootBudget with that ttl starts the next period"
+        )
     raise counter.failure(
         "Redis has lost counts that it held before. To go on from what it holds now, "
         "build a new RootBudget"
