@@ -257,6 +257,13 @@ function operations.close(op, chain)
   end
 end
 
+function operations.make(op, chain)
+  local root = chain[1].root
+  if root.format then return end
+  create(root, chain[1], op.id)
+  changed(root)
+end
+
 function operations.set_limits(op, chain)
   local root = chain[1].root
   if not root.format then create(root, chain[1], op.id) end

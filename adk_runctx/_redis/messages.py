@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from .._budgets.terms import RootTerms
 
@@ -15,11 +15,12 @@ def limits_text(terms: RootTerms) -> str:
     return f"max_model_calls={terms.max_calls} max_total_tokens={terms.max_tokens}{hard}"
 
 
-def terms_in(text: str, name: str | None) -> RootTerms:
+def terms_in(text: str, before: RootTerms) -> RootTerms:
+    """Return the terms that were `before`, with the limits in `text`."""
     if (match := _LIMITS.match(text)) is None:
         raise ValueError(f"its limits cannot be read: {text!r}")
     calls, tokens = (None if each == "None" else int(each) for each in match.group(1, 2))
-    return RootTerms(name, calls, tokens, is_hard=bool(match[3]))
+    return structs.replace(before, max_calls=calls, max_tokens=tokens, is_hard=bool(match[3]))
 
 
 class State(Struct, frozen=True):
@@ -44,7 +45,7 @@ class Holder(State, frozen=True, kw_only=True):
 
 
 class Operation(Struct):
-    kind: Literal["admit", "overdraft", "resize", "close", "set_limits", "usage"]
+    kind: Literal["admit", "overdraft", "resize", "close", "make", "set_limits", "usage"]
     id: str
     """Of the call. It stays in the hash while the call is open."""
     stage: str = ""

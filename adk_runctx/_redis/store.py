@@ -237,7 +237,7 @@ class Counter:
 
     def see(self, state: State) -> None:
         if state.current != self.seen.current:
-            self.terms = terms_in(state.current, self.terms.name)
+            self.terms = terms_in(state.current, self.terms)
         if state.epoch:
             self.seen = state
 
