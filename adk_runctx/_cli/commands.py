@@ -17,8 +17,10 @@ from .._jobs.reading import BadInput
 from .._project.files import advice_on_a_sampler_config, read_config
 from .._project.loading import Project, load_project
 from . import inspecting, signals
+from .budget import budget
 from .logs import set_up_logging
 from .options import Options, count, seconds
+from .shared_budgets import charging, checked_name
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _limit = partial(click.option, type=count, metavar="N")
@@ -63,6 +65,13 @@ def _runs_cases(function: Callable[..., int]) -> click.Command:
         _limit("--max-total-calls", help="Limit all calls: optimizer, agent, judges and users."),
         _limit("--max-total-tokens", help="Limit the tokens of all calls."),
         _switch("--hard", help="Make --max-total-tokens a ceiling that is never passed."),
+        click.option(
+            "--budget",
+            type=checked_name,
+            multiple=True,
+            metavar="NAME",
+            help="Also charge this shared budget, made by `budget set`; repeatable.",
+        ),
         _limit("--output-cap", help="Under a hard limit, cap each answer that has no cap yet."),
         _duration("--timeout", help="Cancel the run after this long."),
         _duration("--case-timeout", help="A case that runs for longer than this errors."),
@@ -180,8 +189,9 @@ def _loaded(options: Options) -> Iterator[tuple[Project, Callable[[Any], int]]]:
             raise BadInput(
                 f"this command needs the 'cli' extra of adk-runctx; missing: {missing}"
             ) from error
-        yield project, partial(Command.carry_out, loop=loop, stdout=stdout)
+        with charging(options.budget, loop) as shared:
+            yield project, partial(Command.carry_out, loop=loop, stdout=stdout, shared=shared)
 
 
-for each in inspecting.COMMANDS:
+for each in (*inspecting.COMMANDS, budget):
     command.add_command(each)

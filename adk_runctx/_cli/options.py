@@ -42,6 +42,7 @@ class Options:
     max_total_calls: int | None
     max_total_tokens: int | None
     hard: bool
+    budget: tuple[str, ...]
     output_cap: int | None
     timeout: float | None
     case_timeout: float | None

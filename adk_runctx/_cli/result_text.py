@@ -8,6 +8,7 @@ import sys
 from google.adk.workflow import BaseNode
 
 from .._adk.prompts import prompts_of
+from .._core.errors import RootBudgetExceeded
 from .._core.values import RunStatus
 from .._jobs.findings import MAY_BE_CHANCE
 from .._jobs.receipt import COMPARE, Cost, Estimate, Receipt
@@ -44,6 +45,7 @@ def how_to_settle_it(receipt: Receipt, options: Options, folder: str) -> list[st
     words = ["adk-runctx", "compare", options.agent_dir_as_given]
     words += ["--sampler-config-file-path", str(options.sampler_config_file_path)]
     words += [] if options.prompts is None else ["--baseline-prompts", str(options.prompts)]
+    words += [word for name in dict.fromkeys(options.budget) for word in ("--budget", name)]
     words += ["--prompts", folder, "--eval-set", "NEW_CASES"]
     return [f"To test the gain: {inert(shlex.join(words))}"]
 
@@ -63,18 +65,32 @@ def _cost(cost: Cost) -> str:
     return f"{cost.calls:,} calls and {cost.tokens:,} tokens"
 
 
-def how_to_carry_on(receipt: Receipt, options: Options, folder: str) -> list[str]:
+def how_to_carry_on(
+    receipt: Receipt, options: Options, folder: str, refusal: RootBudgetExceeded | None
+) -> list[str]:
     """After any stop, return the lines that say how to go on."""
     run, need = receipt.run, receipt.next_candidate
     if run.run_status is RunStatus.COMPLETED:
         return []
     flags = {"--output-dir": folder} if options.output_dir is None else {}
-    if run.exceeded_limit == "root_budget":
+    lines = [] if need is None else [f"The next candidate needs about {_cost(need)} more."]
+    if refusal is not None and refusal.root_name in options.budget:
+        lines.append(_how_to_raise(refusal.root_name, refusal.exceeded_limit))
+    elif run.exceeded_limit == "root_budget":
         flags |= _higher_limits(receipt)
     words = [*_without(flags, sys.argv[1:]), *(word for pair in flags.items() for word in pair)]
     command = shlex.join(["adk-runctx", *words, *([] if options.resume else ["--resume"])])
-    needs = [] if need is None else [f"The next candidate needs about {_cost(need)} more."]
-    return [*needs, f"To carry on: {inert(command)}"]
+    return [*lines, f"To carry on: {inert(command)}"]
+
+
+def _how_to_raise(shared_budget: str, exceeded_limit: str | None) -> str:
+    """It gives no figure, since what the other jobs will need is not known."""
+    flag = "--max-total-calls" if exceeded_limit == "max_model_calls" else "--max-total-tokens"
+    words = [shared_budget, flag, "N"]
+    if shared_budget.startswith("-"):
+        words = [flag, "N", "--", shared_budget]
+    command = inert(shlex.join(["adk-runctx", "budget", "set", *words])).replace("\n", r"\n")
+    return f"To raise the shared budget: {command}"
 
 
 def _higher_limits(receipt: Receipt) -> dict[str, str]:

@@ -10,7 +10,13 @@ from typing import Any, Generic, NamedTuple, TextIO, TypeVar
 import rich.console  # noqa: F401 - for the progress. A missing extra is named before any work.
 
 from .._adk.seams.evaluation import local_eval_config
-from .._core.errors import OptimizationStopped, RootBudgetExceeded, SafeToQuoteError, causes
+from .._core.errors import (
+    OptimizationStopped,
+    RootBudgetExceeded,
+    SafeToQuoteError,
+    causes,
+    refusal_in,
+)
 from .._core.records import RunStarted
 from .._core.values import OptimizationRunSnapshot, RunStatus
 from .._jobs.reading import BadInput
@@ -24,6 +30,7 @@ from .._runtime.files import FolderInUse
 from . import report, result_text, signals
 from .options import Options
 from .output_dir import choose_folder
+from .shared_budgets import SharedBudgets
 
 R = TypeVar("R", JobResult, ComparisonResult)
 
@@ -74,7 +81,9 @@ class Command(ABC, Generic[R]):
     @abstractmethod
     def lines_above_the_report(self, done: R) -> list[str]: ...
 
-    def carry_out(self, loop: asyncio.AbstractEventLoop, stdout: TextIO) -> int:
+    def carry_out(
+        self, loop: asyncio.AbstractEventLoop, stdout: TextIO, shared: SharedBudgets
+    ) -> int:
         """Run, print the result and return the exit status."""
         task = loop.create_task(self.output())
         while not task.done():
@@ -84,14 +93,17 @@ class Command(ABC, Generic[R]):
                 if run_of(self.context).is_attached:
                     run_of(self.context).record_error(error)
                 self.context.request_cancel("exit", grace=0)
-        loop.run_until_complete(_end_leftover_tasks())
+        loop.run_until_complete(_end_leftover_tasks())  # Their calls are charged as they end.
+        is_delivered = loop.run_until_complete(shared.deliver_charges())
+        if not is_delivered:
+            loop.run_until_complete(_end_leftover_tasks())
         try:
             lines, status = task.result()
         except FolderInUse as error:
             raise BadInput(str(error)) from error
         with suppress(OSError):  # a closed pipe changes nothing about how the run ended
             print(*lines, result_text.files_line(self.folder), sep="\n", file=stdout, flush=True)
-        return status
+        return status if status or is_delivered else 1
 
     async def output(self) -> Output:
         signals.cancel_on_signal(self.context)
@@ -99,7 +111,7 @@ class Command(ABC, Generic[R]):
             done = await self.run()
         except OptimizationStopped as stop:
             status = exit_status_after(stop)
-            return Output(self._result_lines(stop.partial_result), status)
+            return Output(self._result_lines(stop.partial_result, refusal_in(stop)), status)
         except (BadInput, FolderInUse):
             raise
         except BaseException as error:  # The job has written its files on this way out too.
@@ -111,11 +123,11 @@ class Command(ABC, Generic[R]):
         if isinstance(record, RunStarted):
             note(f"writing to {self.folder}")
 
-    def _result_lines(self, done: R) -> list[str]:
+    def _result_lines(self, done: R, refusal: RootBudgetExceeded | None = None) -> list[str]:
         return [
             *self.lines_above_the_report(done),
             report.render(report_of(done.receipt)),
-            *result_text.how_to_carry_on(done.receipt, self.options, self.folder),
+            *result_text.how_to_carry_on(done.receipt, self.options, self.folder, refusal),
             *result_text.how_to_settle_it(done.receipt, self.options, self.folder),
         ]
 

@@ -1,0 +1,138 @@
+"""`budget set` and `budget show`. They make no model call, and do not import ADK."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Sequence
+from contextlib import closing
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+import click
+import msgspec
+
+from .._budgets.terms import RootTerms
+from .._core.errors import BadInput, RootStoreError
+from .._jobs.terminal import inert, note
+from .logs import set_up_logging
+from .options import count
+from .shared_budgets import URL_VARIABLE, checked_name, connected
+
+if TYPE_CHECKING:
+    from .._redis.directory import Directory, Entry
+
+_HEADINGS = ("budget", "calls", "limit", "tokens", "limit", "reserved", "")
+
+
+@click.group(invoke_without_command=True, epilog=f"The address of Redis is in {URL_VARIABLE}.")
+@click.pass_context
+def budget(context: click.Context) -> None:
+    """Make and list the budgets that jobs share with --budget."""
+    set_up_logging("WARNING")
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help())
+
+
+@budget.command("set")
+@click.argument("name", type=checked_name)
+@click.option("--max-total-calls", type=count, metavar="N", help="Limit the calls of all jobs.")
+@click.option("--max-total-tokens", type=count, metavar="N", help="Limit their tokens.")
+@click.option("--hard", is_flag=True, help="Make a new budget's token limit a ceiling.")
+def set_(name: str, max_total_calls: int | None, max_total_tokens: int | None, hard: bool) -> None:
+    """Make the budget NAME, or change its limits. Its counts, and a limit left out, stay."""
+    wanted = RootTerms(name, max_total_calls, max_total_tokens, hard)
+    with closing(asyncio.new_event_loop()) as loop, connected(loop) as directory:
+        entry = loop.run_until_complete(_make_or_change(directory, name, wanted))
+    click.echo(_table([entry]))
+
+
+@budget.command()
+@click.argument("prefix", default="")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+def show(prefix: str, as_json: bool) -> None:
+    """List the budgets whose names start with PREFIX, with their limits and usage."""
+    with closing(asyncio.new_event_loop()) as loop, connected(loop) as directory:
+        entries = loop.run_until_complete(directory.entries(prefix))
+    if as_json:
+        click.echo(json.dumps([_for_scripts(entry) for entry in entries], indent=2))
+    elif entries:
+        click.echo(_table(entries))
+    else:
+        click.echo(f"No budget's name starts with {prefix!r}." if prefix else "No budgets.")
+
+
+async def _make_or_change(directory: Directory, name: str, wanted: RootTerms) -> Entry:
+    if (entry := await directory.find(name)) is None:
+        if wanted.is_hard and wanted.max_tokens is None:
+            raise BadInput("--hard needs --max-total-tokens, which it makes a ceiling")
+        await directory.make(wanted)
+        entry = await directory.find(name)
+    if entry is None:
+        raise RootStoreError(f"{wanted} was removed as soon as it was made")
+    counter = entry.counter
+    if wanted.is_hard and not counter.terms.is_hard:
+        raise BadInput(
+            f"{wanted} is not hard, and that is fixed when a budget is made: "
+            "leave out --hard, or choose another name"
+        )
+    # Setting a limit to what it is would still mark the root as changed, and stop its key expiring.
+    changes = {
+        field: limit
+        for field in ("max_calls", "max_tokens")
+        if (limit := getattr(wanted, field)) not in (None, getattr(counter.terms, field))
+    }
+    if not changes:
+        return entry
+    await counter.set_limits(changes)
+    if not counter.knows_ttl:
+        note(
+            f"warning: {wanted} has a ttl that an older adk-runctx did not record. The new limits "
+            f"end with its period, at {_end_of_the_period(entry)}, unless a RootBudget with that "
+            "ttl uses it before then"
+        )
+    return msgspec.structs.replace(entry, usage=await counter.usage())
+
+
+def _end_of_the_period(entry: Entry) -> str | None:
+    if not (expiry := entry.counter.seen.expiry):
+        return None
+    return datetime.fromtimestamp(int(expiry) // 1000, UTC).isoformat()
+
+
+def _for_scripts(entry: Entry) -> dict[str, object]:
+    terms = entry.counter.terms
+    return {
+        "name": entry.name,
+        "max_total_calls": terms.max_calls,
+        "max_total_tokens": terms.max_tokens,
+        "hard": terms.is_hard,
+        "period_ends": _end_of_the_period(entry),
+        "usage": msgspec.to_builtins(entry.usage),
+    }
+
+
+def _table(entries: Sequence[Entry]) -> str:
+    rows = [_HEADINGS, *map(_row, entries)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    layout = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<>>>>><", widths, strict=True))
+    return "\n".join(layout.format(*row).rstrip() for row in rows)
+
+
+def _row(entry: Entry) -> tuple[str, ...]:
+    terms, usage, end = entry.counter.terms, entry.usage, _end_of_the_period(entry)
+    calls = usage.started_calls, terms.max_calls
+    tokens = usage.charged_tokens, terms.max_tokens, usage.reserved_tokens
+    unsettled = usage.started_calls - usage.settled_calls
+    remarks = {
+        "hard": terms.is_hard,
+        "spent": usage.exhausted,
+        f"{unsettled:,} unsettled": unsettled,
+        f"{usage.unverified_calls:,} unverified": usage.unverified_calls,
+        f"until {end}": end,
+    }
+    return (
+        inert(entry.name).replace("\n", r"\n").replace("\t", r"\t"),
+        *("none" if number is None else f"{number:,}" for number in (*calls, *tokens)),
+        ", ".join(remark for remark, applies in remarks.items() if applies),
+    )

@@ -1,0 +1,95 @@
+"""Reaches the budgets in Redis, and charges those that `--budget` names."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from .._budgets.root import budget_of
+from .._core.errors import BadInput, RootStoreError
+from .._jobs.terminal import note
+
+if TYPE_CHECKING:
+    from .._redis.directory import Directory, Entry
+
+URL_VARIABLE = "ADK_RUNCTX_REDIS_URL"
+_SECONDS_TO_DELIVER = 5
+
+
+@contextmanager
+def connected(loop: asyncio.AbstractEventLoop) -> Iterator[Directory]:
+    try:
+        from .._redis.address import client_for
+        from .._redis.directory import Directory
+    except ImportError as error:
+        raise BadInput(
+            f"shared budgets need the 'redis' extra of adk-runctx; missing: {error.name or error}"
+        ) from error
+    forms = "redis://USER:PASSWORD@HOST:PORT/DB, rediss://... or unix:///PATH"
+    if not (url := os.environ.get(URL_VARIABLE, "").strip()):
+        raise BadInput(f"shared budgets are kept in Redis: set {URL_VARIABLE} to {forms}")
+    if (client := client_for(url)) is None:
+        raise BadInput(
+            f"{URL_VARIABLE} is not of the form {forms}. "
+            "In a password, percent-encode all but letters and digits"
+        )
+    directory = Directory(client)
+    try:
+        yield directory
+    except RootStoreError as error:  # A job's own become its ending, and never get here.
+        raise BadInput(f"{error} (the address is from {URL_VARIABLE})") from error
+    finally:
+        loop.run_until_complete(directory.close())
+
+
+def checked_name(name: str) -> str:
+    if not name:
+        raise ValueError("a budget's name cannot be empty")
+    return name
+
+
+class SharedBudgets:
+    """The budgets that one command charges, which may be none."""
+
+    def __init__(self, directory: Directory | None = None, entries: Sequence[Entry] = ()) -> None:
+        self._directory = directory
+        self._entries = entries
+
+    async def deliver_charges(self) -> bool:
+        """Return whether Redis has them all. If not, say so, and leave tasks that go on trying."""
+        if self._directory is None:
+            return True
+        delivery = asyncio.create_task(self._directory.deliver_charges(self._entries[0]))
+        if (await asyncio.wait([delivery], timeout=_SECONDS_TO_DELIVER))[0]:
+            delivery.result()
+            return True
+        names = ", ".join(repr(entry.name) for entry in self._entries)
+        note(
+            f"error: could not deliver every charge to Redis in {_SECONDS_TO_DELIVER} seconds, so "
+            f"the counts of {names} may be off by this run's last calls. The job's own are whole"
+        )
+        return False
+
+
+@contextmanager
+def charging(names: Sequence[str], loop: asyncio.AbstractEventLoop) -> Iterator[SharedBudgets]:
+    """Bind these budgets as one chain, which a job takes for the ancestors of its own."""
+    if not names:
+        yield SharedBudgets()
+        return
+    with connected(loop) as directory:
+        entries, root = [], None
+        for name in dict.fromkeys(names):
+            if (entry := loop.run_until_complete(directory.find(name))) is None:
+                raise BadInput(
+                    f"there is no budget {name!r} in Redis: `adk-runctx budget show` lists "
+                    "those that there are, and `adk-runctx budget set` makes one"
+                )
+            entries.append(entry)
+            root = directory.root(entry, parent=root)
+        assert root is not None
+        with budget_of(root).bind():
+            yield SharedBudgets(directory, entries)
