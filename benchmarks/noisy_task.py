@@ -7,6 +7,7 @@ from google.adk.agents import LlmAgent
 from google.adk.optimization import gepa_root_agent_prompt_optimizer as adk
 
 from adk_runctx import Comparison, GEPARootAgentPromptOptimizer, Job
+from adk_runctx._jobs.gain import gain_of
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
 
 SEED = "Draft 0"
@@ -20,23 +21,35 @@ class Noise(NamedTuple):
     """Whether a prompt has the same luck each time that it runs a case, as at temperature 0."""
     gain: float = 0
 
-    def sampler(self, cases, trial):
+    def scorer(self, cases, trial):
+        """Return the cases' ids, and a function from a prompt and an id to a score."""
         chance = random.Random(f"{self}{cases}{trial}")
         difficulty = {f"v{number}": chance.uniform(0.3, 0.7) for number in range(cases)}
         luck = {}
 
-        def score(agent, case):
+        def score(prompt, case):
             if case == "t":  # Each later draft wins its minibatch, and so is validated.
-                return 1 - 1 / (2 + int(agent.instruction.split()[1]))
-            key = agent.instruction, case
-            if not self.is_fixed or key not in luck:
-                luck[key] = chance.random()
-            expected = difficulty[case] + self.gain * (agent.instruction != SEED)
+                return 1 - 1 / (2 + int(prompt.split()[1]))
+            if not self.is_fixed or (prompt, case) not in luck:
+                luck[prompt, case] = chance.random()
+            expected = difficulty[case] + self.gain * (prompt != SEED)
             if self.is_graded:  # as widely spread as the range from 0 to 1 allows
-                return expected + (2 * luck[key] - 1) * min(expected, 1 - expected)
-            return float(luck[key] < expected)
+                return expected + (2 * luck[prompt, case] - 1) * min(expected, 1 - expected)
+            return float(luck[prompt, case] < expected)
 
-        return ScriptedSampler(score, train=["t"], validation=list(difficulty))
+        return list(difficulty), score
+
+    def sampler(self, cases, trial):
+        ids, score = self.scorer(cases, trial)
+        return ScriptedSampler(
+            lambda agent, case: score(agent.instruction, case), train=["t"], validation=ids
+        )
+
+    def gain_without_a_job(self, cases, candidates, trial):
+        """This is fast enough for thousands of trials."""
+        ids, score = self.scorer(cases, trial)
+        seed, *others = ([score(f"Draft {n}", each) for each in ids] for n in range(1 + candidates))
+        return gain_of([*zip(seed, max(others, key=sum), strict=True)], picked_from=candidates)
 
     async def search(self, cases, candidates, trial):
         config = adk.GEPARootAgentPromptOptimizerConfig(

@@ -21,9 +21,10 @@ SEARCHES = [
     (300, 1, 10),
     (300, 20, 3),
 ]
-COMPARISONS = [(8, 100), (30, 50), (100, 25), (300, 12)]
+COMPARISONS = [(8, 50), (30, 25), (100, 10), (300, 5)]
 KINDS = list(itertools.product([False, True], repeat=2))  # graded or not, fixed luck or not
 TRUE_GAIN = 0.3
+TRIALS = 1000
 
 
 def share(name, outcomes, **threshold):
@@ -35,33 +36,39 @@ def says_better(receipt):
 
 
 async def searches():
-    figures = []
+    falsely = []
     for cases, candidates, trials in SEARCHES:
-        for gain, label in ((0, "falsely better"), (TRUE_GAIN, "gain found")):
-            outcomes = [
-                says_better(await Noise(*kind, gain).search(cases, candidates, trial))
-                for kind in KINDS
-                for trial in range(trials if gain == 0 else max(trials // 3, 1))
-            ]
-            name = f"{cases} cases, {candidates} candidates: {label}"
-            figures.append(share(name, outcomes, **{} if gain else {"at_most": 5}))
-    return figures
+        for kind, trial in itertools.product(KINDS, range(trials)):
+            falsely.append(says_better(await Noise(*kind).search(cases, candidates, trial)))
+    return [share("real searches: falsely better", falsely, at_most=5)]
 
 
 async def comparisons():
-    figures = []
-    for cases, trials in COMPARISONS:
-        gains = [
-            (true, (await Noise(*kind, true).comparison(cases, 1 + trial % 3, trial)).gain)
-            for kind in KINDS
-            for true in (0, TRUE_GAIN)
-            for trial in range(trials)
-        ]
-        held = [gain.low <= true <= gain.high for true, gain in gains]
-        figures.append(share(f"{cases} cases: interval holds the truth", held, at_least=93))
-        found = [gain.verdict == "better" for true, gain in gains if true]
-        figures.append(share(f"{cases} cases: comparison finds the gain", found))
-    return figures
+    held = []
+    for (cases, trials), kind, true in itertools.product(COMPARISONS, KINDS, (0, TRUE_GAIN)):
+        for trial in range(trials):
+            gain = (await Noise(*kind, true).comparison(cases, 1 + trial % 3, trial)).gain
+            held.append(gain.low <= true <= gain.high)
+    return [share("real comparisons: interval holds the truth", held, at_least=93)]
+
+
+def by_size(cases, candidates):
+    """Real jobs are too slow to tell 3% from 5% at each size. Of two kinds, the worse counts."""
+
+    def rates(true, test):
+        for noise in Noise(is_graded=False, gain=true), Noise(is_graded=True, gain=true):
+            gains = (noise.gain_without_a_job(cases, candidates, n) for n in range(TRIALS))
+            yield 100 * mean(map(test, gains))
+
+    def is_better(gain):
+        return gain.verdict == "better"
+
+    name = f"{cases} cases, {candidates} candidates"
+    yield figure(f"{name}: falsely better", "%", [max(rates(0, is_better))], at_most=5)
+    yield figure(f"{name}: gain found", "%", [min(rates(TRUE_GAIN, is_better))])
+    if candidates == 1:
+        held = rates(TRUE_GAIN, lambda gain: gain.low <= TRUE_GAIN <= gain.high)
+        yield figure(f"{name}: interval holds the truth", "%", [min(held)], at_least=93)
 
 
 def cases_needed(gain, lost):
@@ -81,6 +88,8 @@ def measure():
     yield from asyncio.run(searches())
     yield from asyncio.run(comparisons())
     logging.disable(logging.NOTSET)
+    for cases, candidates in itertools.product((8, 30, 100, 300), (1, 20)):
+        yield from by_size(cases, candidates)
     for gain, lost in itertools.product((0.05, 0.1, 0.2, 0.3), (0.05, 0.15)):
         name = f"cases to see {gain:.0%}, where {lost:.0%} get worse"
         yield figure(name, "cases", [cases_needed(gain, lost)])

@@ -6,9 +6,11 @@ uncertainty is that of a mean over cases, which holds the luck of each run as we
 which cases were picked. Running a case again only sharpens its one difference.
 
 The plain normal interval of that mean is far too narrow for a few cases: three wins in three have
-no spread at all. So we first add made-up cases, two in all: half a case that gains the whole range
-of the scores, half a case that loses it, and one tie. For pass-or-fail scores that is Agresti and
-Min's interval for paired proportions. It fades as the real cases grow in number.
+no spread at all. And a prompt that gains a little on most cases may lose everything on a rare one,
+which this sample happens to lack. So we first add made-up cases, as Agresti and Coull do for a
+proportion: a tie, some that gain the whole range of the scores, and as many that lose it. The surer
+we must be, the rarer the loss to allow for, so there are z * z / 3 of each. That is the least round
+figure that keeps false gains under 1 in 20 on such scores. They fade as the real cases grow.
 
 A search reports the best of several candidates, and any one of them could have been the lucky one.
 So the 2.5% chance of claiming too much is split among them (Bonferroni's correction), which holds
@@ -51,11 +53,8 @@ def gain_of(pairs: Sequence[tuple[float, float]], *, picked_from: int = 1) -> Ga
     span = max(max(scores) - min(scores), 1)
     # In units of the span, so that no square can overflow.
     differences = [(after - before) / span for before, after in pairs]
-    values, weights = [*differences, 1, -1, 0], [1] * len(pairs) + [0.5, 0.5, 1]
-    middle = fmean(values, weights)
-    error = math.sqrt(fmean([(each - middle) ** 2 for each in values], weights) / sum(weights))
-    low = middle + NormalDist().inv_cdf(_EACH_TAIL / picked_from) * error
-    high = middle - NormalDist().inv_cdf(_EACH_TAIL) * error
+    low = _end_of_the_interval(differences, _EACH_TAIL / picked_from)
+    high = _end_of_the_interval(differences, 1 - _EACH_TAIL)
     if is_from_0_to_1:
         low, high = max(low, -1), min(high, 1)
     return Gain(
@@ -65,3 +64,11 @@ def gain_of(pairs: Sequence[tuple[float, float]], *, picked_from: int = 1) -> Ga
         cases=len(pairs),
         verdict="better" if low > 0 else "worse" if high < 0 else "unclear",
     )
+
+
+def _end_of_the_interval(differences: list[float], quantile: float) -> float:
+    z = NormalDist().inv_cdf(quantile)
+    values, weights = [*differences, 0, 1, -1], [1] * len(differences) + [1, z * z / 3, z * z / 3]
+    middle = fmean(values, weights)
+    variance = fmean([(each - middle) ** 2 for each in values], weights)
+    return middle + z * math.sqrt(variance / sum(weights))
