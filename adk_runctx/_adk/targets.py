@@ -75,10 +75,15 @@ class Targets:
             )
         self.is_the_root_alone = isinstance(root, LlmAgent) and self.names == [root.name]
 
-    @property
-    def to_follow(self) -> list[str]:
-        """The agents whose steps a reflection is told of. For the root alone it stays ADK's."""
-        return [] if self.is_the_root_alone else self.names
+    def to_follow(self, tree: BaseNode) -> dict[str, str]:
+        """Return the agents whose steps a reflection is told of, with their texts in `tree`.
+
+        For the root alone there are none, and the reflection stays ADK's.
+        """
+        if self.is_the_root_alone:
+            return {}
+        prompts = prompts_of(tree)
+        return {name: prompts.agents.get(name, prompts.prompt) for name in self.names}
 
     def stand_in(self) -> LlmAgent:
         """Return the agent to hand to the optimizer."""

@@ -69,9 +69,10 @@ def _if_seen(path: Path, sampler: AnySampler) -> Iterator[str]:
     """Say so if `path` is the folder of a search that ran some of these very cases."""
     if (record := read_record(path)) is None:
         return
-    cases, seen = short_digests(sampler, "validation"), set(record.case_digests)
+    cases, seen = [*short_digests(sampler, "validation").values()], set(record.case_digests)
     if not seen:  # An older folder has only the ids.
-        cases, seen = sampler.get_validation_example_ids(), set(record.validation_ids)
+        cases = sampler.get_validation_example_ids()
+        seen = {*record.validation_ids, *sampler.get_train_example_ids()}
     if shared := sum(case in seen for case in cases):
         yield (
             f"the search in {path.name!r} has seen {shared:,} of these {len(cases):,} cases and "

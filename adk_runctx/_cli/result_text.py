@@ -11,8 +11,9 @@ from .._adk.prompts import prompts_of
 from .._core.errors import RootBudgetExceeded
 from .._core.values import RunStatus
 from .._jobs.findings import MAY_BE_CHANCE
-from .._jobs.receipt import COMPARE, Cost, Estimate, Receipt
-from .._jobs.reporting.diffs import diff_of
+from .._jobs.receipt import COMPARE, Estimate, Receipt
+from .._jobs.reporting.diffs import as_text, diff_of
+from .._jobs.reporting.outlook import cost_text
 from .._jobs.reporting.report import score_line
 from .._jobs.terminal import inert, one_line
 from .options import Options
@@ -22,6 +23,7 @@ _IN_A_FEW_WORDS = {
     "better": "That is better, by more than chance is likely to explain.",
     "worse": "That is worse, by more than chance is likely to explain.",
     "unclear": "That is unclear: chance could explain it.",
+    None: "That is untested: it may be chance.",
 }
 
 
@@ -30,12 +32,11 @@ def render(seed: BaseNode, best: BaseNode, receipt: Receipt) -> str:
     is_a_comparison = receipt.optimizer == COMPARE
     lines = [f"Score: {score_line(receipt)}"]
     if receipt.gain or MAY_BE_CHANCE in receipt.notes:
-        verdict = receipt.gain.verdict if receipt.gain else "unclear"
-        lines.append(_IN_A_FEW_WORDS[verdict])
+        lines.append(_IN_A_FEW_WORDS[receipt.gain.verdict if receipt.gain else None])
     diff = diff_of(prompts_of(seed), prompts_of(best), is_a_comparison=is_a_comparison)
     unchanged = "the same prompts" if is_a_comparison else "no improvement"
     unchanged += " (nothing was scored)" if receipt.best_score is None else ""
-    return "\n".join([*lines, "", inert("\n".join(line.text for line in diff)) or unchanged])
+    return "\n".join([*lines, "", inert(as_text(diff)) or unchanged])
 
 
 def how_to_settle_it(receipt: Receipt, options: Options, folder: str) -> list[str]:
@@ -54,26 +55,22 @@ def render_estimate(estimate: Estimate) -> str:
     return "\n".join(
         [
             "Estimated cost, if no verdict is reused:",
-            f"  to score the seed:      {_cost(estimate.seed)}",
-            f"  for one more candidate: {_cost(estimate.candidate)}",
-            f"  for the whole search:   {_cost(estimate.whole)}",
+            f"  to score the seed:      {cost_text(estimate.seed)}",
+            f"  for one more candidate: {cost_text(estimate.candidate)}",
+            f"  for the whole search:   {cost_text(estimate.whole)}",
         ]
     )
-
-
-def _cost(cost: Cost) -> str:
-    return f"{cost.calls:,} calls and {cost.tokens:,} tokens"
 
 
 def how_to_carry_on(
     receipt: Receipt, options: Options, folder: str, refusal: RootBudgetExceeded | None
 ) -> list[str]:
     """After any stop, return the lines that say how to go on."""
-    run, need = receipt.run, receipt.next_candidate
+    run = receipt.run
     if run.run_status is RunStatus.COMPLETED:
         return []
     flags = {"--output-dir": folder} if options.output_dir is None else {}
-    lines = [] if need is None else [f"The next candidate needs about {_cost(need)} more."]
+    lines = []
     if refusal is not None and refusal.root_name in options.budget:
         lines.append(_how_to_raise(refusal.root_name, refusal.exceeded_limit))
     elif run.exceeded_limit == "root_budget":

@@ -20,8 +20,8 @@ from .._core.errors import (
 from .._core.records import RunStarted
 from .._core.values import OptimizationRunSnapshot, RunStatus
 from .._jobs.reading import BadInput
-from .._jobs.reporting.report import read_report, report_of
-from .._jobs.results import ComparisonResult, JobResult
+from .._jobs.reporting.report import read_report
+from .._jobs.results import ComparisonResult, JobResult, report_on
 from .._jobs.storage.folder import CannotWrite
 from .._jobs.terminal import note
 from .._project.loading import Project
@@ -126,7 +126,7 @@ class Command(ABC, Generic[R]):
     def _result_lines(self, done: R, refusal: RootBudgetExceeded | None = None) -> list[str]:
         return [
             *self.lines_above_the_report(done),
-            report.render(report_of(done.receipt)),
+            report.render(report_on(done)),
             *result_text.how_to_carry_on(done.receipt, self.options, self.folder, refusal),
             *result_text.how_to_settle_it(done.receipt, self.options, self.folder),
         ]

@@ -69,3 +69,14 @@ def listed(names: list[str]) -> str:
     """Join agents' names, for a message."""
     more = f", and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(names[:_NAMES_SHOWN]) + more
+
+
+def batch_key(changes: Prompts, example_set: ExampleSet) -> str:
+    """`changes` are from the seed. Saved work is found by this, so it must never change."""
+    texts = [changes.prompt, changes.skills, *([changes.agents] if changes.agents else [])]
+    return digest([texts, example_set])[:32]
+
+
+def case_key(batch: str, case_id: str) -> str:
+    """The key of saved work goes on with how often the same case had come up."""
+    return f"case:{batch}:{case_id!a}"

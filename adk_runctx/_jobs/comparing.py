@@ -1,11 +1,14 @@
 """The kind of run that a `Comparison` has.
 
 Each repeat is one batch, in which every case runs for the baseline and then for the candidate. So a
-provider that drifts, or a stop, treats the two alike. A case counts once both have finished it.
+provider that drifts, or a stop, treats the two alike. A case counts once both have finished it and
+every case before it. Or a stop would drop just the cases that are slow or await a second try.
 """
 
 from __future__ import annotations
 
+import time
+from itertools import takewhile
 from typing import cast
 
 from google.adk.agents import LlmAgent
@@ -22,7 +25,7 @@ from .cases.case_runner import Case, Wanted
 from .cases.job_sampler import JobSampler
 from .job_run import JobRun, Work
 from .receipt import COMPARE
-from .record import Record, score_of_an_error
+from .record import Record, Title, score_of_an_error
 from .results import ComparisonResult
 from .settings import Settings
 from .storage import formats
@@ -42,7 +45,7 @@ class Comparing(Work[ComparisonResult]):
         context: OptimizationRunContext,
         notes: list[str],
     ) -> None:
-        self.agents = self._agents = agents
+        self.agents = agents
         self.example_sets = ["validation"]
         self._repeats = repeats
         self._context = context
@@ -66,27 +69,27 @@ class Comparing(Work[ComparisonResult]):
             seed_prompts=self.identity.seed,
             score_basis="validation",
             validation_ids=self._ids,
-            chosen=prompts_of(self._agents[1]),
+            chosen=prompts_of(self.agents[1]),
             is_a_comparison=True,
+            title=Title(self.agents[0].name, COMPARE, time.time()),
         )
 
     async def perform(self, job: JobRun) -> None:
         async def run_one_repeat(*_: object) -> dict[str, CaseResult]:
             wanted = Wanted(every_metric=False)
-            sides = [job.cases(agent, "validation", self._ids, wanted) for agent in self._agents]
+            sides = [job.cases(agent, "validation", self._ids, wanted) for agent in self.agents]
             self._pairs = list(zip(*sides, strict=True))
             results = await job.evaluate([case for pair in self._pairs for case in pair])
             self._record_the_finished_pairs(job)
             await job.save_record()
-            return dict(
-                zip(self._ids, results[1::2], strict=True)
-            )  # Observers get the candidate's.
+            # Observers get the candidate's.
+            return dict(zip(self._ids, results[1::2], strict=True))
 
         async def body(run: GovernedRun) -> None:
             run.keep(self)  # Anything will do, for a budget stop to return.
             sampler = run.sampler(JobSampler(job.sampler, run_one_repeat))
             for _ in range(self._repeats):
-                await sampler.sample_and_score(cast(LlmAgent, self._agents[1]))
+                await sampler.sample_and_score(cast(LlmAgent, self.agents[1]))
 
         await govern(self._context, body)
 
@@ -99,14 +102,18 @@ class Comparing(Work[ComparisonResult]):
     async def conclude(self, job: JobRun, why: str) -> tuple[ComparisonResult, Files]:
         self._record_the_finished_pairs(job)
         receipt = await job.receipt(COMPARE, why)
-        receipt = structs.replace(receipt, notes=(*self._notes, *receipt.notes))
+        notes = [*self._notes, *receipt.notes]
+        if (repeats := len(job.record.seed.compared.evaluations)) > self._repeats:
+            notes.append(f"the scores rest on all {repeats} repeats that have been run")
+        receipt = structs.replace(receipt, notes=tuple(notes))
         files = files_of(job.record) | {formats.RECEIPT: formats.as_json(receipt)}
-        return ComparisonResult(receipt=receipt, _record=job.record), files
+        done = ComparisonResult(receipt=receipt, _record=job.record, _answers=job.storage.answers)
+        return done, files
 
     def _record_the_finished_pairs(self, job: JobRun) -> None:
         results, pairs = self._results, self._pairs
         self._results, self._pairs = {}, []
-        finished = [pair for pair in pairs if all(id(case) in results for case in pair)]
+        finished = list(takewhile(lambda pair: all(id(c) in results for c in pair), pairs))
         scores = (each.score for each in results.values())
         self._score_of_an_error = lowest = score_of_an_error([self._score_of_an_error, *scores])
         for side, purpose in enumerate(_SIDES if finished else ()):
@@ -114,4 +121,4 @@ class Comparing(Work[ComparisonResult]):
             scored = {
                 i: structs.replace(r, score=lowest) if r.error else r for i, r in saved.items()
             }
-            job.add_to_record(self._agents[side], purpose, scored)
+            job.add_to_record(self.agents[side], purpose, scored)

@@ -45,8 +45,9 @@ def findings_of(record: Record, history: History) -> Findings:
             *_on_errors(seed, best, "the baseline", "the candidate"),
         ]
     else:
-        notes = [*_on_the_gain(record, gain), *_on_the_search(record), *_on_the_targets(record)]
+        notes = [*_on_the_search(record), *_on_the_targets(record)]
         notes += _on_errors(seed, best, "the seed", "the best prompt")
+        notes += _on_the_gain(record, gain)
     return Findings(
         baseline_score=seed.score,
         best_score=record.best.compared.score,
@@ -78,7 +79,8 @@ def _gain_in(record: Record) -> Gain | None:
     if record.best is record.seed or not is_measured:
         return None
     # Every candidate would be credited with the seed's bad luck on a case that errored for it.
-    fair = [pair for case, pair in pairs.items() if case not in seed.errors]
+    left_out = {*seed.errors, *record.trained_on}
+    fair = [pair for case, pair in pairs.items() if case not in left_out]
     return gain_of(fair, picked_from=len(record.candidates) - 1)
 
 
@@ -124,6 +126,11 @@ def _on_the_search(record: Record) -> Iterator[str]:
         yield (
             "there is no separate validation set, so the scores come from the training "
             "cases and may flatter the best prompt"
+        )
+    if record.score_basis == "validation" and record.trained_on:
+        yield (
+            f"{len(record.trained_on):,} of the {len(record.validation_ids):,} validation cases "
+            "are training cases too, so the gain leaves them out"
         )
     if record.chosen is not None and record.best.compared.score is None:
         yield "the optimizer chose a prompt that it had not run on every validation case"

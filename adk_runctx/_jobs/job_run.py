@@ -25,7 +25,7 @@ from .._adk.prompts import prompts_of
 from .._budgets.root import is_under_a_hard_root
 from .._calls.retries import RetryPolicy
 from .._core import endings
-from .._core.candidates import ExampleSet, Purpose, digest, listed
+from .._core.candidates import ExampleSet, Purpose, batch_key, digest, listed
 from .._core.errors import (
     OptimizationBudgetExceeded,
     OptimizationCancelledError,
@@ -42,7 +42,7 @@ from .._runtime.log import logger
 from .._runtime.observers import notify
 from .._runtime.run import Run
 from .budget import JobBudget
-from .cases.case_runner import Case, CaseRunner, Wanted, batch_key
+from .cases.case_runner import Case, CaseRunner, Wanted
 from .cases.evaluator import Evaluator
 from .cases.places import Places
 from .findings import findings_of
@@ -209,6 +209,7 @@ class JobRun:
         purpose: Purpose,
         results: Mapping[str, CaseResult],
         parent: BaseNode | None = None,
+        example_set: ExampleSet = "validation",
     ) -> Evaluation:
         prompts, spent = prompts_of(candidate), total(self.storage.history.spend.rows())
         self._repeats[key := (digest(structs.astuple(prompts)), purpose)] += 1
@@ -221,6 +222,9 @@ class JobRun:
             scores={case_id: each.score for case_id, each in results.items()},
             errors={case_id: str(each.error) for case_id, each in results.items() if each.error},
             lacking_a_verdict=[case_id for case_id in results if results[case_id].lacks_a_verdict],
+            failures={i: why for i, each in results.items() if (why := each.why_it_failed)},
+            example_set=example_set,
+            occurrences={i: each.occurrence for i, each in results.items() if each.occurrence > 1},
             agent_tokens=mean(known) if known and known == tokens else None,
             agents=sorted({name for each in results.values() for name in each.steps}),
             parent=None if parent is None else prompts_of(parent).candidate,
@@ -233,6 +237,7 @@ class JobRun:
         """Write it and the best prompts, unless a replay has left them as they were."""
         if self.record is not self._saved_record:
             self._saved_record = self.record
+            self._drop_the_answers_of_beaten_candidates()
             await self.storage.write(files_of(self.record))
 
     async def receipt(self, optimizer: str, why: str) -> Receipt:
@@ -294,6 +299,14 @@ class JobRun:
                 votes.saved_by_stopping_early, votes.saved_by_reuse, self._metrics_skipped
             ),
         )
+
+    def _drop_the_answers_of_beaten_candidates(self) -> None:
+        """That is, from memory. A folder keeps them all."""
+        record, answers = self.record, self.storage.saved.answers
+        for candidate in record.candidates[1:] if answers else ():
+            for each in () if candidate is record.best else candidate.validated.evaluations:
+                for case_id in each.scores:
+                    answers.pop(record.saved_key(each, case_id), None)
 
     def _end_the_run_for(self, error: BaseException) -> None:
         """Seal the run if the optimizer did not: a user's may forget, or may not have started."""

@@ -15,7 +15,7 @@ from functools import cached_property
 
 from msgspec import Struct, structs
 
-from .._core.candidates import Prompts, Purpose
+from .._core.candidates import ExampleSet, Prompts, Purpose, batch_key, case_key
 from .receipt import Cost, ScoreBasis
 
 _ON_VALIDATION = (Purpose.VALIDATION, Purpose.CHECKPOINT)
@@ -33,6 +33,11 @@ class Evaluation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     scores: dict[str, float] = {}
     errors: dict[str, str] = {}
     lacking_a_verdict: list[str] = []
+    failures: dict[str, str] = {}
+    """Why a case failed or errored, in words that quote no answer."""
+    example_set: ExampleSet = "validation"
+    occurrences: dict[str, int] = {}
+    """With `example_set`, what finds a case in the saved work. One that is left out is 1."""
     agent_tokens: float | None = None
     """The mean of the cases that did not error."""
     agents: list[str] = []
@@ -51,6 +56,8 @@ class Evaluation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def is_replayed_by(self, new: Evaluation) -> bool:
         if self.purpose is not new.purpose:
             return False
+        if self.purpose in (Purpose.BASELINE, Purpose.CANDIDATE):
+            return self.repeat == new.repeat
         if self.prompts is None:  # A replay comes to these in their order.
             return True
         is_same_time = self.repeat == new.repeat or self.older_mean is not None
@@ -66,6 +73,11 @@ class Pooled(Struct, frozen=True):
     errors: dict[str, str] = {}
     lacking_a_verdict: int = 0
     agent_tokens: float | None = None
+    evaluations: list[Evaluation] = []
+
+    def why_it_failed(self, case_id: str) -> str | None:
+        reasons = [each.failures[case_id] for each in self.evaluations if case_id in each.failures]
+        return "; ".join(dict.fromkeys(reasons)) or self.errors.get(case_id)
 
 
 class Candidate(Struct, frozen=True):
@@ -92,6 +104,15 @@ class Aim(Struct, frozen=True):
         return self.targets in ([], [self.root])
 
 
+class Title(Struct, frozen=True):
+    """What tells one job's report from another's."""
+
+    agent: str | None = None
+    optimizer: str | None = None
+    started_at: float | None = None
+    """When the latest run began, in seconds since the epoch."""
+
+
 class Record(Struct, frozen=True, kw_only=True, dict=True):
     seed_prompts: Prompts
     score_basis: ScoreBasis
@@ -103,8 +124,14 @@ class Record(Struct, frozen=True, kw_only=True, dict=True):
     chosen: Prompts | None = None
     """The winner that an optimizer of the user's own has named, or a comparison's candidate."""
     is_a_comparison: bool = False
+    title: Title = Title()
+    was_cut_short: bool = False
+    """Whether the latest run stopped while a proposal was on its way to a score."""
+    next_candidate: Cost | None = None
     case_digests: list[str] = []
     """Of what a search's cases hold, so that a comparison can tell whether its own are new."""
+    trained_on: list[str] = []
+    """The validation cases that are among the training cases too."""
 
     def plus(self, new: Evaluation) -> Record:
         """Return this very record if it has the evaluation already."""
@@ -168,6 +195,13 @@ class Record(Struct, frozen=True, kw_only=True, dict=True):
         pairs = ((each.compared.score, each.spent) for each in self.candidates)
         return [(score, spent) for score, spent in pairs if score is not None and spent is not None]
 
+    def saved_key(self, evaluation: Evaluation, case_id: str) -> str:
+        """Return the key under which one of its cases is in the saved work."""
+        prompts = self.chosen if evaluation.purpose is Purpose.CANDIDATE else evaluation.prompts
+        changes = (prompts or self.seed_prompts).changes_from(self.seed_prompts)
+        key = case_key(batch_key(changes, evaluation.example_set), case_id)
+        return f"{key}:{evaluation.occurrences.get(case_id, 1)}"
+
     def has(self, prompts: Prompts) -> bool:
         return prompts.candidate in self._by_digest
 
@@ -227,6 +261,7 @@ def _pooled(evaluations: list[Evaluation], ids: list[str] | None) -> Pooled:
         {case_id: error for each in evaluations for case_id, error in each.errors.items()},
         len({case_id for each in evaluations for case_id in each.lacking_a_verdict}),
         sum(each * n for each, n in tokens) / sum(n for _, n in tokens) if tokens else None,
+        evaluations,
     )
 
 

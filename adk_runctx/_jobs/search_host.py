@@ -37,6 +37,7 @@ class JobHost(Host):
         self.allows_a_checkpoint = job.storage.history.earlier_runs.runs == 0 or saved.is_empty
         self.proposals = Proposals(saved)
         self.result: object = None
+        self.is_scoring_a_proposal = False
         self.evaluated: list[BaseNode] = []
         self._draws = Occurrences()
         self._not_validated_on: defaultdict[str, set[str]] = defaultdict(
@@ -68,6 +69,7 @@ class JobHost(Host):
 
     def evaluating(self, reason: Reason) -> AbstractContextManager[object]:
         """The reason is inherited, since a subclass of the optimizer may wrap our sampler."""
+        self.is_scoring_a_proposal = reason.parent is not None
         return inheriting(reason=reason)
 
     async def draw(self, batch: list[str]) -> list[str]:
@@ -101,19 +103,23 @@ class JobHost(Host):
         else:
             reason = self._reason_of_another_optimizer(example_set, ids)
         tree = self.whole_tree(candidate)
-        followed = self._targets.to_follow if is_read else []
-        cases = job.cases(tree, example_set, ids, Wanted(captures_data, is_read, followed))
+        followed = self._targets.to_follow(tree) if is_read else {}
+        wanted = Wanted(captures_data, is_read, followed, reason.purpose is Purpose.VALIDATION)
+        cases = job.cases(tree, example_set, ids, wanted)
         try:
             results = dict(zip(ids, await job.evaluate(cases), strict=True))
         except EvaluationOutage:
             # Simple may have drawn only bad cases for its seed, so a resume draws anew.
-            if not (job.record.evaluations or any(self._saved.get(f"{c.key}:1") for c in cases)):
+            if not (
+                job.record.evaluations or await self._saved.cases([f"{c.key}:1" for c in cases])
+            ):
                 await self._saved.forget(["draw:1"])
             raise
+        self.is_scoring_a_proposal = False
         if not results:
             return results
         is_first = not job.record.evaluations
-        self._record(tree, reason, results)
+        self._record(tree, reason, results, example_set)
         if is_first:
             self._warn_of_what_is_unseen(results.values())
         if reason.purpose is Purpose.TRIAL or self._gives_a_score(tree, reason.purpose, ids):
@@ -130,7 +136,8 @@ class JobHost(Host):
                 "agent of its own, give that a metered_model with the stage 'agent'"
             )
         reached = {name for each in first_batch for name in each.steps}
-        if reached and self._targets.to_follow and reached.isdisjoint(self._targets.names):
+        targets = self._targets
+        if reached and not targets.is_the_root_alone and reached.isdisjoint(targets.names):
             logger.warning(
                 "no case of the first batch reached a target. An agent that a function runs "
                 "by its own reference is not the one that the job rewrites"
@@ -154,15 +161,21 @@ class JobHost(Host):
         lacking.difference_update(ids)
         return not lacking
 
-    def _record(self, tree: BaseNode, reason: Reason, results: Mapping[str, CaseResult]) -> None:
+    def _record(
+        self,
+        tree: BaseNode,
+        reason: Reason,
+        results: Mapping[str, CaseResult],
+        example_set: ExampleSet = "validation",
+    ) -> None:
         parent = None if reason.parent is None else self.whole_tree(reason.parent)
         self._so_far = self._so_far.plus(
-            self._job.add_to_record(tree, reason.purpose, results, parent)
+            self._job.add_to_record(tree, reason.purpose, results, parent, example_set)
         )
         self.evaluated.append(tree)
 
 
-def _with_steps_in_its_data(case_id: str, result: CaseResult, targets: list[str]) -> CaseResult:
+def _with_steps_in_its_data(case_id: str, result: CaseResult, targets: Iterable[str]) -> CaseResult:
     if not result.steps:  # The sampler does not show who took part.
         return result
     steps = {name: to_builtins(result.steps[name]) for name in targets if name in result.steps}

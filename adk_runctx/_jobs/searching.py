@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeVar
 
@@ -31,7 +32,7 @@ from .forecast import CASES_FOR_AN_ESTIMATE, Forecast
 from .job_run import JobRun, Work
 from .reading import BadInput
 from .receipt import Estimate, ScoreBasis, UnfitProposals
-from .record import Aim, Record
+from .record import Aim, Record, Title
 from .results import JobResult
 from .search_host import JobHost
 from .settings import Settings
@@ -98,6 +99,9 @@ class _AboutASearch(Work[R]):
             )
         basis: ScoreBasis = "training" if self._validates_on_training_cases else "validation"
         is_by_batches = self._built_in and self._built_in.compares_on_training_batches
+        train, validation = (short_digests(self._sampler, each) for each in ("train", "validation"))
+        seen = set(train.values() or self._train)  # Another sampler shows only its ids.
+        shared = [each for each in self._validation if validation.get(each, each) in seen]
         return Record(
             seed_prompts=self.identity.seed,
             score_basis="training_batch" if is_by_batches else basis,
@@ -107,10 +111,9 @@ class _AboutASearch(Work[R]):
                 self._seed.name if isinstance(self._seed, LlmAgent) else None,
                 self._targets.is_the_default,
             ),
-            case_digests=[
-                *short_digests(self._sampler, "train"),
-                *short_digests(self._sampler, "validation"),
-            ],
+            case_digests=[*train.values(), *validation.values()],
+            trained_on=shared,
+            title=Title(self._seed.name, self._name, time.time()),
             is_built_in=self._built_in is not None,
         )
 
@@ -162,13 +165,18 @@ class Search(_AboutASearch[JobResult]):
     async def conclude(self, job: JobRun, why: str) -> tuple[JobResult, Files]:
         host = self._host or JobHost(job, self._targets)
         result = self._with_whole_trees(host.result)
-        job.storage.record = record = structs.replace(job.record, chosen=self._chosen(job, result))
+        needed = self._forecast.next_candidate(with_the_seed=job.record.seed.compared.score is None)
+        job.storage.record = record = structs.replace(
+            job.record,
+            chosen=self._chosen(job, result),
+            was_cut_short=host.is_scoring_a_proposal,
+            next_candidate=needed,
+        )
         receipt, notes = await job.receipt(self._name, why), []
         if not record.compares_on_validation and self._validates_on_training_cases:
             notes.append("there is no separate validation set, so it validates on training cases")
         if unfit := {str(reason): count for reason, count in host.proposals.unfit.items()}:
             notes.append(f"unfit proposals, which were never evaluated: {host.proposals.summary()}")
-        needed = self._forecast.next_candidate(with_the_seed=receipt.baseline_score is None)
         receipt = structs.replace(
             receipt,
             unfit_proposals=UnfitProposals(**unfit),
@@ -176,7 +184,13 @@ class Search(_AboutASearch[JobResult]):
             notes=(*receipt.notes, *notes),
         )
         best = self._agent_with(record.best_prompts, [*_ranked(result), *host.evaluated])
-        done = JobResult(best_agent=best, result=result, receipt=receipt, _record=record)
+        done = JobResult(
+            best_agent=best,
+            result=result,
+            receipt=receipt,
+            _record=record,
+            _answers=job.storage.answers,
+        )
         return done, files_of(record) | {formats.RECEIPT: formats.as_json(receipt)}
 
     def _with_whole_trees(self, result: Any) -> Any:
@@ -227,7 +241,7 @@ class Estimating(_AboutASearch[Estimate | None]):
             agent: LlmAgent, example_set: ExampleSet, ids: list[str], captures_data: bool
         ) -> dict[str, CaseResult]:
             # In full, since we cannot know what the optimizer will want of them.
-            wanted = Wanted(data=True, steps_of=self._targets.to_follow)
+            wanted = Wanted(data=True, steps_of=self._targets.to_follow(self._seed))
             results = await job.evaluate(job.cases(self._seed, example_set, ids, wanted))
             if all(each.skipped_metrics for each in results):  # A search has saved them so.
                 results = await job.evaluate(job.cases(self._seed, example_set, ids, wanted))

@@ -26,4 +26,13 @@ def note(text: str) -> None:
 
 
 def score_text(score: float | None) -> str:
-    return "none" if score is None else f"{score:.3f}"
+    """Three decimals, unless those would show a tiny score as 0 or a huge one at great length."""
+    if score is None:
+        return "none"
+    is_ordinary = abs(score) < 1e-12 or 0.0005 <= abs(score) < 1e9
+    return f"{score:z.3f}" if is_ordinary else f"{score:.3g}"
+
+
+def signed(difference: float) -> str:
+    text = score_text(difference)
+    return text if text.startswith("-") else f"+{text}"

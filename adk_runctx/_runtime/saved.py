@@ -6,12 +6,15 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from .._core.answers import Answers
+
 
 class SavedWork:
     """Values by key, in memory. A key starts with the kind of its value, such as `case:`."""
 
     def __init__(self, values: dict[str, Any] | None = None) -> None:
         self._values = values or {}
+        self.answers: dict[str, Answers] = {}
 
     @property
     def is_empty(self) -> bool:
@@ -24,6 +27,15 @@ class SavedWork:
     async def put(self, key: str, value: object) -> None:
         """When this returns, the value is saved."""
         self._values[key] = value
+
+    async def cases(self, keys: list[str]) -> dict[str, Any]:
+        """Return those that are saved. They are large, so a folder keeps them on disk alone."""
+        return {key: self._values[key] for key in keys if key in self._values}
+
+    async def put_case(self, key: str, value: object, answers: Answers | None) -> None:
+        await self.put(key, value)
+        if answers is not None:
+            self.answers[key] = answers
 
     async def forget(self, keys: Iterable[str]) -> None:
         for key in keys:

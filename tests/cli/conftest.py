@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 
 from adk_runctx._cli import run as run_command
+from support.pages import Page
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ticket_router"
 
@@ -79,3 +80,16 @@ class Project:
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
+
+
+@pytest.fixture
+def page_of(cli, tmp_path):
+    def write(folder, *flags):
+        file = tmp_path / "pages" / "report.html"
+        done = cli("report", folder, "--html", file, *flags)
+        assert (done.status, done.out) == (0, cli("report", folder).out)
+        page = Page(file.read_text(encoding="utf-8"))
+        assert page.is_self_contained()
+        return page
+
+    return write

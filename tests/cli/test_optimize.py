@@ -30,7 +30,7 @@ def test_a_completed_run_prints_and_saves_what_it_found(cli, project, optimizer)
     assert sorted(receipt["versions"]) == ["adk-runctx", "gepa", "google-adk"]
     assert sorted(os.listdir(project.out)) == FILES
     for name in ("receipt.json", "calls.jsonl"):
-        assert "ticket" not in (project.out / name).read_text()
+        assert "ticket" not in (project.out / name).read_text().replace("ticket_router", "")
 
     assert done.out.startswith("Score: 0.000 -> 0.250\n")
     assert (best.splitlines()[0], f"\n+{best.splitlines()[-1]}\n" in done.out) == (SEED, True)

@@ -1,10 +1,8 @@
 """`report --html`, and a `JobResult` in a notebook."""
 
 import json
-import re
 import shutil
 import sys
-from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
@@ -13,45 +11,11 @@ from adk_runctx import Job, OptimizationBudgets, OptimizationRunContext
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
 from support.jobs import World
 from support.optimizers import optimizer_for, seed_agent
+from support.pages import MARKUP, Page
 
 pytestmark = pytest.mark.anyio
 
 SAMPLES = Path(__file__).parents[1] / "samples"
-MARKUP = '</div></style><script>alert(1)</script><img src="x"> &lt; {{ 7 }} $1$'
-
-
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.elements, self.pieces = [], []
-        self.feed(html)
-        self.text = " ".join(" ".join(self.pieces).split())
-
-    def handle_starttag(self, tag, attributes):
-        self.elements.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.pieces.append(data)
-
-    def all(self, wanted):
-        return [attributes for tag, attributes in self.elements if tag == wanted]
-
-    def is_self_contained(self):
-        links = [name for _, found in self.elements for name in found if name in ("src", "href")]
-        return not (links or self.all("script") or re.search(r"url\(|@import", self.text))
-
-
-@pytest.fixture
-def page_of(cli, tmp_path):
-    def write(folder):
-        file = tmp_path / "pages" / "report.html"
-        done = cli("report", folder, "--html", file)
-        assert (done.status, done.out) == (0, cli("report", folder).out)
-        page = Page(file.read_text(encoding="utf-8"))
-        assert page.is_self_contained()
-        return page
-
-    return write
 
 
 @pytest.fixture
@@ -88,8 +52,8 @@ def test_cases_are_grouped_by_what_became_of_them(folder, page_of):
     best = scored("new", {"up": 1, "down": 0.5, "same": 1, "broke": 0}, errors={"broke": "raised"})
     with_scores(folder, seed=seed, best=best, validation_ids=[*seed["cases"], "new"])
     assert (
-        "1 worse down 1.000 0.500 1 errored broke (raised) 0.000 0.000 1 better up 0.000 1.000 "
-        "2 unchanged same 1.000 1.000 broke (raised) 0.000 0.000 1 not compared new none none"
+        "1 worse down 1.000 0.500 1 errored broke 0.000 0.000 for the best: raised "
+        "1 better up 0.000 1.000 1 unchanged same 1.000 1.000 1 not compared new none none"
     ) in page_of(folder).text.replace("Case Seed Best ", "")
 
 

@@ -115,7 +115,7 @@ def test_the_eval_configs_parallelism_is_the_default_concurrency(
 def test_a_hard_limit_needs_a_figure_and_its_stop_says_how_to_go_on(cli, project):
     assert cli(*project.arguments("--hard")).status == 2
     done = cli(*project.arguments("--hard", "--max-total-tokens", "9500"))
-    assert (done.status, "A lower max_output_tokens" in done.out) == (3, True)
+    assert (done.status, "output_cap" in done.out) == (3, True)
     command = shlex.split(re.search("^To carry on: (.*)", done.out, re.MULTILINE)[1])
     assert cli(*command[1:]).status == 0
 

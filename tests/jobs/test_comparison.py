@@ -28,6 +28,8 @@ CASES = list("abcdef")
 class Bench:
     """Each run of a case is one call. It scores the next of the figures in the agent's prompt."""
 
+    cases = CASES
+
     def __init__(self, folder=None, sides=("0.75", "0.25")):
         self.folder, self.sides = folder, sides
         self.ran, self.llm = [], ScriptedModel()
@@ -41,7 +43,7 @@ class Bench:
     def comparison(self, **arguments):
         named = zip(("old", "new"), self.sides, strict=True)
         agents = [seed_agent(name=name, instruction=text, model=self.llm) for name, text in named]
-        sampler = ScriptedSampler(self.score, validation=CASES)
+        sampler = ScriptedSampler(self.score, validation=self.cases)
         return Comparison(*agents, sampler, folder=self.folder, **arguments)
 
 
@@ -171,3 +173,26 @@ async def test_a_mistake_of_the_callers_is_named():
         await Comparison(agent, agent, ScriptedSampler(validation=[])).run()
     with pytest.raises(ContextAlreadyAttachedError):
         await Comparison(agent, agent, sampler).run(attached())
+
+
+async def test_a_stop_never_leaves_just_the_cases_that_did_not_error():
+    class Failing(Bench):
+        async def score(self, agent, case):
+            score = await super().score(agent, case)
+            return float("nan") if agent.name == "new" and case in "def" else score
+
+    stopped = await Failing(sides=("0", "1")).comparison(max_total_calls=12, concurrency=1).run()
+    assert [case.id for case in stopped.receipt.cases if case.best is not None] == list("abc")
+    bench = Failing(sides=("0", "1"))
+    bench.cases = CASES[::-1]
+    assert (await bench.comparison(max_total_calls=12, concurrency=1).run()).receipt.gain is None
+
+
+async def test_a_resume_counts_no_repeat_twice_where_the_trees_differ(tmp_path):
+    below = [seed_agent(name="helper", instruction="Help")]
+    sides = seed_agent(sub_agents=below), seed_agent()
+    sampler = ScriptedSampler(lambda agent, case: 0.5, validation=CASES)
+    for repeats in (1, 2, 1):
+        done = await Comparison(*sides, sampler, folder=tmp_path, repeats=repeats).run()
+    assert len(done._record.evaluations) == 2 * 2
+    assert "the scores rest on all 2 repeats that have been run" in done.receipt.notes

@@ -50,3 +50,14 @@ def test_only_the_skills_that_changed_are_listed():
     assert [line.text for line in diff] == [
         *("--- seed skill b", "+++ best skill b", "@@ -1,1 +1,1 @@", "-2", "+3")
     ]
+
+
+def test_line_ends_are_no_difference():
+    diff = diff_of(Prompts("a\r\nb\r\nc"), Prompts("a\nb\nd"))
+    assert [line.text for line in diff[3:]] == [" a", " b", "-c", "+d"]
+
+
+def test_the_word_that_changed_in_a_long_line_is_marked():
+    line = "Always tell the customer that a refund takes {} days, and never promise more than that."
+    diff = diff_of(Prompts(line.format("three")), Prompts(line.format("ten")))
+    assert [text for each in diff for text, changed in each.pieces() if changed] == ["three", "ten"]

@@ -20,17 +20,38 @@ pytestmark = pytest.mark.anyio
 KINDS = list(itertools.product([False, True], repeat=2))
 
 
-def test_the_interval_is_agresti_and_mins_for_passes_and_fails():
-    """Their formula adds a half to each of the four counts of a paired table."""
-    won, lost, cases = 12 + 0.5, 3 + 0.5, 40 + 2
-    middle, error = (won - lost) / cases, math.sqrt(won + lost - (won - lost) ** 2 / cases) / cases
-    pairs = [(0, 1)] * 12 + [(1, 0)] * 3 + [(1, 1)] * 25
+def end_by_counts(won, lost, tied, z):
+    """The textbook formula for paired proportions, with the made-up cases counted in."""
+    won, lost, cases = won + z * z / 3, lost + z * z / 3, won + lost + tied + 1 + 2 * z * z / 3
+    return (won - lost + z * math.sqrt(won + lost - (won - lost) ** 2 / cases)) / cases
+
+
+def test_the_interval_for_passes_and_fails():
+    pairs = [(0, 1)] * 13 + [(1, 0)] * 3 + [(1, 1)] * 24
     gain = gain_of(pairs)
-    assert (gain.low, gain.high) == pytest.approx([middle + z * error for z in (-1.96, 1.96)], 1e-3)
-    assert (gain.difference, gain.cases, gain.verdict) == (9 / 40, 40, "better")
+    assert (gain.low, gain.high) == pytest.approx(
+        [end_by_counts(13, 3, 24, z) for z in (-1.96, 1.96)], 1e-3
+    )
+    assert (gain.difference, gain.cases, gain.verdict) == (10 / 40, 40, "better")
     of_ten = gain_of(pairs, picked_from=10)
-    assert (of_ten.low, of_ten.high) == pytest.approx((middle - 2.807 * error, gain.high), abs=1e-4)
+    assert (of_ten.low, of_ten.high) == pytest.approx(
+        (end_by_counts(13, 3, 24, -2.807), gain.high), abs=1e-4
+    )
     assert (of_ten.verdict, gain_of([pair[::-1] for pair in pairs]).verdict) == ("unclear", "worse")
+
+
+@pytest.mark.parametrize("candidates", [1, 5, 20])
+@pytest.mark.parametrize("cases", [8, 12, 30, 60, 100])
+@pytest.mark.parametrize("steady", [0.8, 0.9, 0.95])
+def test_small_gains_that_hide_a_rare_loss_are_seldom_called_better(steady, cases, candidates):
+    """The seed always scores `steady`. A candidate scores 1 that often, and else 0."""
+    of_one = sum(
+        math.comb(cases, lost) * (1 - steady) ** lost * steady ** (cases - lost)
+        for lost in range(cases // 4)
+        for pairs in [[(steady, 0)] * lost + [(steady, 1)] * (cases - lost)]
+        if gain_of(pairs, picked_from=candidates).verdict == "better"
+    )
+    assert 1 - (1 - of_one) ** candidates <= 0.05
 
 
 @pytest.mark.parametrize("scale", [5, 5000, 1e300])
@@ -120,3 +141,10 @@ async def test_simples_validation_score_leads_and_its_batches_are_said_to_differ
     done = await search("simple", score, train=[f"t{number}" for number in range(30)])
     assert "Score 0.100 on validation; 0.000 → 0.750 on training batches" in done._repr_html_()
     assert "scored on different training batches" in done.receipt.notes[1]
+
+
+async def test_validation_cases_that_it_trained_on_are_left_out():
+    cases = {"train": list("abcd"), "validation": list("abcdef")}
+    receipt = (await search("gepa-prompt", drafts_win, **cases)).receipt
+    assert receipt.gain.cases == 2
+    assert any("4 of the 6 validation cases are training cases" in n for n in receipt.notes)

@@ -314,7 +314,7 @@ async def test_the_counts_that_a_killed_run_took_with_it_are_said_to_be_missing(
     world, journal = World("simple", tmp_path), tmp_path / "calls.jsonl"
     assert (await world.job(max_total_calls=5).run()).receipt.notes == ()
     journal.write_text("".join(journal.read_text().splitlines(keepends=True)[:-1]))
-    (note,) = (await world.job().run()).receipt.notes
+    *_, note = (await world.job().run()).receipt.notes
     assert "retries and saved judge calls are missing" in note
 
 

@@ -214,4 +214,4 @@ async def test_training_scores_are_called_that_once(provider, caplog):
     job = Job(ticket_optimizer(), router(), ticket_sampler(validation_eval_set=None))
     receipt = (await job.run()).receipt
     assert (receipt.score_basis, receipt.best_score, caplog.text) == ("training", 0.5, "")
-    assert ["no separate validation set" in note for note in receipt.notes] == [True]
+    assert sum("no separate validation set" in note for note in receipt.notes) == 1

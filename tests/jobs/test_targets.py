@@ -23,6 +23,7 @@ from adk_runctx import (
 )
 from adk_runctx._adk.prompts import prompts_of
 from adk_runctx._adk.tree import nodes_in
+from adk_runctx._jobs.findings import MAY_BE_CHANCE
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
 from support import asyncio_only, context
 from support.optimizers import nothing_left_running, optimizer_for
@@ -51,7 +52,7 @@ async def test_a_specialist_is_rewritten_however_it_is_nested(nesting, tmp_path)
     before = prompts_of(root)
     done = await desk_job(llm, root, targets=["billing"], folder=tmp_path).run()
     receipt = done.receipt
-    assert (receipt.baseline_score, receipt.best_score, receipt.notes) == (0, 1, ())
+    assert (receipt.baseline_score, receipt.best_score, *receipt.notes) == (0, 1, MAY_BE_CHANCE)
     assert (receipt.targets, receipt.root.started_calls) == (("billing",), len(llm.requests))
     assert (files_of(tmp_path), (tmp_path / "best_prompt.txt").exists()) == ({"billing": LEARNT}, 0)
     assert prompts_of(root) == before
@@ -118,7 +119,7 @@ async def test_several_targets_take_turns_if_they_took_part_in_what_went_wrong(g
     receipt = (await job.run()).receipt
     assert (receipt.best_score, rewritten_agents(llm)) == (1, ["front", "billing"] * 2)
     assert receipt.targets == ("front", "billing", "shipping", "legal")
-    assert receipt.notes == ("no case reached these targets, so no score depends on them: legal",)
+    assert receipt.notes[0] == "no case reached these targets, so no score depends on them: legal"
     assert files_of(tmp_path) == {
         "front": "ROLE_front.",
         "billing": LEARNT,
@@ -203,7 +204,7 @@ async def test_by_default_a_root_is_the_target_and_a_workflows_agents_all_are():
     assert receipt.targets == ("front",)
     assert "left as they are: billing, shipping, legal" in receipt.notes[0]
     named = desk_job(llm, two_specialists(llm), config=config, targets=["front"])
-    assert (await named.run()).receipt.notes == ()
+    assert {*(await named.run()).receipt.notes} <= {MAY_BE_CHANCE}
     assert llm.asked_as("reflection")[0].count("agent_to_rewrite") == 0
     receipt = (await desk_job(llm, TREES["a workflow"](llm)).run()).receipt
     assert (receipt.targets, receipt.best_score) == (("intake", "billing"), 1)
@@ -290,3 +291,14 @@ async def test_a_checkpoint_is_refused_once_another_agent_has_changed(tmp_path):
     changed = with_prompts(two_specialists(llm), {"front": "ROLE_front. Be brief."})
     with pytest.raises(OptimizationFailedError, match="other agents had other prompts"):
         await desk_job(llm, changed, targets="billing", config=config).run()
+
+
+@asyncio_only
+async def test_the_reflection_is_told_what_filled_a_placeholder(gepa_kind):
+    llm = Desk()
+    billing = agent("billing", llm, instruction="ROLE_billing.\nIt is on {topic}.")
+    line = SequentialAgent(
+        name="line", sub_agents=[agent("intake", llm, output_key="topic"), billing]
+    )
+    await desk_job(llm, line, gepa_kind, targets=["billing"]).run()
+    assert "instruction: It is on TICKET_" in llm.asked_as("reflection")[0]

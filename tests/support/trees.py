@@ -122,9 +122,10 @@ def desk_sampler(queues="ab"):
                 "user_content": said(f"TICKET_{queue}"),
                 "final_response": said(f"QUEUE_{queue}"),
             }
-            sets.add_eval_case(
-                "app", name, EvalCase(eval_id=f"{name}{number}", conversation=[turn])
-            )
+            # Or the validation cases would be mere copies of the training cases.
+            session = {"app_name": "app", "user_id": "user", "state": {"set": name}}
+            case = EvalCase(eval_id=f"{name}{number}", conversation=[turn], session_input=session)
+            sets.add_eval_case("app", name, case)
     config = LocalEvalSamplerConfig(
         app_name="app",
         train_eval_set="train",

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct, structs, to_builtins
 
 from ..._budgets.root import bound_keys
+from ..._core.answers import Answers
 from ..._core.errors import SafeToQuoteError, causes
 from ..._core.faults import Fault, fault_of, likely_cause
 from ..._core.outcome import Outcome
@@ -21,6 +22,8 @@ from ..._runtime.loops import on_asyncio
 from ..._runtime.run import Run
 from ..metering.agents import ADVISOR_STAGE, AGENT_STAGE
 from ..metering.steps import Step
+
+_BLOCKS = {"SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "IMAGE_SAFETY"}
 
 
 class CaseError(StrEnum):
@@ -56,6 +59,8 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     """Of a failed call: its stage, error type and code. Never a provider's own words."""
     failed_model: str | None = None
     """The model of that call."""
+    failure: str = ""
+    """The metrics that failed, and a block or a cut-off, in words that quote no answer."""
     lacks_a_verdict: bool = False
     """Whether at least one metric gave none."""
     skipped_metrics: int = 0
@@ -71,15 +76,23 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     """The models that it is known to reach."""
     steps: dict[str, list[Step]] = {}
     """Each agent that took part. A target's steps are listed if the case's data was asked for."""
+    occurrence: int = 1
+    """The number at the end of its key in the saved work."""
 
     def as_saved(self) -> dict[str, Any]:
         """The sampler's data may hold anything, and is left as it is."""
-        return structs.asdict(self) | {"steps": to_builtins(self.steps)}
+        fields = structs.asdict(self) | {"steps": to_builtins(self.steps)}
+        del fields["occurrence"]
+        return fields
 
     @property
     def cause(self) -> str:
         """Why it errored, in words."""
         return self.detail or (self.error.description if self.error else "")
+
+    @property
+    def why_it_failed(self) -> str:
+        return self.cause if self.error else self.failure
 
 
 class FailedCall(NamedTuple):
@@ -137,8 +150,12 @@ class CaseTry(CountingBatch):
         self.reused_calls = self.reused_tokens = 0
         self.reused_models: set[str | None] = set()
         self.needs_every_metric = True
+        self.needs_answers = False
         self.has_timed_out = False
-        # Only a `LocalEvalSampler` lets us see these five.
+        # Only a `LocalEvalSampler` lets us see these eight.
+        self.answers: Answers | None = None
+        self.agents_error: str | None = None
+        self.failed_metrics: list[str] = []
         self.simulated_user_failed = False
         self.skipped_metrics = 0
         self.agent_raised = False
@@ -148,7 +165,7 @@ class CaseTry(CountingBatch):
         self._agents_calls: list[Outcome] = []
         self._agents_tasks: set[asyncio.Task[Any]] = set()
         self._waits: list[None] = []  # A list, as any thread may add to it.
-        self._answer_was_unfinished = False
+        self._why_unfinished = ""
 
     def record_call(self, stage: str, model: str | None, outcome: Outcome) -> None:
         super().record_call(stage, model, outcome)
@@ -161,8 +178,8 @@ class CaseTry(CountingBatch):
                 call = FailedCall(stage, model, fault, outcome)
                 self._run.record_error(EvaluationOutage(str(call), call))
         elif outcome.cause is None:
-            is_unfinished = bool(outcome.error_code) or outcome.finish_reason == "MAX_TOKENS"
-            self._answer_was_unfinished |= stage == AGENT_STAGE and is_unfinished
+            if stage == AGENT_STAGE:
+                self._why_unfinished = self._why_unfinished or _why_unfinished(outcome)
         elif self.has_timed_out and model not in self.answered_by:  # The model may be what hangs.
             silent = FailedCall(stage, model, Fault.SERVER_ERROR, outcome)
             self.failed_call = self.failed_call or silent
@@ -199,6 +216,7 @@ class CaseTry(CountingBatch):
     def result(self, score: float | None, data: Any) -> CaseResult:
         """Put the sampler's answer together with what happened on the way to it."""
         error, calls = self._error(score), self._agents_calls
+        failed = self.failed_metrics and f"failed {', '.join(self.failed_metrics)}"
         is_known = calls and all(call.is_verified for call in calls)
         return CaseResult(
             score=0.0 if error or score is None else float(score),
@@ -206,6 +224,7 @@ class CaseTry(CountingBatch):
             error=error,
             detail=str(self.failed_call or ""),
             failed_model=self.failed_call.model if self.failed_call else None,
+            failure="; ".join(each for each in (self._why_unfinished, failed) if each),
             lacks_a_verdict=self.lacks_a_verdict,
             skipped_metrics=self.skipped_metrics,
             calls=self.calls,
@@ -244,7 +263,7 @@ class CaseTry(CountingBatch):
         if error := self._error_whatever_the_score():
             return error
         is_a_score = score is not None and math.isfinite(score)
-        if is_a_score and self._answer_was_unfinished:  # That is the prompt's doing.
+        if is_a_score and self._why_unfinished:  # That is the prompt's doing.
             return None
         if self.agent_raised:
             return CaseError.AGENT_RAISED
@@ -255,6 +274,14 @@ class CaseTry(CountingBatch):
 
 def current_case() -> CaseTry | None:
     return next((b for b in reversed(inherited().batches) if isinstance(b, CaseTry)), None)
+
+
+def _why_unfinished(answered: Outcome) -> str:
+    if "MAX_TOKENS" in (answered.finish_reason, answered.error_code):
+        return "the answer was cut off at the model's limit on output tokens"
+    if answered.error_code in _BLOCKS:
+        return f"the provider blocked the answer ({answered.error_code})"
+    return f"the model gave no whole answer ({answered.error_code})" if answered.error_code else ""
 
 
 def _came_through_an_agent(error: BaseException) -> bool:

@@ -23,7 +23,9 @@ from google.adk.evaluation.eval_set import EvalSet
 from google.adk.evaluation.eval_sets_manager import EvalSetsManager
 from google.adk.models.base_llm import BaseLlm
 from google.adk.tools.base_toolset import BaseToolset
+from msgspec import structs
 
+from ..._core.answers import cut
 from ..._runtime.log import logger
 from ..._runtime.loops import in_a_task_of_its_own
 from .. import deriving
@@ -43,6 +45,7 @@ from ..seams.evaluation import (
     way_to_run_cases,
 )
 from ..tree import llm_agents_in
+from .answers import answers_of
 from .case import current_case
 from .votes import Votes
 
@@ -82,6 +85,10 @@ class _CaseIndex:
     def get_eval_case(self, app_name: str, eval_set_id: str, eval_case_id: str) -> Any:
         _, by_id = self._read(app_name, eval_set_id)
         return own_copy(by_id.get(eval_case_id))
+
+    def as_written(self, eval_set_id: str, eval_case_id: str) -> EvalCase | None:
+        """This is no copy, so it is only to be read. A subclass may have cases of its own."""
+        return self._sets[eval_set_id][1].get(eval_case_id) if eval_set_id in self._sets else None
 
     def _read(self, app_name: str, eval_set_id: str) -> tuple[EvalSet, dict[str, EvalCase]]:
         if eval_set_id not in self._sets:
@@ -131,7 +138,7 @@ class _LocalEvalCases:
             # ADK's Runner awaits as it cleans up, which a cancelled anyio scope would not allow.
             results = await in_a_task_of_its_own(self._run(agent, eval_set_id, eval_case_ids))
         for result in results:
-            self._note_verdicts(result)
+            self._note_verdicts(result, eval_set_id)
             _log_why_it_failed(result)
         return results
 
@@ -149,14 +156,24 @@ class _LocalEvalCases:
             app=self._app,
             until_one_fails=may_skip,
             watch_user=_note_failures_of,
+            on_error=_note_the_agents_error,
         )
         return [result for case_id in ids if (result := await run(case_id))]
 
-    def _note_verdicts(self, result: EvalCaseResult) -> None:
+    def _note_verdicts(self, result: EvalCaseResult, eval_set_id: str) -> None:
         if (case := current_case()) is None:
             return
         criteria = local_eval_config(self._sampler).criteria
         metrics = result.overall_eval_metric_results
+        if result.final_eval_status.name == "FAILED":
+            case.failed_metrics = [m.metric_name for m in metrics if m.eval_status.name == "FAILED"]
+        if case.needs_answers:
+            written = eval_sets_of(self._sampler).as_written(eval_set_id, result.eval_id)
+            case.answers = structs.replace(
+                answers_of(result, written, criteria),
+                reused_a_verdict=bool(case.reused_models or case.reused_calls),
+                error_message=case.agents_error,
+            )
         case.agent_raised |= result.final_eval_status.name == "FAILED" and not metrics
         if metrics and not case.needs_every_metric:
             case.skipped_metrics += len(criteria.keys() - {each.metric_name for each in metrics})
@@ -165,6 +182,12 @@ class _LocalEvalCases:
             metric.metric_name in criteria and metric.eval_status.name == "NOT_EVALUATED"
             for metric in metrics
         )
+
+
+def _note_the_agents_error(message: str) -> None:
+    """A failed call's message is the provider's own, which may quote a key."""
+    if (case := current_case()) and case.failed_call is None:
+        case.agents_error = cut(message)
 
 
 def _note_failures_of(simulated_user: Any) -> None:

@@ -6,7 +6,8 @@ An agent's model calls show both, with any sampler that runs the candidate.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+import re
+from collections.abc import Iterable, Mapping
 from contextlib import aclosing
 
 from google.adk.models.llm_request import LlmRequest
@@ -22,6 +23,7 @@ from .requests import Responses
 # A reflection has to hold several cases, and must not outgrow its model's window.
 MOST_STEPS = 12
 MOST_CHARACTERS = 4000
+_PLACEHOLDER = re.compile(r"\{[\w:.]+\??\}")
 
 
 class Step(Struct):
@@ -33,9 +35,12 @@ class Step(Struct):
 
 
 class StepLog(Batch):
-    """Lists every agent that calls its model, with the steps of those that are `followed`."""
+    """Lists every agent that calls its model, with the steps of those that are `followed`.
 
-    def __init__(self, followed: Collection[str]) -> None:
+    `followed` has each one's instruction as it is written, before its placeholders are filled.
+    """
+
+    def __init__(self, followed: Mapping[str, str]) -> None:
         super().__init__(bound_keys())
         self.steps: dict[str, list[Step]] = {}
         self._followed = followed
@@ -49,7 +54,9 @@ class StepLog(Batch):
         known = [*self._known_to.get(agent, ()), *(steps[-1].did.splitlines() if steps else ())]
         self._known_to[agent] = lines
         goes_on = len(lines) > len(known) and lines[: len(known)] == known
-        steps.append(Step(_shortened(lines[len(known) :] if goes_on else lines)))
+        news = lines[len(known) :] if goes_on else lines
+        filled = [] if steps else _filled_in(self._followed[agent], request)
+        steps.append(Step(_shortened([*filled, *news])))
         return steps[-1]
 
 
@@ -68,6 +75,15 @@ async def _noting(step: Step, responses: Responses) -> Responses:
                 said.append(response.content)
                 step.did = _shortened(_lines_of(said))
             yield response
+
+
+def _filled_in(instruction: str, request: LlmRequest) -> list[str]:
+    """In a pipeline, what an earlier agent wrote reaches the next through a `{placeholder}`."""
+    sent = request.config.system_instruction
+    if not (_PLACEHOLDER.search(instruction) and isinstance(sent, str)):
+        return []
+    written = set(instruction.splitlines())
+    return [f"instruction: {line}" for line in sent.splitlines() if line and line not in written]
 
 
 def _lines_of(contents: Iterable[types.Content]) -> list[str]:

@@ -95,10 +95,12 @@ async def run_case(
     app: App | None,
     until_one_fails: bool,
     watch_user: Callable[[Any], object],
+    on_error: Callable[[str], object],
 ) -> Any:
     """Take ADK's two steps for one case, in this task. Return `None` if there is no such case.
 
-    `watch_user` is given the case's simulated user, before its first message.
+    `watch_user` is given the case's simulated user, before its first message. `on_error` is given
+    the message of what the agent raised, which ADK's result leaves out.
     """
     adk, config = adk_module("optimization.local_eval_sampler"), need(sampler, "_config")
     case = eval_sets_of(sampler).get_eval_case(config.app_name, eval_set_id, case_id)
@@ -123,6 +125,8 @@ async def run_case(
     inference = await need(service, "_perform_inference_single_eval_item")(
         config.app_name, eval_set_id, case, agent, how.use_live, how.live_timeout_seconds
     )
+    if inference.error_message:
+        on_error(inference.error_message)
     metrics = adk.get_eval_metrics_from_config(config.eval_config)
     if until_one_fails:
         metrics.sort(key=lambda metric: metric.metric_name not in _METRICS_WITH_NO_MODEL)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
 import anyio
@@ -15,7 +15,8 @@ from msgspec import Struct, structs
 from ..._adk.evaluation.case import CaseResult, CaseTry, FailedCall
 from ..._adk.metering.samplers import AnySampler
 from ..._adk.metering.steps import StepLog
-from ..._core.candidates import ExampleSet, Prompts, digest
+from ..._core.answers import Answers
+from ..._core.candidates import ExampleSet, case_key
 from ..._runtime.batch import BatchAbandoned
 from ..._runtime.run import Run
 from ..._runtime.sampler_calls import sampler_call
@@ -30,7 +31,10 @@ class Wanted(Struct, frozen=True):
     """Whether the sampler is asked for its full data."""
     every_metric: bool = True
     """If not, it is judged only until one metric has failed it."""
-    steps_of: Collection[str] = ()
+    steps_of: Mapping[str, str] = {}
+    """The agents whose steps are noted, each with its instruction as it is written."""
+    answers: bool = True
+    """Whether what is behind its score is saved."""
 
 
 class Case(Struct, frozen=True):
@@ -43,19 +47,14 @@ class Case(Struct, frozen=True):
 
     @property
     def key(self) -> str:
-        return f"case:{self.batch_key}:{self.id!a}"
-
-
-def batch_key(changes: Prompts, example_set: ExampleSet) -> str:
-    """`changes` are from the seed. Saved work is found by this, so it must never change."""
-    texts = [changes.prompt, changes.skills, *([changes.agents] if changes.agents else [])]
-    return digest([texts, example_set])[:32]
+        return case_key(self.batch_key, self.id)
 
 
 class Tried(NamedTuple):
     case: Case
     result: CaseResult
     failed_call: FailedCall | None = None
+    answers: Answers | None = None
 
 
 class CaseRunner:
@@ -80,6 +79,7 @@ class CaseRunner:
         may_reuse = self._reuse_verdicts and not is_a_control
         this = CaseTry(self._run, case.id, may_reuse_verdicts=may_reuse)
         this.needs_every_metric = case.wanted.every_metric or is_a_control
+        this.needs_answers = case.wanted.answers and not is_a_control
         log, score, data = StepLog(case.wanted.steps_of), None, None
         unfinished = [] if is_a_control else self.unfinished
         unfinished.append(case.id)
@@ -94,7 +94,7 @@ class CaseRunner:
         if result.error and self._run.is_stopping:
             return None
         unfinished.remove(case.id)
-        return Tried(case, result, this.failed_call)
+        return Tried(case, result, this.failed_call, this.answers)
 
     async def _sample(self, case: Case, this: CaseTry) -> tuple[float | None, Any]:
         score = data = None

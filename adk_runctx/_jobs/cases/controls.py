@@ -55,7 +55,7 @@ class Controls:
 
     def learn_from(self, tried: Tried) -> None:
         """Hear of a case that was run or replayed."""
-        case, result, _ = tried
+        case, result, _, _ = tried
         self._have_answered.update(result.answered_by)
         if result.detail:
             self._ids_that_failed_on[result.failed_model].add(case.id)

@@ -38,6 +38,9 @@ class _Task(NamedTuple):
     case: Case
     key: str
 
+    def numbered(self, result: CaseResult) -> CaseResult:
+        return structs.replace(result, occurrence=int(self.key.rpartition(":")[2]))
+
 
 @dataclass
 class _Batch:
@@ -91,7 +94,7 @@ class Evaluator:
     async def _score(self, batch: _Batch) -> list[CaseResult]:
         is_first = self._is_first_batch and bool(batch.tasks)
         self._is_first_batch &= not is_first
-        self._replay(batch, is_first)
+        await self._replay(batch, is_first)
         for is_first_try in (True, False):
             await self._run_unsaved(batch, is_first_try)
         if not self._run.is_stopping:
@@ -102,11 +105,12 @@ class Evaluator:
             self._run.raise_if_stopped()
         return [batch.saved[task.key] for task in batch.tasks]
 
-    def _replay(self, batch: _Batch, is_first: bool) -> None:
-        found = [(task, self._saved.get(task.key)) for task in batch.tasks]
-        results = [(task, convert(each, CaseResult)) for task, each in found if each is not None]
+    async def _replay(self, batch: _Batch, is_first: bool) -> None:
+        found = await self._saved.cases([task.key for task in batch.tasks])
+        saved = (task for task in batch.tasks if task.key in found)
+        results = [(task, task.numbered(convert(found[task.key], CaseResult))) for task in saved]
         # An older folder can hold nothing but errors, which would fail each of its runs.
-        is_stuck = is_first and not self._has_a_record and len(results) == len(found)
+        is_stuck = is_first and not self._has_a_record and len(results) == len(batch.tasks)
         if is_stuck and all(result.error for _, result in results):
             return
         for task, result in results:
@@ -143,17 +147,17 @@ class Evaluator:
             batch.errors[task.key] = tried
             self._controls.suspect(tried)
         else:
-            await self._save(task, tried.result, batch)
+            await self._save(task, tried, batch)
 
     async def _save_errors(self, batch: _Batch) -> None:
         errors = {task.key: batch.errors[task.key] for task in batch.unsaved}
         if await self._controls.are_their_own(list(errors.values())):
             for task in batch.unsaved:
-                await self._save(task, errors[task.key].result, batch)
+                await self._save(task, errors[task.key], batch)
 
-    async def _save(self, task: _Task, result: CaseResult, batch: _Batch) -> None:
-        await self._saved.put(task.key, result.as_saved())
-        batch.saved[task.key] = result
+    async def _save(self, task: _Task, tried: Tried, batch: _Batch) -> None:
+        await self._saved.put_case(task.key, tried.result.as_saved(), tried.answers)
+        batch.saved[task.key] = result = task.numbered(tried.result)
         self._on_case(task.case, result, False)
 
     def _learn_from(self, tried: Tried) -> None:

@@ -34,7 +34,9 @@ class Chart:
         spends = [spent.tokens if has_tokens else spent.calls for _, spent in milestones]
         scores = [score for score, _ in milestones]
         self.spent = max(total.charged_tokens if has_tokens else total.started_calls, *spends)
-        self._lowest, self._highest = min(0, *scores), max(1, *scores)
+        # From 0 to 1, unless that would leave scores out or flatten tiny ones.
+        is_tiny = 0 < max(map(abs, scores)) < 0.001
+        self._lowest, self._highest = min(0, *scores), max(0 if is_tiny else 1, *scores)
         self.dots: list[Dot] = []
         self._leaders: list[Dot] = []
         for spent, score in zip(spends, scores, strict=True):
@@ -53,22 +55,30 @@ class Chart:
 
     def score_ticks(self) -> list[tuple[float, str]]:
         scores = [self._lowest + (self._highest - self._lowest) * part / 4 for part in range(5)]
-        return [(self._y(score), f"{score:.3g}") for score in scores]
+        return [(self._y(score), _short(score)) for score in scores]
+
+    @property
+    def has_a_gain(self) -> bool:
+        return len(self._leaders) > 1
 
     def caption(self) -> str:
-        """Say how long ago the last gain was, which is the hint on whether to spend more."""
         best = self._leaders[-1]
         if len(self.dots) == 1:
-            return "Only the seed has a score so far."
-        if len(self._leaders) == 1:
+            return "Only the seed has a score."
+        if not self.has_a_gain:
             return "Nothing has beaten the seed."
-        return (
-            f"The last gain came after {best.x:.0f}% of the spend. "
-            "The longer the flat stretch after it, the less likely that more budget helps."
-        )
+        return f"The last gain came after {best.x:.0f}% of the spend."
 
     def _x(self, spent: int) -> float:
         return round(100 * spent / max(self.spent, 1), 2)
 
     def _y(self, score: float) -> float:
         return round(100 * (self._highest - score) / (self._highest - self._lowest), 2)
+
+
+def _short(score: float) -> str:
+    """It must fit the chart's margin on a phone."""
+    for size, suffix in ((1e6, "M"), (1e3, "k")):
+        if size <= abs(score) < 999.5 * size:
+            return f"{score / size:.3g}{suffix}"
+    return f"{score:z.3g}" if 0.01 <= abs(score) < 999.5 else f"{score:z.2g}"

@@ -1,36 +1,54 @@
 """The unified diff from the seed's texts to the best candidate's."""
 
 import difflib
+import itertools
+import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from ..._core.candidates import Prompts
+from .case_groups import side_names
 
 _CONTEXT = 3
 # difflib's time grows with the square of the lines, or faster when they repeat.
 _MOST_LINES_TO_COMPARE = 1000
+_FEWEST_WORDS_TO_MARK, _MOST_WORDS_TO_MARK = 5, 2000
+_LONG_LINE = 100
+# Chinese and Japanese have no spaces, so each of their characters counts as a word.
+_WORD = re.compile(r"[\u3000-\u9fff]|[^\s\u3000-\u9fff]+")
+
+Spans = tuple[tuple[int, int], ...]
 
 
 class DiffLine(NamedTuple):
     kind: Literal["heading", "same", "removed", "added"]
     text: str
+    changed: Spans = ()
+    """Where `text` differs from the similar line that it replaces or is replaced by."""
+
+    def pieces(self) -> Iterator[tuple[str, bool]]:
+        """Yield the text bit by bit, each with whether it is changed."""
+        edges = [0, *(edge for span in self.changed for edge in span), len(self.text)]
+        for number, (start, end) in enumerate(itertools.pairwise(edges)):
+            yield self.text[start:end], number % 2 == 1
 
 
 def diff_of(seed: Prompts, best: Prompts, *, is_a_comparison: bool = False) -> list[DiffLine]:
-    old, new = ("baseline", "candidate") if is_a_comparison else ("seed", "best")
+    old, new = side_names(is_a_comparison)
     pairs = {"prompt": (seed.prompt, best.prompt)}
     for name, text in best.agents.items():
         pairs[f"prompt of {name}"] = seed.agents.get(name, ""), text
     for name, text in best.skills.items():
         pairs[f"skill {name}"] = seed.skills.get(name, ""), text
     lines = []
-    for name, (before, after) in pairs.items():
+    for name, texts in pairs.items():
+        before, after = (re.split(r"\r\n|\n", text) for text in texts)
         if before != after:
             lines += [
                 DiffLine("heading", f"--- {old} {name}"),
                 DiffLine("heading", f"+++ {new} {name}"),
             ]
-            lines += _hunks(before.split("\n"), after.split("\n"))
+            lines += _hunks(before, after)
     return lines
 
 
@@ -53,8 +71,42 @@ def _hunks(before: list[str], after: list[str]) -> Iterator[DiffLine]:
             if change == "equal":
                 yield from (DiffLine("same", f" {line}") for line in old[old_from:old_to])
             else:
-                yield from (DiffLine("removed", f"-{line}") for line in old[old_from:old_to])
-                yield from (DiffLine("added", f"+{line}") for line in new[new_from:new_to])
+                yield from _replacement(old[old_from:old_to], new[new_from:new_to])
+
+
+def _replacement(old: list[str], new: list[str]) -> Iterator[DiffLine]:
+    spans = [_changed_words(f"-{a}", f"+{b}") for a, b in zip(old, new, strict=False)]
+    for number, line in enumerate(old):
+        yield DiffLine("removed", f"-{line}", spans[number][0] if number < len(spans) else ())
+    for number, line in enumerate(new):
+        yield DiffLine("added", f"+{line}", spans[number][1] if number < len(spans) else ())
+
+
+def _changed_words(old: str, new: str) -> tuple[Spans, Spans]:
+    """Nothing is marked in lines that are short, very long, or have little in common."""
+    words = [list(_WORD.finditer(line, 1)) for line in (old, new)]
+    if not all(_FEWEST_WORDS_TO_MARK <= len(each) <= _MOST_WORDS_TO_MARK for each in words):
+        return (), ()
+    before, after = ([word[0] for word in each] for each in words)
+    matcher = difflib.SequenceMatcher(None, before, after)
+    if matcher.ratio() < 0.5:
+        return (), ()
+    changes = [each for each in matcher.get_opcodes() if each[0] != "equal"]
+    return (
+        tuple((words[0][a].start(), words[0][b - 1].end()) for _, a, b, _, _ in changes if a < b),
+        tuple((words[1][a].start(), words[1][b - 1].end()) for _, _, _, a, b in changes if a < b),
+    )
+
+
+def as_text(diff: list[DiffLine]) -> str:
+    """A terminal has no colours to rely on, so a long line is followed by what changed in it."""
+    lines = []
+    for line in diff:
+        lines.append(line.text)
+        if line.changed and len(line.text) > _LONG_LINE:
+            words = (piece for piece, is_changed in line.pieces() if is_changed)
+            lines.append(f"? {line.kind}: {' | '.join(words)}")
+    return "\n".join(lines)
 
 
 def _lines_in_common(one: list[str], other: list[str]) -> int:

@@ -4,24 +4,34 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from msgspec import Struct, convert
+from msgspec import Struct, convert, structs
 
 from ..._core.values import RunStatus, UsageCoverage
 from ..findings import Findings, findings_of
 from ..reading import BadInput, read_json
-from ..receipt import COMPARE, CaseRow, EarlierRuns, Receipt, Savings
-from ..record import Record
+from ..receipt import COMPARE, EarlierRuns, Receipt, Savings
+from ..record import Record, Title
 from ..spend import SpendRow, total
 from ..storage import formats
 from ..storage.history import History
 from ..storage.journal import read_journal
 from ..storage.scores_file import read_record
-from ..terminal import note, score_text
+from ..terminal import note, score_text, signed
+from .case_groups import ListedCase, case_groups
+from .outlook import outlook
 
 _NO_ENDING = (
     "no ending is recorded, so the search is unfinished: the run was killed or is still going, "
     "and its retries and saved judge calls are missing from the counts"
 )
+
+
+class Details(Findings, frozen=True, kw_only=True):
+    """The findings, and what the record adds to them."""
+
+    title: Title
+    case_groups: dict[str, list[ListedCase]]
+    outlook: tuple[str, ...]
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -35,26 +45,32 @@ class Report(Struct, frozen=True, kw_only=True):
     retries: int
     judge_calls_saved: Savings
     earlier_runs: EarlierRuns
-    findings: Findings | None
+    findings: Details | None
     """`None` if no score is recorded."""
     is_a_comparison: bool
 
 
 def read_report(folder: Path) -> Report:
+    return read_report_and_record(folder)[0]
+
+
+def read_report_and_record(folder: Path) -> tuple[Report, Record | None]:
+    record = _readable_record(folder)
     receipt, journal = folder / formats.RECEIPT, folder / formats.JOURNAL
     if receipt.exists():
         try:
-            return report_of(formats.convert(read_json(receipt), Receipt, str(receipt)))
+            stored = formats.convert(read_json(receipt), Receipt, str(receipt))
+            return report_of(stored, record), record
         except BadInput as problem:
             if isinstance(problem, formats.NewerFormat) or not journal.exists():
                 raise
             note(f"warning: {problem}; reading the journal instead")
     if not journal.exists():
         raise BadInput(f"{folder} holds neither {formats.RECEIPT} nor {formats.JOURNAL}")
-    return _from_journal(journal, readable_record(folder))
+    return _from_journal(journal, record), record
 
 
-def readable_record(folder: Path) -> Record | None:
+def _readable_record(folder: Path) -> Record | None:
     """The spend can be reported without it."""
     try:
         return read_record(folder)
@@ -63,8 +79,11 @@ def readable_record(folder: Path) -> Record | None:
         return None
 
 
-def report_of(receipt: Receipt) -> Report:
-    findings = convert(receipt, Findings, from_attributes=True)
+def report_of(receipt: Receipt, record: Record | None) -> Report:
+    findings = _details(convert(receipt, Findings, from_attributes=True), record)
+    if findings.title == Title():  # an older folder
+        started_at = min((event.start_time for event in receipt.run.events), default=None)
+        findings = structs.replace(findings, title=Title(None, receipt.optimizer, started_at))
     return Report(
         source="receipt",
         run_status=receipt.run.run_status,
@@ -99,8 +118,17 @@ def _from_journal(path: Path, record: Record | None) -> Report:
         retries=history.retries,
         judge_calls_saved=history.savings,
         earlier_runs=history.earlier_runs,
-        findings=None if record is None else findings_of(record, history),
+        findings=None if record is None else _details(findings_of(record, history), record),
         is_a_comparison=record is not None and record.is_a_comparison,
+    )
+
+
+def _details(found: Findings, record: Record | None) -> Details:
+    return Details(
+        **structs.asdict(found),
+        title=record.title if record else Title(),
+        case_groups=case_groups(found.cases, record),
+        outlook=tuple(outlook(found, record)) if record else (),
     )
 
 
@@ -120,27 +148,14 @@ def verdict_line(found: Findings | Receipt) -> str:
         if found.best_score <= found.baseline_score:
             return "Verdict: no gain. No prompt scored higher than the seed."
         if not found.candidates:
-            return "Verdict: none, as an older version of adk-runctx wrote this receipt."
+            return "Verdict: none, as an older adk-runctx wrote this. The rise may be chance."
         return "Verdict: none. The rise was not tested on separate cases, and may be chance."
     cases = f"{gain.cases:,} case{'s' * (gain.cases > 1)}"
     chance = "could explain it" if gain.verdict == "unclear" else "is unlikely to explain it"
     return (
-        f"Verdict: {gain.verdict}. The difference is {gain.difference:+z.3f} on {cases}, and the "
-        f"true one could be from {gain.low:+z.3f} to {gain.high:+z.3f}. Chance {chance}."
+        f"Verdict: {gain.verdict}. The difference is {signed(gain.difference)} on {cases}, and the "
+        f"true one could be from {signed(gain.low)} to {signed(gain.high)}. Chance {chance}."
     )
-
-
-def cases_by_change(cases: tuple[CaseRow, ...]) -> dict[str, list[CaseRow]]:
-    """Bad news comes first. A case that errored is also listed under its change."""
-    compared = [case for case in cases if case.baseline is not None and case.best is not None]
-    groups = {
-        "worse": [case for case in compared if case.change < 0],
-        "errored": [case for case in cases if case.error],
-        "better": [case for case in compared if case.change > 0],
-        "unchanged": [case for case in compared if case.change == 0],
-        "not compared": [case for case in cases if case.baseline is None or case.best is None],
-    }
-    return {label: members for label, members in groups.items() if members}
 
 
 def sentences_on_the_spend(report: Report) -> Iterator[str]:

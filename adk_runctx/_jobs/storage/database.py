@@ -15,6 +15,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from msgspec import to_builtins
+
+from ..._core.answers import Answers
 from ..._runtime.files import FolderInUse
 from ..reading import MAX_DEPTH, BadInput
 from .formats import FORMAT_VERSION, NewerFormat
@@ -26,15 +29,18 @@ _SCHEMA = f"""
     CREATE TABLE job (part TEXT PRIMARY KEY, digest TEXT NOT NULL);
     CREATE TABLE work (key TEXT PRIMARY KEY, value TEXT NOT NULL, checksum INTEGER NOT NULL);
 """
+# An older folder lacks this table. Only `show` and `report` read it.
+_ANSWERS = "CREATE TABLE IF NOT EXISTS answers (key TEXT PRIMARY KEY, value TEXT NOT NULL)"
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 
 class Database:
     def __init__(self, path: Path) -> None:
-        """Lock the file and read all of it. One that is new stays empty until `create`."""
+        """Lock the file and check all its work. One that is new stays empty until `create`."""
         self._path = path
         self.identity: dict[str, str] = {}
         self.values: dict[str, Any] = {}
+        """For a case there is only `True`, and `get` reads it."""
         with suppress(FileExistsError):  # It holds the agent's answers.
             os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
         self._connection = sqlite3.connect(path, timeout=0, isolation_level=None)
@@ -55,6 +61,19 @@ class Database:
         text = json.dumps(_as_plain_data(value, MAX_DEPTH))
         row = key, text, _checksum(key, text)
         self._connection.execute("INSERT OR REPLACE INTO work VALUES (?, ?, ?)", row)
+
+    def put_case(self, key: str, value: object, answers: Answers | None) -> None:
+        with self._connection:
+            self._connection.execute("BEGIN")
+            self.put(key, value)
+            if answers is not None:
+                self._connection.execute(_ANSWERS)
+                row = key, json.dumps(to_builtins(answers))
+                self._connection.execute("INSERT OR REPLACE INTO answers VALUES (?, ?)", row)
+
+    def get(self, keys: Iterable[str]) -> dict[str, Any]:
+        query = "SELECT value FROM work WHERE key = ?"
+        return {key: json.loads(self._one(query, key)) for key in keys}
 
     def forget(self, keys: Iterable[str]) -> None:
         self._connection.executemany("DELETE FROM work WHERE key = ?", [(key,) for key in keys])
@@ -91,10 +110,10 @@ class Database:
         for key, text, checksum in self._connection.execute("SELECT * FROM work ORDER BY rowid"):
             if checksum != _checksum(key, text):
                 raise self._damaged("an entry does not match its checksum")
-            self.values[key] = json.loads(text)
+            self.values[key] = key.startswith("case:") or json.loads(text)
 
-    def _one(self, query: str) -> Any:
-        return self._connection.execute(query).fetchone()[0]
+    def _one(self, query: str, *values: str) -> Any:
+        return self._connection.execute(query, values).fetchone()[0]
 
     def _damaged(self, how: str) -> BadInput:
         return BadInput(f"{self._path} is damaged ({how}): restore it, or use a new folder")

@@ -14,8 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from ..._core.answers import Answers
 from ..._core.candidates import Prompts, digest
 from ..._core.errors import SafeToQuoteError
 from ..._runtime.files import write_whole
@@ -66,6 +67,11 @@ class JobStorage:
         self._digests: Mapping[str, str] = {}
         self._in_use = threading.Lock()
 
+    @property
+    def answers(self) -> Path | dict[str, Answers]:
+        """Where a result finds them."""
+        return dict(self.saved.answers)
+
     async def open(self, identity: Identity) -> None:
         """Claim the work for one run, or raise a `ValueError` with nothing changed."""
         _refuse_another_job(self._digests, identity, "the job", "make a new Job")
@@ -95,6 +101,10 @@ class Folder(JobStorage):
         self._database: Database | None = None
         self._journal: JournalWriter | None = None
         self._has_an_old_receipt = False
+
+    @property
+    def answers(self) -> Path:
+        return self._path.absolute()
 
     async def open(self, identity: Identity) -> None:
         try:
@@ -127,13 +137,13 @@ class Folder(JobStorage):
         finally:
             self._thread.shutdown()
 
-    async def change_saved_work(self, change: Callable[[Database], object]) -> None:
-        def commit() -> None:
+    async def with_database(self, use: Callable[[Database], T]) -> T:
+        def commit() -> T:
             assert self._database is not None
             with _writing(self._path / formats.SAVED_WORK):
-                change(self._database)
+                return use(self._database)
 
-        await self._on_disk(commit)
+        return await self._on_disk(commit)
 
     async def _on_disk(self, work: Callable[[], T]) -> T:
         done = self._thread.submit(work)
@@ -201,12 +211,20 @@ class _SavedInFolder(SavedWork):
         self._folder = folder
 
     async def put(self, key: str, value: object) -> None:
-        await self._folder.change_saved_work(lambda database: database.put(key, value))
+        await self._folder.with_database(lambda database: database.put(key, value))
         await super().put(key, value)
+
+    async def cases(self, keys: list[str]) -> dict[str, Any]:
+        saved = await super().cases(keys)
+        return saved and await self._folder.with_database(lambda database: database.get(saved))
+
+    async def put_case(self, key: str, value: object, answers: Answers | None) -> None:
+        await self._folder.with_database(lambda database: database.put_case(key, value, answers))
+        await super().put(key, True)
 
     async def forget(self, keys: Iterable[str]) -> None:
         keys = list(keys)
-        await self._folder.change_saved_work(lambda database: database.forget(keys))
+        await self._folder.with_database(lambda database: database.forget(keys))
         await super().forget(keys)
 
 

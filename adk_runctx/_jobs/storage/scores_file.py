@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 from ..._core.candidates import Prompts, Purpose
 from ..reading import BadInput, read_json
 from ..receipt import Cost, ScoreBasis
-from ..record import Aim, Evaluation, Pooled, Record, score_of_an_error
+from ..record import Aim, Evaluation, Pooled, Record, Title, score_of_an_error
 from . import formats
 
 Files = dict[str, bytes | None]
@@ -48,7 +48,14 @@ class _ScoresFile(Struct, kw_only=True):
     is_built_in: bool = True
     chosen: Prompts | None = None
     is_a_comparison: bool = False
+    title: Title = Title()
+    was_cut_short: bool = False
+    next_candidate: Cost | None = None
     case_digests: list[str] = []
+    trained_on: list[str] = []
+
+
+_KEPT_AS_THEY_ARE = {*_ScoresFile.__struct_fields__} & {*Record.__struct_fields__} - {"evaluations"}
 
 
 def files_of(record: Record) -> Files:
@@ -84,19 +91,13 @@ def _as_file(record: Record) -> _ScoresFile:
         evaluations.append((place, structs.replace(each, prompts=None)))
     is_simple = not record.compares_on_validation
     return _ScoresFile(
-        score_basis=record.score_basis,
-        validation_ids=record.validation_ids,
         seed=_scored(record.seed_prompts, record.seed.compared),
         best=_scored(record.best_prompts, best.compared),
         final_validation=_scored(record.best_prompts, best.validated) if is_simple else None,
         milestones=[_Milestone(score, by.calls, by.tokens) for score, by in record.milestones],
         texts=[texts[0], *(each.changes_from(texts[0]) for each in texts[1:])],
         evaluations=evaluations,
-        aim=record.aim,
-        is_built_in=record.is_built_in,
-        chosen=record.chosen,
-        is_a_comparison=record.is_a_comparison,
-        case_digests=record.case_digests,
+        **{name: getattr(record, name) for name in _KEPT_AS_THEY_ARE},
     )
 
 
@@ -126,14 +127,8 @@ def read_record(folder: Path, seed: Prompts | None = None) -> Record | None:
     evaluations = [structs.replace(each, prompts=texts[place]) for place, each in file.evaluations]
     return Record(
         seed_prompts=seed,
-        score_basis=file.score_basis,
-        validation_ids=file.validation_ids,
-        aim=file.aim,
-        is_built_in=file.is_built_in,
         evaluations=tuple(evaluations if file.texts else _older_evaluations(file, seed)),
-        chosen=file.chosen,
-        is_a_comparison=file.is_a_comparison,
-        case_digests=file.case_digests,
+        **{name: getattr(file, name) for name in _KEPT_AS_THEY_ARE},
     )
 
 
@@ -156,6 +151,7 @@ def _older_evaluations(file: _ScoresFile, seed: Prompts) -> list[Evaluation]:
                 scores=scored.cases | dict.fromkeys(scored.errors, lowest),
                 errors=scored.errors,
                 lacking_a_verdict=list(scored.cases)[: scored.lacking_a_verdict],  # only counted
+                example_set="train" if file.score_basis == "training" else "validation",
                 older_mean=scored.score,
             )
             its_own = (

@@ -1,0 +1,130 @@
+"""Takes from ADK's result for a case what a person needs in order to see why it scored so."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Collection
+
+from google.adk.evaluation.eval_case import (
+    EvalCase,
+    Invocation,
+    InvocationEvents,
+    get_all_tool_calls_with_responses,
+)
+from google.adk.evaluation.eval_metrics import EvalMetricResult
+from google.adk.evaluation.eval_result import EvalCaseResult
+from google.adk.evaluation.eval_rubrics import Rubric
+from google.genai import types
+from msgspec import structs
+
+from ..._core.answers import MOST_ITEMS, Answers, FailedRubric, Metric, ToolCall, Turn, cut
+
+
+def answers_of(result: EvalCaseResult, case: EvalCase | None, criteria: Collection[str]) -> Answers:
+    """If the agent raised, ADK keeps no turn, so those of `case` are listed unanswered."""
+    events = result.session_details.events if result.session_details else ()
+    finals = (each for each in events if each.author != "user" and _text_of(each.content))
+    authors = {each.invocation_id: each.author for each in finals if each.is_final_response()}
+    turns = [
+        _turn(each.actual_invocation, each.expected_invocation, authors)
+        for each in result.eval_metric_result_per_invocation
+    ] or [_turn(None, each, {}) for each in (case and case.conversation) or ()]
+    kept = [structs.replace(t, tool_calls=t.tool_calls[:MOST_ITEMS]) for t in turns[:MOST_ITEMS]]
+    in_all, shown = (sum(1 + len(turn.tool_calls) for turn in each) for each in (turns, kept))
+    judged = {each.metric_name: each for each in result.overall_eval_metric_results}
+    metrics = [
+        _metric(judged[name], result, case)
+        if name in judged
+        else Metric(name=name, status="skipped")
+        for name in (criteria if judged else ())
+    ]
+    return Answers(turns=kept, metrics=metrics, left_out=in_all - shown)
+
+
+def _turn(actual: Invocation | None, expected: Invocation | None, authors: dict[str, str]) -> Turn:
+    asked = actual or expected
+    return Turn(
+        input=_text_of(asked.user_content if asked else None) or "",
+        expected_answer=_text_of(expected.final_response) if expected else None,
+        expected_tool_calls=_tool_calls(expected)[:MOST_ITEMS],
+        answer=(_text_of(actual.final_response) or "") if actual else None,
+        answered_by=authors.get(actual.invocation_id) if actual else None,
+        tool_calls=_tool_calls(actual),
+    )
+
+
+def _text_of(content: types.Content | None) -> str | None:
+    parts = [part for part in (content.parts if content else None) or () if not part.thought]
+    media = ("[media or a file]" if p.inline_data or p.file_data else "" for p in parts)
+    return cut("".join(p.text or other for p, other in zip(parts, media, strict=True))) or None
+
+
+def _tool_calls(turn: Invocation | None) -> list[ToolCall]:
+    data = turn.intermediate_data if turn else None
+    events = data.invocation_events if isinstance(data, InvocationEvents) else []
+    authors = {
+        id(part.function_call): event.author
+        for event in events
+        for part in (event.content.parts if event.content else None) or ()
+    }
+    return [
+        ToolCall(
+            agent=authors.get(id(call)),
+            name=cut(call.name or ""),
+            arguments=_as_text(call.args or {}),
+            result=None if response is None else _as_text(response.response),
+        )
+        for call, response in get_all_tool_calls_with_responses(data)
+    ]
+
+
+def _as_text(value: object) -> str:
+    try:
+        return cut(json.dumps(value, ensure_ascii=False, default=str))
+    except (TypeError, ValueError):  # a tool may return anything
+        return cut(str(value))
+
+
+def _metric(overall: EvalMetricResult, result: EvalCaseResult, case: EvalCase | None) -> Metric:
+    turns = result.eval_metric_result_per_invocation
+    rubrics = [
+        *(getattr(overall.criterion, "rubrics", None) or ()),
+        *((case and case.rubrics) or ()),
+    ]
+    rubrics += [rubric for turn in turns for rubric in turn.actual_invocation.rubrics or ()]
+    wordings = dict(map(_id_and_wording, rubrics))
+    of_its_turns = [
+        each
+        for turn in turns
+        for each in turn.eval_metric_results
+        if each.metric_name == overall.metric_name
+    ]
+    # The judge's own reasons are kept with the turns. The overall ones only say so.
+    scores = [s for each in of_its_turns for s in each.details.rubric_scores or ()]
+    failed = [
+        FailedRubric(
+            cut(wordings.get(s.rubric_id) or s.rubric_id), s.rationale and cut(s.rationale)
+        )
+        for s in scores or overall.details.rubric_scores or ()
+        if s.score is not None and s.score < 1
+    ]
+    name = overall.eval_status.name
+    threshold = overall.criterion.threshold if overall.criterion else overall.threshold
+    return Metric(
+        name=overall.metric_name,
+        status="passed" if name == "PASSED" else "failed" if name == "FAILED" else "no verdict",
+        score=_finite(overall.score),
+        threshold=_finite(threshold),
+        failed_rubrics=failed[:MOST_ITEMS],
+    )
+
+
+def _id_and_wording(rubric: object) -> tuple[str, str | None]:
+    """A criterion's rubrics may still be as the config's JSON gave them."""
+    known = Rubric.model_validate(rubric)
+    return known.rubric_id, known.rubric_content.text_property
+
+
+def _finite(value: float | None) -> float | None:
+    return float(value) if value is not None and math.isfinite(value) else None

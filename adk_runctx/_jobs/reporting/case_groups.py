@@ -1,0 +1,63 @@
+"""Sorts the cases by what became of them, each into one group, and says why."""
+
+import math
+
+from msgspec import Struct
+
+from ..receipt import CaseRow
+from ..record import Pooled, Record
+
+LABELS = ("worse", "errored", "better", "still failing", "failing", "unchanged", "not compared")
+"""Bad news comes first. A case is `failing` if the seed was never run on it."""
+NEWS = LABELS[:5]
+
+
+class ListedCase(Struct, frozen=True):
+    id: str
+    baseline: float | None
+    best: float | None
+    why: str | None
+    """The metric that failed, or the error. For a case that got better, it is the seed's."""
+
+
+def side_names(is_a_comparison: bool) -> tuple[str, str]:
+    return ("baseline", "candidate") if is_a_comparison else ("seed", "best")
+
+
+def case_groups(rows: tuple[CaseRow, ...], record: Record | None) -> dict[str, list[ListedCase]]:
+    """Within a group, the largest change comes first."""
+    seed, best = (record.seed.validated, record.best.validated) if record else (Pooled(), Pooled())
+    names = side_names(record is not None and record.is_a_comparison)
+    sides = dict(zip(names, (seed, best), strict=True))
+    if record and record.best is record.seed:
+        del sides[names[1]]
+    scores = [score for row in rows for score in (row.baseline, row.best) if score is not None]
+    top_is_1 = all(0 <= score <= 1 for score in scores)
+    groups: dict[str, list[ListedCase]] = {label: [] for label in LABELS}
+    for row in sorted(rows, key=lambda row: -abs(_change_in(row))):
+        label = _label_of(row, top_is_1)
+        if label == "errored":
+            errors = [(n, s.why_it_failed(row.id)) for n, s in sides.items() if row.id in s.errors]
+            why = "; ".join(f"for the {name}: {error}" for name, error in errors) or row.error
+        elif label == "better":
+            why = (before := seed.why_it_failed(row.id)) and f"the {names[0]}: {before}"
+        else:
+            why = best.why_it_failed(row.id)
+        groups[label].append(ListedCase(row.id, row.baseline, row.best, why))
+    return {label: cases for label, cases in groups.items() if cases}
+
+
+def _label_of(row: CaseRow, top_is_1: bool) -> str:
+    fails = top_is_1 and row.best is not None and row.best < 1
+    if row.error:
+        return "errored"
+    if row.baseline is None or row.best is None:
+        return "failing" if fails else "not compared"
+    if change := _change_in(row):
+        return "better" if change > 0 else "worse"
+    return "still failing" if fails else "unchanged"
+
+
+def _change_in(row: CaseRow) -> float:
+    """0.3 is no worse than 0.1 + 0.2."""
+    return 0 if math.isclose(row.baseline or 0, row.best or 0, rel_tol=1e-9) else row.change

@@ -1,0 +1,72 @@
+"""One case as two candidates ran it. `show` prints this, and the page opens to it."""
+
+from msgspec import Struct
+
+from ..._core.answers import Answers, Metric
+from ..._core.candidates import Purpose
+from ..record import Candidate, Record
+from ..storage.saved_answers import Find
+from ..terminal import score_text
+from .case_groups import side_names
+
+
+class CaseRun(Struct, frozen=True, kw_only=True):
+    score: float
+    error: str | None
+    why: str | None
+    """The metric that failed, or the block, the cut-off or the error, in words."""
+    answers: Answers | None
+    """`None` where they were not saved, as with a sampler of the user's own."""
+
+
+class Side(Struct, frozen=True, kw_only=True):
+    name: str
+    number: int | None
+    score: float | None
+    """The mean of its runs. It has none if it was never run on this case."""
+    runs: list[CaseRun]
+
+
+def sides_of(
+    record: Record, case_id: str, find: Find, other: Candidate | None = None
+) -> list[Side]:
+    """Return the seed's side, and that of the best candidate or of `other`, unless that is it."""
+    numbers = {id(each): number for number, each in enumerate(record.candidates)}
+    first, second = side_names(record.is_a_comparison)
+    if other is not None and other is not record.best:
+        second = "candidate"
+    candidates = {first: record.seed, second: other or record.best}
+    if candidates[second] is record.seed:
+        del candidates[second]
+    return [
+        Side(
+            name=name,
+            number=numbers.get(id(each)),
+            score=each.validated.cases.get(case_id),
+            runs=_runs_of(each, record, case_id, find),
+        )
+        for name, each in candidates.items()
+    ]
+
+
+def _runs_of(candidate: Candidate, record: Record, case_id: str, find: Find) -> list[CaseRun]:
+    runs = []
+    for each in candidate.validated.evaluations:
+        if case_id in each.scores and each.prompts is not None:
+            key = record.saved_key(each, case_id)
+            run = CaseRun(
+                score=each.scores[case_id],
+                error=each.errors.get(case_id),
+                why=each.failures.get(case_id),
+                answers=None if each.purpose is Purpose.CHECKPOINT else find(key),
+            )
+            runs.append(run)
+    return runs
+
+
+def metric_line(metric: Metric) -> str:
+    if metric.status == "skipped":
+        return f"{metric.name}: not judged, as another metric had failed the case"
+    score = "" if metric.score is None else f" with {score_text(metric.score)}"
+    needs = "" if metric.threshold is None else f" (it needs {score_text(metric.threshold)})"
+    return f"{metric.name}: {metric.status}{score}{needs}"

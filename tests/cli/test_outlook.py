@@ -1,0 +1,66 @@
+"""What the report says of more budget, of the prompt's cost, and of small differences."""
+
+import pytest
+
+from adk_runctx import Comparison, Job
+from adk_runctx.testing import ScriptedModel, ScriptedSampler
+from support.jobs import World
+from support.optimizers import SEED, optimizer_for, seed_agent
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def searched(cli, page_of):
+    async def run(score, script, **config):
+        optimizer = optimizer_for("gepa-prompt", ScriptedModel(script=script), **config)
+        done = await Job(optimizer, seed_agent(), ScriptedSampler(score), folder="job").run()
+        return done.receipt, cli("report", "job").out, page_of("job").text
+
+    return run
+
+
+async def test_proposals_that_all_lost_are_counted(searched):
+    drafts = [f"Draft {number}" for number in range(99)]
+    receipt, *texts = await searched(lambda *_: 0.5, drafts, max_metric_calls=100)
+    assert receipt.proposals > 10
+    for text in texts:
+        assert f"{receipt.proposals} proposals were tried, and none beat the seed." in text
+        assert "cut a proposal short" not in text
+
+
+async def test_a_perfect_score_gets_no_advice_but_a_longer_prompt_is_pointed_out(searched):
+    _, *texts = await searched(lambda agent, _: float(agent.instruction != SEED), ["x" * 39_644])
+    for text in texts:
+        assert f"The instructions went from {len(SEED)} to 39,644 characters." in text
+        assert ("proposal" in text, "next candidate" in text) == (False, False)
+
+
+async def test_a_stop_in_the_first_validation_is_no_defeat(cli, page_of):
+    await World("gepa-prompt", "job").job(max_total_calls=10, concurrency=1).run()
+    for text in cli("report", "job").out, page_of("job").text:
+        assert "The stop cut a proposal short" in text
+        assert "1 proposal was tried, and none has beaten the seed." in text
+        assert "The next candidate needs about" in text
+
+
+def test_the_page_names_its_job_and_the_agents_cost(cli, project, page_of):
+    cli(*project.arguments())
+    text, tokens = page_of(project.out).text, project.receipt()["agent_tokens_per_case"]
+    assert all(words in text for words in ("ticket_router", "gepa-", " UTC", "since the last gain"))
+    assert f"each case went from {tokens['baseline']:.0f} to {tokens['best']:.0f}" in text
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "words"),
+    [
+        (0.1 + 0.2, 0.3, "still failing"),
+        (-2e-5, -1e-5, "-2e-05 → -1e-05"),
+        (4990.0, 5000.0, "4990.000 → 5000.000"),
+    ],
+)
+async def test_scores_of_any_size_are_legible(page_of, cli, before, after, words):
+    sampler = ScriptedSampler(lambda agent, _: before if agent.instruction == SEED else after)
+    await Comparison(seed_agent(), seed_agent(instruction="New"), sampler, folder="job").run()
+    text = page_of("job").text
+    assert (words in text, "worse" in text) == (True, False)
