@@ -22,6 +22,7 @@ GROUPS = (
     "verdicts",
     "pacing",
     "stopping",
+    "answers",
 )
 
 

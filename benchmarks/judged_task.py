@@ -29,11 +29,14 @@ class World:
     """The simulated provider, and its own tally.
 
     With `free_text`, no answer of the agent's repeats, and one judge's sample in ten is wrong.
+    `padding` makes each of the agent's answers longer by that many characters.
+    `slips` is the share of its answers that name a queue at random.
     """
 
     @classmethod
-    def reset(cls, *, latency=0.2, free_text=False):
-        cls.latency, cls.free_text = latency, free_text
+    def reset(cls, *, latency=0.2, free_text=False, padding=0, slips=0):
+        cls.slips = slips
+        cls.latency, cls.free_text, cls.padding = latency, free_text, padding
         cls.calls = cls.tokens = 0
         cls.asked = Counter()
 
@@ -47,6 +50,8 @@ class World:
 def as_the_agent(instruction, ticket):
     queue = re.search(QUEUE, ticket)[0]
     answer = queue if f"Know {queue}." in instruction else "general"
+    if World.slips and (luck := random.Random(instruction + ticket)).random() < World.slips:
+        answer = luck.choice(QUEUES)
     if not World.free_text:
         return answer
     number = World.nth("agent", ticket)
@@ -77,7 +82,7 @@ class JudgedTaskModel(BaseLlm):
         instruction = llm_request.config.system_instruction or ""
         message = llm_request.contents[-1].parts[0].text
         if self.model == "judged-agent":
-            text = as_the_agent(instruction, message)
+            text = as_the_agent(instruction, message) + " etc." * (World.padding // 5)
         else:
             text = (as_the_judge if self.model == "judged-judge" else as_the_optimizer)(message)
         tokens = len(instruction + message + text) // 4
@@ -116,8 +121,9 @@ def sampler(size=30, with_a_free_metric=False):
     return LocalEvalSampler(config, sets)
 
 
-def seed():
-    return LlmAgent(name="router", model="judged-agent", instruction="Route the ticket.")
+def seed(knowing=()):
+    instruction = "Route the ticket." + "".join(f" Know {queue}." for queue in knowing)
+    return LlmAgent(name="router", model="judged-agent", instruction=instruction)
 
 
 def config(max_metric_calls=150):
