@@ -124,7 +124,13 @@ def test_the_guides_gate_passes_only_a_gain_that_held_up(tmp_path, cli):
         command = [sys.executable, "-c", gate, f"{folder}/receipt.json"]
         return subprocess.run(command, capture_output=True, text=True).stderr.partition(":")[0]
 
-    assert (cli(*search).status, cli(*check).status, exit_message("runs/check")) == (0, 0, "")
+    def search_has_finished():
+        words = shlex.split(re.search(r"^python (-c .*)", page, re.MULTILINE)[1])
+        return subprocess.run([sys.executable, *words]).returncode == 0
+
+    assert (cli(*search, "--timeout", "0").status, search_has_finished()) == (4, False)
+    assert (cli(*search).status, search_has_finished()) == (0, True)
+    assert (cli(*check).status, exit_message("runs/check")) == (0, "")
     Path("runs/router/best_prompt.txt").write_text(RULE)
     for flags, message in (
         ([], "the verdict is unclear"),
