@@ -69,9 +69,11 @@ def test_the_tutorial_goes_as_it_says(tmp_path, provider):
         statuses.append(done.returncode)
         if "optimize" in arguments:
             calls, tokens = provider.tally()
-        if kind == "console":
+        if shown.endswith("...\n"):
+            assert done.stdout.startswith(shown.removesuffix("...\n")), done.stderr
+        elif kind == "console":
             assert without_counts(done.stdout) == without_counts(shown), done.stderr
-    assert statuses == [0, 3, 0, 0, 0]
+    assert statuses == [0, 3, 0, 0, 0, 0]
     assert (tmp_path / "runs/first/best_prompt.txt").read_text() == "\n".join(
         [SEED, *RULES.values()]
     )
