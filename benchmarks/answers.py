@@ -38,6 +38,7 @@ def memory():
             job = task.job(folder=folder, max_metric_calls=max_metric_calls)
             tracemalloc.start()
             spent = spend(job.run(), latency=0, free_text=True, padding=LONG)
+            task.World.reset()  # The simulated judge remembers every answer.
             gc.collect()
             held, _ = tracemalloc.get_traced_memory()
             tracemalloc.stop()

@@ -7,7 +7,7 @@ from pathlib import Path
 from .._jobs.reading import BadInput, read_text
 from .._jobs.receipt import CandidateRow
 from .._jobs.record import Record
-from .._jobs.reporting.case_groups import NEWS, ListedCase
+from .._jobs.reporting.case_groups import WORTH_READING, ListedCase
 from .._jobs.reporting.report import (
     Details,
     Report,
@@ -77,7 +77,7 @@ def _findings(found: Details) -> Iterator[str]:
         on_average = " on average" if found.score_basis == "validation" else ""
         yield f"Cases: {len(found.cases):,}, {score_line(found)}{on_average}"
     for label, cases in found.case_groups.items():
-        if label in NEWS:
+        if label in WORTH_READING:
             yield from _group(label, cases)
     for text in found.notes:
         yield f"Note: {one_line(text)}"

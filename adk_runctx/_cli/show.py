@@ -51,10 +51,9 @@ def prompts_in(folder: Path, number: int | None) -> ShownPrompts:
     prompts = candidate.prompts or Prompts("")
     changes, aim = prompts.changes_from(record.seed_prompts), record.aim
     texts = {name: prompts.agents[name] for name in aim.targets if name in prompts.agents}
-    is_the_roots_news = aim.root in aim.targets or (aim == Aim() and prompts.prompt)
-    root = {aim.root or "root": prompts.prompt} if is_the_roots_news else {}
-    numbers = (n for n, each in enumerate(record.candidates) if each is candidate)
-    return ShownPrompts(next(numbers, None), root | texts | changes.agents, changes.skills)
+    shows_the_root = aim.root in aim.targets or (aim == Aim() and prompts.prompt)
+    root = {aim.root or "root": prompts.prompt} if shows_the_root else {}
+    return ShownPrompts(record.number_of(candidate), root | texts | changes.agents, changes.skills)
 
 
 def case_in(folder: Path, case_id: str, number: int | None) -> ShownCase:

@@ -195,6 +195,9 @@ class Record(Struct, frozen=True, kw_only=True, dict=True):
         pairs = ((each.compared.score, each.spent) for each in self.candidates)
         return [(score, spent) for score, spent in pairs if score is not None and spent is not None]
 
+    def number_of(self, candidate: Candidate) -> int | None:
+        return next((n for n, each in enumerate(self.candidates) if each is candidate), None)
+
     def saved_key(self, evaluation: Evaluation, case_id: str) -> str:
         """Return the key under which one of its cases is in the saved work."""
         prompts = self.chosen if evaluation.purpose is Purpose.CANDIDATE else evaluation.prompts

@@ -55,7 +55,7 @@ def _page_of(
     report = report_of(receipt, record)
     if isinstance(answers, dict):
         return part_of_a_page(report, record, answers.get)
-    with in_folder(answers, may_be_ours=True) as find:
+    with in_folder(answers, may_run_here=True) as find:
         return part_of_a_page(report, record, find)
 
 

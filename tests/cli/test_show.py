@@ -14,6 +14,7 @@ from google.adk.evaluation.in_memory_eval_sets_manager import InMemoryEvalSetsMa
 from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEvalSamplerConfig
 
 from adk_runctx import Comparison, Job
+from adk_runctx._adk.evaluation import local_cases
 from adk_runctx._jobs.reporting import page as page_module
 from adk_runctx.testing import ScriptedModel
 from benchmarks import judged_task
@@ -121,8 +122,15 @@ def test_tool_calls_and_what_a_tool_raised_are_shown(cli, compared):
     calls = {f"n{n}": Answer(tool="look_up", arguments={"order": n}) for n in (2, 0)}
     compared(calls, tools=[look_up])
     assert 'call by desk: look_up {"order": 2} -> {"days": 3}' in cli("show", "job", "n2").out
-    assert "by zero" in cli("show", "job", "n0").out
+    shown = cli("show", "job", "n0").out
+    assert ("by zero" in shown, 'look_up {"order": 0}' in shown) == (True, True)
     assert "by zero" not in cli("report", "job").out
+
+
+def test_answers_that_cannot_be_collected_cost_no_score(compared, monkeypatch, caplog):
+    monkeypatch.setattr(local_cases, "answers_of", lambda *_: 1 / 0)
+    assert compared({"one": Answer("Right answer")}).receipt.best_score == 1
+    assert "the answers of case 'one' were not kept" in caplog.text
 
 
 def test_a_failed_rubric_comes_with_the_judges_reason(cli, compared):
@@ -156,16 +164,17 @@ def test_answers_stay_text_and_long_ones_are_cut(cli, compared, page_of):
 
 
 def test_a_page_says_which_answers_it_had_no_room_for(compared, page_of, monkeypatch):
-    compared({f"n{number}": Answer("word " * 600) for number in range(5)})
-    monkeypatch.setattr(page_module, "_CHARACTERS_OF_ANSWERS", 9000)
+    sizes = [800, 500, 500, 500, 1]
+    compared({f"n{number}": Answer("word " * size) for number, size in enumerate(sizes)})
+    monkeypatch.setattr(page_module, "_CHARACTERS_OF_ANSWERS", 4900)
     text = page_of("job", "--answers").text
     assert (text.count("Question n"), "answers of 3 listed cases" in text) == (2, True)
 
 
 def test_any_candidate_of_a_search_can_be_shown_after_a_resume(cli, project):
-    project.edit(project.optimizer, max_metric_calls=50)
+    project.edit(project.optimizer, max_metric_calls=70)
     assert cli(*project.arguments("--max-total-calls", 36)).status == 3
-    cli(*project.arguments())
+    assert cli(*project.arguments("--resume")).status == 0
     receipt = project.receipt()
     assert cli("show", project.out).out == (project.out / "best_prompt.txt").read_text() + "\n"
     assert len(receipt["candidates"]) > 2

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import zip_longest
 
 from google.adk.evaluation.eval_case import (
     EvalCase,
     Invocation,
     InvocationEvents,
-    get_all_tool_calls_with_responses,
+    get_all_tool_calls,
+    get_all_tool_responses,
 )
 from google.adk.evaluation.eval_metrics import EvalMetricResult
 from google.adk.evaluation.eval_result import EvalCaseResult
 from google.adk.evaluation.eval_rubrics import Rubric
+from google.adk.evaluation.evaluation_generator import EvaluationGenerator
 from google.genai import types
 from msgspec import structs
 
@@ -22,14 +27,17 @@ from ..._core.answers import MOST_ITEMS, Answers, FailedRubric, Metric, ToolCall
 
 
 def answers_of(result: EvalCaseResult, case: EvalCase | None, criteria: Collection[str]) -> Answers:
-    """If the agent raised, ADK keeps no turn, so those of `case` are listed unanswered."""
-    events = result.session_details.events if result.session_details else ()
+    events = result.session_details.events if result.session_details else []
     finals = (each for each in events if each.author != "user" and _text_of(each.content))
     authors = {each.invocation_id: each.author for each in finals if each.is_final_response()}
     turns = [
         _turn(each.actual_invocation, each.expected_invocation, authors)
         for each in result.eval_metric_result_per_invocation
-    ] or [_turn(None, each, {}) for each in (case and case.conversation) or ()]
+    ]
+    if not turns:  # The agent raised, and only its session shows how far it got.
+        taken = EvaluationGenerator.convert_events_to_eval_invocations(events)
+        pairs = zip_longest(taken, (case and case.conversation) or ())
+        turns = [_turn(actual, expected, authors) for actual, expected in pairs]
     kept = [structs.replace(t, tool_calls=t.tool_calls[:MOST_ITEMS]) for t in turns[:MOST_ITEMS]]
     in_all, shown = (sum(1 + len(turn.tool_calls) for turn in each) for each in (turns, kept))
     judged = {each.metric_name: each for each in result.overall_eval_metric_results}
@@ -68,14 +76,17 @@ def _tool_calls(turn: Invocation | None) -> list[ToolCall]:
         for event in events
         for part in (event.content.parts if event.content else None) or ()
     }
+    results: defaultdict[str | None, list[str]] = defaultdict(list)  # Some models reuse an id.
+    for response in get_all_tool_responses(data):
+        results[response.id].append(_as_text(response.response))
     return [
         ToolCall(
             agent=authors.get(id(call)),
             name=cut(call.name or ""),
             arguments=_as_text(call.args or {}),
-            result=None if response is None else _as_text(response.response),
+            result=results[call.id].pop(0) if results[call.id] else None,
         )
-        for call, response in get_all_tool_calls_with_responses(data)
+        for call in get_all_tool_calls(data)
     ]
 
 
@@ -93,7 +104,7 @@ def _metric(overall: EvalMetricResult, result: EvalCaseResult, case: EvalCase | 
         *((case and case.rubrics) or ()),
     ]
     rubrics += [rubric for turn in turns for rubric in turn.actual_invocation.rubrics or ()]
-    wordings = dict(map(_id_and_wording, rubrics))
+    wordings = {r.rubric_id: r.rubric_content.text_property for r in _as_adks(rubrics)}
     of_its_turns = [
         each
         for turn in turns
@@ -120,10 +131,11 @@ def _metric(overall: EvalMetricResult, result: EvalCaseResult, case: EvalCase | 
     )
 
 
-def _id_and_wording(rubric: object) -> tuple[str, str | None]:
-    """A criterion's rubrics may still be as the config's JSON gave them."""
-    known = Rubric.model_validate(rubric)
-    return known.rubric_id, known.rubric_content.text_property
+def _as_adks(rubrics: list[object]) -> Iterator[Rubric]:
+    """They may still be as the config's JSON gave them, and a custom metric's may be anything."""
+    for each in rubrics:
+        with suppress(ValueError):
+            yield Rubric.model_validate(each)
 
 
 def _finite(value: float | None) -> float | None:

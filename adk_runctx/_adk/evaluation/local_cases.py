@@ -25,7 +25,7 @@ from google.adk.models.base_llm import BaseLlm
 from google.adk.tools.base_toolset import BaseToolset
 from msgspec import structs
 
-from ..._core.answers import cut
+from ..._core.answers import Answers, cut
 from ..._runtime.log import logger
 from ..._runtime.loops import in_a_task_of_its_own
 from .. import deriving
@@ -169,8 +169,13 @@ class _LocalEvalCases:
             case.failed_metrics = [m.metric_name for m in metrics if m.eval_status.name == "FAILED"]
         if case.needs_answers:
             written = eval_sets_of(self._sampler).as_written(eval_set_id, result.eval_id)
+            try:
+                answers = answers_of(result, written, criteria)
+            except Exception as error:  # A tool may return anything, and the score still holds.
+                answers, kind = Answers(), type(error).__name__
+                logger.warning("the answers of case %r were not kept: %s", result.eval_id, kind)
             case.answers = structs.replace(
-                answers_of(result, written, criteria),
+                answers,
                 reused_a_verdict=bool(case.reused_models or case.reused_calls),
                 error_message=case.agents_error,
             )

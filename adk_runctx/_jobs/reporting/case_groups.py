@@ -9,7 +9,7 @@ from ..record import Pooled, Record
 
 LABELS = ("worse", "errored", "better", "still failing", "failing", "unchanged", "not compared")
 """Bad news comes first. A case is `failing` if the seed was never run on it."""
-NEWS = LABELS[:5]
+WORTH_READING = LABELS[:5]
 
 
 class ListedCase(Struct, frozen=True):

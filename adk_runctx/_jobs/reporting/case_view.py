@@ -31,7 +31,6 @@ def sides_of(
     record: Record, case_id: str, find: Find, other: Candidate | None = None
 ) -> list[Side]:
     """Return the seed's side, and that of the best candidate or of `other`, unless that is it."""
-    numbers = {id(each): number for number, each in enumerate(record.candidates)}
     first, second = side_names(record.is_a_comparison)
     if other is not None and other is not record.best:
         second = "candidate"
@@ -41,7 +40,7 @@ def sides_of(
     return [
         Side(
             name=name,
-            number=numbers.get(id(each)),
+            number=record.number_of(each),
             score=each.validated.cases.get(case_id),
             runs=_runs_of(each, record, case_id, find),
         )
@@ -53,12 +52,14 @@ def _runs_of(candidate: Candidate, record: Record, case_id: str, find: Find) -> 
     runs = []
     for each in candidate.validated.evaluations:
         if case_id in each.scores and each.prompts is not None:
-            key = record.saved_key(each, case_id)
+            # An older folder does not say which run of a training case was its validation.
+            is_ambiguous = each.older_mean is not None and each.example_set == "train"
+            is_known = not is_ambiguous and each.purpose is not Purpose.CHECKPOINT
             run = CaseRun(
                 score=each.scores[case_id],
                 error=each.errors.get(case_id),
                 why=each.failures.get(case_id),
-                answers=None if each.purpose is Purpose.CHECKPOINT else find(key),
+                answers=find(record.saved_key(each, case_id)) if is_known else None,
             )
             runs.append(run)
     return runs

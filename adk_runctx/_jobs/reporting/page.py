@@ -15,7 +15,7 @@ from ..._core.answers import MOST_CHARACTERS
 from ..record import Record
 from ..storage.saved_answers import Find
 from ..terminal import inert, score_text
-from .case_groups import NEWS, side_names
+from .case_groups import WORTH_READING, side_names
 from .case_view import Side, metric_line, sides_of
 from .chart import Chart
 from .diffs import diff_of
@@ -76,9 +76,11 @@ def _render(
     groups = found.case_groups if found else {}
     listed = {label: cases[:_CASES_LISTED_IN_A_GROUP] for label, cases in groups.items()}
     # The groups take turns, so that a long one cannot use up the room.
-    turns = itertools.zip_longest(*(cases for label, cases in listed.items() if label in NEWS))
+    turns = itertools.zip_longest(
+        *(cases for label, cases in listed.items() if label in WORTH_READING)
+    )
     wanted = [case.id for turn in turns for case in turn if case]
-    wanted += [case.id for label in listed if label not in NEWS for case in listed[label]]
+    wanted += [case.id for label in listed if label not in WORTH_READING for case in listed[label]]
     answers, left_out = _answers_that_fit(record, wanted, find) if record and find else ({}, 0)
     texts = (record.seed_prompts, record.best_prompts) if record else None
     return _TEMPLATES.get_template(name).render(
@@ -86,9 +88,7 @@ def _render(
         found=found,
         side_names=side_names(is_a_comparison),
         chart=Chart(milestones, report.total) if milestones else None,
-        best_number=next((n for n, c in enumerate(record.candidates) if c is record.best), None)
-        if record
-        else None,
+        best_number=record and record.number_of(record.best),
         about_the_spend=list(sentences_on_the_spend(report)),
         listed=listed,
         answers=answers,
@@ -104,14 +104,16 @@ def _answers_that_fit(
 ) -> tuple[dict[str, list[Side]], int]:
     """Also return how many of the cases there was no room for."""
     answers: dict[str, list[Side]] = {}
-    room = _CHARACTERS_OF_ANSWERS
-    for place, case_id in enumerate(ids):
+    room, left_out = _CHARACTERS_OF_ANSWERS, 0
+    for case_id in ids:
         sides = sides_of(record, case_id, find)
         if any(run.answers for side in sides for run in side.runs):
-            if (room := room - len(json.dumps(msgspec.to_builtins(sides), ensure_ascii=False))) < 0:
-                return answers, len(ids) - place
-            answers[case_id] = sides
-    return answers, 0
+            size = len(json.dumps(msgspec.to_builtins(sides), ensure_ascii=False))
+            if size <= room:
+                answers[case_id], room = sides, room - size
+            else:
+                left_out += 1
+    return answers, left_out
 
 
 def _best_prompts(record: Record | None, best_prompt: str | None) -> dict[str, str]:

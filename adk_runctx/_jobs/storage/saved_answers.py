@@ -22,16 +22,16 @@ Find = Callable[[str], Answers | None]
 
 
 @contextmanager
-def in_folder(folder: Path, *, may_be_ours: bool = False) -> Iterator[Find]:
+def in_folder(folder: Path, *, may_run_here: bool = False) -> Iterator[Find]:
     """Read the saved work, and neither lock it nor change it.
 
     If the job is running or was killed, its latest work is in a log that only SQLite's lock makes
     readable. So a copy is read. But a process that copies a file drops its own lock on that file,
-    and so nothing is found if the running job `may_be_ours`.
+    and so nothing is found if the job is running and `may_run_here`, in this process.
     """
     path = folder / formats.SAVED_WORK
     log = path.with_name(f"{path.name}-wal")
-    if not path.exists() or (may_be_ours and log.exists()):
+    if not path.exists() or (may_run_here and log.exists()):
         yield lambda key: None
         return
     try:
