@@ -27,6 +27,8 @@ _STATUS_NAMES = {
 }
 _FIELDS_WITH_A_CODE = ("code", "error_code", "type", "reason", "quotaId")
 _DEEPEST_FIELD = 8
+# ADK's own words for a body that holds an error, or a choice that ended in one.
+_FAILED_COMPLETION = re.compile(r"^OpenAI \w+ (contained no choices|finished with reason 'error')")
 # Of the standard library, httpx and aiohttp.
 _BEFORE_CONNECTING = {
     *("ConnectionRefusedError", "gaierror", "ConnectError", "ConnectTimeout"),
@@ -99,13 +101,15 @@ def failure_shown_by(response: object) -> str | None:
     An answer that was blocked or cut off has an error code too, but is no failure.
     """
     # ADK gives the error of OpenAI's Responses API as JSON, in the place of a message.
-    fields = _coded_fields(_parsed(attribute(response, "error_message")))
+    message = str(attribute(response, "error_message"))
+    fields = _coded_fields(_parsed(message))
     if stated := next((code for name, code in fields if name == "code"), None):
         return stated
     code = attribute(response, "error_code")
     never_finished = attribute(response, "finish_reason") is None
     is_a_failed_interaction = never_finished and attribute(response, "interaction_id") is not None
-    return str(code) if is_a_failed_interaction or code == "UNKNOWN_ERROR" else None
+    has_failed = is_a_failed_interaction or _FAILED_COMPLETION.search(message)
+    return str(code) if has_failed or code == "UNKNOWN_ERROR" else None
 
 
 def _is_litellms(error: BaseException) -> bool:

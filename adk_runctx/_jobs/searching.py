@@ -177,6 +177,8 @@ class Search(_AboutASearch[JobResult]):
             notes.append("there is no separate validation set, so it validates on training cases")
         if unfit := {str(reason): count for reason, count in host.proposals.unfit.items()}:
             notes.append(f"unfit proposals, which were never evaluated: {host.proposals.summary()}")
+        if lost := host.proposals.lost_rounds:
+            notes.append(f"rounds lost, as the provider kept rejecting their request: {lost}")
         receipt = structs.replace(
             receipt,
             unfit_proposals=UnfitProposals(**unfit),

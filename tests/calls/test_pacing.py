@@ -24,6 +24,9 @@ now = anyio.current_time
 def anyio_backend(monkeypatch):
     monkeypatch.setattr(throttle, "monotonic", now)
     monkeypatch.setattr(retries, "_jitter", random.Random(0))
+    # trio shuffles its tasks, and their order decides which request is refused.
+    monkeypatch.setattr(trio._core._run, "_ALLOW_DETERMINISTIC_SCHEDULING", True)
+    monkeypatch.setattr(trio._core._run, "_r", random.Random(0))
     return "trio", {"clock": trio.testing.MockClock(autojump_threshold=0)}
 
 

@@ -242,7 +242,7 @@ async def test_a_changed_limit_outlasts_the_period(redis_client):
 
 async def test_a_retry_after_the_period_has_ended_reserves_in_the_new_one(redis_client):
     class Broken(Exception):
-        code = 500
+        code = 502
 
     async def fail(_):
         while len(sent) == 0 and await redis_client.exists(KEY):

@@ -377,3 +377,58 @@ async def test_a_tool_that_hangs_times_out(provider, monkeypatch):
     monkeypatch.setattr(case_timer, "sleep", tick)
     done = await with_a_tool(provider, hang, case_timeout=5, concurrency=1).run()
     assert errors_of(done) == [None, "timed_out"]
+
+
+@asyncio_only
+async def test_a_judge_that_fails_the_controls_too_is_down_though_it_had_skipped_them(provider):
+    def answer(exchange):
+        is_spent = sum(role_of(each) == "judge" for each in provider.exchanges) > 1
+        return (
+            Answer(status=400) if role_of(exchange) == "judge" and is_spent else healthy(exchange)
+        )
+
+    provider.answer = answer
+    options = {"judge_model": "gemini-judge", "num_samples": 3}
+    judge = {"threshold": 0.5, "judge_model_options": options}
+    criteria = {"response_match_score": 0.9, "final_response_match_v2": judge}
+    sampler = ticket_sampler(queues="bbaaab", eval_config={"criteria": criteria})
+    job = ticket_job(
+        agent=router(instruction="RULE_a"), sampler=sampler, max_metric_calls=6, concurrency=1
+    )
+    with pytest.raises(OptimizationFailedError):
+        await job.run()
+    provider.answer = healthy
+    assert (await job.run()).receipt.baseline_score == 0.5
+
+
+async def test_an_outage_that_ends_between_two_controls_is_no_score():
+    class Brief(Cases):
+        async def score(self, agent, case):
+            self.faults = {case: 400} if 3 <= self.requests < 3 + 6 + 2 else {}
+            return await super().score(agent, case)
+
+    assert await Brief("abcdef", {}).errors() == {}
+
+
+async def test_a_control_is_sought_among_cases_that_were_not_drawn(monkeypatch):
+    cases = Cases("v", {"c": 403}, advised="cdef")
+    monkeypatch.setattr("random.sample", lambda *_: list("abc"))
+    sampler = ScriptedSampler(cases.score, train=list("abcdef"), validation=["v"])
+    optimizer = optimizer_for("simple", ScriptedModel(), num_iterations=0)
+    assert (await Job(optimizer, seed_agent(), sampler).run()).receipt.baseline_score == 2 / 3
+
+
+@asyncio_only
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"error": {"code": 502, "message": "upstream"}},
+        {"choices": [{"finish_reason": "error", "message": {"role": "assistant", "content": ""}}]},
+    ],
+)
+async def test_a_failure_inside_a_chat_completion_is_tried_again(provider, body):
+    provider.answer = lambda each: Answer(body=body) if each.number == 1 else Answer("QUEUE_a")
+    sampler = ticket_sampler(queues="a", eval_config={"criteria": {"response_match_score": 1}})
+    agent = router(model=client_for("OpenAILlm", provider.url))
+    receipt = (await ticket_job(agent=agent, sampler=sampler, max_metric_calls=1).run()).receipt
+    assert (receipt.baseline_score, receipt.retries) == (1, 1)

@@ -107,5 +107,5 @@ async def test_refused_connections_are_an_outage_and_no_reason_to_raise_the_limi
     with pytest.raises(OptimizationFailedError, match="check the network") as stop:
         await ticket_job(max_total_tokens=200_000, hard=True, retries=1).run()
     receipt = stop.value.partial_result.receipt
-    advice = how_to_carry_on(receipt, SimpleNamespace(output_dir="job", resume=True), "job")
+    advice = how_to_carry_on(receipt, SimpleNamespace(output_dir="job", resume=True), "job", None)
     assert (receipt.root.reserved_tokens, advice) == (0, ["To carry on: adk-runctx optimize"])

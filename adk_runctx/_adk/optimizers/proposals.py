@@ -53,6 +53,7 @@ class _Answer(Struct, frozen=True):
 class Proposals:
     def __init__(self, saved: SavedWork) -> None:
         self.unfit: Counter[Unfit] = Counter()
+        self.lost_rounds = 0
         self._saved = saved
         self._occurrences = Occurrences()
         self._any_was_fit = False
@@ -82,6 +83,7 @@ class Proposals:
             key = self._occurrences.next(f"proposal:{digest(current)}")
             if (answer := await self._answer(key, llm, ask, flaw)) is None:
                 logger.warning("a round is skipped, since the provider keeps rejecting its request")
+                self.lost_rounds += 1
                 return None
             proposed = text_in(answer.text)
             flaw = flaw_of(proposed, was_cut_off=answer.was_cut_off, current=current, seed=seed)

@@ -14,7 +14,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec import structs
+
 from ..._adk.evaluation.case import CaseError, CaseResult, EvaluationOutage
+from ..._core.candidates import ExampleSet
 from ..._core.faults import Fault
 from ..._runtime.run import Run
 from .case_runner import Case, CaseRunner, Tried
@@ -41,7 +44,18 @@ class _Suspect(NamedTuple):
 
 
 class Controls:
-    def __init__(self, runner: CaseRunner, places: Places, run: Run, *, earlier_runs: int) -> None:
+    def __init__(
+        self,
+        runner: CaseRunner,
+        places: Places,
+        run: Run,
+        ids_in: Callable[[ExampleSet], list[str]],
+        *,
+        earlier_runs: int,
+    ) -> None:
+        self.met_trouble = False
+        """Whether a control had to be passed over when errors were last cleared."""
+        self._ids_in = ids_in
         self._runner = runner
         self._places = places
         self._run = run
@@ -55,7 +69,7 @@ class Controls:
 
     def learn_from(self, tried: Tried) -> None:
         """Hear of a case that was run or replayed."""
-        case, result, _, _ = tried
+        case, result = tried.case, tried.result
         self._have_answered.update(result.answered_by)
         if result.detail:
             self._ids_that_failed_on[result.failed_model].add(case.id)
@@ -76,14 +90,17 @@ class Controls:
         controls: list[CaseResult] = []  # One may clear several suspects.
         for suspect, error in {_Suspect.of(each): each for each in errors}.items():
             if not any(map(suspect.is_cleared_by, controls)):
-                controls += await self._run_until_cleared(suspect, self._known_to_work(error))
+                controls += await self._run_until_cleared(suspect, self._to_try(error))
             if any(map(suspect.is_cleared_by, controls)):
                 continue
             if self._run.is_stopping:
                 return False
+            failed_there_too = any(c.detail and c.failed_model == suspect.model for c in controls)
+            is_down = failed_there_too or self._has_a_control(suspect)
             for each in (each for each in errors if _Suspect.of(each) == suspect):
-                if self._has_a_control(suspect) or not self._is_its_own_by_status(each):
+                if is_down or not self._is_its_own_by_status(each):
                     raise self._outage(each)
+        self.met_trouble = any(each.detail for each in controls)
         return True
 
     async def look_out_for_an_outage(self, untried: Callable[[], list[Case]]) -> None:
@@ -111,6 +128,16 @@ class Controls:
 
     def _has_a_control(self, suspect: _Suspect) -> bool:
         return any(suspect.is_cleared_by(each.result) for each in self._working.values())
+
+    def _to_try(self, error: Tried) -> list[Case]:
+        """Before a quick refusal fails the run, look among the cases that have not been run."""
+        call, known = error.failed_call, self._known_to_work(error)
+        if known or call is None or call.fault.may_pass or self._is_its_own_by_status(error):
+            return known
+        have_run = {each.case.id for each in self._working.values()}
+        have_run |= self._ids_that_failed_on[call.model]
+        ids = (each for each in self._ids_in(error.case.example_set) if each not in have_run)
+        return [structs.replace(error.case, id=each) for each in ids]
 
     def _known_to_work(self, error: Tried) -> list[Case]:
         """Those that are most like the error come first, and then the latest."""

@@ -23,7 +23,7 @@ import anyio
 from msgspec import convert, structs
 
 from ..._adk.evaluation.case import CaseResult, EvaluationOutage
-from ..._adk.metering.samplers import AnySampler, local_evals_in
+from ..._adk.metering.samplers import AnySampler, ids_in, local_evals_in
 from ..._runtime.asyncio_host import AsyncioHost
 from ..._runtime.run import Run
 from ..._runtime.saved import Occurrences
@@ -70,7 +70,8 @@ class Evaluator:
         self._run = run
         self._saved = storage.saved
         self._places = places
-        self._controls = Controls(runner, places, run, earlier_runs=storage.history.runs)
+        ids, runs = partial(ids_in, sampler), storage.history.runs
+        self._controls = Controls(runner, places, run, ids, earlier_runs=runs)
         self._on_case = on_case
         self._occurrences = Occurrences()
         self._has_a_record = bool(storage.record and storage.record.evaluations)
@@ -149,11 +150,16 @@ class Evaluator:
         else:
             await self._save(task, tried, batch)
 
-    async def _save_errors(self, batch: _Batch) -> None:
-        errors = {task.key: batch.errors[task.key] for task in batch.unsaved}
-        if await self._controls.are_their_own(list(errors.values())):
-            for task in batch.unsaved:
-                await self._save(task, errors[task.key], batch)
+    async def _save_errors(self, batch: _Batch, may_try_again: bool = True) -> None:
+        if not await self._controls.are_their_own([batch.errors[t.key] for t in batch.unsaved]):
+            return
+        if self._controls.met_trouble and may_try_again:  # An outage may have just ended.
+            await self._run_unsaved(batch, is_first_try=False)
+            if not self._run.is_stopping:
+                await self._save_errors(batch, may_try_again=False)
+            return
+        for task in batch.unsaved:
+            await self._save(task, batch.errors[task.key], batch)
 
     async def _save(self, task: _Task, tried: Tried, batch: _Batch) -> None:
         await self._saved.put_case(task.key, tried.result.as_saved(), tried.answers)
