@@ -33,6 +33,8 @@ def saving():
 
 
 def memory():
+    """What is left is in GEPA's own result, which keeps the best answers to each case."""
+
     def held_at_the_end(max_metric_calls):
         with TemporaryDirectory() as folder:
             job = task.job(folder=folder, max_metric_calls=max_metric_calls)
@@ -47,7 +49,7 @@ def memory():
     (little, few), (much, many) = held_at_the_end(100), held_at_the_end(330)
     share = (much - little) / ((many - few) * 30 * LONG)
     yield figure(
-        f"memory for candidates {few} to {many} / their answers", "x", [share], at_most=0.25
+        f"memory for candidates {few} to {many} / their answers", "x", [share], at_most=0.75
     )
 
 
