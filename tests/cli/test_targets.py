@@ -126,3 +126,20 @@ root_agent.before_agent_callback = die""",
     assert (resumed["root"], resumed["candidates"]) == (whole["root"], whole["candidates"])
     for file in (desk.parent / "whole/best_prompts").iterdir():
         assert (desk.parent / "out/best_prompts" / file.name).read_bytes() == file.read_bytes()
+
+
+@pytest.mark.parametrize("kind", ["search", "comparison"])
+def test_a_stored_folder_opens_whole_and_resumes_for_nothing(cli, desk, kind):
+    samples = shutil.copytree(ROOT / "tests/samples/targets-v1", desk.parent / "stored")
+    stored = json.loads((samples / kind / "receipt.json").read_bytes())
+    assert f"Verdict: {stored['gain']['verdict']}" in cli("report", samples / kind).out
+    assert cli("show", samples / kind, stored["cases"][0]["id"]).out.count("answer by") == 2
+    command = arguments(desk, "--resume", "--target", "billing", out="stored/search")
+    if kind == "comparison":
+        command = ["compare", desk, "--resume", "--output-dir", samples / kind]
+        command += ["--sampler-config-file-path", desk / "sampler_config.json"]
+        command += ["--prompts", samples / "search", "--eval-set", "unseen"]
+    assert cli(*command).status == 0
+    resumed = json.loads((samples / kind / "receipt.json").read_bytes())
+    for field in ("root", "gain", "cases", "candidates"):
+        assert resumed[field] == stored[field]
