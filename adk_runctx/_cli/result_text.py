@@ -12,6 +12,7 @@ from .._core.errors import RootBudgetExceeded
 from .._core.values import RunStatus
 from .._jobs.findings import MAY_BE_CHANCE
 from .._jobs.receipt import COMPARE, Estimate, Receipt
+from .._jobs.reporting.case_groups import case_groups
 from .._jobs.reporting.diffs import as_text, diff_of
 from .._jobs.reporting.outlook import cost_text
 from .._jobs.reporting.report import score_line
@@ -33,6 +34,9 @@ def render(seed: BaseNode, best: BaseNode, receipt: Receipt) -> str:
     lines = [f"Score: {score_line(receipt)}"]
     if receipt.gain or MAY_BE_CHANCE in receipt.notes:
         lines.append(_IN_A_FEW_WORDS[receipt.gain.verdict if receipt.gain else None])
+    if receipt.gain and receipt.gain.verdict == "better":
+        worse = case_groups(receipt.cases, None).get("worse", ())
+        lines += [f"Even so, {len(worse):,} of the cases got worse."] if worse else []
     diff = diff_of(prompts_of(seed), prompts_of(best), is_a_comparison=is_a_comparison)
     unchanged = "the same prompts" if is_a_comparison else "no improvement"
     unchanged += " (nothing was scored)" if receipt.best_score is None else ""

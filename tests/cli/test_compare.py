@@ -138,3 +138,14 @@ def test_the_guides_gate_passes_only_a_gain_that_held_up(tmp_path, cli):
     ):
         cli(*check, *flags, "--output-dir", message)
         assert exit_message(message).strip() == message
+
+
+def test_a_better_verdict_does_not_hide_the_cases_that_got_worse(compare, tmp_path):
+    Path("old.txt").write_text('Send tickets that mention "invoice" to billing.')
+    Path("new.txt").write_text(RULE)
+    (tmp_path / "cases").mkdir()
+    for number, ticket in enumerate([("invoice", "billing"), *[("password", "accounts")] * 19]):
+        case = {"query": f"On {ticket[0]} {number}", "reference": ticket[1]}
+        (tmp_path / f"cases/{number}.test.json").write_text(json.dumps([case]))
+    done = compare("--baseline-prompts", "old.txt", "--prompts", "new.txt", "--eval-set", "cases")
+    assert done.out.splitlines()[2] == "Even so, 1 of the cases got worse."
