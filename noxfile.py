@@ -42,9 +42,10 @@ def tests(session):
 @nox.parametrize(
     ("python", "dependencies"),
     [
-        nox.param("3.11", "oldest", tags=["ci"]),
+        nox.param("3.11", "oldest"),
         nox.param("3.12", "newest"),
-        nox.param("3.13", "newest", tags=["ci"]),
+        nox.param("3.13", "newest"),
+        nox.param("3.13", "oldest", tags=["ci"]),  # as far as can be from the main test run
     ],
 )
 def matrix(session, dependencies):

@@ -16,8 +16,15 @@ from support.provider import Answer
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def test_the_main_job_raises_the_score_and_stops_at_its_budget():
-    out = subprocess.check_output([sys.executable, EXAMPLES / "optimize_router.py"], text=True)
+def output_of(warm, *command):
+    with warm.start(*command, capture=["stdout"]) as process:
+        out, _ = process.communicate()
+    assert process.returncode == 0
+    return out
+
+
+def test_the_main_job_raises_the_score_and_stops_at_its_budget(warm):
+    out = output_of(warm, EXAMPLES / "optimize_router.py")
     assert re.findall(r"(Before|After): score (\S+)", out) == [
         ("Before", "0.00"),
         ("After", "0.75"),
@@ -26,9 +33,9 @@ def test_the_main_job_raises_the_score_and_stops_at_its_budget():
     assert out.endswith("Ended as budget_exceeded: call 4 was refused: max_model_calls is 3\n")
 
 
-def test_the_main_job_takes_a_real_client(provider):
-    command = [sys.executable, EXAMPLES / "optimize_router.py", "--model", "gemini-2.5-flash"]
-    out = subprocess.check_output([*command, "--max-model-calls", "1"], text=True)
+def test_the_main_job_takes_a_real_client(provider, warm):
+    command = [EXAMPLES / "optimize_router.py", "--model", "gemini-2.5-flash"]
+    out = output_of(warm, *command, "--max-model-calls", "1")
     counted = [tuple(map(int, row)) for row in re.findall(r"(\d+) calls +(\d+) tokens", out)]
     assert tuple(map(sum, zip(*counted, strict=True))) == provider.tally()
 
