@@ -14,7 +14,7 @@ import msgspec
 
 from .._budgets.terms import RootTerms
 from .._core.errors import BadInput, RootStoreError
-from .._jobs.terminal import inert, note
+from .._jobs.terminal import inert, note, table
 from .logs import set_up_logging
 from .options import count
 from .shared_budgets import URL_VARIABLE, checked_name, connected
@@ -113,10 +113,8 @@ def _for_scripts(entry: Entry) -> dict[str, object]:
 
 
 def _table(entries: Sequence[Entry]) -> str:
-    rows = [_HEADINGS, *map(_row, entries)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    layout = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<>>>>><", widths, strict=True))
-    return "\n".join(layout.format(*row).rstrip() for row in rows)
+    lines = table([_HEADINGS, *map(_row, entries)], "<>>>>><")
+    return "\n".join(line.rstrip() for line in lines)
 
 
 def _row(entry: Entry) -> tuple[str, ...]:

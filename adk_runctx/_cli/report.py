@@ -17,7 +17,7 @@ from .._jobs.reporting.report import (
 )
 from .._jobs.storage import formats
 from .._jobs.storage.saved_answers import in_folder
-from .._jobs.terminal import one_line, score_text
+from .._jobs.terminal import one_line, score_text, table
 from .._runtime.files import LOCK_FILE, write_whole
 
 _SHOWN = 20
@@ -59,16 +59,10 @@ def render(report: Report) -> str:
         [] if found is None else list(_findings(found)),
         [] if found is None or report.is_a_comparison else _candidates(found.candidates),
         [] if found is None else found.outlook,
-        _table([("stage", "model", "calls", "tokens"), *spend], "<<>>"),
+        table([("stage", "model", "calls", "tokens"), *spend], "<<>>"),
         [*sentences_on_the_spend(report), ending],
     ]
     return "\n\n".join("\n".join(part) for part in parts if part)
-
-
-def _table(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    cells = (zip(row, sides, widths, strict=True) for row in rows)
-    return ["  ".join(f"{cell:{side}{width}}" for cell, side, width in row) for row in cells]
 
 
 def _findings(found: Details) -> Iterator[str]:
@@ -121,6 +115,6 @@ def _candidates(candidates: Sequence[CandidateRow]) -> list[str]:
     ]
     more = len(candidates) - len(top)
     heading = ("candidate", "rewrite of", "score", "tokens by then")
-    return _table([heading, *rows], "<>>>") + (
+    return table([heading, *rows], "<>>>") + (
         [f"and {more:,} that scored no higher"] if more else []
     )

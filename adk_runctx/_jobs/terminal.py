@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 
 # Control codes other than tab and newline, line separators, reordering marks and surrogates.
@@ -36,3 +37,10 @@ def score_text(score: float | None) -> str:
 def signed(difference: float) -> str:
     text = score_text(difference)
     return text if text.startswith("-") else f"+{text}"
+
+
+def table(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
+    """`sides` has a `<` or a `>` for each column, to say how it is aligned."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = (zip(row, sides, widths, strict=True) for row in rows)
+    return ["  ".join(f"{cell:{side}{width}}" for cell, side, width in row) for row in cells]
