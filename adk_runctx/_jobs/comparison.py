@@ -86,7 +86,7 @@ class Comparison:
     async def run(self, run_context: OptimizationRunContext | None = None) -> ComparisonResult:
         """Run the comparison, or carry on from where it stopped. It ends as `Job.run` does.
 
-        After a stop, the scores and the gain rest on the cases that both agents finished.
+        After a stop, the scores and the gain rest on the cases before the first unfinished one.
         """
         context = context_or_default(run_context)
         (run := run_of(context)).require_unused(self)
