@@ -223,7 +223,7 @@ def test_an_older_folder_shows_what_it_holds(cli, project):
     assert ("was not saved" in seed, "answer: accounts" in best) == (True, True)
 
 
-@pytest.mark.parametrize("folder", ["run-v1", "job-v1", "jobs-v1/simple-finished"])
+@pytest.mark.parametrize("folder", ["run-v1", "job-v1", "63ddc1d/simple-finished"])
 def test_a_released_folder_shows_its_prompt(cli, folder):
     prompt = (SAMPLES / folder / "best_prompt.txt").read_text()
     assert json.loads(cli("show", SAMPLES / folder, "--json").out)["prompts"] == {"root": prompt}

@@ -57,7 +57,7 @@ async def test_a_jobs_folder_means_its_whole_best_candidate_with_any_edit(tmp_pa
     assert texts(with_prompts(root, tmp_path / "2")) == texts(seed) | {"shipping": "Edited."}
 
 
-@pytest.mark.parametrize("sample", ["run-v1", "job-v1", "jobs-v1/simple-stopped"])
+@pytest.mark.parametrize("sample", ["run-v1", "job-v1", "63ddc1d/simple-stopped"])
 def test_an_older_folder_gives_its_best_prompt(sample):
     best = with_prompts(saved_jobs.agent(), SAMPLES / sample).instruction
     assert best == (SAMPLES / sample / "best_prompt.txt").read_text()

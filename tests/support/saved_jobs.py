@@ -1,16 +1,8 @@
-"""The jobs whose folders `tests/samples/jobs-v1` holds: judged, with a tool, a skill and an app.
+"""The jobs whose folders and pickles `tests/samples` holds. `write_samples` runs them."""
 
-Run this file with a folder's name to write such samples with the adk-runctx that is installed.
-"""
-
-import asyncio
-import json
-import os
-import pickle
 import random
 import re
-import sys
-from pathlib import Path
+from functools import partial
 
 from google.adk.agents import LlmAgent
 from google.adk.apps import App
@@ -19,10 +11,12 @@ from google.adk.skills import Frontmatter, Skill
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.skill_toolset import SkillToolset
 
+import adk_runctx
 from adk_runctx import Job
-from support.optimizers import optimizer_for, scored
-from support.provider import Answer, Provider
-from support.tickets import healthy, role_of, router, ticket_sampler
+from support import trees
+from support.optimizers import optimizer_for
+from support.provider import Answer
+from support.tickets import healthy, role_of, router, ticket_job, ticket_sampler
 
 CALLS_BEFORE_THE_STOP = 23
 
@@ -50,6 +44,7 @@ def agent():
 
 
 def job(kind, folder, *, plugin_text="Be brief.", **arguments):
+    """A judged job whose agent has a tool, a skill, a sub-agent and an app."""
     seed = agent()
     app = App(name="app", root_agent=seed, plugins=[GlobalInstructionPlugin(plugin_text)])
     size = {"num_iterations": 3, "batch_size": 4} if kind == "simple" else {"max_metric_calls": 30}
@@ -58,17 +53,24 @@ def job(kind, folder, *, plugin_text="Be brief.", **arguments):
     return Job(optimizer, seed, ticket_sampler(), folder=folder, app=app, **arguments)
 
 
-async def write_samples(folder):
-    for kind in ("simple", "gepa-prompt", "gepa-root"):
-        stopped = folder / f"{kind}-stopped"
-        await job(kind, stopped, max_total_calls=CALLS_BEFORE_THE_STOP, concurrency=1).run()
-        done = await job(kind, folder / f"{kind}-finished", concurrency=1).run()
-        (folder / f"{kind}-result.json").write_text(json.dumps(scored(done.result)) + "\n")
-    (folder / "gepa-root-receipt.pickle").write_bytes(pickle.dumps(done.receipt))
+def plain_job(**arguments):
+    """A job with no folder, whose agent can be pickled."""
+    return ticket_job(concurrency=1, **arguments)
 
 
-if __name__ == "__main__":
-    with Provider() as provider:
-        provider.answer = answer
-        os.environ.update(GOOGLE_GEMINI_BASE_URL=provider.url, GOOGLE_API_KEY="dummy")
-        asyncio.run(write_samples(Path(sys.argv[1])))
+def job_with_two_targets(folder, **arguments):
+    llm = trees.Desk()
+    root, targets = trees.two_specialists(llm), ["billing", "shipping"]
+    return trees.desk_job(llm, root, queues="abcd", targets=targets, folder=folder, **arguments)
+
+
+def comparison(folder, **arguments):
+    sides = router(instruction="Route. RULE_a"), router(instruction="Route. RULE_b RULE_c")
+    return adk_runctx.Comparison(*sides, ticket_sampler(), repeats=2, folder=folder, **arguments)
+
+
+JOBS = {
+    **{kind: partial(job, kind) for kind in ("simple", "gepa-prompt", "gepa-root")},
+    "targets": job_with_two_targets,
+    "comparison": comparison,
+}
