@@ -19,7 +19,7 @@ from ._core.errors import (
     UnsupportedOptimizationContextError,
 )
 from ._core.handles import ModelCallHandle
-from ._core.records import BatchScored, CallSettled, CallStarted, RunEnded, RunStarted
+from ._core.observer_events import BatchScored, CallSettled, CallStarted, RunEnded, RunStarted
 from ._core.values import (
     BoundedCallResult,
     CallStatus,

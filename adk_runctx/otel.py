@@ -6,7 +6,7 @@ from typing import Any
 
 from opentelemetry import metrics, trace
 
-from ._core.records import CallSettled, CallStarted, RunEnded, RunStarted
+from ._core.observer_events import CallSettled, CallStarted, RunEnded, RunStarted
 from ._core.values import CallStatus, ModelCallEvent, OptimizationRunSnapshot, RunStatus
 
 __all__ = ["OpenTelemetryObserver"]

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from unittest import mock
 
 from adk_runctx import Comparison
-from adk_runctx._adk.evaluation.case import CaseTry
+from adk_runctx._adk.evaluation.case_scope import CaseScope
 
 from . import judged_task as task
 from .harness import figure, interleaved, ratio
@@ -25,7 +25,7 @@ NEVER = property(lambda _: False, lambda *_: None)
 def saving():
     def seconds(saves):
         switch = {"unused": None} if saves else {"needs_answers": NEVER}
-        with TemporaryDirectory() as folder, mock.patch.multiple(CaseTry, create=True, **switch):
+        with TemporaryDirectory() as folder, mock.patch.multiple(CaseScope, create=True, **switch):
             return spend(task.job(folder=folder).run()).seconds
 
     times = interleaved(3, {saves: partial(seconds, saves) for saves in (True, False)})

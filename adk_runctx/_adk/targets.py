@@ -1,9 +1,9 @@
 """The agents of a tree that a job rewrites.
 
 Theory of operation. Every optimizer rewrites the root of the agent that it is given. So unless the
-real root is the one target, it is given a *stand-in*: a copy of the target or, for GEPA, a `Team`
-of all the targets. Each candidate that it makes of the stand-in is put back into the whole tree
-before a case is run, and so is each agent of its result.
+real root is the one target, it is given a *stand-in*: a copy of the target or, for GEPA, a
+`TargetGroup` of all the targets. Each candidate that it makes of the stand-in is put back into the
+whole tree before a case is run, and so is each agent of its result.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ from google.adk.agents import LlmAgent
 from google.adk.tools.skill_toolset import SkillToolset
 from google.adk.workflow import BaseNode
 
-from .._core.candidates import Prompts, listed
+from .._core.candidates import Prompts, join_names
 from .._core.errors import BadInput
-from .optimizers.team import Team
+from .optimizers.team import TargetGroup
 from .prompts import instruction_of, prompts_of, tree_with
 from .seams.gepa import skills_of
 from .tree import N, llm_agents_in
@@ -42,7 +42,7 @@ def rewritable_agents(root: BaseNode, names: Iterable[str]) -> dict[str, LlmAgen
                 if name in ambiguous
                 else (f"there is no LlmAgent with a text instruction named {name!r}")
             )
-            raise BadInput(f"{problem}; names that would do: {listed(fit) or 'none'}")
+            raise BadInput(f"{problem}; names that would do: {join_names(fit) or 'none'}")
     return {name: by_name[name] for name in fit if name in wanted}
 
 
@@ -71,24 +71,24 @@ class Targets:
         if len(self.names) > 1 and not is_gepa:
             raise BadInput(
                 "only the GEPA optimizers can rewrite several agents: use one of them, or name one "
-                f"target of these: {listed(self.names)}"
+                f"target of these: {join_names(self.names)}"
             )
-        self.is_the_root_alone = isinstance(root, LlmAgent) and self.names == [root.name]
+        self.is_root_only = isinstance(root, LlmAgent) and self.names == [root.name]
 
-    def to_follow(self, tree: BaseNode) -> dict[str, str]:
+    def traced_agents(self, tree: BaseNode) -> dict[str, str]:
         """Return the agents whose steps a reflection is told of, with their texts in `tree`.
 
         For the root alone there are none, and the reflection stays ADK's.
         """
-        if self.is_the_root_alone:
+        if self.is_root_only:
             return {}
         prompts = prompts_of(tree)
         return {name: prompts.agents.get(name, prompts.prompt) for name in self.names}
 
-    def stand_in(self) -> LlmAgent:
+    def agent_for_optimizer(self) -> LlmAgent:
         """Return the agent to hand to the optimizer."""
         first = self._agents[self.names[0]]
-        if self.is_the_root_alone:
+        if self.is_root_only:
             return first
         if not self._is_gepa:
             return tree_with(first, prompts_of(first))
@@ -100,15 +100,17 @@ class Targets:
             )
             for name, agent in self._agents.items()
         ]
-        return Team(name="the_targets_of_a_job", sub_agents=[*members])
+        return TargetGroup(name="the_targets_of_a_job", sub_agents=[*members])
 
     def tree_for(self, candidate: LlmAgent) -> BaseNode:
         """Return the whole tree, with the texts that this version of the stand-in has."""
-        if self.is_the_root_alone:
+        if self.is_root_only:
             return candidate
-        if isinstance(candidate, Team) and candidate.instruction:
+        if isinstance(candidate, TargetGroup) and candidate.instruction:
             raise ValueError("with targets, GEPA's agent only holds them: rewrite its sub_agents")
-        members = candidate.members if isinstance(candidate, Team) else {self.names[0]: candidate}
+        members = (
+            candidate.members if isinstance(candidate, TargetGroup) else {self.names[0]: candidate}
+        )
         skills = {
             skill if self._agents[name] is self.root else f"{name}/{skill}": text
             for name, member in members.items()

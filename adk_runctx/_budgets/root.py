@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .._core import arguments
-from .._core.records import CallSettled, CallStarted, Observer, TokensHeld
+from .._core.observer_events import CallSettled, CallStarted, Observer, TokensHeld
 from .._core.values import RootUsage
 from .._runtime.inherited import inherited, inheriting
 from .._runtime.observers import checked_observers

@@ -29,14 +29,17 @@ from msgspec import structs
 
 from .._budgets.root import bound_chain, bound_keys
 from .._core.errors import OptimizationStopped, is_raised_by_this_library
-from .._core.faults import blame_on_our_cap
+from .._core.faults import output_cap_advice
 from .._core.normalize import model_name
 from .._core.outcome import Outcome
 from .._core.values import CallStatus
-from .._runtime.inherited import inherited
 from .._runtime.log import logger
 from .._runtime.run import Run
-from .._runtime.sampler_calls import note_call, refuse_if_batch_discarded
+from .._runtime.sampler_calls import (
+    refuse_if_batch_discarded,
+    report_call_ended,
+    report_call_started,
+)
 from .attempt import Attempt
 from .ceiling import CostCeiling
 from .gates import (
@@ -49,7 +52,7 @@ from .gates import (
     settle_all,
 )
 from .nesting import CallNode
-from .retries import ONE_ATTEMPT, Pacer, current_policy
+from .retries import ONE_ATTEMPT, RetryStrategy, current_policy
 from .root_gate import RootReservation, root_gates
 from .silence import fail_after_silence
 
@@ -87,7 +90,7 @@ class ModelCall:
         run: Run | None = None,
         stands_alone: bool = False,
         last_round: LastRound = no_last_round,
-        pacer: Pacer = ONE_ATTEMPT,
+        retry_strategy: RetryStrategy = ONE_ATTEMPT,
         ceiling: CostCeiling | None = None,
         longest_silence: float | None = None,
         accepts_unfinished: bool = False,
@@ -96,7 +99,7 @@ class ModelCall:
         self._to_admit = CallToAdmit(
             next(_call_ids), stage, model_name(model), run is not None, last_round, ceiling
         )
-        self._pacer = pacer
+        self._retry_strategy = retry_strategy
         self._longest_silence = longest_silence
         self._accepts_unfinished = accepts_unfinished
         self._expects_a_finish_reason = expects_a_finish_reason
@@ -154,13 +157,13 @@ class ModelCall:
                                 _streams_in_hand.set((*self._open_streams_in_hand(), self))
                             has_handed_over = True
                             # The consumer may never come back.
-                            self._pacer.end_turn(attempt.outcome)
+                            self._retry_strategy.end_turn(attempt.outcome)
                             while withheld:
                                 yield withheld.popleft()
                     attempt.reach_end()
                 except Exception as error:
                     self._break_off(attempt, status_on_error, error)
-                self._pacer.end_turn(attempt.outcome)
+                self._retry_strategy.end_turn(attempt.outcome)
                 # A consumer that has part of one answer cannot be given another.
                 if has_handed_over or not await self._wait_for_retry(attempt.outcome):
                     break
@@ -183,12 +186,12 @@ class ModelCall:
     def _find_budgets(self) -> bool:
         """Work out who counts this call, and say whether anyone needs it followed."""
         if self._run is None:
-            note_call()
+            report_call_started()
             refuse_if_batch_discarded()
         budgets = bound_keys() if self._run is None else bound_keys() | {self._run}
         outer = _running_call.get()
         if outer is not None and not outer._has_ended:
-            self._pacer = self._pacer.inside_another_call()
+            self._retry_strategy = self._retry_strategy.inside_another_call()
             self._longest_silence = None  # The outer call keeps the time.
             self._outer = outer
         if self._could_wait_for_itself():
@@ -205,10 +208,10 @@ class ModelCall:
         try:
             if self._run is None:  # A governed call has just passed its supervisor's checkpoint.
                 await anyio.lowlevel.checkpoint_if_cancelled()
-            await self._pacer.wait_for_first_turn()
+            await self._retry_strategy.wait_for_first_turn()
             self._reservations = await reserve_all(gates, self._to_admit)
         except BaseException as error:
-            self._pacer.end_turn()
+            self._retry_strategy.end_turn()
             self._node.was_refused = True
             self._stop_the_run_for(error)
             raise
@@ -218,7 +221,7 @@ class ModelCall:
         attempt = Attempt(
             accepts_unfinished=self._accepts_unfinished,
             our_cap=None if ceiling is None else ceiling.our_cap,
-            is_a_jobs=current_policy() is not None,
+            in_job=current_policy() is not None,
             expects_a_finish_reason=self._expects_a_finish_reason,
         )
         self._node.add(attempt)
@@ -256,11 +259,11 @@ class ModelCall:
         return True
 
     async def _wait_for_retry(self, failed: Outcome) -> bool:
-        if not self._pacer.may_retry(failed):
+        if not self._retry_strategy.may_retry(failed):
             return False
         for reservation in _at_roots(self._reservations):
             await reservation.pause()
-        return await self._pacer.wait_for_retry(failed)
+        return await self._retry_strategy.wait_for_retry(failed)
 
     def _break_off(self, attempt: Attempt, status: CallStatus, error: Exception) -> None:
         # A budget's refusal of a retry or of an inner call is not the provider's failure.
@@ -300,12 +303,11 @@ class ModelCall:
 
     async def _end(self) -> None:
         self._has_ended = True
-        self._pacer.end_turn()
+        self._retry_strategy.end_turn()
         if self._to_admit.ceiling and self._outer is None:
             _warn_of_our_cap(self._to_admit.stage, self.outcome)
         if self._run is None and self._outer is None:
-            for enclosing in inherited().batches:
-                enclosing.record_call(self._to_admit.stage, self._to_admit.model, self.outcome)
+            report_call_ended(self._to_admit.stage, self._to_admit.model, self.outcome)
         try:
             await self._settle_what_is_due()
         except Exception as error:
@@ -341,9 +343,9 @@ def _warn_of_our_cap(stage: str, outcome: Outcome) -> None:
         advice = "give its requests a max_output_tokens of your own"
         logger.warning(
             f"an answer of the {stage} was cut off at the cap that a hard budget sets: "
-            + ("set a higher output_cap" if outcome.is_a_jobs else advice)
+            + ("set a higher output_cap" if outcome.in_job else advice)
         )
-    elif blame := blame_on_our_cap(outcome):
+    elif blame := output_cap_advice(outcome):
         logger.warning(f"a request of the {stage} was rejected: {blame}")
 
 

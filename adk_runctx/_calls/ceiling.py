@@ -44,7 +44,7 @@ class CostCeiling(Struct):
 
 def unaccounted_for(outcome: Outcome, reserved: int) -> int:
     """Return how much of an attempt's reservation may have been spent without being reported."""
-    if outcome.is_verified or outcome.was_turned_away or _failed_unbilled(outcome):
+    if outcome.is_verified or outcome.was_declined or _failed_unbilled(outcome):
         return 0
     return max(reserved - outcome.charged_tokens, 0)
 

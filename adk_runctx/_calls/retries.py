@@ -23,7 +23,7 @@ from .._core.outcome import Outcome
 from .._runtime.batch import BatchAbandoned
 from .._runtime.inherited import inherited
 from .._runtime.run import Run
-from .._runtime.sampler_calls import discard_batches, is_batch_discarded, waiting_on_our_side
+from .._runtime.sampler_calls import discard_batches, internal_wait, is_batch_discarded
 from .._runtime.waiting import run_that_ends_waits, sleep_unless_stopped
 from .throttle import Throttle, Throttles
 
@@ -87,7 +87,7 @@ def current_policy() -> RetryPolicy | None:
     return policy if isinstance(policy, RetryPolicy) else None
 
 
-class Pacer:
+class RetryStrategy:
     """Says when one call's attempts may start. This one starts the first at once, and no other."""
 
     async def wait_for_first_turn(self) -> None:
@@ -103,15 +103,15 @@ class Pacer:
         """Wait until the call may be tried again. Return False if a stop came first."""
         return False
 
-    def inside_another_call(self) -> Pacer:
+    def inside_another_call(self) -> RetryStrategy:
         """The outer call makes a job's retries, and has the turn that this one would wait for."""
         return ONE_ATTEMPT
 
 
-ONE_ATTEMPT = Pacer()
+ONE_ATTEMPT = RetryStrategy()
 
 
-class RetryingPacer(Pacer):
+class JobRetryStrategy(RetryStrategy):
     """Paces one call of a job, and retries it.
 
     A call that gets a 429 has all its retries again if the model has answered another since its
@@ -126,7 +126,7 @@ class RetryingPacer(Pacer):
         self._allowed = retries
         self._made = 0
         self._used_up = 0
-        self._made_in_vain = 0
+        self._failed_attempts = 0
         """The retries since the model last answered anybody."""
         self._answers_seen = self._throttle.answers
         self._turn: int | None = None
@@ -144,7 +144,7 @@ class RetryingPacer(Pacer):
             return
         fault = outcome and fault_of(outcome)
         if self._throttle.answers > self._answers_seen:
-            self._answers_seen, self._made_in_vain = self._throttle.answers, 0
+            self._answers_seen, self._failed_attempts = self._throttle.answers, 0
             if fault is Fault.RATE_LIMITED and self._made <= _MOST_FREE_RETRIES:
                 self._used_up = 0
         self._throttle.leave(
@@ -156,21 +156,21 @@ class RetryingPacer(Pacer):
 
     def may_retry(self, failed: Outcome) -> bool:
         fault, throttle, allowed = fault_of(failed), self._throttle, self._allowed
-        if not (fault and fault.may_pass and allowed) or self._is_over():
+        if not (fault and fault.is_transient and allowed) or self._is_over():
             return False
         # In a long line each call seldom gets a turn, so all their refusals count as one call's.
         patience = sum(map(_back_off, range(1, min(allowed, 1000) + 1)))
-        if self._made_in_vain >= allowed or throttle.has_refused_its_line(allowed + 1, patience):
+        if self._failed_attempts >= allowed or throttle.has_refused_its_line(allowed + 1, patience):
             throttle.is_down = True
             return False
-        if throttle.is_down and self._made_in_vain >= _RETRIES_WHILE_A_MODEL_IS_DOWN:
+        if throttle.is_down and self._failed_attempts >= _RETRIES_WHILE_A_MODEL_IS_DOWN:
             return False
         return self._used_up < allowed
 
     async def wait_for_retry(self, failed: Outcome) -> bool:
         policy = self._policy
         self._made += 1
-        self._made_in_vain += 1
+        self._failed_attempts += 1
         self._used_up += 1
         seconds = seconds_before_retry(self._made, failed.cause)
         reason = failed.failure_code or failed.error_code or failed.error_type or "error"
@@ -178,7 +178,7 @@ class RetryingPacer(Pacer):
         policy.waits.add(wait)
         try:
             policy.on_wait(wait)
-            with waiting_on_our_side():
+            with internal_wait():
                 await sleep_unless_stopped(seconds, policy.run)
         finally:
             policy.waits.remove(wait)
@@ -195,33 +195,33 @@ class RetryingPacer(Pacer):
         return self._policy.run.is_stopping or is_batch_discarded()
 
 
-class ScheduledPacer(Pacer):
+class RequestedRetryStrategy(RetryStrategy):
     """Makes the retries that a request asked its client for, with these waits in seconds."""
 
     def __init__(self, waits: Iterable[float], status_codes: Collection[int] | None) -> None:
         self._waits = list(waits)
         self._status_codes = set(map(str, status_codes or ()))
 
-    def inside_another_call(self) -> Pacer:
+    def inside_another_call(self) -> RetryStrategy:
         """An outer call that makes them itself has turned them off in the request."""
         return self
 
     def may_retry(self, failed: Outcome) -> bool:
         fault, code = fault_of(failed), failed.error_code or ""
-        if not self._waits or (fault and fault.ends_a_run and failed.is_a_jobs):
+        if not self._waits or (fault and fault.is_fatal and failed.in_job):
             return False
         if self._status_codes and code.isdigit():
             return code in self._status_codes
-        if failed.is_a_jobs:
-            return bool(fault and fault.may_pass)
+        if failed.in_job:
+            return bool(fault and fault.is_transient)
         # Outside a job we only stand in for the client, which goes by the status alone.
         if fault and (status := status_named(code)):
             return status in (408, 429) or status >= 500
-        return bool(failed.cause and fault and fault.may_pass)
+        return bool(failed.cause and fault and fault.is_transient)
 
     async def wait_for_retry(self, failed: Outcome) -> bool:
         seconds, run = self._waits.pop(0) * _jitter.uniform(1, 1.25), run_that_ends_waits()
-        with waiting_on_our_side():
+        with internal_wait():
             await (sleep_unless_stopped(seconds, run) if run else anyio.sleep(seconds))
         return not ((run and run.is_stopping) or is_batch_discarded())
 

@@ -24,12 +24,12 @@ from .._budgets.store import NO_HOLD, Hold, Refused, Ticket
 from .._budgets.waiting_room import WaitingRoom
 from .._core.errors import RootBudgetExceeded
 from .._core.handles import ModelCallHandle, open_event, settled_event
-from .._core.records import CallSettled, CallStarted, TokensHeld
+from .._core.observer_events import CallSettled, CallStarted, TokensHeld
 from .._runtime.batch import BatchAbandoned
 from .._runtime.inherited import inherited
 from .._runtime.log import logger
 from .._runtime.observers import notify
-from .._runtime.sampler_calls import discard_batches, waiting_on_our_side
+from .._runtime.sampler_calls import discard_batches, internal_wait
 from .._runtime.waiting import run_that_ends_waits
 from .attempt import Attempt
 from .ceiling import Need, unaccounted_for
@@ -124,7 +124,7 @@ class RootGate:
                     if self._room_to_wait_in(answer, tokens) is not room:
                         return answer
                 with (
-                    waiting_on_our_side(),
+                    internal_wait(),
                     anyio.move_on_after(room.seconds_until_next_check(place)),
                 ):
                     await wakeup.wait()

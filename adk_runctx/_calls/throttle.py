@@ -10,7 +10,7 @@ import anyio
 
 from .._budgets.waiting_room import WaitingRoom
 from .._runtime.run import Run
-from .._runtime.sampler_calls import waiting_on_our_side
+from .._runtime.sampler_calls import internal_wait
 from .pace import Pace, Window
 
 # A request can be too large for a limit ever to let it through. It must not slow the others.
@@ -58,7 +58,7 @@ class Throttle:
         if not self.line.has_a_line and (turn := self._take_a_turn()):
             return turn
         with (
-            waiting_on_our_side(),
+            internal_wait(),
             self.line.joined() as place,
             run.listening_for_a_stop(place.wake),
         ):

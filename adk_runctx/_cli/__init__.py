@@ -10,8 +10,8 @@ from typing import NoReturn
 
 import click
 
-from .._jobs.reading import BadInput
-from .._jobs.terminal import note
+from .._core.errors import BadInput
+from .._jobs.terminal import print_note
 from .commands import command
 
 _EXIT_WAIT_SECONDS = 3
@@ -43,5 +43,5 @@ def run() -> int:
         problem = str(error)
     except click.Abort:
         return 130
-    note(f"error: {problem}")
+    print_note(f"error: {problem}")
     return 2

@@ -14,7 +14,7 @@ import msgspec
 
 from .._budgets.terms import RootTerms
 from .._core.errors import BadInput, RootStoreError
-from .._jobs.terminal import inert, note, table
+from .._jobs.terminal import escape_controls, print_note, table
 from .logs import set_up_logging
 from .options import count
 from .shared_budgets import URL_VARIABLE, checked_name, connected
@@ -86,7 +86,7 @@ async def _make_or_change(directory: Directory, name: str, wanted: RootTerms) ->
         return entry
     await counter.set_limits(changes)
     if not counter.knows_ttl:
-        note(
+        print_note(
             f"warning: {wanted} has a ttl that an older adk-runctx did not record. The new limits "
             f"end with its period, at {_end_of_the_period(entry)}, unless a RootBudget with that "
             "ttl uses it before then"
@@ -130,7 +130,7 @@ def _row(entry: Entry) -> tuple[str, ...]:
         f"until {end}": end,
     }
     return (
-        inert(entry.name).replace("\n", r"\n").replace("\t", r"\t"),
+        escape_controls(entry.name).replace("\n", r"\n").replace("\t", r"\t"),
         *("none" if number is None else f"{number:,}" for number in (*calls, *tokens)),
         ", ".join(remark for remark, applies in remarks.items() if applies),
     )

@@ -13,7 +13,7 @@ from typing import Any, get_args
 import click
 
 from .._adk.optimizers import OptimizerName
-from .._jobs.reading import BadInput
+from .._core.errors import BadInput
 from .._project.files import advice_on_a_sampler_config, read_config
 from .._project.loading import Project, load_project
 from . import inspecting, signals

@@ -16,7 +16,7 @@ from .._jobs.comparison import Comparison, add_notes
 from .._jobs.results import ComparisonResult
 from .._jobs.storage.scores_file import read_record
 from .._jobs.terminal import one_line
-from .._project import doubts
+from .._project import input_log
 from .._project.configs import as_bad_input
 from .._project.keys import check_key
 from .._project.loading import Project
@@ -34,7 +34,9 @@ class Comparing(Command[ComparisonResult]):
         if options.model is not None:
             _give_the_model(options.model, self._candidate, options.target)
         elif options.target:
-            doubts.warning("--target only says who gets --model, so without that it does nothing")
+            input_log.warning(
+                "--target only says who gets --model, so without that it does nothing"
+            )
         notes = [note for path in filter(None, paths) for note in _if_seen(path, project.sampler)]
         super().__init__(options, project)
         self._comparison = Comparison(
@@ -56,11 +58,11 @@ class Comparing(Command[ComparisonResult]):
         return [*lines, ""]
 
 
-def _give_the_model(model: str, own_copy: BaseNode, targets: tuple[str, ...]) -> None:
+def _give_the_model(model: str, candidate: BaseNode, targets: tuple[str, ...]) -> None:
     with as_bad_input(f"--model {model!r}"):
         check_key(LLMRegistry.new_llm(model))
-    names = Targets(own_copy, targets or None, is_gepa=True).names
-    for agent in llm_agents_in(own_copy):
+    names = Targets(candidate, targets or None, is_gepa=True).names
+    for agent in llm_agents_in(candidate):
         if agent.name in names:
             agent.model = model
 

@@ -6,8 +6,8 @@ import logging
 import sys
 import warnings
 
-from .._jobs.terminal import inert, note
-from .._project import doubts
+from .._jobs.terminal import escape_controls, print_note
+from .._project import input_log
 
 
 class _Log(logging.Handler):
@@ -17,10 +17,10 @@ class _Log(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            if self._in_full and record.name != doubts.name:
-                print(inert(self.format(record)), file=sys.stderr)
+            if self._in_full and record.name != input_log.name:
+                print(escape_controls(self.format(record)), file=sys.stderr)
             else:
-                note(f"{record.levelname.lower()}: {_with_its_error(record)}")
+                print_note(f"{record.levelname.lower()}: {_with_its_error(record)}")
         except Exception:
             self.handleError(record)
 
@@ -37,6 +37,6 @@ def _with_its_error(record: logging.LogRecord) -> str:
 def set_up_logging(level: str) -> None:
     """Log to stderr, a line for each record. Only DEBUG shows tracebacks."""
     logging.basicConfig(level=level, handlers=[_Log(in_full=level == "DEBUG")], force=True)
-    doubts.setLevel(logging.WARNING)  # They are shown at any level.
+    input_log.setLevel(logging.WARNING)  # They are shown at any level.
     logging.captureWarnings(True)
     warnings.filterwarnings("ignore", message=r".*\[EXPERIMENTAL\]")

@@ -6,7 +6,7 @@ import itertools
 import time
 from pathlib import Path
 
-from .._jobs.reading import BadInput
+from .._core.errors import BadInput
 from .._jobs.storage import formats
 from .._jobs.storage.folder import earlier_file_in
 from .._jobs.storage.history import History

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
-from .._jobs.reading import BadInput, read_text
+from .._core.errors import BadInput
 from .._jobs.receipt import CandidateRow
 from .._jobs.record import Record
 from .._jobs.reporting.case_groups import WORTH_READING, ListedCase
@@ -18,7 +18,8 @@ from .._jobs.reporting.report import (
 from .._jobs.storage import formats
 from .._jobs.storage.saved_answers import in_folder
 from .._jobs.terminal import one_line, score_text, table
-from .._runtime.files import LOCK_FILE, write_whole
+from .._jobs.text_files import read_text
+from .._runtime.files import LOCK_FILE, write_atomically
 
 _SHOWN = 20
 
@@ -38,7 +39,7 @@ def write_page(
         page = whole_page(report, record, best_prompt, find)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(file, page.encode())
+        write_atomically(file, page.encode())
     except OSError as error:
         raise BadInput(f"cannot write {file}: {error.strerror}") from error
 

@@ -16,7 +16,7 @@ from .._jobs.reporting.case_groups import case_groups
 from .._jobs.reporting.diffs import as_text, diff_of
 from .._jobs.reporting.outlook import cost_text
 from .._jobs.reporting.report import score_line
-from .._jobs.terminal import inert, one_line
+from .._jobs.terminal import escape_controls, one_line
 from .options import Options
 
 _ROOM_FOR_A_RESERVATION = 40_000
@@ -40,7 +40,7 @@ def render(seed: BaseNode, best: BaseNode, receipt: Receipt) -> str:
     diff = diff_of(prompts_of(seed), prompts_of(best), is_a_comparison=is_a_comparison)
     unchanged = "the same prompts" if is_a_comparison else "no improvement"
     unchanged += " (nothing was scored)" if receipt.best_score is None else ""
-    return "\n".join([*lines, "", inert(as_text(diff)) or unchanged])
+    return "\n".join([*lines, "", escape_controls(as_text(diff)) or unchanged])
 
 
 def how_to_settle_it(receipt: Receipt, options: Options, folder: str) -> list[str]:
@@ -52,7 +52,7 @@ def how_to_settle_it(receipt: Receipt, options: Options, folder: str) -> list[st
     words += [] if options.prompts is None else ["--baseline-prompts", str(options.prompts)]
     words += [word for name in dict.fromkeys(options.budget) for word in ("--budget", name)]
     words += ["--prompts", folder, "--eval-set", "NEW_CASES"]
-    return [f"To test the gain: {inert(shlex.join(words))}"]
+    return [f"To test the gain: {escape_controls(shlex.join(words))}"]
 
 
 def render_estimate(estimate: Estimate) -> str:
@@ -81,7 +81,7 @@ def how_to_carry_on(
         flags |= _higher_limits(receipt)
     words = [*_without(flags, sys.argv[1:]), *(word for pair in flags.items() for word in pair)]
     command = shlex.join(["adk-runctx", *words, *([] if options.resume else ["--resume"])])
-    return [*lines, f"To carry on: {inert(command)}"]
+    return [*lines, f"To carry on: {escape_controls(command)}"]
 
 
 def _how_to_raise(shared_budget: str, exceeded_limit: str | None) -> str:
@@ -90,7 +90,9 @@ def _how_to_raise(shared_budget: str, exceeded_limit: str | None) -> str:
     words = [shared_budget, flag, "N"]
     if shared_budget.startswith("-"):
         words = [flag, "N", "--", shared_budget]
-    command = inert(shlex.join(["adk-runctx", "budget", "set", *words])).replace("\n", r"\n")
+    command = escape_controls(shlex.join(["adk-runctx", "budget", "set", *words])).replace(
+        "\n", r"\n"
+    )
     return f"To raise the shared budget: {command}"
 
 

@@ -11,19 +11,19 @@ import rich.console  # noqa: F401 - for the progress. A missing extra is named b
 
 from .._adk.seams.evaluation import local_eval_config
 from .._core.errors import (
+    BadInput,
     OptimizationStopped,
     RootBudgetExceeded,
     SafeToQuoteError,
     causes,
     refusal_in,
 )
-from .._core.records import RunStarted
+from .._core.observer_events import RunStarted
 from .._core.values import OptimizationRunSnapshot, RunStatus
-from .._jobs.reading import BadInput
 from .._jobs.reporting.report import read_report
 from .._jobs.results import ComparisonResult, JobResult, report_on
 from .._jobs.storage.folder import CannotWrite
-from .._jobs.terminal import note
+from .._jobs.terminal import print_note
 from .._project.loading import Project
 from .._runtime.context import OptimizationRunContext, run_of
 from .._runtime.files import FolderInUse
@@ -115,13 +115,13 @@ class Command(ABC, Generic[R]):
         except (BadInput, FolderInUse):
             raise
         except BaseException as error:  # The job has written its files on this way out too.
-            note(f"error: the run was ended by {type(error).__name__}")
+            print_note(f"error: the run was ended by {type(error).__name__}")
             return Output([report.render(read_report(self.settings["folder"]))], 1)
         return Output(self._result_lines(done), 0)
 
     def _say_where(self, record: object) -> None:
         if isinstance(record, RunStarted):
-            note(f"writing to {self.folder}")
+            print_note(f"writing to {self.folder}")
 
     def _result_lines(self, done: R, refusal: RootBudgetExceeded | None = None) -> list[str]:
         return [
@@ -142,7 +142,7 @@ def _note_cause(stop: OptimizationStopped) -> None:
     """An error's own words may quote a prompt, so they go to stderr and not into the receipt."""
     for cause in causes(stop):
         if not isinstance(cause, OptimizationStopped | SafeToQuoteError | RootBudgetExceeded):
-            note(f"error: {type(cause).__name__}: {cause}")
+            print_note(f"error: {type(cause).__name__}: {cause}")
             return
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from .._budgets.root import budget_of
 from .._core.errors import BadInput, RootStoreError
-from .._jobs.terminal import note
+from .._jobs.terminal import print_note
 
 if TYPE_CHECKING:
     from .._redis.directory import Directory, Entry
@@ -67,7 +67,7 @@ class SharedBudgets:
             delivery.result()
             return True
         names = ", ".join(repr(entry.name) for entry in self._entries)
-        note(
+        print_note(
             f"error: could not deliver every charge to Redis in {_SECONDS_TO_DELIVER} seconds, so "
             f"the counts of {names} may be off by this run's last calls. The job's own are whole"
         )

@@ -11,13 +11,14 @@ from msgspec import Struct
 
 from .._core.answers import Answers, ToolCall
 from .._core.candidates import Prompts
-from .._jobs.reading import BadInput, read_text
-from .._jobs.record import Aim, Candidate, Record
+from .._core.errors import BadInput
+from .._jobs.record import Candidate, Record, TargetSpec
 from .._jobs.reporting.case_view import Side, metric_line, sides_of
 from .._jobs.storage import formats
 from .._jobs.storage.saved_answers import in_folder
 from .._jobs.storage.scores_file import read_record
-from .._jobs.terminal import inert, one_line, score_text
+from .._jobs.terminal import escape_controls, one_line, score_text
+from .._jobs.text_files import read_text
 
 
 class ShownPrompts(Struct, frozen=True):
@@ -29,8 +30,10 @@ class ShownPrompts(Struct, frozen=True):
     def text(self) -> str:
         texts = self.prompts | {f"skill {name}": text for name, text in self.skills.items()}
         if len(texts) == 1:
-            return inert(*texts.values())
-        return "\n\n".join(f"--- {one_line(name)}\n{inert(text)}" for name, text in texts.items())
+            return escape_controls(*texts.values())
+        return "\n\n".join(
+            f"--- {one_line(name)}\n{escape_controls(text)}" for name, text in texts.items()
+        )
 
 
 class ShownCase(Struct, frozen=True):
@@ -51,7 +54,7 @@ def prompts_in(folder: Path, number: int | None) -> ShownPrompts:
     prompts = candidate.prompts or Prompts("")
     changes, aim = prompts.changes_from(record.seed_prompts), record.aim
     texts = {name: prompts.agents[name] for name in aim.targets if name in prompts.agents}
-    shows_the_root = aim.root in aim.targets or (aim == Aim() and prompts.prompt)
+    shows_the_root = aim.root in aim.targets or (aim == TargetSpec() and prompts.prompt)
     root = {aim.root or "root": prompts.prompt} if shows_the_root else {}
     return ShownPrompts(record.number_of(candidate), root | texts | changes.agents, changes.skills)
 
@@ -96,7 +99,7 @@ def _side(side: Side) -> Iterator[str]:
         why = run.why or run.error
         yield f"{name}{which}: {score_text(run.score)}" + (f" ({one_line(why)})" if why else "")
         lines = ["Its answer was not saved."] if run.answers is None else _answers(run.answers)
-        yield from (textwrap.indent(inert(line), "  ") for line in lines)
+        yield from (textwrap.indent(escape_controls(line), "  ") for line in lines)
 
 
 def _answers(answers: Answers) -> Iterator[str]:

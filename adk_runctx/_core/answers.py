@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-MOST_CHARACTERS = 4000
+MAX_CHARACTERS = 4000
 """Of each text."""
-MOST_ITEMS = 30
+MAX_ITEMS = 30
 """Of a case's turns, and of a turn's tool calls."""
 
 
@@ -52,6 +52,6 @@ class Answers(Struct, frozen=True, kw_only=True):
     """How many turns and tool calls were past the limit."""
 
 
-def cut(text: str) -> str:
-    more = len(text) - MOST_CHARACTERS
-    return text if more <= 0 else f"{text[:MOST_CHARACTERS]} [cut: {more:,} more characters]"
+def truncate(text: str) -> str:
+    more = len(text) - MAX_CHARACTERS
+    return text if more <= 0 else f"{text[:MAX_CHARACTERS]} [cut: {more:,} more characters]"

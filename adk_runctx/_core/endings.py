@@ -7,7 +7,7 @@ from typing import final
 from msgspec import Struct, structs
 
 from . import errors
-from .faults import blame_on_our_cap, likely_cause
+from .faults import likely_cause, output_cap_advice
 from .normalize import error_code_of, error_type_of
 from .outcome import Outcome
 from .values import CallStatus, ModelCallEvent, OptimizationRunSnapshot, RunStatus
@@ -83,7 +83,7 @@ def call_failed(call: ModelCallEvent, outcome: Outcome) -> Ending:
     by_provider = call.status is CallStatus.PROVIDER_ERROR
     what = "failed at the provider" if by_provider else "was aborted"
     details = " ".join(filter(None, (call.error_type, call.error_code))) or "no details"
-    if advice := likely_cause(outcome) if outcome.is_a_jobs else blame_on_our_cap(outcome):
+    if advice := likely_cause(outcome) if outcome.in_job else output_cap_advice(outcome):
         details += f": {advice}"
     return Ending(
         RunStatus.FAILED,

@@ -28,12 +28,12 @@ class Fault(Enum):
     """The client raised an error that has no status, as it does when it finds no key."""
 
     @property
-    def may_pass(self) -> bool:
+    def is_transient(self) -> bool:
         """Whether the same request is worth sending again."""
         return self in (Fault.RATE_LIMITED, Fault.SERVER_ERROR, Fault.CONNECTION_LOST)
 
     @property
-    def ends_a_run(self) -> bool:
+    def is_fatal(self) -> bool:
         """Whether no request can succeed until the user acts, so that a job stops at once."""
         return self in (Fault.BAD_KEY, Fault.NO_CREDIT, Fault.DAILY_QUOTA_SPENT)
 
@@ -99,14 +99,14 @@ def fault_of(outcome: Outcome) -> Fault | None:
 def likely_cause(outcome: Outcome) -> str | None:
     """Return a clause that tells the user what to look at. It has none of the provider's words."""
     fault = fault_of(outcome)
-    return fault and (blame_on_our_cap(outcome) or _LIKELY_CAUSES[fault])
+    return fault and (output_cap_advice(outcome) or _LIKELY_CAUSES[fault])
 
 
-def blame_on_our_cap(outcome: Outcome) -> str | None:
+def output_cap_advice(outcome: Outcome) -> str | None:
     """If a request that a hard budget had capped was rejected, say that the cap may be why."""
     if outcome.our_cap is None or fault_of(outcome) is not Fault.BAD_REQUEST:
         return None
-    setting = "output_cap" if outcome.is_a_jobs else "max_output_tokens"
+    setting = "output_cap" if outcome.in_job else "max_output_tokens"
     return (
         f"the hard budget capped its answer at {outcome.our_cap} tokens, which may be more than "
         f"the model takes, so try a lower {setting}"

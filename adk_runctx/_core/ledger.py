@@ -82,7 +82,7 @@ class Ledger:
         if not self.is_sealed:
             self._cancel_reason = self._cancel_reason or reason
 
-    def rule_out_success(self, instead: Ending) -> None:
+    def forbid_success(self, instead: Ending) -> None:
         self._instead_of_success = instead
 
     def decide(self, proposed: Ending | None = None) -> Ending | None:
@@ -149,7 +149,7 @@ class Ledger:
             return self.decide() if self._ending or self._cancel_reason or self._overspent else None
         if call.status is not CallStatus.PROVIDER_ERROR:
             self._may_have_spent_more = True
-        elif self.survives_provider_errors and not ((f := fault_of(outcome)) and f.ends_a_run):
+        elif self.survives_provider_errors and not ((f := fault_of(outcome)) and f.is_fatal):
             return self.decide()
         if call.status is not CallStatus.CANCELLED:
             return self.decide(endings.call_failed(call, outcome))

@@ -31,7 +31,7 @@ class Outcome(Struct, frozen=True):
     """The provider's code for a failure that came inside a 200."""
     our_cap: int | None = None
     """The cap on the answer's length, if it was a hard budget that set it."""
-    is_a_jobs: bool = False
+    in_job: bool = False
 
     @property
     def charged_tokens(self) -> int:
@@ -44,7 +44,7 @@ class Outcome(Struct, frozen=True):
         return self.usage.total_token_count is not None and not self.usage_is_lower_bound
 
     @property
-    def was_turned_away(self) -> bool:
+    def was_declined(self) -> bool:
         """Whether the provider declined the request, and so billed nothing for it.
 
         408 and 500 prove nothing: LiteLLM gives them to a timeout and to a lost connection.
@@ -55,7 +55,7 @@ class Outcome(Struct, frozen=True):
 
     def with_usage_of(self, parts: Sequence["Outcome"]) -> "Outcome":
         """Return this outcome with the summed usage of `parts` in place of its own."""
-        billed = [part for part in parts if not part.was_turned_away]
+        billed = [part for part in parts if not part.was_declined]
         usage = summed([part.usage for part in billed])
         return structs.replace(
             self,

@@ -18,7 +18,7 @@ from .._budgets.root import Root, bound_chain, budget_of, memory_store_under
 from .._budgets.terms import RootTerms, Tally
 from .._core import endings
 from .._core.errors import SafeToQuoteError
-from .._core.records import CallSettled, CallStarted, Observer, TokensHeld
+from .._core.observer_events import CallSettled, CallStarted, Observer, TokensHeld
 from .._runtime.run import Run
 from .receipt import RootLimits
 from .storage.history import History
@@ -111,4 +111,4 @@ class JobBudget:
         """Calls in flight together can pass the limit with none of them refused."""
         limit, charged = self._limits.max_total_tokens, self._counter.charged
         if limit is not None and charged > limit:
-            self._run.rule_out_success(endings.job_out_of_tokens(limit, charged))
+            self._run.forbid_success(endings.job_out_of_tokens(limit, charged))

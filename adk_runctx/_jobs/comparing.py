@@ -15,15 +15,15 @@ from google.adk.agents import LlmAgent
 from google.adk.workflow import BaseNode
 from msgspec import structs
 
-from .._adk.evaluation.case import CaseResult
+from .._adk.evaluation.case_scope import CaseResult
 from .._adk.optimizers.governing import GovernedRun, govern
 from .._adk.prompts import prompts_of
 from .._core.candidates import Purpose
 from .._core.errors import BadInput
 from .._runtime.context import OptimizationRunContext
-from .cases.case_runner import Case, Wanted
+from .cases.case_runner import CaptureOptions, Case
 from .cases.job_sampler import JobSampler
-from .job_run import JobRun, Work
+from .job_run import JobRun, RunKind
 from .receipt import COMPARE
 from .record import Record, Title, score_of_an_error
 from .results import ComparisonResult
@@ -36,7 +36,7 @@ from .storage.scores_file import Files, files_of
 _SIDES = Purpose.BASELINE, Purpose.CANDIDATE
 
 
-class Comparing(Work[ComparisonResult]):
+class Comparing(RunKind[ComparisonResult]):
     def __init__(
         self,
         agents: tuple[BaseNode, BaseNode],
@@ -76,7 +76,7 @@ class Comparing(Work[ComparisonResult]):
 
     async def perform(self, job: JobRun) -> None:
         async def run_one_repeat(*_: object) -> dict[str, CaseResult]:
-            wanted = Wanted(every_metric=False)
+            wanted = CaptureOptions(every_metric=False)
             sides = [job.cases(agent, "validation", self._ids, wanted) for agent in self.agents]
             self._pairs = list(zip(*sides, strict=True))
             results = await job.evaluate([case for pair in self._pairs for case in pair])

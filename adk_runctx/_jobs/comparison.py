@@ -12,7 +12,7 @@ from google.adk.workflow import BaseNode
 
 from .._adk.tree import checked_root
 from .._core import arguments
-from .._core.records import Observer
+from .._core.observer_events import Observer
 from .._runtime.context import OptimizationRunContext, run_of
 from .comparing import Comparing
 from .job_run import context_or_default, run_job

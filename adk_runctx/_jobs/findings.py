@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from .._core.candidates import Purpose, listed
+from .._core.candidates import Purpose, join_names
 from .gain import Gain, gain_of
 from .receipt import CandidateRow, CaseCounts, CaseRow, ScoreBasis, TokensPerCase
-from .record import Pooled, Record, score_of_an_error
+from .record import PooledScores, Record, score_of_an_error
 from .storage.history import History
 
 MAY_BE_CHANCE = (
@@ -37,7 +37,7 @@ def findings_of(record: Record, history: History) -> Findings:
     seed, validated = record.seed.compared, record.best.validated
     best = validated if validated.cases else record.best.compared
     # Simple's seed has a score, but not on the validation cases.
-    baseline = seed if record.compares_on_validation else Pooled()
+    baseline = seed if record.compares_on_validation else PooledScores()
     errors, gain = baseline.errors | validated.errors, _gain_in(record)
     if record.is_a_comparison:
         notes = [
@@ -152,20 +152,22 @@ def _on_the_search(record: Record) -> Iterator[str]:
 
 def _on_the_targets(record: Record) -> Iterator[str]:
     aim, seed, best = record.aim, record.seed_prompts, record.best_prompts
-    if aim.is_the_root_alone:
+    if aim.is_root_only:
         unchanged = (name for name, text in seed.agents.items() if best.agents.get(name) == text)
         if aim.is_the_default and (others := [name for name in unchanged if name.isidentifier()]):
             yield (
                 f"the root alone was rewritten, and these agents were left as they are: "
-                f"{listed(others)}. To rewrite any of them, name it as a target"
+                f"{join_names(others)}. To rewrite any of them, name it as a target"
             )
         return
     reached = {name for each in record.evaluations for name in each.agents}
     if reached and (missed := [name for name in aim.targets if name not in reached]):
-        yield f"no case reached these targets, so no score depends on them: {listed(missed)}"
+        yield f"no case reached these targets, so no score depends on them: {join_names(missed)}"
 
 
-def _on_errors(seed: Pooled, best: Pooled, seeds_name: str, bests_name: str) -> Iterator[str]:
+def _on_errors(
+    seed: PooledScores, best: PooledScores, seeds_name: str, bests_name: str
+) -> Iterator[str]:
     scores = [*seed.cases.values(), *best.cases.values()]
     if seed.errors or best.errors:
         worth = "the lowest score so far" if score_of_an_error(scores) else "0"

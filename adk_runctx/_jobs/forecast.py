@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._adk.evaluation.case import CaseResult
+from .._adk.evaluation.case_scope import CaseResult
 from .._adk.optimizers.table import Plan
 from .receipt import Cost, Estimate
 from .record import mean

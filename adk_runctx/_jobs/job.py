@@ -13,7 +13,7 @@ from google.adk.workflow import BaseNode
 from .._adk.optimizers.table import built_in_of, is_gepa
 from .._adk.targets import Targets
 from .._adk.tree import checked_root
-from .._core.records import Observer
+from .._core.observer_events import Observer
 from .._runtime.capabilities import require_support
 from .._runtime.context import OptimizationRunContext, run_of
 from .job_run import context_or_default, run_job

@@ -1,6 +1,6 @@
 """One run of a job: its folder, its budget, its retries and its ending, whatever work it does.
 
-To add a kind of run, write a `Work` and hand it to `run_job`. `searching` has two.
+To add a kind of run, write a `RunKind` and hand it to `run_job`. `searching` has two.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any, Generic, TypeVar
 from google.adk.workflow import BaseNode
 from msgspec import structs
 
-from .._adk.evaluation.case import CaseResult
+from .._adk.evaluation.case_scope import CaseResult
 from .._adk.evaluation.local_cases import case_by_case
 from .._adk.evaluation.media import refuse_cases_with_media
 from .._adk.evaluation.votes import Votes
@@ -25,7 +25,7 @@ from .._adk.prompts import prompts_of
 from .._budgets.root import is_under_a_hard_root
 from .._calls.retries import RetryPolicy
 from .._core import endings
-from .._core.candidates import ExampleSet, Purpose, batch_key, digest, listed
+from .._core.candidates import ExampleSet, Purpose, batch_key, digest, join_names
 from .._core.errors import (
     OptimizationBudgetExceeded,
     OptimizationCancelledError,
@@ -33,8 +33,8 @@ from .._core.errors import (
     OptimizationProviderError,
     OptimizationStopped,
 )
-from .._core.records import CallSettled, CallStarted
-from .._core.records import Record as Event
+from .._core.observer_events import CallSettled, CallStarted
+from .._core.observer_events import Record as Event
 from .._core.values import OptimizationBudgets, RunStatus
 from .._runtime.context import OptimizationRunContext
 from .._runtime.inherited import inheriting
@@ -42,9 +42,9 @@ from .._runtime.log import logger
 from .._runtime.observers import notify
 from .._runtime.run import Run
 from .budget import JobBudget
-from .cases.case_runner import Case, CaseRunner, Wanted
+from .cases.case_limiter import CaseLimiter
+from .cases.case_runner import CaptureOptions, Case, CaseRunner
 from .cases.evaluator import Evaluator
-from .cases.places import Places
 from .findings import findings_of
 from .receipt import Cost, Receipt, Savings, Versions
 from .record import Evaluation, Record, mean
@@ -63,7 +63,7 @@ _OUTRANKED_BY_AN_UNWRITTEN_FILE = (
 )
 
 
-class Work(ABC, Generic[R]):
+class RunKind(ABC, Generic[R]):
     """What one kind of run does, which gives an `R`. An object serves one run."""
 
     is_estimate = False
@@ -103,7 +103,7 @@ def context_or_default(context: OptimizationRunContext | None) -> OptimizationRu
     return OptimizationRunContext(returning) if context is None else context
 
 
-async def run_job(work: Work[R], settings: Settings, run: Run) -> R:
+async def run_job(work: RunKind[R], settings: Settings, run: Run) -> R:
     """Open the storage, do the work under the job's budget, and write the files however it ends."""
     if settings.limits.hard or is_under_a_hard_root():
         # Before the folder is opened, which would hold the job to these cases.
@@ -132,7 +132,7 @@ async def run_job(work: Work[R], settings: Settings, run: Run) -> R:
     return result
 
 
-async def _end(work: Work[R], job: JobRun) -> tuple[R, list[CannotWrite]]:
+async def _end(work: RunKind[R], job: JobRun) -> tuple[R, list[CannotWrite]]:
     files: Files = {}
     last_line = job.last_line()
     job.storage.history.add(last_line)
@@ -146,9 +146,11 @@ async def _end(work: Work[R], job: JobRun) -> tuple[R, list[CannotWrite]]:
 
 
 class JobRun:
-    """The parts that a `Work` uses."""
+    """The parts that a `RunKind` uses."""
 
-    def __init__(self, work: Work[Any], settings: Settings, storage: JobStorage, run: Run) -> None:
+    def __init__(
+        self, work: RunKind[Any], settings: Settings, storage: JobStorage, run: Run
+    ) -> None:
         self.settings = settings
         self.storage = storage
         self.run = run
@@ -172,7 +174,7 @@ class JobRun:
             best_score=lambda: self.record.best.compared.score,
             planned_cases=work.planned_cases,
         )
-        places = Places(settings.concurrency)
+        places = CaseLimiter(settings.concurrency)
         self._observers = (*settings.observers, self._progress.observe, places.observe)
         self.budget = JobBudget(
             run, settings.limits, storage.history, storage.write_line, self._observers
@@ -190,7 +192,7 @@ class JobRun:
         return self.storage.record
 
     def cases(
-        self, candidate: BaseNode, example_set: ExampleSet, ids: list[str], wanted: Wanted
+        self, candidate: BaseNode, example_set: ExampleSet, ids: list[str], wanted: CaptureOptions
     ) -> list[Case]:
         key = batch_key(prompts_of(candidate).changes_from(self.record.seed_prompts), example_set)
         if not self.scores_pass_or_fail:  # The sampler may make its score of several metrics.
@@ -246,7 +248,8 @@ class JobRun:
         cut_off = list(dict.fromkeys(map(repr, self._runner.unfinished)))
         if cut_off and self.run.ending and self.run.ending.status is RunStatus.CANCELLED:
             note = (
-                f"the cancel cut off these cases, which a resume runs again: {listed(cut_off)}. "
+                f"the cancel cut off these cases, which a resume runs again: "
+                f"{join_names(cut_off)}. "
                 "To get past a case that hangs, set a case_timeout"
             )
             findings = structs.replace(findings, notes=(*findings.notes, note))

@@ -64,7 +64,7 @@ class Evaluation(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return is_same_time and self.prompts == new.prompts
 
 
-class Pooled(Struct, frozen=True):
+class PooledScores(Struct, frozen=True):
     """Several evaluations of one candidate, taken together. A case's repeats are averaged."""
 
     score: float | None = None
@@ -83,15 +83,15 @@ class Pooled(Struct, frozen=True):
 class Candidate(Struct, frozen=True):
     prompts: Prompts | None
     """As they were first written."""
-    compared: Pooled = Pooled()
+    compared: PooledScores = PooledScores()
     """Its results on the cases by which the search compares its candidates."""
-    validated: Pooled = Pooled()
+    validated: PooledScores = PooledScores()
     parent: str | None = None
     spent: Cost | None = None
     """What the job had spent when it was first compared."""
 
 
-class Aim(Struct, frozen=True):
+class TargetSpec(Struct, frozen=True):
     """Which agents the job rewrites. An older folder does not say, and means its root."""
 
     targets: list[str] = []
@@ -100,8 +100,11 @@ class Aim(Struct, frozen=True):
     is_the_default: bool = False
 
     @property
-    def is_the_root_alone(self) -> bool:
+    def is_root_only(self) -> bool:
         return self.targets in ([], [self.root])
+
+
+Aim = TargetSpec  # the name in older pickles
 
 
 class Title(Struct, frozen=True):
@@ -117,7 +120,7 @@ class Record(Struct, frozen=True, kw_only=True, dict=True):
     seed_prompts: Prompts
     score_basis: ScoreBasis
     validation_ids: list[str]
-    aim: Aim = Aim()
+    aim: TargetSpec = TargetSpec()
     is_built_in: bool = True
     """False for an optimizer of the user's own, which tells of no proposal and is not replayed."""
     evaluations: tuple[Evaluation, ...] = ()
@@ -244,10 +247,10 @@ class Record(Struct, frozen=True, kw_only=True, dict=True):
         return Candidate(prompts, compared, validated, parent, group[0].spent)
 
 
-def _pooled(evaluations: list[Evaluation], ids: list[str] | None) -> Pooled:
+def _pooled(evaluations: list[Evaluation], ids: list[str] | None) -> PooledScores:
     """With no `ids`, the batches are of one size and drawn at random, and each counts the same."""
     if not evaluations:
-        return Pooled()
+        return PooledScores()
     repeats: defaultdict[str, list[float]] = defaultdict(list)
     for each in evaluations:
         for case_id, score in each.scores.items():
@@ -258,7 +261,7 @@ def _pooled(evaluations: list[Evaluation], ids: list[str] | None) -> Pooled:
     else:
         whole = mean(cases.values()) if cases and len(cases) == len(ids) else None
     tokens = [(e.agent_tokens, len(e.scores)) for e in evaluations if e.agent_tokens is not None]
-    return Pooled(
+    return PooledScores(
         whole,
         cases,
         {case_id: error for each in evaluations for case_id, error in each.errors.items()},

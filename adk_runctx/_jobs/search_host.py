@@ -11,8 +11,8 @@ from google.adk.models.base_llm import BaseLlm
 from google.adk.workflow import BaseNode
 from msgspec import structs, to_builtins
 
-from .._adk.evaluation.case import CaseResult, EvaluationOutage
-from .._adk.optimizers.host import Ask, CheckpointEntry, Host, Reason
+from .._adk.evaluation.case_scope import CaseResult, EvaluationOutage
+from .._adk.optimizers.host import Ask, CheckpointEntry, EvaluationReason, SearchHost
 from .._adk.optimizers.proposals import Proposals
 from .._adk.optimizers.team import STEPS
 from .._adk.prompts import prompts_of
@@ -21,12 +21,12 @@ from .._core.candidates import ExampleSet, Purpose
 from .._runtime.inherited import inherited, inheriting
 from .._runtime.log import logger
 from .._runtime.saved import Occurrences
-from .cases.case_runner import Wanted
+from .cases.case_runner import CaptureOptions
 from .job_run import JobRun
 
 
-class JobHost(Host):
-    takes_every_answer = True
+class JobHost(SearchHost):
+    accepts_any_answer = True
 
     def __init__(self, job: JobRun, targets: Targets) -> None:
         super().__init__(job.run)
@@ -53,21 +53,21 @@ class JobHost(Host):
         return is_the_top and record.best.compared.score == 1
 
     @property
-    def ends_the_search(self) -> bool:
-        return self.found_a_perfect_candidate or self.proposals.have_dried_up
+    def should_end_search(self) -> bool:
+        return self.found_a_perfect_candidate or self.proposals.is_stalled
 
     def whole_tree(self, agent: LlmAgent) -> BaseNode:
         return self._targets.tree_for(agent)
 
     def warn_of_sub_agents(self, agent: LlmAgent) -> None:
-        if self._targets.is_the_default and self._targets.is_the_root_alone:
+        if self._targets.is_the_default and self._targets.is_root_only:
             super().warn_of_sub_agents(agent)
 
     def warn_of_shared_ids(self, train: set[str], validation: set[str]) -> None:
         if not validation <= train:  # The receipt has a note for that.
             super().warn_of_shared_ids(train, validation)
 
-    def evaluating(self, reason: Reason) -> AbstractContextManager[object]:
+    def evaluating(self, reason: EvaluationReason) -> AbstractContextManager[object]:
         """The reason is inherited, since a subclass of the optimizer may wrap our sampler."""
         self.is_scoring_a_proposal = reason.parent is not None
         return inheriting(reason=reason)
@@ -86,7 +86,9 @@ class JobHost(Host):
     def resume_from(self, checkpoint: Iterable[CheckpointEntry]) -> None:
         for agent, parent, scores in checkpoint:
             results = {case_id: CaseResult(score=score) for case_id, score in scores.items()}
-            self._record(self.whole_tree(agent), Reason(Purpose.CHECKPOINT, parent), results)
+            self._record(
+                self.whole_tree(agent), EvaluationReason(Purpose.CHECKPOINT, parent), results
+            )
 
     def keep(self, partial_result: object) -> None:
         self.result = partial_result
@@ -98,13 +100,15 @@ class JobHost(Host):
         job, reason = self._job, inherited().reason
         # GEPA asks for data with most batches, but reflects only on a parent's minibatch.
         is_read = captures_data
-        if isinstance(reason, Reason):
+        if isinstance(reason, EvaluationReason):
             is_read &= reason.purpose is Purpose.TRAINING
         else:
             reason = self._reason_of_another_optimizer(example_set, ids)
         tree = self.whole_tree(candidate)
-        followed = self._targets.to_follow(tree) if is_read else {}
-        wanted = Wanted(captures_data, is_read, followed, reason.purpose is Purpose.VALIDATION)
+        followed = self._targets.traced_agents(tree) if is_read else {}
+        wanted = CaptureOptions(
+            captures_data, is_read, followed, reason.purpose is Purpose.VALIDATION
+        )
         cases = job.cases(tree, example_set, ids, wanted)
         try:
             results = dict(zip(ids, await job.evaluate(cases), strict=True))
@@ -137,20 +141,22 @@ class JobHost(Host):
             )
         reached = {name for each in first_batch for name in each.steps}
         targets = self._targets
-        if reached and not targets.is_the_root_alone and reached.isdisjoint(targets.names):
+        if reached and not targets.is_root_only and reached.isdisjoint(targets.names):
             logger.warning(
                 "no case of the first batch reached a target. An agent that a function runs "
                 "by its own reference is not the one that the job rewrites"
             )
 
-    def _reason_of_another_optimizer(self, example_set: ExampleSet, ids: list[str]) -> Reason:
+    def _reason_of_another_optimizer(
+        self, example_set: ExampleSet, ids: list[str]
+    ) -> EvaluationReason:
         """Where the training cases are the validation cases, either name may be used for them."""
         record = self._job.record
         is_the_same_set = record.score_basis == "training" and set(ids) == set(
             record.validation_ids
         )
         is_validation = example_set == "validation" or is_the_same_set
-        return Reason(Purpose.VALIDATION if is_validation else Purpose.TRAINING)
+        return EvaluationReason(Purpose.VALIDATION if is_validation else Purpose.TRAINING)
 
     def _gives_a_score(self, tree: BaseNode, purpose: Purpose, ids: list[str]) -> bool:
         """An optimizer of the user's own may validate a candidate one case at a time."""
@@ -164,7 +170,7 @@ class JobHost(Host):
     def _record(
         self,
         tree: BaseNode,
-        reason: Reason,
+        reason: EvaluationReason,
         results: Mapping[str, CaseResult],
         example_set: ExampleSet = "validation",
     ) -> None:

@@ -13,7 +13,7 @@ from google.adk.workflow import BaseNode
 from msgspec import structs
 
 from .._adk.case_contents import short_digests
-from .._adk.evaluation.case import CaseResult
+from .._adk.evaluation.case_scope import CaseResult
 from .._adk.evaluation.fingerprint import settings_of
 from .._adk.optimizers.governing import GovernedRun, govern
 from .._adk.optimizers.table import built_in_of
@@ -21,18 +21,17 @@ from .._adk.prompts import prompts_of, tree_with
 from .._adk.seams.optimizers import config_of
 from .._adk.targets import Targets
 from .._core.candidates import ExampleSet, Prompts
-from .._core.errors import OptimizationStopped
+from .._core.errors import BadInput, OptimizationStopped
 from .._core.values import RunStatus
 from .._runtime.context import OptimizationRunContext
 from .._runtime.inherited import inheriting
 from .._runtime.log import logger
-from .cases.case_runner import Case, Wanted
+from .cases.case_runner import CaptureOptions, Case
 from .cases.job_sampler import JobSampler
 from .forecast import CASES_FOR_AN_ESTIMATE, Forecast
-from .job_run import JobRun, Work
-from .reading import BadInput
+from .job_run import JobRun, RunKind
 from .receipt import Estimate, ScoreBasis, UnfitProposals
-from .record import Aim, Record, Title
+from .record import Record, TargetSpec, Title
 from .results import JobResult
 from .search_host import JobHost
 from .settings import Settings
@@ -58,7 +57,7 @@ class Optimizer(Protocol):
         """Takes the agent, the sampler and `run_context=`."""
 
 
-class _AboutASearch(Work[R]):
+class _AboutASearch(RunKind[R]):
     def __init__(
         self,
         optimizer: Optimizer,
@@ -86,7 +85,7 @@ class _AboutASearch(Work[R]):
             # The model is named even where it is the default, since a later ADK may have another.
             of_its_config = [config.optimizer_model, settings_of(config, exclude=_MAY_CHANGE)]
         parts = {"the optimizer": self._name, "the optimizer's settings": of_its_config}
-        parts["the targets"] = None if targets.is_the_root_alone else targets.names
+        parts["the targets"] = None if targets.is_root_only else targets.names
         self.identity = identity_of(seed, settings.sampler, settings.app, parts)
         texts = (self.identity.seed.agents.get(n, self.identity.seed.prompt) for n in targets.names)
         self._forecast = Forecast(self._plan, max(texts, key=len))
@@ -106,7 +105,7 @@ class _AboutASearch(Work[R]):
             seed_prompts=self.identity.seed,
             score_basis="training_batch" if is_by_batches else basis,
             validation_ids=self._validation,
-            aim=Aim(
+            aim=TargetSpec(
                 self._targets.names,
                 self._seed.name if isinstance(self._seed, LlmAgent) else None,
                 self._targets.is_the_default,
@@ -133,7 +132,9 @@ class Search(_AboutASearch[JobResult]):
             with inheriting(host=host, reason=None):
                 optimize = self._optimizer.optimize
                 host.keep(
-                    await optimize(self._targets.stand_in(), sampler, run_context=self._context)
+                    await optimize(
+                        self._targets.agent_for_optimizer(), sampler, run_context=self._context
+                    )
                 )
         except OptimizationStopped as stop:
             host.keep(stop.partial_result)
@@ -158,7 +159,7 @@ class Search(_AboutASearch[JobResult]):
     def why_it_completed(self) -> str:
         if self._built_in and self._host and self._host.found_a_perfect_candidate:
             return "a prompt passed every validation case"
-        if self._host and self._host.proposals.have_dried_up:
+        if self._host and self._host.proposals.is_stalled:
             return "the optimizer's model stopped giving fit proposals"
         return "the optimizer finished"
 
@@ -196,7 +197,7 @@ class Search(_AboutASearch[JobResult]):
         return done, files_of(record) | {formats.RECEIPT: formats.as_json(receipt)}
 
     def _with_whole_trees(self, result: Any) -> Any:
-        if self._targets.is_the_root_alone or not isinstance(result, OptimizerResult):
+        if self._targets.is_root_only or not isinstance(result, OptimizerResult):
             return result
         agents = [
             each.model_copy(
@@ -243,7 +244,7 @@ class Estimating(_AboutASearch[Estimate | None]):
             agent: LlmAgent, example_set: ExampleSet, ids: list[str], captures_data: bool
         ) -> dict[str, CaseResult]:
             # In full, since we cannot know what the optimizer will want of them.
-            wanted = Wanted(data=True, steps_of=self._targets.to_follow(self._seed))
+            wanted = CaptureOptions(data=True, steps_of=self._targets.traced_agents(self._seed))
             results = await job.evaluate(job.cases(self._seed, example_set, ids, wanted))
             if all(each.skipped_metrics for each in results):  # A search has saved them so.
                 results = await job.evaluate(job.cases(self._seed, example_set, ids, wanted))
@@ -252,7 +253,7 @@ class Estimating(_AboutASearch[Estimate | None]):
         async def body(run: GovernedRun) -> None:
             example_set, ids = await self._seeds_first_batch(job)
             await run.sampler(JobSampler(job.sampler, score)).sample_and_score(
-                self._targets.stand_in(), example_set, ids[:CASES_FOR_AN_ESTIMATE]
+                self._targets.agent_for_optimizer(), example_set, ids[:CASES_FOR_AN_ESTIMATE]
             )
 
         await govern(self._context, body)

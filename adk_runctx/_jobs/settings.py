@@ -11,7 +11,7 @@ from google.adk.apps import App
 
 from .._adk.metering.samplers import AnySampler, local_evals_in
 from .._core import arguments
-from .._core.records import Observer
+from .._core.observer_events import Observer
 from .._runtime.observers import checked_observers
 from .receipt import RootLimits
 from .storage.folder import Folder, JobStorage

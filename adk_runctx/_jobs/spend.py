@@ -2,7 +2,7 @@
 
 from msgspec import Struct, structs
 
-from .._core.records import CallSettled, CallStarted
+from .._core.observer_events import CallSettled, CallStarted
 from .._core.values import ModelCallEvent, UsageCoverage
 
 

@@ -11,17 +11,17 @@ from contextlib import suppress
 _ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def inert(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Spell out whatever a terminal would act on."""
     return _ACTIVE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def one_line(text: str, limit: int = 1000) -> str:
-    line = inert(" ".join(text.split()))
+    line = escape_controls(" ".join(text.split()))
     return line if len(line) <= limit else f"{line[:limit]}..."
 
 
-def note(text: str) -> None:
+def print_note(text: str) -> None:
     with suppress(OSError):  # Ctrl-C ends the reader of a pipe too, and the files are still owed
         print(one_line(text), file=sys.stderr, flush=True)
 

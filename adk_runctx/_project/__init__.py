@@ -2,5 +2,5 @@
 
 import logging
 
-doubts = logging.getLogger("adk_runctx.project")
+input_log = logging.getLogger("adk_runctx.project")
 """For input that may be a mistake, and may be fine."""

@@ -23,9 +23,9 @@ from google.adk.workflow import BaseNode
 
 from .._adk.seams.projects import find_as_adk_run_does
 from .._adk.tree import llm_agents_in
-from .._jobs.reading import BadInput
+from .._core.errors import BadInput
 from .._runtime.asyncio_host import AsyncioHost
-from . import doubts
+from . import input_log
 from .configs import as_bad_input
 from .keys import check_key
 
@@ -125,7 +125,7 @@ async def _find_as_adk_optimize_does(package: ModuleType) -> object:
             return app
     roots = [each.root_agent for each in (package, module) if hasattr(each, "root_agent")]
     if roots and roots[0] is not roots[-1]:
-        doubts.warning("__init__.py and agent.py define different roots; agent.py's is used")
+        input_log.warning("__init__.py and agent.py define different roots; agent.py's is used")
     if hasattr(module, "root_agent") or not hasattr(module, "get_agent_async"):
         return root if isinstance(root := getattr(module, "root_agent", None), BaseNode) else None
     async with aclosing(AsyncioHost()) as host:
@@ -143,4 +143,4 @@ def check_models(root: BaseNode, app: App | None) -> None:
             has_callback = agent.before_agent_callback or agent.before_model_callback
             if agent is root and not has_callback and not (app and app.plugins):
                 raise
-            doubts.warning(str(problem))
+            input_log.warning(str(problem))

@@ -17,8 +17,8 @@ from google.adk.evaluation.eval_metrics import BaseCriterion
 from pydantic import BaseModel, ValidationError
 from pydantic.alias_generators import to_snake
 
-from .._jobs.reading import BadInput
-from . import doubts
+from .._core.errors import BadInput
+from . import input_log
 from .model_names import advice_on_an_unknown_model
 
 M = TypeVar("M", bound=BaseModel)
@@ -47,7 +47,7 @@ def validated(model: type[M], data: object, source: object, *, has_own_keys: boo
             check_keys(model.model_validate_json(text, extra="ignore"))
             raise
     for key in check_keys(value):
-        doubts.warning(f"{source}: ADK ignores the unknown key {key!r}")
+        input_log.warning(f"{source}: ADK ignores the unknown key {key!r}")
     return value
 
 

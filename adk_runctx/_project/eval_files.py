@@ -9,7 +9,7 @@ from google.adk.evaluation.eval_set import EvalSet
 from google.adk.evaluation.local_eval_sets_manager import convert_eval_set_to_pydantic_schema
 from pydantic import BaseModel
 
-from .._jobs.reading import BadInput
+from .._core.errors import BadInput
 from .configs import as_bad_input, validated
 from .files import EVAL_SET_SUFFIX, TEST_FILE_SUFFIX, read_config
 

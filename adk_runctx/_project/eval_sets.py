@@ -12,8 +12,8 @@ from google.genai.types import Part
 
 from .._adk.evaluation.fingerprint import content_digest
 from .._adk.seams.projects import eval_storage, is_local_storage
-from .._jobs.reading import BadInput
-from . import doubts
+from .._core.errors import BadInput
+from . import input_log
 from .configs import as_bad_input, suggestion
 from .eval_files import cases_in
 from .files import EVAL_SET_SUFFIX, TEST_FILE_SUFFIX, advice_on_a_sampler_config, eval_sets_near
@@ -50,7 +50,7 @@ def load_eval_sets(
 def _warn_of_shared_cases(train: list[EvalCase], validation: list[EvalCase]) -> None:
     learnt_from = set(map(content_digest, train))
     if shared := [case.eval_id for case in validation if content_digest(case) in learnt_from]:
-        doubts.warning(
+        input_log.warning(
             f"{len(shared)} of the {len(validation)} validation cases, such as "
             f"{shared[0]!r}, are training cases too, so the scores may flatter the best prompt"
         )
@@ -94,9 +94,11 @@ def _by_id(cases: list[EvalCase], name: str) -> dict[str, EvalCase]:
         by_id[case_id] = case.model_copy(update={"eval_id": case_id})
         for number, turn in enumerate(case.conversation or (), 1):
             if all(map(_is_blank, turn.user_content.parts or ())):
-                doubts.warning(f"eval set {name!r}: case {case_id!r} has no input in turn {number}")
+                input_log.warning(
+                    f"eval set {name!r}: case {case_id!r} has no input in turn {number}"
+                )
     if first := next(iter(repeats), None):
-        doubts.warning(f"eval set {name!r} repeats ids, so the second {first!r} is '{first}#2'")
+        input_log.warning(f"eval set {name!r} repeats ids, so the second {first!r} is '{first}#2'")
     return by_id
 
 

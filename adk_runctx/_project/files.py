@@ -12,8 +12,9 @@ from pathlib import Path
 
 import dotenv
 
-from .._jobs.reading import BadInput, parse_json, read_text
-from . import doubts
+from .._core.errors import BadInput
+from .._jobs.text_files import parse_json, read_text
+from . import input_log
 
 EVAL_SET_SUFFIX = ".evalset.json"
 TEST_FILE_SUFFIX = ".test.json"
@@ -49,7 +50,7 @@ def read_config(path: Path) -> object:
     repeated: list[str] = []
     data = parse_json(read_text(path), str(path), object_pairs_hook=last_value_counts)
     if repeated:
-        doubts.warning(f"{path}: the key {repeated[0]!r} is given twice; its last value counts")
+        input_log.warning(f"{path}: the key {repeated[0]!r} is given twice; its last value counts")
     return data
 
 

@@ -9,7 +9,7 @@ from google.adk.models.base_llm import BaseLlm
 
 from .._adk.metering.local_eval import HOSTED_METRICS
 from .._adk.seams.clients import client_arguments
-from .._jobs.reading import BadInput
+from .._core.errors import BadInput
 
 _GEMINI_KEYS = ["GOOGLE_API_KEY", "GEMINI_API_KEY"]
 _VERTEX_SWITCHES = ("GOOGLE_GENAI_USE_VERTEXAI", "GOOGLE_GENAI_USE_ENTERPRISE")

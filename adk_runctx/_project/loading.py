@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._jobs.reading import BadInput
+from .._core.errors import BadInput
 from .files import advising_on_the_sampler_config, load_dotenv, read_config
 
 if TYPE_CHECKING:

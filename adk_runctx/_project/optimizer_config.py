@@ -12,7 +12,7 @@ from .._adk.optimizers.run_dir import RunDir
 from .._adk.optimizers.table import built_in_named
 from .._adk.optimizers.team import parts_for
 from .._adk.targets import Targets
-from .._jobs.reading import BadInput
+from .._core.errors import BadInput
 from .._jobs.searching import Optimizer
 from .configs import as_bad_input, validated
 from .keys import check_key
@@ -45,7 +45,7 @@ def build_optimizer(
         optimizer: Optimizer = built_in.optimizer_class(config)
         check_key(LLMRegistry.new_llm(config.optimizer_model))
     if built_in.gepa_parts is not None:
-        seed = targets.stand_in()
+        seed = targets.agent_for_optimizer()
         candidate = parts_for(built_in.gepa_parts(optimizer), seed).seed(seed)
         with (
             as_bad_input("run_dir"),

@@ -12,13 +12,13 @@ from google.adk.workflow import BaseNode
 from .._adk.prompts import prompts_of
 from .._adk.targets import EVERY_AGENT, rewritable_agents, tree_with_texts
 from .._adk.tree import N, checked_root
-from .._core.candidates import Prompts, listed
+from .._core.candidates import Prompts, join_names
 from .._core.errors import BadInput
-from .._jobs.reading import read_json, read_text
-from .._jobs.record import Aim
+from .._jobs.record import TargetSpec
 from .._jobs.storage import formats
 from .._jobs.storage.scores_file import read_record
-from . import doubts
+from .._jobs.text_files import read_json, read_text
+from . import input_log
 
 
 def with_prompts(agent: N, prompts: Mapping[str, str] | str | os.PathLike[str]) -> N:
@@ -54,18 +54,18 @@ def _with_a_jobs_best(root: N, folder: Path) -> N:
     if not files:
         raise BadInput(f"the job in {folder} has not written a best prompt yet")
     best = record.best_prompts if record else Prompts("")
-    aim = record.aim if record else Aim()
+    aim = record.aim if record else TargetSpec()
     texts = {name: text for name, text in best.agents.items() if name in now.agents}
     if aim.root not in (None, root.name):
-        doubts.warning(f"the job in {folder} was on {aim.root!r}, and not on {root.name!r}")
+        input_log.warning(f"the job in {folder} was on {aim.root!r}, and not on {root.name!r}")
     # For an instruction that is a function, the record has only the function's name.
     elif best.prompt and (root.name in files or not best.prompt.isidentifier()):
         texts[root.name] = best.prompt
     own = now.agents | {root.name: now.prompt}
     if reverted := [name for name in texts if name not in files and texts[name] != own[name]]:
-        doubts.warning(
+        input_log.warning(
             f"the job in {folder} also ran with other prompts for agents that it did not "
-            f"rewrite, and those are used too: {listed(reverted)}"
+            f"rewrite, and those are used too: {join_names(reverted)}"
         )
     exact = {name: Prompts(text).candidate for name, text in texts.items()}
     edited = {n: text for n, text in files.items() if Prompts(text).candidate != exact.get(n)}
@@ -84,7 +84,7 @@ def _of_files(root: BaseNode, texts: dict[str, str], path: Path) -> dict[str, st
     """A file that was emptied is a mistake more often than a wish for no instruction."""
     agents = rewritable_agents(root, _for_known_agents(root, texts))
     if emptied := [name for name, agent in agents.items() if agent.instruction and not texts[name]]:
-        raise BadInput(f"{path} holds no prompt for {listed(emptied)}: the file is empty")
+        raise BadInput(f"{path} holds no prompt for {join_names(emptied)}: the file is empty")
     return texts
 
 
@@ -113,5 +113,5 @@ def _skills_in(file: Path, now: Prompts) -> dict[str, str]:
     if not isinstance(skills, dict) or not all(isinstance(each, str) for each in skills.values()):
         raise BadInput(f"{file} must map skills' names to texts")
     if unknown := [name for name in skills if name not in now.skills]:
-        raise BadInput(f"{file} has skills that the agent lacks: {listed(unknown)}")
+        raise BadInput(f"{file} has skills that the agent lacks: {join_names(unknown)}")
     return skills

@@ -18,7 +18,7 @@ from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEv
 
 from .._adk.metering.models import models_of
 from .._adk.seams.evaluation import evaluator_class
-from .._jobs.reading import BadInput
+from .._core.errors import BadInput
 from .configs import as_bad_input, suggestion, validated
 from .keys import check_hosted_metric, check_key
 

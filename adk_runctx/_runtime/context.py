@@ -10,8 +10,8 @@ from .._core import arguments, endings
 from .._core.errors import RunContextMisuseError
 from .._core.handles import ModelCallHandle
 from .._core.normalize import Vocabulary, cancel_reason, identifier, model_name, stage_name
+from .._core.observer_events import Observer
 from .._core.outcome import Outcome
-from .._core.records import Observer
 from .._core.usage import NO_USAGE, read_usage
 from .._core.values import CallStatus, OptimizationBudgets, OptimizationRunSnapshot
 from .observers import checked_observers

@@ -23,7 +23,7 @@ class FolderInUse(SafeToQuoteError, ValueError):
         return f"{self.args[0]!r} is in use by another run: wait for it, or use another folder"
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes) -> None:
     """Write a file whole or not at all."""
     draft = path.with_name(f".{path.name}.tmp")
     try:

@@ -34,9 +34,9 @@ class Inherited(Struct, frozen=True):
     retry_policy: object = None
     """In a job, its `RetryPolicy`."""
     host: object = None
-    """In a job, the `Host` of its search."""
+    """In a job, the `SearchHost` of its search."""
     reason: object = None
-    """Around a sampler call of that search, its `Reason`."""
+    """Around a sampler call of that search, its `EvaluationReason`."""
 
 
 _inherited = ContextVar("adk_runctx.inherited", default=Inherited())  # noqa: B039 - it is frozen

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterable
 
-from .._core.records import Observer, Record
+from .._core.observer_events import Observer, Record
 from .log import logger
 
 

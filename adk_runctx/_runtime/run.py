@@ -25,8 +25,8 @@ from .._core.endings import COMPLETED, Ending
 from .._core.errors import ContextAlreadyAttachedError, OptimizationStopped, RunContextMisuseError
 from .._core.handles import ModelCallHandle, open_event, settled_event
 from .._core.ledger import Ledger
+from .._core.observer_events import CallSettled, CallStarted, Observer, RunEnded, RunStarted
 from .._core.outcome import Outcome
-from .._core.records import CallSettled, CallStarted, Observer, RunEnded, RunStarted
 from .._core.values import CallStatus, OptimizationBudgets, OptimizationRunSnapshot
 from .observers import notify
 
@@ -196,10 +196,10 @@ class Run:
                 self._tell_stop_listeners()
             return ending
 
-    def rule_out_success(self, instead: Ending) -> None:
+    def forbid_success(self, instead: Ending) -> None:
         """Let the run go on, but give it this ending if it would otherwise complete."""
         with self._lock:
-            self._ledger.rule_out_success(instead)
+            self._ledger.forbid_success(instead)
 
     def record_error(self, error: BaseException) -> None:
         """Let `error` end the run, without sealing it or raising."""

@@ -13,6 +13,7 @@ from collections.abc import Collection, Hashable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from .._core.outcome import Outcome
 from .batch import Batch
 from .inherited import inherited, inheriting
 
@@ -35,14 +36,20 @@ def sampler_call(batch: B) -> Iterator[B]:
         raise batch.fault
 
 
-def note_call() -> None:
+def report_call_started() -> None:
     """Tell the enclosing batches that metering reaches their model calls."""
     for batch in inherited().batches:
         batch.saw_a_call = True
 
 
+def report_call_ended(stage: str, model: str | None, outcome: Outcome) -> None:
+    """Tell the enclosing batches how one of their model calls ended."""
+    for batch in inherited().batches:
+        batch.record_call(stage, model, outcome)
+
+
 @contextmanager
-def waiting_on_our_side() -> Iterator[None]:
+def internal_wait() -> Iterator[None]:
     """Tell the enclosing batches that this time is spent by us, and not by the model or agent."""
     batches = inherited().batches
     for batch in batches:

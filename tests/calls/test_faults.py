@@ -42,7 +42,7 @@ async def test_an_error_is_known_by_its_codes_and_retried_only_if_it_may_pass(
     provider.answer = lambda _: shape.answer
     with as_in_a_job(retries=1):
         heard = await call(client_for(client, provider.url))
-    assert (fault_of(heard.outcome), len(provider.exchanges)) == (fault, 1 + fault.may_pass)
+    assert (fault_of(heard.outcome), len(provider.exchanges)) == (fault, 1 + fault.is_transient)
 
 
 @asyncio_only

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from adk_runctx import Receipt
 from adk_runctx._cli import report
-from adk_runctx._jobs.reading import BadInput
+from adk_runctx._core.errors import BadInput
 from adk_runctx._jobs.reporting.page import whole_page
 from adk_runctx._jobs.reporting.report import read_report
 from adk_runctx._jobs.storage import formats

@@ -9,7 +9,7 @@ import anyio
 import pytest
 
 from adk_runctx import Job, OptimizationFailedError, OptimizationProviderError, metered_model
-from adk_runctx._adk.evaluation.case import CaseError, CaseResult
+from adk_runctx._adk.evaluation.case_scope import CaseError, CaseResult
 from adk_runctx._jobs.cases import case_timer
 from adk_runctx._jobs.storage.database import Database
 from adk_runctx.testing import ScriptedModel, ScriptedSampler

@@ -23,7 +23,7 @@ from google.adk.evaluation.evaluation_generator import EvaluationGenerator
 from google.genai import types
 from msgspec import structs
 
-from ..._core.answers import MOST_ITEMS, Answers, FailedRubric, Metric, ToolCall, Turn, cut
+from ..._core.answers import MAX_ITEMS, Answers, FailedRubric, Metric, ToolCall, Turn, truncate
 
 
 def answers_of(result: EvalCaseResult, case: EvalCase | None, criteria: Collection[str]) -> Answers:
@@ -38,7 +38,7 @@ def answers_of(result: EvalCaseResult, case: EvalCase | None, criteria: Collecti
         taken = EvaluationGenerator.convert_events_to_eval_invocations(events)
         pairs = zip_longest(taken, (case and case.conversation) or ())
         turns = [_turn(actual, expected, authors) for actual, expected in pairs]
-    kept = [structs.replace(t, tool_calls=t.tool_calls[:MOST_ITEMS]) for t in turns[:MOST_ITEMS]]
+    kept = [structs.replace(t, tool_calls=t.tool_calls[:MAX_ITEMS]) for t in turns[:MAX_ITEMS]]
     in_all, shown = (sum(1 + len(turn.tool_calls) for turn in each) for each in (turns, kept))
     judged = {each.metric_name: each for each in result.overall_eval_metric_results}
     metrics = [
@@ -55,7 +55,7 @@ def _turn(actual: Invocation | None, expected: Invocation | None, authors: dict[
     return Turn(
         input=_text_of(asked.user_content if asked else None) or "",
         expected_answer=_text_of(expected.final_response) if expected else None,
-        expected_tool_calls=_tool_calls(expected)[:MOST_ITEMS],
+        expected_tool_calls=_tool_calls(expected)[:MAX_ITEMS],
         answer=(_text_of(actual.final_response) or "") if actual else None,
         answered_by=authors.get(actual.invocation_id) if actual else None,
         tool_calls=_tool_calls(actual),
@@ -65,7 +65,7 @@ def _turn(actual: Invocation | None, expected: Invocation | None, authors: dict[
 def _text_of(content: types.Content | None) -> str | None:
     parts = [part for part in (content.parts if content else None) or () if not part.thought]
     media = ("[media or a file]" if p.inline_data or p.file_data else "" for p in parts)
-    return cut("".join(p.text or other for p, other in zip(parts, media, strict=True))) or None
+    return truncate("".join(p.text or other for p, other in zip(parts, media, strict=True))) or None
 
 
 def _tool_calls(turn: Invocation | None) -> list[ToolCall]:
@@ -82,7 +82,7 @@ def _tool_calls(turn: Invocation | None) -> list[ToolCall]:
     return [
         ToolCall(
             agent=authors.get(id(call)),
-            name=cut(call.name or ""),
+            name=truncate(call.name or ""),
             arguments=_as_text(call.args or {}),
             result=results[call.id].pop(0) if results[call.id] else None,
         )
@@ -92,9 +92,9 @@ def _tool_calls(turn: Invocation | None) -> list[ToolCall]:
 
 def _as_text(value: object) -> str:
     try:
-        return cut(json.dumps(value, ensure_ascii=False, default=str))
+        return truncate(json.dumps(value, ensure_ascii=False, default=str))
     except (TypeError, ValueError):  # a tool may return anything
-        return cut(str(value))
+        return truncate(str(value))
 
 
 def _metric(overall: EvalMetricResult, result: EvalCaseResult, case: EvalCase | None) -> Metric:
@@ -115,7 +115,8 @@ def _metric(overall: EvalMetricResult, result: EvalCaseResult, case: EvalCase | 
     scores = [s for each in of_its_turns for s in each.details.rubric_scores or ()]
     failed = [
         FailedRubric(
-            cut(wordings.get(s.rubric_id) or s.rubric_id), s.rationale and cut(s.rationale)
+            truncate(wordings.get(s.rubric_id) or s.rubric_id),
+            s.rationale and truncate(s.rationale),
         )
         for s in scores or overall.details.rubric_scores or ()
         if s.score is not None and s.score < 1
@@ -127,7 +128,7 @@ def _metric(overall: EvalMetricResult, result: EvalCaseResult, case: EvalCase | 
         status="passed" if name == "PASSED" else "failed" if name == "FAILED" else "no verdict",
         score=_finite(overall.score),
         threshold=_finite(threshold),
-        failed_rubrics=failed[:MOST_ITEMS],
+        failed_rubrics=failed[:MAX_ITEMS],
     )
 
 

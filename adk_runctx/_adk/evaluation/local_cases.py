@@ -25,14 +25,14 @@ from google.adk.models.base_llm import BaseLlm
 from google.adk.tools.base_toolset import BaseToolset
 from msgspec import structs
 
-from ..._core.answers import Answers, cut
+from ..._core.answers import Answers, truncate
 from ..._runtime.log import logger
 from ..._runtime.loops import in_a_task_of_its_own
 from .. import deriving
 from ..metering.agents import metered_tree
 from ..metering.clients import uses_adk_client
 from ..metering.models import models_of
-from ..metering.requests import own_copy
+from ..metering.requests import private_copy
 from ..metering.samplers import AnySampler, replace_local_evals
 from ..seams.evaluation import (
     eval_sets_of,
@@ -46,7 +46,7 @@ from ..seams.evaluation import (
 )
 from ..tree import llm_agents_in
 from .answers import answers_of
-from .case import current_case
+from .case_scope import current_case
 from .votes import Votes
 
 _SECONDS_TO_CLOSE = 10  # as in ADK's Runner
@@ -79,12 +79,12 @@ class _CaseIndex:
     def get_eval_set(self, app_name: str, eval_set_id: str) -> EvalSet:
         whole, _ = self._read(app_name, eval_set_id)
         tried = getattr(current_case(), "case_id", None)
-        cases = [own_copy(case) if case.eval_id == tried else case for case in whole.eval_cases]
+        cases = [private_copy(case) if case.eval_id == tried else case for case in whole.eval_cases]
         return whole.model_copy(update={"eval_cases": cases})
 
     def get_eval_case(self, app_name: str, eval_set_id: str, eval_case_id: str) -> Any:
         _, by_id = self._read(app_name, eval_set_id)
-        return own_copy(by_id.get(eval_case_id))
+        return private_copy(by_id.get(eval_case_id))
 
     def as_written(self, eval_set_id: str, eval_case_id: str) -> EvalCase | None:
         """This is no copy, so it is only to be read. A subclass may have cases of its own."""
@@ -192,7 +192,7 @@ class _LocalEvalCases:
 def _note_the_agents_error(message: str) -> None:
     """A failed call's message is the provider's own, which may quote a key."""
     if (case := current_case()) and case.failed_call is None:
-        case.agents_error = cut(message)
+        case.agents_error = truncate(message)
 
 
 def _note_failures_of(simulated_user: Any) -> None:

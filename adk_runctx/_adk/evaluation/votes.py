@@ -17,12 +17,12 @@ from google.adk.models.llm_request import LlmRequest
 from msgspec import Struct, convert, structs
 
 from ..._core.candidates import digest
-from ..._runtime.sampler_calls import sampler_call, waiting_on_our_side
+from ..._runtime.sampler_calls import internal_wait, sampler_call
 from ..._runtime.saved import SavedWork
-from ..metering.requests import own_copy
+from ..metering.requests import private_copy
 from ..seams.evaluation import default_retry_options
 from ..seams.judges import MajorityJudge, majority_judge
-from .case import CaseTry, CountingBatch, current_case
+from .case_scope import CaseScope, CountingBatch, current_case
 from .fingerprint import criterion_settings, settings_of
 from .majority import samples_surely_needed
 
@@ -66,11 +66,11 @@ class Votes:
         judge.sample_with(vote)
 
     async def _once(
-        self, key: str, hold: Callable[[], Awaitable[Any]], case: CaseTry, num_samples: int
+        self, key: str, hold: Callable[[], Awaitable[Any]], case: CaseScope, num_samples: int
     ) -> _Verdict:
         """Return this vote's verdict. Hold the vote only if no other case has or is doing so."""
         while under_way := self._in_progress.get(key):
-            with waiting_on_our_side():
+            with internal_wait():
                 await under_way.wait()
         if (found := self._saved.get(key)) is not None:
             verdict = convert(found, _Verdict)
@@ -93,7 +93,7 @@ class Votes:
         finally:
             self._in_progress.pop(key).set()
 
-    async def _save(self, key: str, verdict: _Verdict, case: CaseTry) -> None:
+    async def _save(self, key: str, verdict: _Verdict, case: CaseScope) -> None:
         try:
             await self._saved.put(key, structs.asdict(verdict))
         except Exception as error:
@@ -153,6 +153,6 @@ def _without_adks_retries(request: LlmRequest) -> LlmRequest:
     options = request.config.http_options
     if options is None or options.retry_options != default_retry_options():
         return request
-    config = own_copy(request.config)
+    config = private_copy(request.config)
     config.http_options.retry_options = None
     return request.model_copy(update={"config": config})

@@ -102,12 +102,12 @@ def call_for(
             return inner if route_of(inner) else routed(inner, Meter(stage))
 
         send = partial(falling_back_through(llm, metered), stream=stream)
-    send_once, pacer, ceiling = prepare_attempts(llm, request, send, stage)
+    send_once, retry_strategy, ceiling = prepare_attempts(llm, request, send, stage)
     is_timed_by_us = retries.current_policy() is not None and not has_a_timeout(llm, request)
     call = ModelCall(
         stage,
         requested_model(llm, request),
-        pacer=pacer,
+        retry_strategy=retry_strategy,
         ceiling=ceiling,
         longest_silence=retries.LONGEST_SILENCE_SECONDS if is_timed_by_us else None,
         expects_a_finish_reason=stream and is_gemini(llm),

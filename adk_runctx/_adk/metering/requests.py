@@ -14,7 +14,13 @@ from pydantic import BaseModel
 
 from ..._budgets.root import is_under_a_hard_root
 from ..._calls.ceiling import CostCeiling
-from ..._calls.retries import ONE_ATTEMPT, Pacer, RetryingPacer, ScheduledPacer, current_policy
+from ..._calls.retries import (
+    ONE_ATTEMPT,
+    JobRetryStrategy,
+    RequestedRetryStrategy,
+    RetryStrategy,
+    current_policy,
+)
 from ..._core.normalize import attribute, model_name
 from ..seams.clients import is_fallback_model
 from ..seams.evaluation import default_retry_options
@@ -29,7 +35,7 @@ Send = Callable[[LlmRequest], Responses]
 class Attempts(NamedTuple):
     send: Callable[[], Responses]
     """Makes one attempt."""
-    pacer: Pacer
+    retry_strategy: RetryStrategy
     ceiling: CostCeiling | None
 
 
@@ -46,20 +52,23 @@ def prepare_attempts(llm: BaseLlm, request: LlmRequest, send: Send, stage: str) 
     is_the_users_choice = asked_for is not None and asked_for != default_retry_options()
     if policy is not None and not is_hard and is_the_users_choice:
         # The client will follow them. Our retries on top would multiply them.
-        return Attempts(partial(send, request), RetryingPacer(policy, stage, model, 0), None)
+        return Attempts(partial(send, request), JobRetryStrategy(policy, stage, model, 0), None)
     # Each model of a `FallbackModel` is metered by then, and prepares the request for itself.
     only_hands_it_on = is_hard and is_fallback_model(llm)
     if policy is not None and not is_the_users_choice:
-        pacer: Pacer = RetryingPacer(policy, stage, model, policy.limit)
+        retry_strategy: RetryStrategy = JobRetryStrategy(policy, stage, model, policy.limit)
     elif asked_for is None or only_hands_it_on:
-        pacer = ONE_ATTEMPT
+        retry_strategy = ONE_ATTEMPT
     else:  # The client's retries would be requests with no reservation.
-        pacer = _pacer_for(asked_for)
+        retry_strategy = _pacer_for(asked_for)
     cap = cap_to_set(llm, request) if is_hard and not only_hands_it_on else None
 
     def send_once() -> Responses:
         # Clients write to a request, so each attempt starts from a copy of the original.
-        update = {"config": own_copy(request.config), "contents": own_copy(request.contents)}
+        update = {
+            "config": private_copy(request.config),
+            "contents": private_copy(request.contents),
+        }
         copied = request.model_copy(update=update)
         if only_hands_it_on:
             return send(copied)
@@ -74,7 +83,7 @@ def prepare_attempts(llm: BaseLlm, request: LlmRequest, send: Send, stage: str) 
     if is_hard:
         need, advice = partial(need_of, llm, request), advice_on_the_cap(llm, request, stage)
         ceiling = CostCeiling(need, cap, advice, type(llm), request)
-    return Attempts(send_once, pacer, ceiling)
+    return Attempts(send_once, retry_strategy, ceiling)
 
 
 def _retry_options(llm: BaseLlm, request: LlmRequest) -> types.HttpRetryOptions | None:
@@ -89,15 +98,15 @@ def _turn_off_retries(llm: BaseLlm, request: LlmRequest) -> None:
     http.retry_options = types.HttpRetryOptions(attempts=1 if is_gemini(llm) else 0)
 
 
-def _pacer_for(options: types.HttpRetryOptions) -> Pacer:
+def _pacer_for(options: types.HttpRetryOptions) -> RetryStrategy:
     """What the options leave unset is as in google-genai."""
     first, base = options.initial_delay or 1, options.exp_base or 2
     retries = max((5 if options.attempts is None else options.attempts) - 1, 0)
     waits = (min(first * base ** min(n, 30), options.max_delay or 60) for n in range(retries))
-    return ScheduledPacer(waits, options.http_status_codes)
+    return RequestedRetryStrategy(waits, options.http_status_codes)
 
 
-def own_copy(value: Any) -> Any:
+def private_copy(value: Any) -> Any:
     """Copy a config or a message that ADK and its clients will write to.
 
     A deep copy would fail on the HTTP clients and SSL contexts that a config can hold.
@@ -105,10 +114,10 @@ def own_copy(value: Any) -> Any:
     if isinstance(value, BaseModel):
         clone = value.model_copy()
         fields = vars(value).items()
-        vars(clone).update({name: own_copy(item) for name, item in fields if item is not None})
+        vars(clone).update({name: private_copy(item) for name, item in fields if item is not None})
         return clone
     if type(value) is dict:
-        return {key: own_copy(item) for key, item in value.items()}
+        return {key: private_copy(item) for key, item in value.items()}
     if type(value) is list:
-        return [own_copy(item) for item in value]
+        return [private_copy(item) for item in value]
     return value

@@ -22,7 +22,7 @@ from .requests import Responses
 
 # A reflection has to hold several cases, and must not outgrow its model's window.
 MOST_STEPS = 12
-MOST_CHARACTERS = 4000
+MAX_CHARACTERS = 4000
 _PLACEHOLDER = re.compile(r"\{[\w:.]+\??\}")
 
 
@@ -101,5 +101,5 @@ def _in_words(part: types.Part) -> str:
 
 
 def _shortened(lines: list[str]) -> str:
-    text, half = "\n".join(lines), MOST_CHARACTERS // 2
-    return text if len(text) <= MOST_CHARACTERS else f"{text[:half]} (...) {text[-half:]}"
+    text, half = "\n".join(lines), MAX_CHARACTERS // 2
+    return text if len(text) <= MAX_CHARACTERS else f"{text[:half]} (...) {text[-half:]}"

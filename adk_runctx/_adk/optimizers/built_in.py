@@ -21,7 +21,7 @@ from ..._core.errors import OptimizationStopped
 from ..._core.values import OptimizerCapabilities
 from ..._runtime.context import OptimizationRunContext
 from ..._runtime.loops import stagger_across_loop_turns
-from ..metering.requests import own_copy
+from ..metering.requests import private_copy
 from ..seams.gepa import GepaParts, GepaRootParts
 from ..seams.optimizers import adopt_model, config_of
 from .gepa_driver import GepaDriver
@@ -167,7 +167,7 @@ async def _gepa(
     async def body(run: GovernedRun) -> R:
         await stagger_across_loop_turns()  # Setting up and starting a thread block the loop.
         await supervisor_of(run).before_operation()
-        config = own_copy(config_of(optimizer))
+        config = private_copy(config_of(optimizer))
         return await GepaDriver(run, parts(optimizer), config, agent, result_type).optimize(sampler)
 
     return await _govern_from(result_type, agent, context, body)

@@ -29,7 +29,7 @@ from ..metering.samplers import AnySampler, SamplerWrapper
 from ..seams.gepa import Candidate, GepaParts
 from .governed_sampler import GovernedSampler
 from .governing import GovernedRun, governed_model, supervisor_of
-from .host import CheckpointEntry, Reason, host_of
+from .host import CheckpointEntry, EvaluationReason, host_of
 from .run_dir import RunDir, logger
 from .team import NoProposal, parts_for
 
@@ -99,7 +99,7 @@ class GepaDriver(Generic[R]):
         parts, config = self._parts, self._config
         self._host.warn_of_sub_agents(self._agent)
         llm, host = parts.llm_class(model=config.optimizer_model), self._host
-        llm = governed_model(self._supervisor, llm, "reflection", keeps_all=host.takes_every_answer)
+        llm = governed_model(self._supervisor, llm, "reflection", keeps_all=host.accepts_any_answer)
         reflect = partial(self._reflect, llm, parts.reflection_config(config))
         governed = GovernedSampler(self._supervisor, sampler, keeps_late_scores=True)
         adapter = parts.adapter(self._agent, _BlockingSampler(governed, self._evaluate), reflect)
@@ -177,14 +177,14 @@ class GepaDriver(Generic[R]):
             )
         # GEPA looks for the stop file just after we do, and then returns as if it had finished.
         ended_early = outcome.total_metric_calls < config.max_metric_calls
-        if ended_early and not self._host.ends_the_search and not self._should_stop():
+        if ended_early and not self._host.should_end_search and not self._should_stop():
             self._run.request_cancel(endings.STOP_FILE)
         return outcome
 
     def _at_boundary(self, gepa_state: Any) -> bool:
         self._proposing = False
         self._note_state(gepa_state)
-        return self._should_stop() or self._host.ends_the_search
+        return self._should_stop() or self._host.should_end_search
 
     # GEPA calls these three around each minibatch. Any other batch is a validation.
 
@@ -202,7 +202,7 @@ class GepaDriver(Generic[R]):
         parent = None if self._purpose is Purpose.TRAINING else self._parent
 
         async def with_its_reason() -> UnstructuredSamplingResult:
-            with self._host.evaluating(Reason(self._purpose, parent)):
+            with self._host.evaluating(EvaluationReason(self._purpose, parent)):
                 return await sample()
 
         return self._bridge.call(with_its_reason)

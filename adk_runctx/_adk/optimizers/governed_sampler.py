@@ -10,7 +10,7 @@ from google.adk.optimization.data_types import SamplingResultT
 from google.adk.optimization.sampler import Sampler
 
 from ..._budgets.root import bound_chain, bound_keys
-from ..._core.records import BatchScored
+from ..._core.observer_events import BatchScored
 from ..._runtime.batch import Batch
 from ..._runtime.log import logger
 from ..._runtime.observers import notify

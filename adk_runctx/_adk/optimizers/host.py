@@ -1,7 +1,7 @@
 """What a built-in search asks of whoever runs it.
 
-A search tells its host why it evaluates each batch, and has it draw batches and get proposals.
-The plain `Host` does each of these as ADK would. A job has a host of its own, which saves, checks
+A search tells its host why it evaluates each batch, and has it draw batches and get proposals. The
+plain `SearchHost` does each of these as ADK would. A job has a host of its own, which saves, checks
 and records them. So no search has to ask whether it is in a job.
 """
 
@@ -24,7 +24,7 @@ Ask = Callable[[BaseLlm], Awaitable[str]]
 """Has ADK ask the given model for a proposal, and returns the answer's text."""
 
 
-class Reason(NamedTuple):
+class EvaluationReason(NamedTuple):
     """Why a candidate is evaluated."""
 
     purpose: Purpose
@@ -38,8 +38,8 @@ class CheckpointEntry(NamedTuple):
     scores: dict[str, float]
 
 
-class Host:
-    takes_every_answer = False
+class SearchHost:
+    accepts_any_answer = False
     """Whether `propose` is to get an answer that was cut off, or that came after a stop."""
     allows_a_checkpoint = True
 
@@ -47,7 +47,7 @@ class Host:
         self.run = run
 
     @property
-    def ends_the_search(self) -> bool:
+    def should_end_search(self) -> bool:
         return False
 
     def whole_tree(self, agent: LlmAgent) -> BaseNode:
@@ -62,7 +62,7 @@ class Host:
         if train & validation:
             logger.warning("an id in both the train and validation sets must mean one example")
 
-    def evaluating(self, reason: Reason) -> AbstractContextManager[object]:
+    def evaluating(self, reason: EvaluationReason) -> AbstractContextManager[object]:
         """Enclose a call of the sampler."""
         return nullcontext()
 
@@ -87,7 +87,7 @@ class Host:
         """This is the search's result if it stops from here on."""
 
 
-def host_of(run: Run) -> Host:
+def host_of(run: Run) -> SearchHost:
     """A run that a job's sampler or agent starts inherits the job's host, but is not the job."""
     host = inherited().host
-    return host if isinstance(host, Host) and host.run is run else Host(run)
+    return host if isinstance(host, SearchHost) and host.run is run else SearchHost(run)

@@ -11,7 +11,7 @@ from ..seams.optimizers import placeholders_in
 _THINK_TAG = re.compile(r"</?think>", re.IGNORECASE)
 
 
-class Unfit(StrEnum):
+class RejectionReason(StrEnum):
     EMPTY = "empty"
     CUT_OFF = "cut_off"
     THINK_BLOCK = "think_block"
@@ -19,27 +19,33 @@ class Unfit(StrEnum):
     NEW_PLACEHOLDER = "new_placeholder"
 
 
-class Flaw(NamedTuple):
-    reason: Unfit
+class Rejection(NamedTuple):
+    reason: RejectionReason
     complaint: str
     """What the model is told when it is asked again."""
 
 
-def flaw_of(proposed: str, *, was_cut_off: bool, current: str, seed: str) -> Flaw | None:
+def check_proposal(
+    proposed: str, *, was_cut_off: bool, current: str, seed: str
+) -> Rejection | None:
     """`current` is the text that the proposal rewrites, and `seed` that text's first version."""
     if was_cut_off:
-        return Flaw(Unfit.CUT_OFF, "it was cut off before its end. Write a shorter one")
+        return Rejection(
+            RejectionReason.CUT_OFF, "it was cut off before its end. Write a shorter one"
+        )
     if not proposed.strip():
-        return Flaw(Unfit.EMPTY, "it was empty")
+        return Rejection(RejectionReason.EMPTY, "it was empty")
     if _THINK_TAG.search(proposed) and not _THINK_TAG.search(seed):
-        return Flaw(Unfit.THINK_BLOCK, "it held a <think> block. Leave your reasoning out")
+        return Rejection(
+            RejectionReason.THINK_BLOCK, "it held a <think> block. Leave your reasoning out"
+        )
     placeholders = placeholders_in(proposed)
     if missing := _required(placeholders_in(current)) - placeholders.keys():
         complaint = f"it left out {_listed(missing)}. Keep each placeholder exactly as it is"
-        return Flaw(Unfit.MISSING_PLACEHOLDER, complaint)
+        return Rejection(RejectionReason.MISSING_PLACEHOLDER, complaint)
     if added := _required(placeholders) - _required(placeholders_in(seed)):
         complaint = f"it added {_listed(added)}, which nothing fills in. Put no new name in braces"
-        return Flaw(Unfit.NEW_PLACEHOLDER, complaint)
+        return Rejection(RejectionReason.NEW_PLACEHOLDER, complaint)
     return None
 
 

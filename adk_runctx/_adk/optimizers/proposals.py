@@ -27,9 +27,9 @@ from ..._runtime.inherited import inherited
 from ..._runtime.log import logger
 from ..._runtime.saved import Occurrences, SavedWork
 from ..metering import models
-from ..metering.requests import Responses, Send, own_copy
+from ..metering.requests import Responses, Send, private_copy
 from .host import Ask
-from .proposal_checks import Flaw, Unfit, flaw_of
+from .proposal_checks import Rejection, RejectionReason, check_proposal
 
 UNFIT_ROUNDS_THAT_END_A_SEARCH = 5
 # What is saved under `rejected:` for a request. Older folders hold the same numbers.
@@ -52,7 +52,7 @@ class _Answer(Struct, frozen=True):
 
 class Proposals:
     def __init__(self, saved: SavedWork) -> None:
-        self.unfit: Counter[Unfit] = Counter()
+        self.unfit: Counter[RejectionReason] = Counter()
         self.lost_rounds = 0
         self._saved = saved
         self._occurrences = Occurrences()
@@ -62,7 +62,7 @@ class Proposals:
         self._lost_requests: list[list[types.Content]] = []  # Simple repeats its request.
 
     @property
-    def have_dried_up(self) -> bool:
+    def is_stalled(self) -> bool:
         return self._unfit_rounds_in_a_row >= UNFIT_ROUNDS_THAT_END_A_SEARCH
 
     async def propose(
@@ -86,7 +86,9 @@ class Proposals:
                 self.lost_rounds += 1
                 return None
             proposed = text_in(answer.text)
-            flaw = flaw_of(proposed, was_cut_off=answer.was_cut_off, current=current, seed=seed)
+            flaw = check_proposal(
+                proposed, was_cut_off=answer.was_cut_off, current=current, seed=seed
+            )
             if flaw is None:
                 self._any_was_fit, self._unfit_rounds_in_a_row = True, 0
                 self._keys_of_those_rounds.clear()
@@ -94,21 +96,23 @@ class Proposals:
             self.unfit[flaw.reason] += 1
             self._keys_of_those_rounds.append(key)
         self._unfit_rounds_in_a_row += 1
-        if self.have_dried_up and not self._any_was_fit:
+        if self.is_stalled and not self._any_was_fit:
             # Otherwise a resumed job would replay its way to the same failure.
             await self._saved.forget(self._keys_of_those_rounds)
             raise NoFitProposal(
                 f"no proposal of the optimizer's model was fit: {self.summary()}. "
                 "A resume asks for new ones"
             )
-        if self.have_dried_up:
+        if self.is_stalled:
             logger.warning("the search ends early, after these unfit proposals: %s", self.summary())
         return None
 
     def summary(self) -> str:
         return ", ".join(f"{count} {reason}" for reason, count in self.unfit.most_common())
 
-    async def _answer(self, key: str, llm: BaseLlm, ask: Ask, flaw: Flaw | None) -> _Answer | None:
+    async def _answer(
+        self, key: str, llm: BaseLlm, ask: Ask, flaw: Rejection | None
+    ) -> _Answer | None:
         if (rejected := self._saved.get(f"rejected:{key}") or 0) >= _LOST_ITS_ROUND:
             return None
         if (found := self._saved.get(key)) is not None:
@@ -145,9 +149,9 @@ class Proposals:
         """Send a request that has failed before. Only a failure of the control fails the run."""
         run, attempt = inherited().run, Attempt(accepts_unfinished=True)
         assert run is not None
-        contents = own_copy(request.contents)  # A client may write to the request.
+        contents = private_copy(request.contents)  # A client may write to the request.
         # With the same settings, so that a setting which the model rejects loses no round.
-        control = request.model_copy(update={"contents": [own_copy(_ONE_LINE)]})
+        control = request.model_copy(update={"contents": [private_copy(_ONE_LINE)]})
         try:
             with run.surviving_provider_errors():
                 responses = [each async for each in send(request)]
@@ -167,9 +171,9 @@ class Proposals:
         raise _RoundLost
 
 
-def _with_complaint(request: LlmRequest, flaw: Flaw | None) -> LlmRequest:
+def _with_complaint(request: LlmRequest, flaw: Rejection | None) -> LlmRequest:
     if flaw is None:
         return request
-    contents = own_copy(request.contents)
+    contents = private_copy(request.contents)
     contents[-1].parts[-1].text += f"\n\nYour last answer could not be used: {flaw.complaint}."
     return request.model_copy(update={"contents": contents})

@@ -18,7 +18,7 @@ import msgspec
 from google.adk.workflow import BaseNode
 
 from ..._core.errors import SafeToQuoteError
-from ..._runtime.files import folder_lock, write_whole
+from ..._runtime.files import folder_lock, write_atomically
 from ..evaluation.fingerprint import cases_digest, criteria_digest
 from ..metering.samplers import AnySampler
 from ..prompts import prompts_of
@@ -97,7 +97,7 @@ class RunDir:
         if (folder / _CHECKPOINT).exists():
             on_checkpoint(_checked_checkpoint(folder, seed, sampler, ours))
         elif may_write:
-            write_whole(folder / _ORIGIN, msgspec.json.encode(ours) + b"\n")
+            write_atomically(folder / _ORIGIN, msgspec.json.encode(ours) + b"\n")
 
     def has_stop_file(self) -> bool:
         return self._path is not None and (self._path / "gepa.stop").exists()

@@ -18,16 +18,16 @@ from google.adk.optimization.simple_prompt_optimizer import SimplePromptOptimize
 
 from ..._core.candidates import ExampleSet, Purpose
 from ..._runtime.supervisor import Supervisor
-from ..metering.requests import own_copy
+from ..metering.requests import private_copy
 from ..metering.samplers import AnySampler, SamplerWrapper
 from ..seams.optimizers import SimpleParts, config_of
 from .governed_sampler import GovernedSampler
 from .governing import governed_model
-from .host import Host, Reason, host_of
+from .host import EvaluationReason, SearchHost, host_of
 
 
 class _HostDraws(SamplerWrapper[UnstructuredSamplingResult]):
-    def __init__(self, inner: Sampler[UnstructuredSamplingResult], host: Host) -> None:
+    def __init__(self, inner: Sampler[UnstructuredSamplingResult], host: SearchHost) -> None:
         super().__init__(inner)
         self._host = host
 
@@ -50,12 +50,12 @@ class SimpleDriver:
         self._seed = seed
         self._on_best = on_best
         self._host = host = host_of(supervisor.run)
-        self._adk = SimpleParts(optimizer, own_copy(config_of(optimizer)))
+        self._adk = SimpleParts(optimizer, private_copy(config_of(optimizer)))
         self._llm = governed_model(
-            supervisor, self._adk.llm, "candidate_generation", keeps_all=host.takes_every_answer
+            supervisor, self._adk.llm, "candidate_generation", keeps_all=host.accepts_any_answer
         )
         # Why the next batch is scored. It is `None` in a round that has no proposal.
-        self._reason: Reason | None = Reason(Purpose.TRAINING)
+        self._reason: EvaluationReason | None = EvaluationReason(Purpose.TRAINING)
 
     async def optimize(self, sampler: AnySampler) -> OptimizerResult[AgentWithScores]:
         sampler = GovernedSampler(self._supervisor, sampler, keeps_late_scores=True)
@@ -66,9 +66,9 @@ class SimpleDriver:
         self._on_best(best)
         ask = partial(self._adk.propose, best=best, best_score=best_score)
         current, seed, text = str(best.instruction), str(self._seed.instruction), None
-        if not self._host.ends_the_search:
+        if not self._host.should_end_search:
             text = await self._host.propose(self._llm, ask, current=current, seed=seed, text_in=str)
-        self._reason = None if text is None else Reason(Purpose.TRIAL, best)
+        self._reason = None if text is None else EvaluationReason(Purpose.TRIAL, best)
         return best.instruction if text is None else text
 
     async def _score(self, agent: LlmAgent, sampler: AnySampler, ids: list[str]) -> Any:
@@ -80,5 +80,5 @@ class SimpleDriver:
 
     async def _validate(self, best: LlmAgent, sampler: AnySampler) -> Any:
         self._on_best(best)
-        with self._host.evaluating(Reason(Purpose.VALIDATION)):
+        with self._host.evaluating(EvaluationReason(Purpose.VALIDATION)):
             return await self._adk.validate(best, sampler)

@@ -24,7 +24,7 @@ class NoProposal(Exception):
     """Ends a round that has no fit proposal. GEPA skips a round only by swallowing an error."""
 
 
-class Team(LlmAgent):
+class TargetGroup(LlmAgent):
     """Never run. Its sub-agents carry the texts of a job's targets."""
 
     @property
@@ -32,10 +32,10 @@ class Team(LlmAgent):
         return {each.name: each for each in self.sub_agents if isinstance(each, LlmAgent)}
 
 
-class TeamParts:
-    """Like `GepaParts`, for a `Team`. A component is an agent's name, or `NAME/` and ADK's key."""
+class TargetGroupParts:
+    """Like `GepaParts`, for a `TargetGroup`. A component is `NAME`, or `NAME/` and ADK's key."""
 
-    def __init__(self, adks: GepaParts, team: Team) -> None:
+    def __init__(self, adks: GepaParts, team: TargetGroup) -> None:
         self.adks = adks
         self.llm_class = adks.llm_class
         self.generate_reflection = adks.generate_reflection
@@ -53,14 +53,14 @@ class TeamParts:
 
     def agent(self, team: Any, candidate: Candidate) -> LlmAgent:
         members = [self.adks.agent(m, self.texts_of(n, candidate)) for n, m in team.members.items()]
-        return Team(name=team.name, sub_agents=[*members])
+        return TargetGroup(name=team.name, sub_agents=[*members])
 
     def texts_of(self, name: str, candidate: Candidate) -> Candidate:
         """Return one agent's share of a candidate, as ADK's adapter takes it."""
         return {key: candidate[c] for c, (owner, key) in self.components.items() if owner == name}
 
     def adapter(self, team: Any, blocking_sampler: object, reflect: Reflect) -> Any:
-        return _TeamAdapter(self, team, blocking_sampler, reflect)
+        return _TargetGroupAdapter(self, team, blocking_sampler, reflect)
 
     def next_component(
         self, state: Any, cases: list[Any], scores: list[float], parent: int, candidate: Candidate
@@ -79,8 +79,10 @@ class TeamParts:
         return []
 
 
-class _TeamAdapter:
-    def __init__(self, parts: TeamParts, team: Team, sampler: object, reflect: Reflect) -> None:
+class _TargetGroupAdapter:
+    def __init__(
+        self, parts: TargetGroupParts, team: TargetGroup, sampler: object, reflect: Reflect
+    ) -> None:
         self._parts = parts
         self._team = team
         self._adks_for = partial(parts.adks.adapter, blocking_sampler=sampler, reflect=reflect)
@@ -125,5 +127,5 @@ class _TeamAdapter:
         }
 
 
-def parts_for(adks: GepaParts, agent: LlmAgent) -> GepaParts | TeamParts:
-    return TeamParts(adks, agent) if isinstance(agent, Team) else adks
+def parts_for(adks: GepaParts, agent: LlmAgent) -> GepaParts | TargetGroupParts:
+    return TargetGroupParts(adks, agent) if isinstance(agent, TargetGroup) else adks

@@ -10,7 +10,7 @@ from typing import Any
 from google.adk.models.base_llm import BaseLlm
 
 from ..._core.normalize import attribute
-from .lookup import adk_module, is_a, need
+from .lookup import adk_module, is_adk_instance, require_attribute
 
 
 def is_adk_client(llm: BaseLlm) -> bool:
@@ -20,16 +20,16 @@ def is_adk_client(llm: BaseLlm) -> bool:
 
 def client_arguments(llm: BaseLlm) -> dict[str, Any]:
     """Return the keywords that a `LiteLlm` adds to each request. Other clients have none."""
-    return dict(need(llm, "_additional_args")) if is_litellm(llm) else {}
+    return dict(require_attribute(llm, "_additional_args")) if is_litellm(llm) else {}
 
 
 def is_litellm(llm: BaseLlm) -> bool:
-    return is_a(llm, "models.lite_llm", "LiteLlm")
+    return is_adk_instance(llm, "models.lite_llm", "LiteLlm")
 
 
 def litellms_models() -> dict[str, dict[str, Any]]:
     """Return LiteLLM's table of models. Its `get_model_info` would ask some providers' servers."""
-    need(adk_module("models.lite_llm"), "_ensure_litellm_imported")()
+    require_attribute(adk_module("models.lite_llm"), "_ensure_litellm_imported")()
     table: dict[str, dict[str, Any]] = importlib.import_module("litellm").model_cost
     return table
 
@@ -47,13 +47,13 @@ def is_fallback_model(llm: BaseLlm) -> bool:
 
 
 def primary_of(fallback_model: Any) -> BaseLlm:
-    primary: BaseLlm = need(fallback_model, "_delegate")(fallback_model.models[0])
+    primary: BaseLlm = require_attribute(fallback_model, "_delegate")(fallback_model.models[0])
     return primary
 
 
 def falling_back_through(fallback_model: BaseLlm, wrap: Callable[[BaseLlm], BaseLlm]) -> Any:
     """Return its `generate_content_async`, calling `wrap(model)` in the place of each model."""
-    clone, resolve = copy.copy(fallback_model), need(fallback_model, "_delegate")
+    clone, resolve = copy.copy(fallback_model), require_attribute(fallback_model, "_delegate")
     vars(clone)["_delegate"] = lambda entry: wrap(resolve(entry))
     return adk_module("models._fallback_model").FallbackModel.generate_content_async.__get__(clone)
 

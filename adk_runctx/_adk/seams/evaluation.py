@@ -13,52 +13,56 @@ from google.adk.agents import LlmAgent
 from google.adk.apps import App
 from google.genai import types
 
-from .lookup import Step, adk_module, is_a, need
+from .lookup import Step, adk_module, is_adk_instance, require_attribute
 
 _METRICS_WITH_NO_MODEL = ("tool_trajectory_avg_score", "response_match_score")
 
 
 def is_local_eval(sampler: object) -> bool:
-    return is_a(sampler, "optimization.local_eval_sampler", "LocalEvalSampler")
+    return is_adk_instance(sampler, "optimization.local_eval_sampler", "LocalEvalSampler")
 
 
 def local_eval_config(sampler: object) -> Any:
-    return need(sampler, "_config").eval_config
+    return require_attribute(sampler, "_config").eval_config
 
 
 def local_eval_set(sampler: object, example_set: str) -> Any:
     """Return the eval set from which a `LocalEvalSampler` takes these examples."""
-    return need(sampler, "_eval_sets_manager").get_eval_set(
-        app_name=need(sampler, "_config").app_name,
-        eval_set_id=need(sampler, "_get_selected_example_set_id")(example_set),
+    return require_attribute(sampler, "_eval_sets_manager").get_eval_set(
+        app_name=require_attribute(sampler, "_config").app_name,
+        eval_set_id=require_attribute(sampler, "_get_selected_example_set_id")(example_set),
     )
 
 
 def local_eval_copy(sampler: Any, eval_config: object, wrap_registry: Callable[[Any], Any]) -> Any:
     """Copy a `LocalEvalSampler`, with another eval config and a wrapped metric registry."""
     clone = copy.copy(sampler)
-    clone._config = need(sampler, "_config").model_copy(update={"eval_config": eval_config})
-    clone._metric_evaluator_registry = wrap_registry(need(sampler, "_metric_evaluator_registry"))
+    clone._config = require_attribute(sampler, "_config").model_copy(
+        update={"eval_config": eval_config}
+    )
+    clone._metric_evaluator_registry = wrap_registry(
+        require_attribute(sampler, "_metric_evaluator_registry")
+    )
     return clone
 
 
 def default_retry_options() -> types.HttpRetryOptions:
     """What ADK's evaluation puts on a request that has no retry options."""
     module = adk_module("evaluation._retry_options_utils")
-    options: types.HttpRetryOptions = need(module, "_DEFAULT_HTTP_RETRY_OPTIONS")
+    options: types.HttpRetryOptions = require_attribute(module, "_DEFAULT_HTTP_RETRY_OPTIONS")
     return options
 
 
 def eval_sets_of(sampler: object) -> Any:
-    return need(sampler, "_eval_sets_manager")
+    return require_attribute(sampler, "_eval_sets_manager")
 
 
 def metric_registry_of(sampler: object) -> Any:
-    return need(sampler, "_metric_evaluator_registry")
+    return require_attribute(sampler, "_metric_evaluator_registry")
 
 
 def evaluator_class(registry: object, metric_name: str) -> Any:
-    return need(registry, "_registry")[metric_name][0]
+    return require_attribute(registry, "_registry")[metric_name][0]
 
 
 def local_eval_with(sampler: Any, eval_sets: object, registry: object) -> Any:
@@ -70,7 +74,7 @@ def local_eval_with(sampler: Any, eval_sets: object, registry: object) -> Any:
 
 def way_to_run_cases(sampler: Any) -> Step:
     """Return the method that runs cases, without our wrapper and bound to this very copy."""
-    method: Any = need(sampler, "_evaluate_agent")
+    method: Any = require_attribute(sampler, "_evaluate_agent")
     method = method if inspect.ismethod(method) else getattr(method, "__wrapped__", method)
     is_the_classes = getattr(method, "__func__", None) is type(sampler)._evaluate_agent
     bound: Step = MethodType(method.__func__, sampler) if is_the_classes else method
@@ -102,7 +106,10 @@ async def run_case(
     `watch_user` is given the case's simulated user, before its first message. `on_error` is given
     the message of what the agent raised, which ADK's result leaves out.
     """
-    adk, config = adk_module("optimization.local_eval_sampler"), need(sampler, "_config")
+    adk, config = (
+        adk_module("optimization.local_eval_sampler"),
+        require_attribute(sampler, "_config"),
+    )
     case = eval_sets_of(sampler).get_eval_case(config.app_name, eval_set_id, case_id)
     if case is None:
         return None
@@ -122,7 +129,7 @@ async def run_case(
         app=app,
     )
     how = adk.InferenceConfig()
-    inference = await need(service, "_perform_inference_single_eval_item")(
+    inference = await require_attribute(service, "_perform_inference_single_eval_item")(
         config.app_name, eval_set_id, case, agent, how.use_live, how.live_timeout_seconds
     )
     if inference.error_message:
@@ -131,9 +138,9 @@ async def run_case(
     if until_one_fails:
         metrics.sort(key=lambda metric: metric.metric_name not in _METRICS_WITH_NO_MODEL)
         service._evaluate_metric_for_eval_case = functools.partial(
-            _unless_failed, need(service, "_evaluate_metric_for_eval_case")
+            _unless_failed, require_attribute(service, "_evaluate_metric_for_eval_case")
         )
-    evaluate = need(service, "_evaluate_single_inference_result")
+    evaluate = require_attribute(service, "_evaluate_single_inference_result")
     _, result = await evaluate(inference, adk.EvaluateConfig(eval_metrics=metrics))
     return result
 

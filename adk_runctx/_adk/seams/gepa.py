@@ -14,7 +14,7 @@ from google.adk.optimization import gepa_root_agent_prompt_optimizer as prompt_m
 from google.adk.tools.skill_toolset import SkillToolset
 from google.genai import types
 
-from .lookup import adk_module, need
+from .lookup import adk_module, require_attribute
 
 Candidate = dict[str, str]
 Reflect = Callable[[Any], str]
@@ -49,11 +49,13 @@ class GepaParts:
 
     def __init__(self, optimizer: object) -> None:
         shared = adk_module("optimization._gepa_utils")
-        self.generate_reflection = need(shared, "generate_reflection_response")
-        self._static_instruction = need(shared, "require_static_instruction")
-        self.prompt_key = need(self.module, self._prompt_key_name)
-        self._adapter_class = _adapter_class(need(self.module, "_create_agent_gepa_adapter_class"))
-        self.llm_class: Callable[..., BaseLlm] = need(optimizer, "_llm_class")
+        self.generate_reflection = require_attribute(shared, "generate_reflection_response")
+        self._static_instruction = require_attribute(shared, "require_static_instruction")
+        self.prompt_key = require_attribute(self.module, self._prompt_key_name)
+        self._adapter_class = _adapter_class(
+            require_attribute(self.module, "_create_agent_gepa_adapter_class")
+        )
+        self.llm_class: Callable[..., BaseLlm] = require_attribute(optimizer, "_llm_class")
 
     def adapter(self, agent: LlmAgent, blocking_sampler: object, reflect: Reflect) -> Any:
         return self._adapter_class(agent, blocking_sampler, _InlineLoop())
@@ -71,7 +73,7 @@ class GepaParts:
         return adjust(
             config.model_configuration,
             model=config.optimizer_model,
-            default_thinking_config=need(self.module, "_DEFAULT_THINKING_CONFIG"),
+            default_thinking_config=require_attribute(self.module, "_DEFAULT_THINKING_CONFIG"),
             thinking_level=types.ThinkingLevel.HIGH,
         )
 
@@ -84,8 +86,8 @@ class GepaRootParts(GepaParts):
 
     def __init__(self, optimizer: object) -> None:
         super().__init__(optimizer)
-        self._skill_key = need(self.module, "_SKILL_KEY_TEMPLATE")
-        self._build_agent = need(self.module, "_create_agent_from_candidate")
+        self._skill_key = require_attribute(self.module, "_SKILL_KEY_TEMPLATE")
+        self._build_agent = require_attribute(self.module, "_create_agent_from_candidate")
 
     def adapter(self, agent: LlmAgent, blocking_sampler: object, reflect: Reflect) -> Any:
         return self._adapter_class(agent, blocking_sampler, _InlineLoop(), reflect)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from .lookup import Step, adk_module, need
+from .lookup import Step, adk_module, require_attribute
 
 
 class MajorityJudge:
@@ -16,9 +16,9 @@ class MajorityJudge:
 
     def __init__(self, evaluator: Any) -> None:
         self._evaluator = evaluator
-        self._options = need(evaluator, self._options_name)
+        self._options = require_attribute(evaluator, self._options_name)
         self.num_samples: int = self._options.num_samples
-        self.sample: Step = need(evaluator, self._sample_name)
+        self.sample: Step = require_attribute(evaluator, self._sample_name)
 
     def sample_with(self, vote: Step) -> None:
         """Have the judge take one sample for each turn, all turns at once, by calling `vote`."""
@@ -49,7 +49,7 @@ class _SimulatedUsersJudge(MajorityJudge):
     _sample_name = "_sample_llm"
 
     def aggregate(self, samples: list[Any]) -> Any:
-        return need(self._evaluator, "_aggregate_samples")(samples)
+        return require_attribute(self._evaluator, "_aggregate_samples")(samples)
 
     def rebuild(self, fields: dict[str, Any], *turn: Any) -> Any:
         return adk_module("evaluation.llm_as_judge").AutoRaterScore(**fields)

@@ -19,7 +19,7 @@ class UnsupportedAdkError(SafeToQuoteError):
     """The installed ADK lacks a private name that we rely on."""
 
 
-def need(owner: object, name: str) -> Any:
+def require_attribute(owner: object, name: str) -> Any:
     try:
         return getattr(owner, name)
     except AttributeError:
@@ -43,6 +43,6 @@ def adk_module(name: str) -> Any:
         raise _unsupported(name) from error
 
 
-def is_a(value: object, module: str, class_name: str) -> bool:
+def is_adk_instance(value: object, module: str, class_name: str) -> bool:
     """Many of ADK's modules need extras. If one is not loaded, nothing is of its classes."""
     return isinstance(value, getattr(sys.modules.get(f"google.adk.{module}"), class_name, ()))

@@ -8,7 +8,7 @@ from typing import Any
 from google.adk.agents import LlmAgent
 from google.adk.models.base_llm import BaseLlm
 
-from .lookup import Step, adk_module, need
+from .lookup import Step, adk_module, require_attribute
 
 
 def adopt_model(optimizer: Any, config: Any, model: BaseLlm) -> None:
@@ -25,19 +25,19 @@ def adopt_model(optimizer: Any, config: Any, model: BaseLlm) -> None:
 
 
 def config_of(optimizer: object) -> Any:
-    return need(optimizer, "_config")
+    return require_attribute(optimizer, "_config")
 
 
 class SimpleParts:
     """ADK's steps of a `SimplePromptOptimizer`, on a copy that serves one run."""
 
     def __init__(self, optimizer: Any, config: object) -> None:
-        self.llm: BaseLlm = need(optimizer, "_llm")
+        self.llm: BaseLlm = require_attribute(optimizer, "_llm")
         self._plain = copy.copy(optimizer)
         self._plain._config = config
-        self._propose = need(self._plain, "_generate_candidate_prompt")
-        self.score: Step = need(self._plain, "_score_agent_on_batch")
-        self.validate: Step = need(self._plain, "_run_final_validation")
+        self._propose = require_attribute(self._plain, "_generate_candidate_prompt")
+        self.score: Step = require_attribute(self._plain, "_score_agent_on_batch")
+        self.validate: Step = require_attribute(self._plain, "_run_final_validation")
 
     async def propose(self, llm: BaseLlm, best: LlmAgent, best_score: float) -> str:
         self._plain._llm = llm
@@ -56,9 +56,9 @@ class SimpleParts:
 def placeholders_in(instruction: str) -> dict[str, bool]:
     """Return the names that ADK would fill in, each with whether it is required."""
     templates = adk_module("flows.llm_flows.prompt._instructions_utils")
-    is_state_name = need(templates, "_is_valid_state_name")
+    is_state_name = require_attribute(templates, "_is_valid_state_name")
     found: dict[str, bool] = {}
-    for match in need(templates, "_TEMPLATE_VAR_PATTERN").finditer(instruction):
+    for match in require_attribute(templates, "_TEMPLATE_VAR_PATTERN").finditer(instruction):
         inside = match[0].strip("{}").strip()
         name = inside.removesuffix("?")
         if name.startswith("artifact.") or is_state_name(name):

@@ -11,7 +11,7 @@ from google.adk.models.base_llm import BaseLlm
 from google.adk.models.registry import LLMRegistry
 
 from .. import deriving
-from .lookup import adk_module, is_a, need
+from .lookup import adk_module, is_adk_instance, require_attribute
 
 # What a class has made of some of its arguments.
 _KEPT_UNDER_OTHER_NAMES = {
@@ -46,13 +46,13 @@ def settings_of_adks(part: Any) -> dict[str, object] | None:
 
 def with_wrapped_model(part: Any, wrap: Callable[[BaseLlm], BaseLlm]) -> Any:
     """Copy a semantic matcher or an `LlmClassifier`. Return `None` for any other part."""
-    if is_a(part, "labs.classifiers._llm_classifier", "LlmClassifier"):
-        llm = need(part, "_get_llm")()
+    if is_adk_instance(part, "labs.classifiers._llm_classifier", "LlmClassifier"):
+        llm = require_attribute(part, "_get_llm")()
         wrapped = wrap(llm)
         return part if wrapped is llm else part.model_copy(update={"model": wrapped})
-    if is_a(part, "tools.tool_args_matcher._semantic_arg_matcher", "SemanticArgMatcher"):
-        name = part.model or need(part, "_DEFAULT_MODEL")
-        llm = need(part, "_llm") or LLMRegistry.new_llm(name)
+    if is_adk_instance(part, "tools.tool_args_matcher._semantic_arg_matcher", "SemanticArgMatcher"):
+        name = part.model or require_attribute(part, "_DEFAULT_MODEL")
+        llm = require_attribute(part, "_llm") or LLMRegistry.new_llm(name)
         if (wrapped := wrap(llm)) is not llm:
             part = part.model_copy()
             part._llm = wrapped
@@ -72,15 +72,15 @@ def simulation_behind(callback: Callable[..., object]) -> Any:
 
 def replace_simulation(plugin: Any, replace: Callable[[Any], Any]) -> None:
     """Change the engine of an `EnvironmentSimulationPlugin`. Leave any other plugin alone."""
-    if is_a(plugin, f"{_SIMULATION}plugin", "EnvironmentSimulationPlugin"):
-        plugin._simulator_engine = replace(need(plugin, "_simulator_engine"))
+    if is_adk_instance(plugin, f"{_SIMULATION}plugin", "EnvironmentSimulationPlugin"):
+        plugin._simulator_engine = replace(require_attribute(plugin, "_simulator_engine"))
 
 
 def simulation_with(
     engine: Any, rename: Callable[[str], str], wrap_parts: Callable[[Any], Any]
 ) -> Any:
     """Return an engine that shares this one's state, with another model name for its mocks."""
-    config = need(engine, "_config")
+    config = require_attribute(engine, "_config")
     name = rename(config.simulation_model)
     if name == config.simulation_model:
         return engine
@@ -90,10 +90,12 @@ def simulation_with(
         adk_module(f"{_SIMULATION}engine"), "_simulation_model_configuration", None
     ):
         update["simulation_model_configuration"] = adjust(config)
-    analyzer = need(engine, "_analyzer")
+    analyzer = require_attribute(engine, "_analyzer")
     changed = {
         "_config": config.model_copy(update=update),
-        "_analyzer": deriving.overlay(analyzer, {"_llm": wrap_parts(need(analyzer, "_llm"))}),
+        "_analyzer": deriving.overlay(
+            analyzer, {"_llm": wrap_parts(require_attribute(analyzer, "_llm"))}
+        ),
         "_args_matchers": wrap_parts(getattr(engine, "_args_matchers", {})),
     }
     return deriving.overlay(engine, changed)

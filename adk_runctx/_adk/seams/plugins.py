@@ -7,7 +7,7 @@ from typing import Any
 
 from google.adk.models.llm_request import LlmRequest
 
-from .lookup import adk_module, is_a, need
+from .lookup import adk_module, is_adk_instance, require_attribute
 
 
 def calling_runner() -> Any:
@@ -19,7 +19,7 @@ def calling_runner() -> Any:
     while frame is not None:
         if frame.f_globals.get("__name__", "").startswith("google.adk."):
             for name in ("runner", "self"):
-                if is_a(found := frame.f_locals.get(name), "runners", "Runner"):
+                if is_adk_instance(found := frame.f_locals.get(name), "runners", "Runner"):
                     return found
         frame = frame.f_back
     return None
@@ -27,10 +27,12 @@ def calling_runner() -> Any:
 
 def invocation_of(callback_context: object) -> Any:
     """Return the live invocation context. The public accessor returns a copy."""
-    return need(callback_context, "_invocation_context")
+    return require_attribute(callback_context, "_invocation_context")
 
 
 def agent_behind(request: LlmRequest) -> str | None:
     """Return the name of the agent whose request this is. ADK labels it for Google's billing."""
-    label = need(adk_module("flows.llm_flows.core._model_call"), "ADK_AGENT_NAME_LABEL_KEY")
+    label = require_attribute(
+        adk_module("flows.llm_flows.core._model_call"), "ADK_AGENT_NAME_LABEL_KEY"
+    )
     return ((request.config and request.config.labels) or {}).get(label)

@@ -6,7 +6,7 @@ import importlib
 from pathlib import Path
 from typing import Any
 
-from .lookup import adk_module, need
+from .lookup import adk_module, require_attribute
 
 
 def find_as_adk_run_does(folder: Path, package_name: str) -> object:
@@ -15,11 +15,13 @@ def find_as_adk_run_does(folder: Path, package_name: str) -> object:
     Its public `load_agent` would also refuse a name with a hyphen, read `.env` again as UTF-8,
     and mark the agent so that each case logs an "app name mismatch".
     """
-    loader = need(adk_module("cli.utils.agent_loader"), "AgentLoader")(str(folder.parent))
+    loader = require_attribute(adk_module("cli.utils.agent_loader"), "AgentLoader")(
+        str(folder.parent)
+    )
     return (
-        need(loader, "_load_from_module_or_package")(package_name)
-        or need(loader, "_load_from_submodule")(package_name)
-        or need(loader, "_load_from_yaml_config")(folder.name, str(folder.parent))
+        require_attribute(loader, "_load_from_module_or_package")(package_name)
+        or require_attribute(loader, "_load_from_submodule")(package_name)
+        or require_attribute(loader, "_load_from_yaml_config")(folder.name, str(folder.parent))
     )
 
 
@@ -31,7 +33,7 @@ def eval_storage(agents_dir: str) -> Any:
         from google.adk.evaluation.local_eval_sets_manager import LocalEvalSetsManager
 
         return LocalEvalSetsManager(agents_dir=agents_dir)
-    return need(storage, "create_eval_managers")(None, agents_dir)[0]
+    return require_attribute(storage, "create_eval_managers")(None, agents_dir)[0]
 
 
 def is_local_storage(storage: object) -> bool:

@@ -12,7 +12,7 @@ from google.adk.agents import LlmAgent
 from google.adk.workflow import BaseNode
 from msgspec import Struct, structs
 
-from ..._adk.evaluation.case import CaseResult, CaseTry, FailedCall
+from ..._adk.evaluation.case_scope import CaseResult, CaseScope, FailedCall
 from ..._adk.metering.samplers import AnySampler
 from ..._adk.metering.steps import StepLog
 from ..._core.answers import Answers
@@ -24,7 +24,7 @@ from ..settings import Settings
 from .case_timer import CaseTimer
 
 
-class Wanted(Struct, frozen=True):
+class CaptureOptions(Struct, frozen=True):
     """What is asked of a case beside its score."""
 
     data: bool = False
@@ -41,7 +41,7 @@ class Case(Struct, frozen=True):
     candidate: BaseNode
     example_set: ExampleSet
     id: str
-    wanted: Wanted
+    wanted: CaptureOptions
     batch_key: str
     """Stands for the candidate and the set, in the keys of saved work."""
 
@@ -50,7 +50,7 @@ class Case(Struct, frozen=True):
         return case_key(self.batch_key, self.id)
 
 
-class Tried(NamedTuple):
+class CaseAttempt(NamedTuple):
     case: Case
     result: CaseResult
     failed_call: FailedCall | None = None
@@ -74,10 +74,10 @@ class CaseRunner:
         self._reuse_verdicts = settings.reuse_verdicts
         self._timer = CaseTimer(settings.case_timeout, on_slow if settings.progress else None)
 
-    async def run(self, case: Case, *, is_a_control: bool = False) -> Tried | None:
+    async def run(self, case: Case, *, is_a_control: bool = False) -> CaseAttempt | None:
         """Return `None` if a stop may have spoiled the case. A control asks every judge anew."""
         may_reuse = self._reuse_verdicts and not is_a_control
-        this = CaseTry(self._run, case.id, may_reuse_verdicts=may_reuse)
+        this = CaseScope(self._run, case.id, may_reuse_verdicts=may_reuse)
         this.needs_every_metric = case.wanted.every_metric or is_a_control
         this.needs_answers = case.wanted.answers and not is_a_control
         log, score, data = StepLog(case.wanted.steps_of), None, None
@@ -94,9 +94,9 @@ class CaseRunner:
         if result.error and self._run.is_stopping:
             return None
         unfinished.remove(case.id)
-        return Tried(case, result, this.failed_call, this.answers)
+        return CaseAttempt(case, result, this.failed_call, this.answers)
 
-    async def _sample(self, case: Case, this: CaseTry) -> tuple[float | None, Any]:
+    async def _sample(self, case: Case, this: CaseScope) -> tuple[float | None, Any]:
         score = data = None
         try:
             answer = await self._sampler.sample_and_score(

@@ -14,7 +14,7 @@ from contextlib import asynccontextmanager
 import anyio
 from anyio import sleep
 
-from ..._adk.evaluation.case import CaseTry
+from ..._adk.evaluation.case_scope import CaseScope
 
 _LONGEST_TICK_SECONDS = 1.0
 _FEWEST_TICKS_IN_A_TIMEOUT = 20
@@ -34,7 +34,7 @@ class CaseTimer:
         self._their_seconds = 0.0
 
     @asynccontextmanager
-    async def timing(self, case: CaseTry) -> AsyncIterator[None]:
+    async def timing(self, case: CaseScope) -> AsyncIterator[None]:
         """At the timeout, mark the case and leave the block as if it had ended."""
         if self._timeout == math.inf and self._on_slow is None:
             yield

@@ -16,12 +16,12 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from ..._adk.evaluation.case import CaseError, CaseResult, EvaluationOutage
+from ..._adk.evaluation.case_scope import CaseError, CaseResult, EvaluationOutage
 from ..._core.candidates import ExampleSet
 from ..._core.faults import Fault
 from ..._runtime.run import Run
-from .case_runner import Case, CaseRunner, Tried
-from .places import Places
+from .case_limiter import CaseLimiter
+from .case_runner import Case, CaseAttempt, CaseRunner
 
 _CONTROLS = 3
 # After so many errors with no success between them, a control does not wait for the batch's end.
@@ -36,7 +36,7 @@ class _Suspect(NamedTuple):
     model: str | None = None
 
     @classmethod
-    def of(cls, error: Tried) -> _Suspect:
+    def of(cls, error: CaseAttempt) -> _Suspect:
         return cls(True, error.failed_call.model) if error.failed_call else cls()
 
     def is_cleared_by(self, result: CaseResult) -> bool:
@@ -47,7 +47,7 @@ class Controls:
     def __init__(
         self,
         runner: CaseRunner,
-        places: Places,
+        places: CaseLimiter,
         run: Run,
         ids_in: Callable[[ExampleSet], list[str]],
         *,
@@ -61,13 +61,13 @@ class Controls:
         self._run = run
         self._earlier_runs = earlier_runs
         # By the case's set and id, and the models that it reached. The latest is last.
-        self._working: dict[object, Tried] = {}
+        self._working: dict[object, CaseAttempt] = {}
         self._have_answered: set[str | None] = set()
         self._ids_that_failed_on: defaultdict[str | None, set[str]] = defaultdict(set)
-        self._errors_since_a_success: dict[_Suspect, list[Tried]] = {}
+        self._errors_since_a_success: dict[_Suspect, list[CaseAttempt]] = {}
         self._looks: Counter[_Suspect] = Counter()
 
-    def learn_from(self, tried: Tried) -> None:
+    def record_attempt(self, tried: CaseAttempt) -> None:
         """Hear of a case that was run or replayed."""
         case, result = tried.case, tried.result
         self._have_answered.update(result.answered_by)
@@ -80,10 +80,10 @@ class Controls:
             for suspect in [s for s in self._errors_since_a_success if s.is_cleared_by(result)]:
                 del self._errors_since_a_success[suspect]
 
-    def suspect(self, error: Tried) -> None:
+    def suspect(self, error: CaseAttempt) -> None:
         self._errors_since_a_success.setdefault(_Suspect.of(error), []).append(error)
 
-    async def are_their_own(self, errors: list[Tried]) -> bool:
+    async def confirm_case_errors(self, errors: list[CaseAttempt]) -> bool:
         """Raise an `EvaluationOutage` if any of them may not be. After a stop, return False."""
         self._errors_since_a_success.clear()
         self._looks.clear()
@@ -129,17 +129,17 @@ class Controls:
     def _has_a_control(self, suspect: _Suspect) -> bool:
         return any(suspect.is_cleared_by(each.result) for each in self._working.values())
 
-    def _to_try(self, error: Tried) -> list[Case]:
+    def _to_try(self, error: CaseAttempt) -> list[Case]:
         """Before a quick refusal fails the run, look among the cases that have not been run."""
         call, known = error.failed_call, self._known_to_work(error)
-        if known or call is None or call.fault.may_pass or self._is_its_own_by_status(error):
+        if known or call is None or call.fault.is_transient or self._is_its_own_by_status(error):
             return known
         have_run = {each.case.id for each in self._working.values()}
         have_run |= self._ids_that_failed_on[call.model]
         ids = (each for each in self._ids_in(error.case.example_set) if each not in have_run)
         return [structs.replace(error.case, id=each) for each in ids]
 
-    def _known_to_work(self, error: Tried) -> list[Case]:
+    def _known_to_work(self, error: CaseAttempt) -> list[Case]:
         """Those that are most like the error come first, and then the latest."""
         suspect, reached = _Suspect.of(error), set(error.result.answered_by)
         working = list(reversed(self._working.values()))
@@ -162,18 +162,18 @@ class Controls:
                     break
                 tried = await self._runner.run(case, is_a_control=True)
             if tried is not None:
-                self.learn_from(tried)
+                self.record_attempt(tried)
                 results.append(tried.result)
                 if suspect.is_cleared_by(tried.result):
                     break
         return results
 
-    def _is_its_own_by_status(self, error: Tried) -> bool:
+    def _is_its_own_by_status(self, error: CaseAttempt) -> bool:
         if (call := error.failed_call) is None or call.fault is not Fault.BAD_REQUEST:
             return False
         return call.model in self._have_answered or len(self._ids_that_failed_on[call.model]) < 2
 
-    def _outage(self, error: Tried) -> EvaluationOutage:
+    def _outage(self, error: CaseAttempt) -> EvaluationOutage:
         if self._has_a_control(_Suspect.of(error)):
             evidence = "Cases that worked before fail now too"
         elif call := error.failed_call:

@@ -2,7 +2,7 @@
 
 Theory of operation. Each case has a key, made of the candidate, the set, the id and how often
 these have come up before. A case whose key is saved is replayed. The others start in the order
-given, as `Places` lets them, and each result is saved before it is used. The optimizers are
+given, as `CaseLimiter` lets them, and each result is saved before it is used. The optimizers are
 deterministic given the same answers, so a resumed run asks for the same keys in the same order,
 until it reaches new work.
 
@@ -22,16 +22,16 @@ from typing import NamedTuple
 import anyio
 from msgspec import convert, structs
 
-from ..._adk.evaluation.case import CaseResult, EvaluationOutage
+from ..._adk.evaluation.case_scope import CaseResult, EvaluationOutage
 from ..._adk.metering.samplers import AnySampler, ids_in, local_evals_in
 from ..._runtime.asyncio_host import AsyncioHost
 from ..._runtime.run import Run
 from ..._runtime.saved import Occurrences
 from ..record import score_of_an_error
 from ..storage.folder import JobStorage
-from .case_runner import Case, CaseRunner, Tried
+from .case_limiter import CaseLimiter
+from .case_runner import Case, CaseAttempt, CaseRunner
 from .controls import Controls
-from .places import Places
 
 
 class _Task(NamedTuple):
@@ -46,7 +46,7 @@ class _Task(NamedTuple):
 class _Batch:
     tasks: list[_Task]
     saved: dict[str, CaseResult] = field(default_factory=dict)
-    errors: dict[str, Tried] = field(default_factory=dict)
+    errors: dict[str, CaseAttempt] = field(default_factory=dict)
     """The last try of each case that has only errored. Like `saved`, it is by the task's key."""
 
     @property
@@ -63,7 +63,7 @@ class Evaluator:
         runner: CaseRunner,
         run: Run,
         storage: JobStorage,
-        places: Places,
+        places: CaseLimiter,
         on_case: Callable[[Case, CaseResult, bool], object],
     ) -> None:
         self._runner = runner
@@ -116,7 +116,7 @@ class Evaluator:
             return
         for task, result in results:
             batch.saved[task.key] = result
-            self._learn_from(Tried(task.case, result))
+            self._record_attempt(CaseAttempt(task.case, result))
             self._on_case(task.case, result, True)
 
     async def _run_unsaved(self, batch: _Batch, is_first_try: bool) -> None:
@@ -143,7 +143,7 @@ class Evaluator:
     async def _try(self, task: _Task, batch: _Batch) -> None:
         if (tried := await self._runner.run(task.case)) is None:
             return
-        self._learn_from(tried)
+        self._record_attempt(tried)
         if tried.result.error:
             batch.errors[task.key] = tried
             self._controls.suspect(tried)
@@ -151,7 +151,9 @@ class Evaluator:
             await self._save(task, tried, batch)
 
     async def _save_errors(self, batch: _Batch, may_try_again: bool = True) -> None:
-        if not await self._controls.are_their_own([batch.errors[t.key] for t in batch.unsaved]):
+        if not await self._controls.confirm_case_errors(
+            [batch.errors[t.key] for t in batch.unsaved]
+        ):
             return
         if self._controls.met_trouble and may_try_again:  # An outage may have just ended.
             await self._run_unsaved(batch, is_first_try=False)
@@ -161,19 +163,19 @@ class Evaluator:
         for task in batch.unsaved:
             await self._save(task, batch.errors[task.key], batch)
 
-    async def _save(self, task: _Task, tried: Tried, batch: _Batch) -> None:
+    async def _save(self, task: _Task, tried: CaseAttempt, batch: _Batch) -> None:
         await self._saved.put_case(task.key, tried.result.as_saved(), tried.answers)
         batch.saved[task.key] = result = task.numbered(tried.result)
         self._on_case(task.case, result, False)
 
-    def _learn_from(self, tried: Tried) -> None:
-        self._controls.learn_from(tried)
-        self._places.learn_from(tried.result)
+    def _record_attempt(self, tried: CaseAttempt) -> None:
+        self._controls.record_attempt(tried)
+        self._places.record_attempt(tried.result)
 
 
 def _nothing_works(batch: _Batch) -> EvaluationOutage:
     case, key = batch.tasks[-1]
-    last = batch.errors.get(key) or Tried(case, batch.saved[key])
+    last = batch.errors.get(key) or CaseAttempt(case, batch.saved[key])
     whose = "the seed's" if all(t.case.candidate is case.candidate for t in batch.tasks) else "the"
     message = f"none of {whose} {len(batch.tasks)} cases could be evaluated: {last.result.cause}"
     return EvaluationOutage(message, last.failed_call)

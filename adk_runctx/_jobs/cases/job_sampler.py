@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from google.adk.agents import LlmAgent
 from google.adk.optimization.data_types import UnstructuredSamplingResult
 
-from ..._adk.evaluation.case import CaseResult
+from ..._adk.evaluation.case_scope import CaseResult
 from ..._adk.metering.samplers import AnySampler, SamplerWrapper, ids_in
 from ..._core.candidates import ExampleSet
 

@@ -5,7 +5,7 @@ import math
 from msgspec import Struct
 
 from ..receipt import CaseRow
-from ..record import Pooled, Record
+from ..record import PooledScores, Record
 
 LABELS = ("worse", "errored", "better", "still failing", "failing", "unchanged", "not compared")
 """Bad news comes first. A case is `failing` if the seed was never run on it."""
@@ -26,7 +26,11 @@ def side_names(is_a_comparison: bool) -> tuple[str, str]:
 
 def case_groups(rows: tuple[CaseRow, ...], record: Record | None) -> dict[str, list[ListedCase]]:
     """Within a group, the largest change comes first."""
-    seed, best = (record.seed.validated, record.best.validated) if record else (Pooled(), Pooled())
+    seed, best = (
+        (record.seed.validated, record.best.validated)
+        if record
+        else (PooledScores(), PooledScores())
+    )
     names = side_names(record is not None and record.is_a_comparison)
     sides = dict(zip(names, (seed, best), strict=True))
     if record and record.best is record.seed:

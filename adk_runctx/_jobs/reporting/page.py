@@ -11,10 +11,10 @@ from collections import Counter
 import jinja2
 import msgspec
 
-from ..._core.answers import MOST_CHARACTERS
+from ..._core.answers import MAX_CHARACTERS
 from ..record import Record
 from ..storage.saved_answers import Find
-from ..terminal import inert, score_text
+from ..terminal import escape_controls, score_text
 from .case_groups import WORTH_READING, side_names
 from .case_view import Side, metric_line, sides_of
 from .chart import Chart
@@ -38,7 +38,7 @@ def _date_of(seconds: float) -> str:
 
 def _as_text(value: object) -> object:
     """Escaping stops markup. This also stops marks that reorder a line, and what UTF-8 refuses."""
-    return inert(value) if type(value) is str else value
+    return escape_controls(value) if type(value) is str else value
 
 
 _TEMPLATES = jinja2.Environment(
@@ -93,7 +93,7 @@ def _render(
         listed=listed,
         answers=answers,
         answers_left_out=left_out,
-        most_characters=MOST_CHARACTERS,
+        most_characters=MAX_CHARACTERS,
         diff=texts and diff_of(*texts, is_a_comparison=is_a_comparison),
         best_prompts=_best_prompts(record, best_prompt),
     )
@@ -120,7 +120,7 @@ def _best_prompts(record: Record | None, best_prompt: str | None) -> dict[str, s
     """By the heading that each is shown under."""
     if record and record.is_a_comparison:
         return {}
-    if record and not record.aim.is_the_root_alone:
+    if record and not record.aim.is_root_only:
         return {f"The best prompt of {n}": text for n, text in record.best_instructions().items()}
     prompt = record.best_prompts.prompt if record else best_prompt
     return {} if prompt is None else {"The best prompt": prompt}

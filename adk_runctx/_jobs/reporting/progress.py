@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from time import monotonic
 
 from ..._calls.retries import RetryPolicy, Wait
-from ..._core.records import BatchScored, CallSettled, CallStarted
+from ..._core.observer_events import BatchScored, CallSettled, CallStarted
 from ..receipt import RootLimits
 from ..spend import Spend, total
-from ..terminal import note, one_line, score_text
+from ..terminal import one_line, print_note, score_text
 
 _BAR_WIDTH = 24
 _SECONDS_BETWEEN_LINES = 30
@@ -69,11 +69,11 @@ class Progress:
     def case_is_slow(self, case_id: str, seconds: float) -> None:
         self._slow_case = one_line(f"case {case_id!r} is slow: it has run for over {seconds:.0f} s")
         if self._writes_lines:
-            note(self._slow_case)
+            print_note(self._slow_case)
 
     def retry_due(self, wait: Wait) -> None:
         if self._writes_lines:
-            note(self._waiting(wait))
+            print_note(self._waiting(wait))
 
     def observe(self, record: object) -> None:
         if isinstance(record, BatchScored):
@@ -89,7 +89,7 @@ class Progress:
     def _write_line(self, step: str) -> None:
         self._last_line_at = monotonic()
         if self._writes_lines:
-            note(" | ".join(filter(None, [step, self._search(), *self._figures()])))
+            print_note(" | ".join(filter(None, [step, self._search(), *self._figures()])))
 
     def _panel(self) -> list[str]:
         """Another thread calls this."""

@@ -6,9 +6,9 @@ from typing import Literal
 
 from msgspec import Struct, convert, structs
 
+from ..._core.errors import BadInput
 from ..._core.values import RunStatus, UsageCoverage
 from ..findings import Findings, findings_of
-from ..reading import BadInput, read_json
 from ..receipt import COMPARE, EarlierRuns, Receipt, Savings
 from ..record import Record, Title
 from ..spend import SpendRow, total
@@ -16,7 +16,8 @@ from ..storage import formats
 from ..storage.history import History
 from ..storage.journal import read_journal
 from ..storage.scores_file import read_record
-from ..terminal import note, score_text, signed
+from ..terminal import print_note, score_text, signed
+from ..text_files import read_json
 from .case_groups import ListedCase, case_groups
 from .outlook import outlook
 
@@ -64,7 +65,7 @@ def read_report_and_record(folder: Path) -> tuple[Report, Record | None]:
         except BadInput as problem:
             if isinstance(problem, formats.NewerFormat) or not journal.exists():
                 raise
-            note(f"warning: {problem}; reading the journal instead")
+            print_note(f"warning: {problem}; reading the journal instead")
     if not journal.exists():
         raise BadInput(f"{folder} holds neither {formats.RECEIPT} nor {formats.JOURNAL}")
     return _from_journal(journal, record), record
@@ -75,7 +76,7 @@ def _readable_record(folder: Path) -> Record | None:
     try:
         return read_record(folder)
     except BadInput as problem:
-        note(f"warning: {problem}")
+        print_note(f"warning: {problem}")
         return None
 
 
@@ -102,7 +103,7 @@ def report_of(receipt: Receipt, record: Record | None) -> Report:
 
 def _from_journal(path: Path, record: Record | None) -> Report:
     torn = f"warning: the last line of {path} is incomplete, and was left out"
-    history = History(read_journal(path, on_torn_end=lambda: note(torn)))
+    history = History(read_journal(path, on_torn_end=lambda: print_note(torn)))
     ending, rows = history.ending, history.spend.rows()
     status, why = (ending.run_status, ending.why) if ending else (None, _NO_ENDING)
     if status is RunStatus.COMPLETED and history.has_only_estimates:

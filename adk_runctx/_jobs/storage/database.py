@@ -18,8 +18,9 @@ from typing import Any
 from msgspec import to_builtins
 
 from ..._core.answers import Answers
+from ..._core.errors import BadInput
 from ..._runtime.files import FolderInUse
-from ..reading import MAX_DEPTH, BadInput
+from ..text_files import MAX_DEPTH
 from .formats import FORMAT_VERSION, NewerFormat
 
 _APPLICATION_ID = int.from_bytes(b"ARCX")

@@ -18,11 +18,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..._core.answers import Answers
 from ..._core.candidates import Prompts, digest
-from ..._core.errors import SafeToQuoteError
-from ..._runtime.files import write_whole
+from ..._core.errors import BadInput, SafeToQuoteError
+from ..._runtime.files import write_atomically
 from ..._runtime.loops import drain
 from ..._runtime.saved import SavedWork
-from ..reading import BadInput
 from ..record import Record
 from . import formats
 from .database import Database
@@ -188,7 +187,7 @@ class Folder(JobStorage):
                 path.unlink(missing_ok=True)
             else:
                 path.parent.mkdir(exist_ok=True)
-                write_whole(path, content)
+                write_atomically(path, content)
 
     def _close(self, files: Files, lines: Iterable[JournalLine]) -> list[CannotWrite]:
         steps = [partial(self.write_line, line) for line in lines]

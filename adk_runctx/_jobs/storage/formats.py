@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from ..reading import BadInput
+from ..._core.errors import BadInput
 
 FORMAT_VERSION = 1
 RECEIPT = "receipt.json"

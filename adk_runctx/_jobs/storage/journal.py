@@ -10,12 +10,13 @@ from typing import get_args
 import msgspec
 from msgspec import Struct
 
-from ..._core.records import CallSettled
+from ..._core.errors import BadInput
+from ..._core.observer_events import CallSettled
 from ..._core.usage import charge_for
 from ..._core.values import ModelCallEvent, RunStatus
-from ..._runtime.files import write_whole
-from ..reading import BadInput, open_text, parse_json
+from ..._runtime.files import write_atomically
 from ..receipt import Savings
+from ..text_files import open_text, parse_json
 from .formats import FORMAT_VERSION, convert
 
 MAX_LINE_CHARACTERS = 65_536
@@ -159,4 +160,4 @@ def _mend_end(path: Path) -> None:
         file.seek(-1, os.SEEK_END)
         if starts_plain and file.read() == b"\n":
             return
-    write_whole(path, "".join(f"{text.strip()}\n" for text, _ in _whole_lines(path)).encode())
+    write_atomically(path, "".join(f"{text.strip()}\n" for text, _ in _whole_lines(path)).encode())

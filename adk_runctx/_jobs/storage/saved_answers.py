@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from ..._core.answers import MOST_ITEMS, Answers, Metric, ToolCall, Turn, cut
+from ..._core.answers import MAX_ITEMS, Answers, Metric, ToolCall, Turn, truncate
 from ..._core.errors import BadInput
 from . import formats
 
@@ -63,7 +63,7 @@ def _in_adks_data(data: Any) -> Answers | None:
     """An older folder has only the data that GEPA asked for, which leaves out the seed."""
     try:
         (of_the_case,) = data.values()
-        turns = of_the_case["invocations"][:MOST_ITEMS]
+        turns = of_the_case["invocations"][:MAX_ITEMS]
         results = [each for turn in turns for each in turn["eval_metric_results"]]
         metrics = [
             Metric(name=each["metric_name"], status=_STATUSES[status], score=each["score"])
@@ -82,15 +82,15 @@ def _turn_in(data: dict[str, Any]) -> Turn:
     actual, expected = data["actual_invocation"], data.get("expected_invocation", {})
     expected_calls, calls = (
         [
-            ToolCall(name=c["name"], arguments=cut(str(c["args"])))
+            ToolCall(name=c["name"], arguments=truncate(str(c["args"])))
             for c in each.get("tool_calls", ())
         ]
         for each in (expected, actual)
     )
     return Turn(
-        input=cut(actual["user_prompt"]),
-        expected_answer=cut(expected.get("agent_response", "")) or None,
-        expected_tool_calls=expected_calls[:MOST_ITEMS],
-        answer=cut(actual["agent_response"]),
-        tool_calls=calls[:MOST_ITEMS],
+        input=truncate(actual["user_prompt"]),
+        expected_answer=truncate(expected.get("agent_response", "")) or None,
+        expected_tool_calls=expected_calls[:MAX_ITEMS],
+        answer=truncate(actual["agent_response"]),
+        tool_calls=calls[:MAX_ITEMS],
     )

@@ -9,9 +9,10 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from ..._core.candidates import Prompts, Purpose
-from ..reading import BadInput, read_json
+from ..._core.errors import BadInput
 from ..receipt import Cost, ScoreBasis
-from ..record import Aim, Evaluation, Pooled, Record, Title, score_of_an_error
+from ..record import Evaluation, PooledScores, Record, TargetSpec, Title, score_of_an_error
+from ..text_files import read_json
 from . import formats
 
 Files = dict[str, bytes | None]
@@ -44,7 +45,7 @@ class _ScoresFile(Struct, kw_only=True):
     """The seed's in full, and then each other candidate's changes from them."""
     evaluations: list[tuple[int | None, Evaluation]] = []
     """Each with the place of its texts."""
-    aim: Aim = Aim()
+    aim: TargetSpec = TargetSpec()
     is_built_in: bool = True
     chosen: Prompts | None = None
     is_a_comparison: bool = False
@@ -68,7 +69,7 @@ def files_of(record: Record) -> Files:
     # An earlier leader's file must go.
     by_agent: dict[str, str | None] = dict.fromkeys(seed.agents) | best.agents
     files: Files = {formats.BEST_SKILLS: formats.as_json(best.skills) if best.skills else None}
-    if record.aim.is_the_root_alone:
+    if record.aim.is_root_only:
         files[formats.BEST_PROMPT] = _encoded(best.prompt)
     else:
         by_agent |= record.best_instructions()
@@ -101,7 +102,7 @@ def _as_file(record: Record) -> _ScoresFile:
     )
 
 
-def _scored(texts: Prompts, pooled: Pooled) -> _Scored | None:
+def _scored(texts: Prompts, pooled: PooledScores) -> _Scored | None:
     if pooled.score is None:
         return None
     return _Scored(

@@ -14,9 +14,9 @@ from functools import cached_property
 
 import anyio
 
-from ..._adk.evaluation.case import CaseResult, CountingBatch
+from ..._adk.evaluation.case_scope import CaseResult, CountingBatch
 from ..._budgets.root import Root, bound_chain
-from ..._core.records import CallSettled, CallStarted
+from ..._core.observer_events import CallSettled, CallStarted
 from ..._runtime.inherited import inherited, inheriting
 from ..receipt import Cost
 from ..record import mean
@@ -26,7 +26,7 @@ _RECENT_CASES = 32
 _MARGIN = 1.25  # Cases differ, and the first to end are the cheap ones.
 
 
-class Places:
+class CaseLimiter:
     def __init__(self, concurrency: int) -> None:
         self.concurrency = concurrency
         self._taken: list[CountingBatch] = []  # each with what its case has spent so far
@@ -40,7 +40,7 @@ class Places:
         """An optimizer may score batches side by side. Built on the loop that runs the cases."""
         return anyio.Lock(fast_acquire=True)
 
-    def learn_from(self, case: CaseResult) -> None:
+    def record_attempt(self, case: CaseResult) -> None:
         if case.error is None:  # The next case may find no verdict to reuse.
             self._costs.append(
                 Cost(case.calls + case.reused_calls, case.tokens + case.reused_tokens)

@@ -106,7 +106,7 @@ class FailedCall(NamedTuple):
             return f"a call of the {self.stage} had no answer within case_timeout, so raise that"
         cause = " ".join(filter(None, (self.outcome.error_type, self.outcome.error_code)))
         text = f"a call of the {self.stage} failed with {cause}: {likely_cause(self.outcome)}"
-        return f"{text}; its retries are used up" if self.fault.may_pass else text
+        return f"{text}; its retries are used up" if self.fault.is_transient else text
 
 
 class EvaluationOutage(SafeToQuoteError):
@@ -140,7 +140,7 @@ class CountingBatch(Batch):
             self.answered_by.add(model)
 
 
-class CaseTry(CountingBatch):
+class CaseScope(CountingBatch):
     """The batch around one case. It hears what the sampler would swallow."""
 
     def __init__(self, run: Run, case_id: str, *, may_reuse_verdicts: bool) -> None:
@@ -174,7 +174,7 @@ class CaseTry(CountingBatch):
         if stage == AGENT_STAGE and on_asyncio() and (task := asyncio.current_task()):
             self._agents_tasks.add(task)
         if fault := fault_of(outcome):
-            if fault.ends_a_run:
+            if fault.is_fatal:
                 call = FailedCall(stage, model, fault, outcome)
                 self._run.record_error(EvaluationOutage(str(call), call))
         elif outcome.cause is None:
@@ -248,7 +248,7 @@ class CaseTry(CountingBatch):
         if self.has_timed_out:
             return CaseError.TIMED_OUT
         if call := self.failed_call:
-            return CaseError.PROVIDER_FAULT if call.fault.may_pass else CaseError.CALL_FAILED
+            return CaseError.PROVIDER_FAULT if call.fault.is_transient else CaseError.CALL_FAILED
         if self.was_cut_off_by_us:
             return CaseError.CUT_OFF_BY_CAP
         if self.simulated_user_failed:
@@ -272,8 +272,8 @@ class CaseTry(CountingBatch):
         return None if is_a_score else CaseError.BAD_SCORE
 
 
-def current_case() -> CaseTry | None:
-    return next((b for b in reversed(inherited().batches) if isinstance(b, CaseTry)), None)
+def current_case() -> CaseScope | None:
+    return next((b for b in reversed(inherited().batches) if isinstance(b, CaseScope)), None)
 
 
 def _why_unfinished(answered: Outcome) -> str:

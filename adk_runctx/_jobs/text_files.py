@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
-from .._core.errors import BadInput as BadInput
+from .._core.errors import BadInput
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_DEPTH = 100
