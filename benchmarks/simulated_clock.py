@@ -4,7 +4,7 @@ import asyncio
 import selectors
 from unittest import mock
 
-from adk_runctx._calls import throttle
+from adk_runctx._calls import retries, throttle
 
 
 class _Jumping(selectors.DefaultSelector):
@@ -37,5 +37,6 @@ def run(work):
     with (
         asyncio.Runner(loop_factory=_Loop) as runner,
         mock.patch.object(throttle, "monotonic", now),
+        mock.patch.object(retries, "monotonic", now),
     ):
         return runner.run(work), runner.get_loop().time()

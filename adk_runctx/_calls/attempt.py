@@ -30,13 +30,11 @@ class Attempt:
         *,
         accepts_unfinished: bool = False,
         our_cap: int | None = None,
-        in_job: bool = False,
         expects_a_finish_reason: bool = False,
     ) -> None:
         self._expects_a_finish_reason = expects_a_finish_reason
         self._has_begun_to_answer = False
         self._our_cap = our_cap
-        self._in_job = in_job
         self._accepts_unfinished = accepts_unfinished
         self._usage = NO_USAGE
         self.earlier_reports: tuple[int, ...] = ()
@@ -110,5 +108,4 @@ class Attempt:
             had_begun_to_answer=self._has_begun_to_answer,
             failure_code=self._failure_code,
             our_cap=self._our_cap,
-            in_job=self._in_job,
         )

@@ -17,10 +17,11 @@ Theory of operation. A metered or governed model hands each `generate_content_as
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -34,6 +35,7 @@ from .._core.normalize import model_name
 from .._core.outcome import Outcome
 from .._core.values import CallStatus
 from .._runtime.log import logger
+from .._runtime.loops import on_asyncio
 from .._runtime.run import Run
 from .._runtime.sampler_calls import (
     refuse_if_batch_discarded,
@@ -52,9 +54,8 @@ from .gates import (
     settle_all,
 )
 from .nesting import CallNode
-from .retries import ONE_ATTEMPT, RetryStrategy, current_policy
+from .policy import DEFAULT_POLICY, ONE_ATTEMPT, CallPolicy, RetryStrategy
 from .root_gate import RootReservation, root_gates
-from .silence import fail_after_silence
 
 R = TypeVar("R")
 Send = Callable[[], AsyncGenerator[R, None]]
@@ -90,6 +91,7 @@ class ModelCall:
         run: Run | None = None,
         stands_alone: bool = False,
         last_round: LastRound = no_last_round,
+        policy: CallPolicy = DEFAULT_POLICY,
         retry_strategy: RetryStrategy = ONE_ATTEMPT,
         ceiling: CostCeiling | None = None,
         longest_silence: float | None = None,
@@ -99,6 +101,7 @@ class ModelCall:
         self._to_admit = CallToAdmit(
             next(_call_ids), stage, model_name(model), run is not None, last_round, ceiling
         )
+        self._policy = policy
         self._retry_strategy = retry_strategy
         self._longest_silence = longest_silence
         self._accepts_unfinished = accepts_unfinished
@@ -191,7 +194,7 @@ class ModelCall:
         budgets = bound_keys() if self._run is None else bound_keys() | {self._run}
         outer = _running_call.get()
         if outer is not None and not outer._has_ended:
-            self._retry_strategy = self._retry_strategy.inside_another_call()
+            self._retry_strategy = self._retry_strategy.for_inner_call()
             self._longest_silence = None  # The outer call keeps the time.
             self._outer = outer
         if self._could_wait_for_itself():
@@ -204,7 +207,7 @@ class ModelCall:
         needs_admission_from = self._node.needs_admission_from
         gates = root_gates([root for root in bound_chain() if root.key in needs_admission_from])
         if self._run is not None and self._run in needs_admission_from:
-            gates.append(LedgerGate(self._run))
+            gates.append(LedgerGate(self._run, self._policy))
         try:
             if self._run is None:  # A governed call has just passed its supervisor's checkpoint.
                 await anyio.lowlevel.checkpoint_if_cancelled()
@@ -221,7 +224,6 @@ class ModelCall:
         attempt = Attempt(
             accepts_unfinished=self._accepts_unfinished,
             our_cap=None if ceiling is None else ceiling.our_cap,
-            in_job=current_policy() is not None,
             expects_a_finish_reason=self._expects_a_finish_reason,
         )
         self._node.add(attempt)
@@ -279,7 +281,7 @@ class ModelCall:
         may_be_final: Callable[[R], bool],
     ) -> bool:
         """Take in responses until one cannot be final. Return False at the end of the stream."""
-        async with fail_after_silence(self._longest_silence) as restart_the_clock:
+        async with _fail_when_idle(self._longest_silence) as restart_the_clock:
             while await self._read(responses, attempt):
                 if not may_be_final(self._withheld[-1]):
                     return True
@@ -305,7 +307,7 @@ class ModelCall:
         self._has_ended = True
         self._retry_strategy.end_turn()
         if self._to_admit.ceiling and self._outer is None:
-            _warn_of_our_cap(self._to_admit.stage, self.outcome)
+            self._warn_about_added_cap()
         if self._run is None and self._outer is None:
             report_call_ended(self._to_admit.stage, self._to_admit.model, self.outcome)
         try:
@@ -337,16 +339,36 @@ class ModelCall:
             self._run.record_error(error)
             self._run.raise_if_stopped()
 
+    def _warn_about_added_cap(self) -> None:
+        """Log a warning if the cap that a hard budget added cut off or may have failed the call."""
+        stage, outcome = self._to_admit.stage, self.outcome
+        if outcome.was_cut_off_by_us:
+            logger.warning(
+                f"an answer of the {stage} was cut off at the cap that a hard budget sets: "
+                + self._policy.cut_off_advice
+            )
+        elif advice := output_cap_advice(outcome, self._policy.cap_setting):
+            logger.warning(f"a request of the {stage} was rejected: {advice}")
 
-def _warn_of_our_cap(stage: str, outcome: Outcome) -> None:
-    if outcome.was_cut_off_by_us:
-        advice = "give its requests a max_output_tokens of your own"
-        logger.warning(
-            f"an answer of the {stage} was cut off at the cap that a hard budget sets: "
-            + ("set a higher output_cap" if outcome.in_job else advice)
-        )
-    elif blame := output_cap_advice(outcome):
-        logger.warning(f"a request of the {stage} was rejected: {blame}")
+
+@asynccontextmanager
+async def _fail_when_idle(seconds: float | None) -> AsyncIterator[Callable[[], None]]:
+    """Raise a `TimeoutError` after `seconds`. Calling what it yields starts them again."""
+    if seconds is None:
+        yield lambda: None
+    elif on_asyncio():
+        # Cancel scopes must close in the reverse order of opening, and a model may keep one open
+        # across a `yield`, past the end of this block. asyncio's timeout has no such rule.
+        async with asyncio.timeout(seconds) as timeout:
+
+            def restart() -> None:
+                if not timeout.expired():
+                    timeout.reschedule(anyio.current_time() + seconds)
+
+            yield restart
+    else:  # trio has only cancel scopes, and itself forbids a `yield` inside one.
+        with anyio.fail_after(seconds) as scope:
+            yield lambda: setattr(scope, "deadline", anyio.current_time() + seconds)
 
 
 def _at_roots(reservations: list[Reservation]) -> list[RootReservation]:

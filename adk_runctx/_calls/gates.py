@@ -15,7 +15,7 @@ from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from .._core.errors import OptimizationStopped, RootBudgetExceeded
 from .._core.handles import ModelCallHandle
@@ -24,6 +24,7 @@ from .._core.values import CallStatus
 from .._runtime.run import Run
 from .._runtime.sampler_calls import refuse_if_batch_discarded
 from .ceiling import CostCeiling
+from .policy import CallPolicy
 
 OutcomeFor = Callable[[Hashable], Outcome]
 """Gives a call's outcome with the usage that one budget is owed."""
@@ -115,8 +116,9 @@ class LedgerGate:
 
     waits_for_inner_calls = False  # The optimizer must hear of a stop before it goes on.
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, policy: CallPolicy) -> None:
         self._run = run
+        self._policy = policy
         self._handle: ModelCallHandle
 
     def check(self) -> None:
@@ -133,7 +135,10 @@ class LedgerGate:
         """The run has told its observers already."""
 
     async def settle(self, outcome_for: OutcomeFor) -> None:
-        self._run.end_call(self._handle, outcome_for(self._run))
+        outcome = outcome_for(self._run)
+        if outcome.status is not CallStatus.COMPLETED:
+            outcome = structs.replace(outcome, advice=self._policy.failure_advice(outcome))
+        self._run.end_call(self._handle, outcome)
 
     async def release(self) -> None:
         with suppress(OptimizationStopped):  # An event cannot be taken back, only aborted.

@@ -53,7 +53,7 @@ class Window:
             self._size += 1
             self._answers, self._answers_needed = 0, self._answers_needed // 2
 
-    def record_refusal(self) -> None:
+    def record_rate_limit(self) -> None:
         """The refused request has already left `in_flight`."""
         self._size = max(min(self._size, self.in_flight), _NARROWEST_WINDOW)
         self._answers, self._answers_needed = 0, int(self._size) * _ROUNDS_BEFORE_WIDENING
@@ -81,7 +81,7 @@ class Pace:
     def record_answer(self) -> None:
         self._gap *= _GAP_KEPT_AFTER_AN_ANSWER
 
-    def record_refusal(self, number: int, earlier_attempts: int, now: float) -> None:
+    def record_rate_limit(self, number: int, earlier_attempts: int, now: float) -> None:
         """Request `number` got a 429, after its call had failed `earlier_attempts` times."""
         if number <= self._sent_before_the_pause:
             return  # It was under way with the one that brought the pause about.

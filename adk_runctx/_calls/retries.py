@@ -1,57 +1,70 @@
-"""When a call is tried again, and how long it waits first.
+"""How a job retries its model calls: when a call gives up, and how long it waits before a retry.
 
-A job puts its `RetryPolicy` where its tasks inherit it. Outside a job, a call has one attempt,
-unless a hard budget takes over the retries that its client would have made.
+The rule is `JobRetryStrategy.may_retry`. A call retries a transient error until it has used up its
+retries, or until its model is down.
+
+- A 429 gives a call all its retries back if the model has answered another call since the last
+  attempt, because the call is only waiting for its share of the rate limit.
+- A model is *down* once it has answered nothing for the length of one call's retries. Calls then
+  get only two retries, so that an outage shows quickly. The model's next answer ends that.
 """
 
 from __future__ import annotations
 
 import random
 import re
-from collections.abc import Callable, Collection, Iterable
+import threading
+from collections.abc import Callable, Collection
 from email.utils import parsedate_to_datetime
 from time import monotonic, time
 
-import anyio
 from msgspec import Struct
 
 from .._budgets.root import bound_keys
-from .._core.evidence import errors_behind, status_named
-from .._core.faults import Fault, fault_of
-from .._core.normalize import attribute
+from .._core.evidence import errors_behind
+from .._core.faults import Fault, fault_of, likely_cause
+from .._core.normalize import attribute, model_name
 from .._core.outcome import Outcome
 from .._runtime.batch import BatchAbandoned
-from .._runtime.inherited import inherited
 from .._runtime.run import Run
 from .._runtime.sampler_calls import discard_batches, internal_wait, is_batch_discarded
-from .._runtime.waiting import run_that_ends_waits, sleep_unless_stopped
-from .throttle import Throttle, Throttles
+from .._runtime.waiting import sleep_unless_stopped
+from .policy import CallPolicy, RetryStrategy
+from .throttle import Throttles
 
 FIRST_WAIT_SECONDS = 1.0
 LONGEST_WAIT_SECONDS = 60.0
 LONGEST_SILENCE_SECONDS = 600.0
-_MOST_FREE_RETRIES = 30
-# So that an outage takes about one call's retries to show, and not those of every case.
-_RETRIES_WHILE_A_MODEL_IS_DOWN = 2
-_GOOGLES_ADVICE = re.compile(r"""retryDelay\W{1,8}(\d+(?:\.\d+)?)s""")
-_jitter = random.Random()  # The global generator is the optimizer's, which draws batches from it.
+# A request can be too large for a rate limit ever to accept it, so refunds of retries must end.
+_MAX_REFUNDED_RETRIES = 30
+_RETRIES_WHILE_DOWN = 2
+_GOOGLE_RETRY_DELAY = re.compile(r"""retryDelay\W{1,8}(\d+(?:\.\d+)?)s""")
+_jitter = random.Random()  # The optimizer draws its batches from the global generator.
 
 
 class Wait(Struct, frozen=True, eq=False):
-    """One call's pause before its next attempt."""
+    """One call's pause before its next attempt, as the progress display shows it."""
 
     stage: str
     reason: str
     retry: int
     until: float
-    """On the monotonic clock."""
+    """When the pause ends, on the monotonic clock."""
 
 
-class RetryPolicy:
-    """How one job's calls are made. It is shared by all of them, in any thread.
+class RetryPolicy(CallPolicy):
+    """The call policy of one job. All of the job's calls share it, in any thread.
 
-    Under a hard budget, `output_cap` is the cap for a request that has none of its own.
+    Args:
+        limit: How many retries each call has.
+        run: The job's run. Its stop ends every wait.
+        on_wait: Is called as each pause before a retry begins.
+        output_cap: Under a hard budget, the cap on output tokens for a request that has none.
     """
+
+    replaces_default_retries = True
+    cap_setting = "output_cap"
+    cut_off_advice = "set a higher output_cap"
 
     def __init__(
         self,
@@ -65,74 +78,101 @@ class RetryPolicy:
         self.run = run
         self.on_wait = on_wait
         self.output_cap = output_cap
+        self.idle_timeout = LONGEST_SILENCE_SECONDS
         self.waits: set[Wait] = set()
-        self._throttles = Throttles(FIRST_WAIT_SECONDS / 2, FIRST_WAIT_SECONDS * 25)
-        self._sent: list[None] = []  # A list, as threads append to it safely.
+        """The pauses that are under way."""
+        self.retries_sent = 0
+        self.throttles = Throttles(FIRST_WAIT_SECONDS / 2, FIRST_WAIT_SECONDS * 25)
+        self.health: dict[str | None, _ModelHealth] = {}
+        """By the model's name."""
+        self.lock = threading.Lock()
+        """Guards changes to `retries_sent` and to each model's health."""
 
-    @property
-    def retries_sent(self) -> int:
-        return len(self._sent)
+    def strategy_for(self, stage: str, model: object, *, with_retries: bool) -> RetryStrategy:
+        return JobRetryStrategy(self, stage, model_name(model), self.limit if with_retries else 0)
 
-    def count_a_retry(self) -> None:
-        self._sent.append(None)
+    def is_retryable(self, outcome: Outcome, status_codes: Collection[str]) -> bool:
+        """Go by the kind of fault, unless `status_codes` decide. A fatal fault is never retried."""
+        fault, code = fault_of(outcome), outcome.error_code or ""
+        if status_codes and code.isdigit():
+            return code in status_codes and not (fault and fault.is_fatal)
+        return bool(fault and fault.is_transient)
 
-    def throttle_for(self, model: str | None) -> Throttle:
-        """Providers limit each model on its own."""
-        return self._throttles.of(model)
+    def failure_advice(self, failed: Outcome) -> str | None:
+        return likely_cause(failed)
 
-
-def current_policy() -> RetryPolicy | None:
-    """Return the policy of the job that this task works for, if there is one."""
-    policy = inherited().retry_policy
-    return policy if isinstance(policy, RetryPolicy) else None
-
-
-class RetryStrategy:
-    """Says when one call's attempts may start. This one starts the first at once, and no other."""
-
-    async def wait_for_first_turn(self) -> None:
-        pass
-
-    def end_turn(self, outcome: Outcome | None = None) -> None:
-        """The attempt no longer occupies the provider. It is safe to say so twice."""
-
-    def may_retry(self, failed: Outcome) -> bool:
-        return False
-
-    async def wait_for_retry(self, failed: Outcome) -> bool:
-        """Wait until the call may be tried again. Return False if a stop came first."""
-        return False
-
-    def inside_another_call(self) -> RetryStrategy:
-        """The outer call makes a job's retries, and has the turn that this one would wait for."""
-        return ONE_ATTEMPT
+    def reservation_advice(self, stage: str, *, has_own_cap: bool) -> str:
+        # A job can be resumed with another `output_cap`, but not with other settings of a model.
+        if has_own_cap:
+            return f"The {stage} has a cap of its own, which output_cap does not lower"
+        return "A lower output_cap makes the reservation smaller"
 
 
-ONE_ATTEMPT = RetryStrategy()
+class _ModelHealth(Struct):
+    """What all the calls of a job have seen of one model."""
+
+    answers: int = 0
+    is_down: bool = False
+    rate_limits: int = 0
+    """How many 429s the model has sent since its last answer."""
+    rate_limited_since: float = 0.0
+    """When the first of those 429s came, on the monotonic clock."""
+
+    def record_attempt(self, *, was_answered: bool, was_rate_limited: bool) -> None:
+        if was_answered:
+            self.answers, self.rate_limits, self.is_down = self.answers + 1, 0, False
+        elif was_rate_limited:
+            if not self.rate_limits:
+                self.rate_limited_since = monotonic()
+            self.rate_limits += 1
 
 
 class JobRetryStrategy(RetryStrategy):
-    """Paces one call of a job, and retries it.
+    """Paces one call of a job, and retries it up to `limit` times by the rule of this module."""
 
-    A call that gets a 429 has all its retries again if the model has answered another since its
-    last attempt: it is only waiting for its share. But a request can be too large for the limit
-    ever to let it through. So in the end its retries count, whatever the others do.
-    """
-
-    def __init__(self, policy: RetryPolicy, stage: str, model: str | None, retries: int) -> None:
+    def __init__(self, policy: RetryPolicy, stage: str, model: str | None, limit: int) -> None:
         self._policy = policy
-        self._throttle = policy.throttle_for(model)
+        self._throttle = policy.throttles.for_model(model)
+        self._health = policy.health.setdefault(model, _ModelHealth())
         self._stage = stage
-        self._allowed = retries
-        self._made = 0
-        self._used_up = 0
-        self._failed_attempts = 0
-        """The retries since the model last answered anybody."""
-        self._answers_seen = self._throttle.answers
+        self._limit = limit
+        self._retries = 0
+        self._retries_used = 0
+        """The retries that count against the limit: those since the last refund."""
+        self._retries_since_answer = 0
+        """The retries since the model last answered any call."""
+        self._answers_seen = self._health.answers
         self._turn: int | None = None
 
+    def may_retry(self, outcome: Outcome) -> bool:
+        fault = fault_of(outcome)
+        if not (fault and fault.is_transient and self._limit) or self._is_abandoned():
+            return False
+        if self._retries_since_answer >= self._limit or self._is_queue_stalled():
+            self._health.is_down = True
+            return False
+        if self._health.is_down and self._retries_since_answer >= _RETRIES_WHILE_DOWN:
+            return False
+        return self._retries_used < self._limit
+
+    def _is_queue_stalled(self) -> bool:
+        """Whether the model's queue as a whole has had as many 429s as one call may, for as long.
+
+        In a long queue each call seldom gets a turn, so no single call would use up its retries.
+        """
+        one_calls_waits = sum(map(_backoff, range(1, min(self._limit, 1000) + 1)))
+        return (
+            self._throttle.is_only_queueing
+            and self._health.rate_limits > self._limit
+            and monotonic() - self._health.rate_limited_since >= one_calls_waits
+        )
+
+    def _is_abandoned(self) -> bool:
+        """Whether nobody would use the call's answer any more."""
+        return self._policy.run.is_stopping or is_batch_discarded()
+
     async def wait_for_first_turn(self) -> None:
-        self._turn = await self._throttle.enter(self._policy.run)
+        self._turn = await self._throttle.acquire(self._policy.run)
         if self._turn is None:
             abandoned = BatchAbandoned("the run stopped while this call waited for its turn")
             discard_batches(abandoned, bound_keys())
@@ -143,38 +183,35 @@ class JobRetryStrategy(RetryStrategy):
         if turn is None:
             return
         fault = outcome and fault_of(outcome)
-        if self._throttle.answers > self._answers_seen:
-            self._answers_seen, self._failed_attempts = self._throttle.answers, 0
-            if fault is Fault.RATE_LIMITED and self._made <= _MOST_FREE_RETRIES:
-                self._used_up = 0
-        self._throttle.leave(
-            turn,
-            was_answered=outcome is not None and fault is None and outcome.cause is None,
-            was_refused=fault is Fault.RATE_LIMITED,
-            retries=self._made,
-        )
-
-    def may_retry(self, failed: Outcome) -> bool:
-        fault, throttle, allowed = fault_of(failed), self._throttle, self._allowed
-        if not (fault and fault.is_transient and allowed) or self._is_over():
-            return False
-        # In a long line each call seldom gets a turn, so all their refusals count as one call's.
-        patience = sum(map(_back_off, range(1, min(allowed, 1000) + 1)))
-        if self._failed_attempts >= allowed or throttle.has_refused_its_line(allowed + 1, patience):
-            throttle.is_down = True
-            return False
-        if throttle.is_down and self._failed_attempts >= _RETRIES_WHILE_A_MODEL_IS_DOWN:
-            return False
-        return self._used_up < allowed
+        answered = outcome is not None and fault is None and outcome.cause is None
+        limited = fault is Fault.RATE_LIMITED
+        if self._health.answers > self._answers_seen:  # The model has answered another call.
+            self._answers_seen, self._retries_since_answer = self._health.answers, 0
+            if limited and self._retries <= _MAX_REFUNDED_RETRIES:
+                self._retries_used = 0
+        with self._policy.lock:
+            self._health.record_attempt(was_answered=answered, was_rate_limited=limited)
+        self._throttle.release(turn, self._retries, was_answered=answered, was_rate_limited=limited)
 
     async def wait_for_retry(self, failed: Outcome) -> bool:
-        policy = self._policy
-        self._made += 1
-        self._failed_attempts += 1
-        self._used_up += 1
-        seconds = seconds_before_retry(self._made, failed.cause)
+        self._retries += 1
+        self._retries_since_answer += 1
+        self._retries_used += 1
+        await self._back_off(failed)
+        if not self._is_abandoned():
+            self._turn = await self._throttle.acquire(self._policy.run)
+        if self._is_abandoned():
+            self.end_turn()
+            return False
+        with self._policy.lock:
+            self._policy.retries_sent += 1
+        return True
+
+    async def _back_off(self, failed: Outcome) -> None:
+        """Sleep before a retry, and list the pause in the policy's `waits` meanwhile."""
+        policy, seconds = self._policy, seconds_before_retry(self._retries, failed.cause)
         reason = failed.failure_code or failed.error_code or failed.error_type or "error"
-        wait = Wait(self._stage, reason, self._used_up, monotonic() + seconds)
+        wait = Wait(self._stage, reason, self._retries_used, monotonic() + seconds)
         policy.waits.add(wait)
         try:
             policy.on_wait(wait)
@@ -182,63 +219,23 @@ class JobRetryStrategy(RetryStrategy):
                 await sleep_unless_stopped(seconds, policy.run)
         finally:
             policy.waits.remove(wait)
-        if not self._is_over():
-            self._turn = await self._throttle.enter(policy.run)
-        if self._is_over():
-            self.end_turn()
-            return False
-        policy.count_a_retry()
-        return True
-
-    def _is_over(self) -> bool:
-        """Whether nobody would use the answer any more."""
-        return self._policy.run.is_stopping or is_batch_discarded()
-
-
-class RequestedRetryStrategy(RetryStrategy):
-    """Makes the retries that a request asked its client for, with these waits in seconds."""
-
-    def __init__(self, waits: Iterable[float], status_codes: Collection[int] | None) -> None:
-        self._waits = list(waits)
-        self._status_codes = set(map(str, status_codes or ()))
-
-    def inside_another_call(self) -> RetryStrategy:
-        """An outer call that makes them itself has turned them off in the request."""
-        return self
-
-    def may_retry(self, failed: Outcome) -> bool:
-        fault, code = fault_of(failed), failed.error_code or ""
-        if not self._waits or (fault and fault.is_fatal and failed.in_job):
-            return False
-        if self._status_codes and code.isdigit():
-            return code in self._status_codes
-        if failed.in_job:
-            return bool(fault and fault.is_transient)
-        # Outside a job we only stand in for the client, which goes by the status alone.
-        if fault and (status := status_named(code)):
-            return status in (408, 429) or status >= 500
-        return bool(failed.cause and fault and fault.is_transient)
-
-    async def wait_for_retry(self, failed: Outcome) -> bool:
-        seconds, run = self._waits.pop(0) * _jitter.uniform(1, 1.25), run_that_ends_waits()
-        with internal_wait():
-            await (sleep_unless_stopped(seconds, run) if run else anyio.sleep(seconds))
-        return not ((run and run.is_stopping) or is_batch_discarded())
 
 
 def seconds_before_retry(number: int, error: BaseException | None) -> float:
-    """Double each time, or wait longer if the provider advises it. The first retry is number 1."""
+    """Return the wait before retry `number`, counted from 1: our backoff, or the provider's advice."""
     advice = (error and _advised_seconds(error)) or 0
     # Jitter may only lengthen the advice, or the retry would come too soon.
-    waits = _back_off(number) * _jitter.uniform(0.75, 1.25), advice * _jitter.uniform(1, 1.25)
+    waits = _backoff(number) * _jitter.uniform(0.75, 1.25), advice * _jitter.uniform(1, 1.25)
     return min(max(waits), LONGEST_WAIT_SECONDS)
 
 
-def _back_off(number: int) -> float:
+def _backoff(number: int) -> float:
+    """Return the exponential backoff for retry `number`, without jitter."""
     return min(FIRST_WAIT_SECONDS * 2.0 ** min(number - 1, 30), LONGEST_WAIT_SECONDS)
 
 
 def _advised_seconds(failure: BaseException) -> float | None:
+    """Return the wait that the provider asks for, in a header or in Google's `retryDelay`."""
     for error in errors_behind(failure):
         response = attribute(error, "response")
         for headers in (
@@ -247,12 +244,13 @@ def _advised_seconds(failure: BaseException) -> float | None:
         ):
             if (seconds := _retry_after(headers)) is not None:
                 return seconds
-        if match := _GOOGLES_ADVICE.search(str(error)):
+        if match := _GOOGLE_RETRY_DELAY.search(str(error)):
             return float(match[1])
     return None
 
 
 def _retry_after(headers: object) -> float | None:
+    """Return the seconds in a `Retry-After` header, which may hold a number or a date."""
     try:
         found = {name.lower(): value for name, value in attribute(headers, "items")()}
         if "retry-after-ms" in found:

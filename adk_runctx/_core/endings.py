@@ -7,7 +7,6 @@ from typing import final
 from msgspec import Struct, structs
 
 from . import errors
-from .faults import likely_cause, output_cap_advice
 from .normalize import error_code_of, error_type_of
 from .outcome import Outcome
 from .values import CallStatus, ModelCallEvent, OptimizationRunSnapshot, RunStatus
@@ -83,8 +82,8 @@ def call_failed(call: ModelCallEvent, outcome: Outcome) -> Ending:
     by_provider = call.status is CallStatus.PROVIDER_ERROR
     what = "failed at the provider" if by_provider else "was aborted"
     details = " ".join(filter(None, (call.error_type, call.error_code))) or "no details"
-    if advice := likely_cause(outcome) if outcome.in_job else output_cap_advice(outcome):
-        details += f": {advice}"
+    if outcome.advice:
+        details += f": {outcome.advice}"
     return Ending(
         RunStatus.FAILED,
         errors.OptimizationProviderError if by_provider else errors.OptimizationFailedError,

@@ -99,14 +99,13 @@ def fault_of(outcome: Outcome) -> Fault | None:
 def likely_cause(outcome: Outcome) -> str | None:
     """Return a clause that tells the user what to look at. It has none of the provider's words."""
     fault = fault_of(outcome)
-    return fault and (output_cap_advice(outcome) or _LIKELY_CAUSES[fault])
+    return fault and (output_cap_advice(outcome, "output_cap") or _LIKELY_CAUSES[fault])
 
 
-def output_cap_advice(outcome: Outcome) -> str | None:
+def output_cap_advice(outcome: Outcome, setting: str) -> str | None:
     """If a request that a hard budget had capped was rejected, say that the cap may be why."""
     if outcome.our_cap is None or fault_of(outcome) is not Fault.BAD_REQUEST:
         return None
-    setting = "output_cap" if outcome.in_job else "max_output_tokens"
     return (
         f"the hard budget capped its answer at {outcome.our_cap} tokens, which may be more than "
         f"the model takes, so try a lower {setting}"

@@ -31,7 +31,8 @@ class Outcome(Struct, frozen=True):
     """The provider's code for a failure that came inside a 200."""
     our_cap: int | None = None
     """The cap on the answer's length, if it was a hard budget that set it."""
-    in_job: bool = False
+    advice: str | None = None
+    """What the user can do about a failure, for the message of a stop error."""
 
     @property
     def charged_tokens(self) -> int:

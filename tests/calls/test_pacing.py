@@ -23,6 +23,7 @@ now = anyio.current_time
 @pytest.fixture
 def anyio_backend(monkeypatch):
     monkeypatch.setattr(throttle, "monotonic", now)
+    monkeypatch.setattr(retries, "monotonic", now)
     monkeypatch.setattr(retries, "_jitter", random.Random(0))
     # trio shuffles its tasks, and their order decides which request is refused.
     monkeypatch.setattr(trio._core._run, "_ALLOW_DETERMINISTIC_SCHEDULING", True)

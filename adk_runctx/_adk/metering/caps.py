@@ -9,15 +9,8 @@ from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.genai import types
 
-from ..._calls.retries import current_policy
-from ..seams.clients import (
-    client_arguments,
-    is_adk_client,
-    is_fallback_model,
-    is_litellm,
-    litellms_models,
-    primary_of,
-)
+from ..._calls.policy import current_policy
+from ..seams.clients import client_arguments, is_adk_client, is_litellm, litellms_models
 from .clients import models_in
 
 DEFAULT_CAP = 8192
@@ -30,9 +23,8 @@ _READS_ONLY_MAX_TOKENS = re.compile(r"^deepseek/|//api\.deepseek\.com\b|:11434/v
 
 def cap_to_set(llm: BaseLlm, request: LlmRequest) -> int | None:
     """Return the `max_output_tokens` that the request needs, or `None` if it is capped already."""
-    policy = current_policy()
-    output_cap = policy.output_cap if policy else None
-    if _has_a_chosen_cap(llm, request) or (output_cap is None and clients_caps(llm)):
+    output_cap = current_policy().output_cap
+    if has_chosen_cap(llm, request) or (output_cap is None and clients_caps(llm)):
         return None
     thinking = _stated_thinking_budget(llm, request)
     if thinking is None and output_cap is None and _asks_for_thinking(llm, request):
@@ -63,17 +55,7 @@ def set_cap(llm: BaseLlm, request: LlmRequest, our_cap: int | None) -> None:
         config.max_output_tokens, http.extra_body = cap, {**body, "max_tokens": cap}
 
 
-def advice_on_the_cap(llm: BaseLlm, request: LlmRequest, stage: str) -> str:
-    """Say which setting makes the request's reservation smaller."""
-    if current_policy() is None:
-        return f"A lower max_output_tokens for the {stage} makes the reservation smaller"
-    # A job's folder can be resumed with another `output_cap`, but not with other models' settings.
-    if _has_a_chosen_cap(primary_of(llm) if is_fallback_model(llm) else llm, request):
-        return f"The {stage} has a cap of its own, which output_cap does not lower"
-    return "A lower output_cap makes the reservation smaller"
-
-
-def _has_a_chosen_cap(llm: BaseLlm, request: LlmRequest) -> bool:
+def has_chosen_cap(llm: BaseLlm, request: LlmRequest) -> bool:
     """Whether the user set one. `OpenAILlm` and `AnthropicLlm` have a default besides."""
     is_a_default = "max_tokens" not in llm.model_fields_set
     return bool(request.config.max_output_tokens or clients_caps(llm, litellm_only=is_a_default))

@@ -20,9 +20,9 @@ from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 
 from ..._budgets.root import is_under_a_hard_root
-from ..._calls import retries
 from ..._calls.call import ModelCall
 from ..._calls.gates import LastRound, no_last_round
+from ..._calls.policy import current_policy
 from ..._core.normalize import attribute, stage_name
 from .. import deriving
 from ..seams.clients import falling_back_through, is_fallback_model
@@ -102,14 +102,16 @@ def call_for(
             return inner if route_of(inner) else routed(inner, Meter(stage))
 
         send = partial(falling_back_through(llm, metered), stream=stream)
-    send_once, retry_strategy, ceiling = prepare_attempts(llm, request, send, stage)
-    is_timed_by_us = retries.current_policy() is not None and not has_a_timeout(llm, request)
+    policy = current_policy()
+    send_once, retry_strategy, ceiling = prepare_attempts(llm, request, send, stage, policy)
+    needs_timeout = policy.idle_timeout is not None and not has_a_timeout(llm, request)
     call = ModelCall(
         stage,
         requested_model(llm, request),
+        policy=policy,
         retry_strategy=retry_strategy,
         ceiling=ceiling,
-        longest_silence=retries.LONGEST_SILENCE_SECONDS if is_timed_by_us else None,
+        longest_silence=policy.idle_timeout if needs_timeout else None,
         expects_a_finish_reason=stream and is_gemini(llm),
         **options,
     )

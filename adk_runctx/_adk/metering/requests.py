@@ -14,17 +14,11 @@ from pydantic import BaseModel
 
 from ..._budgets.root import is_under_a_hard_root
 from ..._calls.ceiling import CostCeiling
-from ..._calls.retries import (
-    ONE_ATTEMPT,
-    JobRetryStrategy,
-    RequestedRetryStrategy,
-    RetryStrategy,
-    current_policy,
-)
-from ..._core.normalize import attribute, model_name
-from ..seams.clients import is_fallback_model
+from ..._calls.policy import ONE_ATTEMPT, CallPolicy, RequestedRetryStrategy, RetryStrategy
+from ..._core.normalize import attribute
+from ..seams.clients import is_fallback_model, primary_of
 from ..seams.evaluation import default_retry_options
-from .caps import advice_on_the_cap, cap_to_set, set_cap
+from .caps import cap_to_set, has_chosen_cap, set_cap
 from .clients import is_gemini, turn_off_continuation
 from .sizing import need_of
 
@@ -32,9 +26,10 @@ Responses = AsyncGenerator[LlmResponse, None]
 Send = Callable[[LlmRequest], Responses]
 
 
-class Attempts(NamedTuple):
-    send: Callable[[], Responses]
-    """Makes one attempt."""
+class PreparedAttempts(NamedTuple):
+    """What a `ModelCall` needs to make the attempts of one request."""
+
+    send_once: Callable[[], Responses]
     retry_strategy: RetryStrategy
     ceiling: CostCeiling | None
 
@@ -43,67 +38,78 @@ def requested_model(llm: BaseLlm, request: LlmRequest) -> object:
     return attribute(request, "model") or llm.model
 
 
-def prepare_attempts(llm: BaseLlm, request: LlmRequest, send: Send, stage: str) -> Attempts:
-    """Return how to send one attempt, who retries it, and the most that it can cost."""
-    policy, is_hard = current_policy(), is_under_a_hard_root()
-    if policy is None and not is_hard:
-        return Attempts(partial(send, request), ONE_ATTEMPT, None)
-    asked_for, model = _retry_options(llm, request), model_name(requested_model(llm, request))
-    is_the_users_choice = asked_for is not None and asked_for != default_retry_options()
-    if policy is not None and not is_hard and is_the_users_choice:
-        # The client will follow them. Our retries on top would multiply them.
-        return Attempts(partial(send, request), JobRetryStrategy(policy, stage, model, 0), None)
-    # Each model of a `FallbackModel` is metered by then, and prepares the request for itself.
-    only_hands_it_on = is_hard and is_fallback_model(llm)
-    if policy is not None and not is_the_users_choice:
-        retry_strategy: RetryStrategy = JobRetryStrategy(policy, stage, model, policy.limit)
-    elif asked_for is None or only_hands_it_on:
-        retry_strategy = ONE_ATTEMPT
-    else:  # The client's retries would be requests with no reservation.
-        retry_strategy = _pacer_for(asked_for)
-    cap = cap_to_set(llm, request) if is_hard and not only_hands_it_on else None
+def prepare_attempts(
+    llm: BaseLlm, request: LlmRequest, send: Send, stage: str, policy: CallPolicy
+) -> PreparedAttempts:
+    """Decide who retries the request: the policy, we on the client's behalf, or the client."""
+    is_hard, model = is_under_a_hard_root(), requested_model(llm, request)
+    if policy.replaces_default_retries and not _has_chosen_retries(llm, request):
+        strategy = policy.strategy_for(stage, model, with_retries=True)
+    elif is_hard:
+        strategy = _requested_retries(llm, request, policy)
+    else:  # The client retries, so retries of ours on top would multiply the requests.
+        strategy = policy.strategy_for(stage, model, with_retries=False)
+        return PreparedAttempts(partial(send, request), strategy, None)
+    ceiling = _cost_bound_of(llm, request, stage, policy) if is_hard else None
+    return PreparedAttempts(partial(_send_copy, llm, request, send, ceiling), strategy, ceiling)
 
-    def send_once() -> Responses:
-        # Clients write to a request, so each attempt starts from a copy of the original.
-        update = {
-            "config": private_copy(request.config),
-            "contents": private_copy(request.contents),
-        }
-        copied = request.model_copy(update=update)
-        if only_hands_it_on:
-            return send(copied)
+
+def _cost_bound_of(
+    llm: BaseLlm, request: LlmRequest, stage: str, policy: CallPolicy
+) -> CostCeiling:
+    if is_fallback_model(llm):  # Each of its models is metered, and adds its own cap.
+        cap, first_model = None, primary_of(llm)
+    else:
+        cap, first_model = cap_to_set(llm, request), llm
+    advice = policy.reservation_advice(stage, has_own_cap=has_chosen_cap(first_model, request))
+    return CostCeiling(partial(need_of, llm, request), cap, advice, type(llm), request)
+
+
+def _send_copy(
+    llm: BaseLlm, request: LlmRequest, send: Send, ceiling: CostCeiling | None
+) -> Responses:
+    """Send one attempt, with the client's retries off and a hard budget's cap in place.
+
+    Clients write to a request, so each attempt starts from a copy of the original.
+    """
+    update = {"config": private_copy(request.config), "contents": private_copy(request.contents)}
+    copied = request.model_copy(update=update)
+    if ceiling is None:
         _turn_off_retries(llm, copied)
-        if ceiling is not None:
-            turn_off_continuation(llm, copied)
-            set_cap(llm, copied, cap)
-            ceiling.last_request = copied
-        return send(copied)
-
-    ceiling = None
-    if is_hard:
-        need, advice = partial(need_of, llm, request), advice_on_the_cap(llm, request, stage)
-        ceiling = CostCeiling(need, cap, advice, type(llm), request)
-    return Attempts(send_once, retry_strategy, ceiling)
+    elif not is_fallback_model(llm):  # whose metered models each prepare the request themselves
+        _turn_off_retries(llm, copied)
+        turn_off_continuation(llm, copied)
+        set_cap(llm, copied, ceiling.our_cap)
+        ceiling.last_request = copied
+    return send(copied)
 
 
 def _retry_options(llm: BaseLlm, request: LlmRequest) -> types.HttpRetryOptions | None:
     http = request.config.http_options
-    of_the_request = http.retry_options if http else None
-    return of_the_request or getattr(llm, "retry_options", None)
+    return (http.retry_options if http else None) or getattr(llm, "retry_options", None)
+
+
+def _has_chosen_retries(llm: BaseLlm, request: LlmRequest) -> bool:
+    """Whether the user set retry options, as opposed to the defaults that ADK's evaluation adds."""
+    options = _retry_options(llm, request)
+    return options is not None and options != default_retry_options()
 
 
 def _turn_off_retries(llm: BaseLlm, request: LlmRequest) -> None:
-    # LiteLlm takes `attempts` for the number of retries. google-genai counts the first try.
+    # LiteLlm reads `attempts` as the number of retries. google-genai counts the first attempt too.
     http = request.config.http_options = request.config.http_options or types.HttpOptions()
     http.retry_options = types.HttpRetryOptions(attempts=1 if is_gemini(llm) else 0)
 
 
-def _pacer_for(options: types.HttpRetryOptions) -> RetryStrategy:
-    """What the options leave unset is as in google-genai."""
+def _requested_retries(llm: BaseLlm, request: LlmRequest, policy: CallPolicy) -> RetryStrategy:
+    """Return a strategy that follows the request's retry options, with google-genai's defaults."""
+    options = _retry_options(llm, request)
+    if options is None or is_fallback_model(llm):  # whose metered models each make their retries
+        return ONE_ATTEMPT
     first, base = options.initial_delay or 1, options.exp_base or 2
     retries = max((5 if options.attempts is None else options.attempts) - 1, 0)
     waits = (min(first * base ** min(n, 30), options.max_delay or 60) for n in range(retries))
-    return RequestedRetryStrategy(waits, options.http_status_codes)
+    return RequestedRetryStrategy(policy, waits, options.http_status_codes)
 
 
 def private_copy(value: Any) -> Any:
