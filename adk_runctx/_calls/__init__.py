@@ -1,1 +1,1 @@
-"""The one path of a model call. Start with `call`. Nothing here imports ADK."""
+"""The path that every model call takes. Start with `call`. Nothing here imports ADK."""

@@ -1,18 +1,17 @@
-"""The one path of a model call.
+"""The path that every model call takes.
 
 Theory of operation. A metered or governed model hands each `generate_content_async` to
 `ModelCall.stream`, which takes these steps:
 
-1. Find the budgets that count the call: the bound root, its ancestors and, for an optimizer's
-   own call, the run's ledger. Inside a wrapper, an outer call may cover some of them (`nesting`).
-2. Reserve a place in each of the others, or in none (`gates`). Then tell the observers.
-3. Make an attempt: invoke the model, and normalize what each response says (`attempt`). In a
-   job, a passing fault leads to a wait and a further attempt (`retries`). Under a hard root,
-   each attempt first holds the most that it can cost (`root_gate`).
-4. Settle every reservation with the outcome, on every way out, and tell the observers again.
-5. Hand over the final response. It waits for step 4, because a consumer rarely comes back for
-   the end of a stream in time: ADK runs tools and sub-agents while the model's generator is
-   suspended, or just closes it.
+1. Find the budgets that count the call: the bound root, its ancestors and, for an optimizer's own
+   call, the run's ledger. Inside a wrapper model, the outer call may cover some (`nesting`).
+2. Get a reservation from each remaining budget, or from none (`gates`). Tell the observers.
+3. Make an attempt: invoke the model, and normalize its responses (`attempt`). The call's retry
+   strategy decides if a failed attempt is followed by another (`policy`). Under a hard root, each
+   attempt first holds the most tokens that it can cost (`root_gate`).
+4. Settle every reservation with the outcome, however the call ended. Tell the observers.
+5. Yield the final response. This comes last because a consumer rarely asks for the end of a stream
+   in time: ADK runs tools and sub-agents while the model's generator is suspended, or closes it.
 """
 
 from __future__ import annotations
@@ -43,9 +42,9 @@ from .._runtime.sampler_calls import (
     report_call_started,
 )
 from .attempt import Attempt
-from .ceiling import CostCeiling
+from .cost_bound import CostBound
 from .gates import (
-    CallToAdmit,
+    AdmissionRequest,
     LastRound,
     LedgerGate,
     Reservation,
@@ -60,27 +59,33 @@ from .root_gate import RootReservation, root_gates
 R = TypeVar("R")
 Send = Callable[[], AsyncGenerator[R, None]]
 
-# Set only while a model's own code runs, so a call that sees it is an inner one. It is set and
-# reset around each step of a generator. As a field of `Inherited`, each reset would also undo a
-# root that the model had bound across a `yield`.
+# The call whose model's code is running now. A call that starts meanwhile is an inner call of it.
+# This is set and reset around each step of a generator. It is not a field of `Inherited`, because
+# each reset would then also undo a root that the model had bound across a `yield`.
 _running_call: ContextVar[ModelCall | None] = ContextVar("adk_runctx.call", default=None)
-# The streams under a hard root that this task has had a chunk of. One that is not over waits for
-# this task, so a call that the task makes must not wait for that stream's tokens.
-_streams_in_hand: ContextVar[tuple[ModelCall, ...]] = ContextVar("adk_runctx.streams", default=())
+# The streams under a hard root from which this task has read a chunk. An open one cannot end until
+# the task reads on, so the task's next call must not wait for the tokens that the stream holds.
+_streams_being_read: ContextVar[tuple[ModelCall, ...]] = ContextVar(
+    "adk_runctx.streams", default=()
+)
 _call_ids = itertools.count(1)
 
 
 class ModelCall:
-    """One logical call.
+    """One logical call to a model, with all of its attempts.
 
     Args:
+        stage: The name that the call is counted under.
+        model: The name of the requested model.
         run: For an optimizer's own call, the run whose ledger records it.
-        stands_alone: It never shares a wrapper's admission, and has an `outcome` with no budget.
-        last_round: Is asked, after a refusal, whether the call may pass the token limit once.
-        pacer: Decides when attempts start, and whether to retry.
-        ceiling: Under a hard root, the most that one attempt can cost.
-        longest_silence: The seconds without a response after which an attempt has timed out.
-        accepts_unfinished, expects_a_finish_reason: See `Attempt`.
+        is_standalone: Admit the call on its own even inside a wrapper model, and work out its
+            `outcome` even if no budget counts it.
+        last_round: Decides, after a refusal, whether the call may go over the token limit once.
+        policy: Words the advice in warnings and stop errors.
+        retry_strategy: Decides when attempts start, and whether to retry.
+        cost_bound: Under a hard root, the most that one attempt can cost.
+        idle_timeout: The seconds without a response after which an attempt times out.
+        accepts_unfinished, expects_finish_reason: See `Attempt`.
     """
 
     def __init__(
@@ -89,52 +94,52 @@ class ModelCall:
         model: object,
         *,
         run: Run | None = None,
-        stands_alone: bool = False,
+        is_standalone: bool = False,
         last_round: LastRound = no_last_round,
         policy: CallPolicy = DEFAULT_POLICY,
         retry_strategy: RetryStrategy = ONE_ATTEMPT,
-        ceiling: CostCeiling | None = None,
-        longest_silence: float | None = None,
+        cost_bound: CostBound | None = None,
+        idle_timeout: float | None = None,
         accepts_unfinished: bool = False,
-        expects_a_finish_reason: bool = False,
+        expects_finish_reason: bool = False,
     ) -> None:
-        self._to_admit = CallToAdmit(
-            next(_call_ids), stage, model_name(model), run is not None, last_round, ceiling
+        self._admission = AdmissionRequest(
+            next(_call_ids), stage, model_name(model), run is not None, last_round, cost_bound
         )
         self._policy = policy
         self._retry_strategy = retry_strategy
-        self._longest_silence = longest_silence
+        self._idle_timeout = idle_timeout
         self._accepts_unfinished = accepts_unfinished
-        self._expects_a_finish_reason = expects_a_finish_reason
+        self._expects_finish_reason = expects_finish_reason
         self._run = run
-        self._stands_alone = stands_alone
+        self._is_standalone = is_standalone
         self._outer: ModelCall | None = None
         self._node: CallNode
         self._reservations: list[Reservation] = []
-        self._withheld: deque[Any] = deque()
+        self._buffered: deque[Any] = deque()
         self._has_ended = False
 
     @property
     def outcome(self) -> Outcome:
-        """How the call ended, with all of its usage."""
+        """How the call ended, with the usage of all its attempts and inner calls."""
         return self._node.outcome_for(None)
 
     @property
     def late_answer(self) -> list[Any]:
         """The responses of a call that completed, but whose settlement raised a stop error."""
         return (
-            list(self._withheld)
-            if self._withheld and self.outcome.status is CallStatus.COMPLETED
+            list(self._buffered)
+            if self._buffered and self.outcome.status is CallStatus.COMPLETED
             else []
         )
 
     async def stream(
         self, send: Send[R], may_be_final: Callable[[R], bool]
     ) -> AsyncGenerator[R, None]:
-        """Make the call and yield its responses.
+        """Make the call and yield its responses. `send` starts one attempt.
 
-        A response that `may_be_final` is withheld, until one comes that cannot be final or until
-        the call is settled.
+        A response that `may_be_final` is buffered, until a response arrives that cannot be final or
+        until the call is settled.
         """
         if not self._find_budgets():
             async with aclosing(send()) as responses:
@@ -143,42 +148,40 @@ class ModelCall:
             return
 
         await self._admit()
-        withheld: deque[R] = self._withheld
-        attempt, has_handed_over = self._new_attempt(), False
+        buffered: deque[R] = self._buffered
+        attempt, has_yielded = self._new_attempt(), False
         try:
             for reservation in self._reservations:
                 reservation.announce()
             while True:
                 status_on_error = CallStatus.ABORTED  # until the model has the request
                 try:
-                    if self._to_admit.ceiling:
+                    if self._admission.cost_bound:
                         await self._hold_tokens_for(attempt)
                     async with aclosing(send()) as responses:
                         status_on_error = CallStatus.PROVIDER_ERROR
                         while await self._read_ahead(responses, attempt, may_be_final):
-                            if self._to_admit.ceiling and not has_handed_over:
-                                _streams_in_hand.set((*self._open_streams_in_hand(), self))
-                            has_handed_over = True
-                            # The consumer may never come back.
-                            self._retry_strategy.end_turn(attempt.outcome)
-                            while withheld:
-                                yield withheld.popleft()
+                            if not has_yielded:
+                                has_yielded = True
+                                self._before_first_yield(attempt)
+                            while buffered:
+                                yield buffered.popleft()
                     attempt.reach_end()
                 except Exception as error:
-                    self._break_off(attempt, status_on_error, error)
+                    self._record_error(attempt, status_on_error, error)
                 self._retry_strategy.end_turn(attempt.outcome)
-                # A consumer that has part of one answer cannot be given another.
-                if has_handed_over or not await self._wait_for_retry(attempt.outcome):
+                # No retry after a yield: the consumer would get parts of two answers.
+                if has_yielded or not await self._wait_for_retry(attempt.outcome):
                     break
-                withheld.clear()
+                buffered.clear()
                 attempt = self._new_attempt()
         except BaseException as error:
-            attempt.break_off(CallStatus.CANCELLED, error)
+            attempt.record_interruption(CallStatus.CANCELLED, error)
             await self._end()
             raise
         await self._end()
-        while withheld:
-            yield withheld.popleft()
+        while buffered:
+            yield buffered.popleft()
         if attempt.outcome.cause is not None:
             raise attempt.outcome.cause
 
@@ -186,8 +189,14 @@ class ModelCall:
         """Make the call, read it to its end, and return its responses."""
         return [response async for response in self.stream(send, may_be_final=lambda _: True)]
 
+    def _before_first_yield(self, attempt: Attempt) -> None:
+        """Prepare for a consumer that may make calls of its own, or never ask for more."""
+        if self._admission.cost_bound:
+            _streams_being_read.set((*_open_streams_being_read(), self))
+        self._retry_strategy.end_turn(attempt.outcome)
+
     def _find_budgets(self) -> bool:
-        """Work out who counts this call, and say whether anyone needs it followed."""
+        """Find the budgets and the outer call. Return False if nothing needs this call tracked."""
         if self._run is None:
             report_call_started()
             refuse_if_batch_discarded()
@@ -195,15 +204,16 @@ class ModelCall:
         outer = _running_call.get()
         if outer is not None and not outer._has_ended:
             self._retry_strategy = self._retry_strategy.for_inner_call()
-            self._longest_silence = None  # The outer call keeps the time.
+            self._idle_timeout = None  # The outer call's timeout covers this one.
             self._outer = outer
-        if self._could_wait_for_itself():
-            self._to_admit = structs.replace(self._to_admit, may_wait=False)
+        if self._could_deadlock():
+            self._admission = structs.replace(self._admission, may_wait=False)
         outer_node = None if self._outer is None else self._outer._node
-        self._node = CallNode(budgets, outer_node, may_share=not self._stands_alone)
-        return bool(budgets or self._outer or self._stands_alone)
+        self._node = CallNode(budgets, outer_node, may_share=not self._is_standalone)
+        return bool(budgets or self._outer or self._is_standalone)
 
     async def _admit(self) -> None:
+        """Wait for the first turn, and then get a reservation from every budget, or raise."""
         needs_admission_from = self._node.needs_admission_from
         gates = root_gates([root for root in bound_chain() if root.key in needs_admission_from])
         if self._run is not None and self._run in needs_admission_from:
@@ -212,67 +222,75 @@ class ModelCall:
             if self._run is None:  # A governed call has just passed its supervisor's checkpoint.
                 await anyio.lowlevel.checkpoint_if_cancelled()
             await self._retry_strategy.wait_for_first_turn()
-            self._reservations = await reserve_all(gates, self._to_admit)
+            self._reservations = await reserve_all(gates, self._admission)
         except BaseException as error:
             self._retry_strategy.end_turn()
             self._node.was_refused = True
-            self._stop_the_run_for(error)
+            self._raise_as_stop_error(error)
             raise
 
     def _new_attempt(self) -> Attempt:
-        ceiling = self._to_admit.ceiling
+        cost_bound = self._admission.cost_bound
         attempt = Attempt(
             accepts_unfinished=self._accepts_unfinished,
-            our_cap=None if ceiling is None else ceiling.our_cap,
-            expects_a_finish_reason=self._expects_a_finish_reason,
+            added_cap=None if cost_bound is None else cost_bound.added_cap,
+            expects_finish_reason=self._expects_finish_reason,
         )
-        self._node.add(attempt)
+        self._node.add_attempt(attempt)
         return attempt
 
-    def _could_wait_for_itself(self) -> bool:
-        """Whether a call that holds tokens cannot end before this one does."""
+    def _could_deadlock(self) -> bool:
+        """Whether waiting for tokens could mean waiting for a call that waits for this one."""
         outer = self._outer
-        is_inside_a_hold = outer and (outer._to_admit.ceiling or not outer._to_admit.may_wait)
-        return bool(is_inside_a_hold or (self._to_admit.ceiling and self._open_streams_in_hand()))
-
-    def _open_streams_in_hand(self) -> list[ModelCall]:
-        return [call for call in _streams_in_hand.get() if not call._has_ended]
+        outer_holds_tokens = outer and (
+            outer._admission.cost_bound or not outer._admission.may_wait
+        )
+        return bool(
+            outer_holds_tokens or (self._admission.cost_bound and _open_streams_being_read())
+        )
 
     async def _hold_tokens_for(self, attempt: Attempt) -> None:
-        """Hold them in this call's reservations, and in those of outer calls that it shares."""
-        holders = _at_roots(self._reservations)
-        outer, shared = self._outer, bound_keys() - self._node.needs_admission_from
-        if outer is not None and not outer._lend_its_hold_to(self._to_admit.ceiling):
-            while outer is not None and shared:
-                for reservation in _at_roots(outer._reservations):
-                    if keys := shared & {root.key for root in reservation.gate.roots}:
-                        holders.append(reservation)
-                        shared -= keys
-                outer = outer._outer
-        for reservation in holders:
-            await reservation.hold_for(attempt, self._to_admit)
+        """Hold the attempt's cost bound at every hard root that counts this call."""
+        reservations = _root_reservations(self._reservations)
+        if self._outer is not None and not self._outer._share_hold_with(self._admission.cost_bound):
+            reservations += self._reservations_shared_with_outer_calls()
+        for reservation in reservations:
+            await reservation.hold_for(attempt, self._admission)
 
-    def _lend_its_hold_to(self, inner: CostCeiling | None) -> bool:
-        """One request that passes two meters needs one hold."""
-        own = self._to_admit.ceiling
+    def _reservations_shared_with_outer_calls(self) -> list[RootReservation]:
+        """For each root that did not admit this call itself, find the nearest outer reservation."""
+        found = []
+        outer, missing = self._outer, bound_keys() - self._node.needs_admission_from
+        while outer is not None and missing:
+            for reservation in _root_reservations(outer._reservations):
+                if keys := missing & {root.key for root in reservation.gate.roots}:
+                    found.append(reservation)
+                    missing -= keys
+            outer = outer._outer
+        return found
+
+    def _share_hold_with(self, inner: CostBound | None) -> bool:
+        """Let an inner call use this call's hold, if both send the same request. Say if it may."""
+        own = self._admission.cost_bound
         if own is None or inner is None or not own.covers(inner):
             return False
         own.last_request = None  # A second inner call would be a second request.
         return True
 
     async def _wait_for_retry(self, failed: Outcome) -> bool:
+        """If the call is to be retried, free its unused tokens, wait, and return True."""
         if not self._retry_strategy.may_retry(failed):
             return False
-        for reservation in _at_roots(self._reservations):
+        for reservation in _root_reservations(self._reservations):
             await reservation.pause()
         return await self._retry_strategy.wait_for_retry(failed)
 
-    def _break_off(self, attempt: Attempt, status: CallStatus, error: Exception) -> None:
-        # A budget's refusal of a retry or of an inner call is not the provider's failure.
+    def _record_error(self, attempt: Attempt, status: CallStatus, error: Exception) -> None:
+        """End the attempt with `error`. A budget's refusal is not recorded as a provider error."""
         if self._run is not None and is_raised_by_this_library(error):
             self._run.record_error(error)
             status = CallStatus.ABORTED
-        attempt.break_off(status, error)
+        attempt.record_interruption(status, error)
 
     async def _read_ahead(
         self,
@@ -280,47 +298,48 @@ class ModelCall:
         attempt: Attempt,
         may_be_final: Callable[[R], bool],
     ) -> bool:
-        """Take in responses until one cannot be final. Return False at the end of the stream."""
-        async with _fail_when_idle(self._longest_silence) as restart_the_clock:
-            while await self._read(responses, attempt):
-                if not may_be_final(self._withheld[-1]):
+        """Buffer responses until one cannot be final. Return False at the end of the stream."""
+        async with _fail_when_idle(self._idle_timeout) as restart_timeout:
+            while await self._read_one(responses, attempt):
+                if not may_be_final(self._buffered[-1]):
                     return True
-                restart_the_clock()
+                restart_timeout()
         return False
 
-    async def _read(self, responses: AsyncGenerator[R, None], attempt: Attempt) -> bool:
-        """Take in one more response. Return False at the end of the stream."""
+    async def _read_one(self, responses: AsyncGenerator[R, None], attempt: Attempt) -> bool:
+        """Buffer one more response. Return False at the end of the stream."""
         token = _running_call.set(self)
-        self._node.is_reading = True
+        self._node.is_running = True
         try:
             response = await anext(responses)
         except StopAsyncIteration:
             return False
         finally:
-            self._node.is_reading = False
+            self._node.is_running = False
             _running_call.reset(token)
         attempt.record_response(response)
-        self._withheld.append(response)
+        self._buffered.append(response)
         return True
 
     async def _end(self) -> None:
+        """Report the call's outcome to the enclosing sampler call, and settle with the budgets."""
         self._has_ended = True
         self._retry_strategy.end_turn()
-        if self._to_admit.ceiling and self._outer is None:
+        if self._admission.cost_bound and self._outer is None:
             self._warn_about_added_cap()
         if self._run is None and self._outer is None:
-            report_call_ended(self._to_admit.stage, self._to_admit.model, self.outcome)
+            report_call_ended(self._admission.stage, self._admission.model, self.outcome)
         try:
-            await self._settle_what_is_due()
+            await self._settle()
         except Exception as error:
-            self._stop_the_run_for(error)
+            self._raise_as_stop_error(error)
             raise
 
-    async def _settle_what_is_due(self) -> None:
+    async def _settle(self) -> None:
         """Settle the reservations of a call that has ended.
 
-        A wrapper that races two models can end while the loser still runs on its admission. The
-        roots' reservations then stay open, and that inner call comes here again as it ends.
+        A wrapper that races two models can end while the loser still runs on the wrapper's
+        admission. The roots' reservations then stay open until the loser ends and calls this again.
         """
         due, self._reservations = self._reservations, []
         if self._node.has_inner_calls and self._node.has_inner_call_running():
@@ -330,18 +349,21 @@ class ModelCall:
             await settle_all(due, self._node.outcome_for)
         finally:
             if self._outer is not None and self._outer._has_ended:
-                await self._outer._settle_what_is_due()
+                await self._outer._settle()
 
-    def _stop_the_run_for(self, error: BaseException) -> None:
-        """Turn a root's refusal or failure into the run's stop error, which nobody can swallow."""
-        is_a_roots = isinstance(error, Exception) and not isinstance(error, OptimizationStopped)
-        if self._run is not None and is_a_roots:
+    def _raise_as_stop_error(self, error: BaseException) -> None:
+        """In a governed call, raise the run's stop error for a root's refusal or failure.
+
+        The run records the ending, so it stops even if the optimizer swallows the exception.
+        """
+        is_root_error = isinstance(error, Exception) and not isinstance(error, OptimizationStopped)
+        if self._run is not None and is_root_error:
             self._run.record_error(error)
             self._run.raise_if_stopped()
 
     def _warn_about_added_cap(self) -> None:
         """Log a warning if the cap that a hard budget added cut off or may have failed the call."""
-        stage, outcome = self._to_admit.stage, self.outcome
+        stage, outcome = self._admission.stage, self.outcome
         if outcome.was_cut_off_by_us:
             logger.warning(
                 f"an answer of the {stage} was cut off at the cap that a hard budget sets: "
@@ -353,7 +375,7 @@ class ModelCall:
 
 @asynccontextmanager
 async def _fail_when_idle(seconds: float | None) -> AsyncIterator[Callable[[], None]]:
-    """Raise a `TimeoutError` after `seconds`. Calling what it yields starts them again."""
+    """Raise a `TimeoutError` after `seconds`. Yields a function that restarts the timeout."""
     if seconds is None:
         yield lambda: None
     elif on_asyncio():
@@ -371,5 +393,9 @@ async def _fail_when_idle(seconds: float | None) -> AsyncIterator[Callable[[], N
             yield lambda: setattr(scope, "deadline", anyio.current_time() + seconds)
 
 
-def _at_roots(reservations: list[Reservation]) -> list[RootReservation]:
+def _open_streams_being_read() -> list[ModelCall]:
+    return [call for call in _streams_being_read.get() if not call._has_ended]
+
+
+def _root_reservations(reservations: list[Reservation]) -> list[RootReservation]:
     return [each for each in reservations if isinstance(each, RootReservation)]

@@ -1,12 +1,12 @@
-"""Budgets as gates: each gives a call a reservation, which is later settled or released.
+"""Admits a call to all of its budgets or to none.
 
-Theory of operation. A call must be admitted by all of its budgets or by none. Roots that share a
-store form one gate (`root_gate`). `reserve_all` passes
-the gates in order, and releases what it holds if one refuses. So the order matters:
+Theory of operation. A *gate* stands for the run's ledger, or for the roots that share a store
+(`root_gate`). It gives a call a *reservation*, which is later settled or released. `reserve_all`
+asks the gates in order, and releases the earlier reservations if one refuses. So the order matters:
 
-1. The roots, from the bound one up. An ancestor is shared more widely, so it is the one that
-   should least often hold a slot for a call that is then refused.
-2. The run's ledger, last, because an event cannot be taken back.
+1. The roots, from the bound one up. An ancestor is shared more widely, so it should least often
+   hold a slot for a call that is then refused.
+2. The run's ledger. It comes last because an event in the ledger cannot be taken back.
 """
 
 from __future__ import annotations
@@ -23,58 +23,65 @@ from .._core.outcome import Outcome
 from .._core.values import CallStatus
 from .._runtime.run import Run
 from .._runtime.sampler_calls import refuse_if_batch_discarded
-from .ceiling import CostCeiling
+from .cost_bound import CostBound
 from .policy import CallPolicy
 
 OutcomeFor = Callable[[Hashable], Outcome]
-"""Gives a call's outcome with the usage that one budget is owed."""
+"""Takes a budget's key, and returns the call's outcome with the usage to charge that budget."""
 
 LastRound = Callable[[RootBudgetExceeded], bool]
-"""Says whether a refused call may go ahead, over the token limit."""
+"""Says whether a refused call may go over the token limit, as an agent's last round may."""
 
 
 def no_last_round(refusal: RootBudgetExceeded) -> bool:
     return False
 
 
-class CallToAdmit(Struct, frozen=True):
-    """What the gates are told of a call."""
+class AdmissionRequest(Struct, frozen=True):
+    """What a gate needs to know about the call that asks to be admitted."""
 
     id: int
     stage: str
     model: str | None
     in_ledger: bool
+    """Whether it is an optimizer's own call, which the run's ledger records."""
     last_round: LastRound
-    ceiling: CostCeiling | None = None
+    cost_bound: CostBound | None = None
     """Under a hard root, the most that an attempt can cost."""
     may_wait: bool = True
-    """False inside a call that holds tokens, which could be the very ones that it waits for."""
+    """Whether the call may wait for tokens. False where that could deadlock."""
 
 
 class Reservation(Protocol):
+    """A gate's admission of one call. It ends with either `settle` or `release`."""
+
     waits_for_inner_calls: bool
-    """Whether it can be settled after the call's consumer has moved on."""
+    """Whether it stays open until the inner calls that share it have ended."""
 
     def confirm(self) -> None:
-        """Every gate has let the call through. This is the last chance to refuse it."""
+        """Record that every gate has admitted the call. Raising here still refuses the call."""
 
     def announce(self) -> None:
         """Tell the observers that the call starts."""
 
-    async def settle(self, outcome_for: OutcomeFor) -> None: ...
+    async def settle(self, outcome_for: OutcomeFor) -> None:
+        """Charge the budget for a call that has ended."""
 
-    async def release(self) -> None: ...
+    async def release(self) -> None:
+        """Undo the reservation of a call that was never sent."""
 
 
 class Gate(Protocol):
-    def check(self) -> None:
-        """Raise a refusal that is certain already, before any gate has given anything."""
+    """One or more budgets that admit a call in one step."""
 
-    async def reserve(self, call: CallToAdmit) -> Reservation:
+    def check(self) -> None:
+        """Raise if the call is already certain to be refused. No gate has reserved anything yet."""
+
+    async def reserve(self, call: AdmissionRequest) -> Reservation:
         """Admit the call or raise. This may wait."""
 
 
-async def reserve_all(gates: Sequence[Gate], call: CallToAdmit) -> list[Reservation]:
+async def reserve_all(gates: Sequence[Gate], call: AdmissionRequest) -> list[Reservation]:
     """Return a reservation from every gate, or raise with none held."""
     for gate in gates:
         gate.check()
@@ -83,23 +90,26 @@ async def reserve_all(gates: Sequence[Gate], call: CallToAdmit) -> list[Reservat
         for gate in gates:
             granted.append(await gate.reserve(call))
         if not call.in_ledger:
-            refuse_if_batch_discarded()  # which may have happened while a gate kept us waiting
+            refuse_if_batch_discarded()  # The batch may have been discarded during a wait.
         for reservation in granted:
             reservation.confirm()
     except BaseException:
-        await _for_each(granted, lambda reservation: reservation.release())
+        await _close_all(granted, lambda reservation: reservation.release())
         raise
     return granted
 
 
 async def settle_all(reservations: Sequence[Reservation], outcome_for: OutcomeFor) -> None:
-    await _for_each(reservations, lambda reservation: reservation.settle(outcome_for))
+    await _close_all(reservations, lambda reservation: reservation.settle(outcome_for))
 
 
-async def _for_each(
+async def _close_all(
     reservations: Sequence[Reservation], close: Callable[[Reservation], Awaitable[None]]
 ) -> None:
-    """Close them all, the latest first, whatever any raises. A cancellation outranks an error."""
+    """Close every reservation, the latest first, even if some raise.
+
+    Then raise the first error, unless there was a cancellation, which takes precedence.
+    """
     failure: BaseException | None = None
     for reservation in reversed(reservations):
         try:
@@ -112,9 +122,9 @@ async def _for_each(
 
 
 class LedgerGate:
-    """The run's ledger. A call passes it once, so the gate is its own reservation."""
+    """The gate of the run's ledger. It serves one call, so it is also that call's reservation."""
 
-    waits_for_inner_calls = False  # The optimizer must hear of a stop before it goes on.
+    waits_for_inner_calls = False  # The optimizer must learn of a stop before it continues.
 
     def __init__(self, run: Run, policy: CallPolicy) -> None:
         self._run = run
@@ -124,7 +134,7 @@ class LedgerGate:
     def check(self) -> None:
         self._run.raise_if_refused()
 
-    async def reserve(self, call: CallToAdmit) -> Reservation:
+    async def reserve(self, call: AdmissionRequest) -> Reservation:
         self._handle = self._run.begin_call(call.stage, call.model)
         return self
 
@@ -132,7 +142,7 @@ class LedgerGate:
         pass
 
     def announce(self) -> None:
-        """The run has told its observers already."""
+        """Do nothing: `Run.begin_call` has told the run's observers."""
 
     async def settle(self, outcome_for: OutcomeFor) -> None:
         outcome = outcome_for(self._run)

@@ -1,18 +1,16 @@
-"""Who pays for what, when a metered model calls other metered models.
+"""Counts calls and tokens exactly once when a metered model calls other metered models.
 
-Theory of operation. A model that wraps another makes one logical call, though our code sees two:
-an outer one and an inner one. They form a tree of `CallNode`s.
+Theory of operation. A model that wraps another makes one logical call, though our code sees an
+outer call and an inner call. Nested calls form a tree of `CallNode`s.
 
-Calls. The first inner call *shares* the outer one's admission, and so does each fallback after
-an inner call has failed. Any further inner call, as in an ensemble, is one more request, and
-is admitted on its own.
+Calls. The first inner call *shares* the outer call's admission, and so does each fallback after an
+inner call has failed. Any further inner call, as in an ensemble, is admitted on its own.
 
-Tokens. Each budget must get every reported token exactly once. So a call's usage, as one budget
-sees it, is the sum of its attempts' own reports and of the inner calls that this budget did not
-admit on their own. A wrapper often passes an inner report on, or the sum of several. Such a
-repeat is left out.
+Tokens. For one budget, a call's usage is the sum of its attempts' own reports and of the inner
+calls that the budget did not admit on their own. A wrapper often passes on an inner call's report,
+or the sum of several, as its own. Such a repeated report is left out.
 
-A budget is named here by a key: a root's key, or the `Run` itself for its ledger.
+A budget is identified here by a key: a root's key, or the `Run` itself for its ledger.
 """
 
 from __future__ import annotations
@@ -29,91 +27,91 @@ Budgets = frozenset[Hashable]
 
 
 class CallNode:
+    """One call in a tree of nested calls."""
+
     def __init__(self, budgets: Budgets, outer: CallNode | None, *, may_share: bool) -> None:
-        """`budgets` are those that count this call, and `outer` is the call that it is made in."""
-        self.is_reading = False
-        """Whether the model's own code is running, as opposed to waiting for its consumer."""
+        """`budgets` are those that count this call. `outer` is the call that it is made in."""
+        self.is_running = False
+        """Whether the model's code is running, and not suspended until its consumer reads on."""
         self.was_refused = False
         self.may_share = may_share
+        """Whether this call may use the admission of the call that it is made in."""
         self.has_inner_calls = False
         self._budgets = budgets
         self._attempts: dict[Attempt, list[CallNode]] = {}  # each with its inner calls
         self._last_attempt: Attempt
         self._latest_inner: CallNode | None = None
 
-        covered: Budgets = frozenset() if outer is None else outer._adopt(self)
+        covered: Budgets = frozenset() if outer is None else outer._add_inner_call(self)
         self.needs_admission_from: Budgets = budgets - covered
         """The budgets that must admit this call, since no outer call's admission covers it."""
         self._covered: Budgets = budgets | covered
 
-    def add(self, attempt: Attempt) -> None:
+    def add_attempt(self, attempt: Attempt) -> None:
         self._attempts[attempt] = []
         self._last_attempt = attempt
         self._latest_inner = None
 
     def outcome_for(self, budget: Hashable | None) -> Outcome:
-        """The last attempt's outcome, with the usage that `budget` is owed. `None` asks for all."""
+        """Return the last attempt's outcome, with the usage to charge `budget`, or with all."""
         last = self._last_attempt.outcome
         if len(self._attempts) == 1 and not self.has_inner_calls:
             return last
-        parts: list[Outcome] = []
-        for attempt, calls in self._attempts.items():
-            inner = [call for call in calls if call._attempts and call._is_seen_by(budget)]
-            parts += [
-                call.outcome_for(budget)
-                for call in inner
-                if budget not in call.needs_admission_from
-            ]
-            if not _repeats(attempt.outcome, [call for call in inner if call.may_share]):
-                parts.append(attempt.outcome)
-        outcome = last.with_usage_of(parts)
-        # A model that only hands a request on leaves it to its inner call to cap it.
-        if last.our_cap is None and (latest := self._latest_inner) and latest._attempts:
-            return structs.replace(outcome, our_cap=latest._last_attempt.outcome.our_cap)
+        outcome = last.with_usage_of(self._outcomes_to_charge(budget))
+        # A model that only forwards a request leaves the cap to its inner call.
+        if last.added_cap is None and (latest := self._latest_inner) and latest._attempts:
+            return structs.replace(outcome, added_cap=latest._last_attempt.outcome.added_cap)
         return outcome
 
+    def _outcomes_to_charge(self, budget: Hashable | None) -> list[Outcome]:
+        """List the attempts and inner calls whose usage `budget` is charged through this call."""
+        outcomes: list[Outcome] = []
+        for attempt, calls in self._attempts.items():
+            inner = [call for call in calls if call._attempts and call._is_counted_by(budget)]
+            sharing = [call for call in inner if budget not in call.needs_admission_from]
+            outcomes += [call.outcome_for(budget) for call in sharing]
+            if not _repeats_inner_usage(attempt.outcome, [c for c in inner if c.may_share]):
+                outcomes.append(attempt.outcome)
+        return outcomes
+
     def has_inner_call_running(self) -> bool:
-        """Whether an inner call that a root did not admit on its own may still report tokens."""
+        """Whether an inner call that shares this call's admission may still report tokens."""
         return any(
             call.needs_admission_from != call._budgets
-            and (call.is_reading or call.has_inner_call_running())
+            and (call.is_running or call.has_inner_call_running())
             for calls in self._attempts.values()
             for call in calls
         )
 
-    def reported_tokens(self) -> int:
-        """The report that this call's consumer was given."""
-        return self._last_attempt.outcome.usage.tokens
-
-    def earlier_reports(self) -> tuple[int, ...]:
-        return self._last_attempt.earlier_reports
-
-    def _adopt(self, inner: CallNode) -> Budgets:
-        """Take on an inner call. Return the budgets whose admission it shares."""
+    def _add_inner_call(self, inner: CallNode) -> Budgets:
+        """Register an inner call. Return the budgets whose admission it shares with this call."""
         self._attempts[self._last_attempt].append(inner)
         self.has_inner_calls = True
         is_under_other_roots = inner._budgets and inner._budgets.isdisjoint(self._covered)
         if is_under_other_roots or not inner.may_share:
             return frozenset()
-        before, self._latest_inner = self._latest_inner, inner
-        return self._covered if before is None or before._has_failed() else frozenset()
+        previous, self._latest_inner = self._latest_inner, inner
+        is_first_or_fallback = previous is None or previous._has_failed()
+        return self._covered if is_first_or_fallback else frozenset()
 
     def _has_failed(self) -> bool:
-        if self.was_refused:  # It failed, but has no admission of its own to pass on.
+        """Whether the next inner call is a fallback for this one, and so inherits its admission."""
+        if self.was_refused:  # A call that was refused its own admission has none to pass on.
             return not self.needs_admission_from
         return bool(self._attempts) and self._last_attempt.has_failed
 
-    def _is_seen_by(self, budget: Hashable | None) -> bool:
-        """A root does not see a call for which the model bound another root. A ledger does."""
+    def _is_counted_by(self, budget: Hashable | None) -> bool:
+        """Whether `budget` counts this inner call. A root does not if the model bound another."""
         return budget is None or isinstance(budget, Run) or budget in self._budgets
 
 
-def _repeats(own: Outcome, inner: list[CallNode]) -> bool:
-    """Whether a model's own report only passes on what its inner calls reported."""
+def _repeats_inner_usage(own: Outcome, inner: list[CallNode]) -> bool:
+    """Whether a model's own usage report only passes on what its inner calls reported."""
     if not inner:
         return False
     spent = [call.outcome_for(None).charged_tokens for call in inner]
-    reported = [call.reported_tokens() for call in inner]
-    on_the_way = [tokens for call in inner for tokens in call.earlier_reports()]
+    last_attempts = [call._last_attempt for call in inner]
+    reported = [attempt.outcome.usage.tokens for attempt in last_attempts]
+    earlier = [tokens for attempt in last_attempts for tokens in attempt.earlier_reports]
     tokens = own.usage.tokens
-    return tokens > 0 and tokens in (*spent, sum(spent), *reported, sum(reported), *on_the_way)
+    return tokens > 0 and tokens in (*spent, sum(spent), *reported, sum(reported), *earlier)

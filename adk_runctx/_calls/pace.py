@@ -1,66 +1,66 @@
-"""Finds out how fast a provider takes requests, from which ones it refuses. It does no I/O.
+"""Learns from a provider's 429s how fast it accepts requests. Nothing here waits or does I/O.
 
-Theory of operation. Until the first 429 nothing is held back. A 429 does not say which limit was
-met, and a provider that is short of capacity sends some at random, whatever we do.
+Theory of operation. Until the first 429, no request is held back. A 429 does not say which limit
+was hit, and a provider that is short of capacity sends some at random, whatever we do.
 
-The job's `Window` is for a limit on requests in flight, which its models may share. A 429 narrows
-it to the requests that still are, since the provider took those. Answers widen it again.
+The job's `Window` handles a limit on concurrent requests, which its models may share. A 429 narrows
+the window to the requests still in flight, since the provider accepted those. Answers widen it.
 
-Each model's `Pace` is for a limit on requests or tokens in a minute. To slow down, it makes a
-*pause*, for the provider's allowance to build up, and lengthens the *gap* between requests. Each
-answer shortens the gap again. What a 429 does depends on what came before it:
+Each model's `Pace` handles a limit on requests or tokens per minute. To slow down, it makes one
+*pause*, so that the provider's allowance builds up, and lengthens the *gap* between requests. Each
+answer shortens the gap again. The effect of a 429 depends on what came before it:
 
-- The first request after a pause: the limit is shut until its minute is over. The pause grows.
-- A streak of 429s, which chance seldom brings: there is a limit. We slow down.
-- A good run of accepted requests: the shrinking gap has met the limit again. We slow down, but by
-  too little to outweigh the answers, in case it was chance.
-- Anything else may well be chance. The next request goes at once, to see if a streak follows.
+- A pause: the allowance is spent until the end of its minute. The next pause is twice as long.
+- A streak of 429s, which is unlikely by chance: there is a real limit, so we slow down.
+- A long run of accepted requests: the shrinking gap has reached the limit again. We slow down, but
+  only a little, in case this 429 was random.
+- Anything else: the 429 may be random. The next request goes at once, to see if a streak follows.
 """
 
 from __future__ import annotations
 
 import math
 
-# These trade refusals under a real limit against time lost to random ones. `benchmarks/pacing.py`
-# measures both.
-_NARROWEST_WINDOW = 4  # Random 429s would wear it down to one. A lower limit is left to the pace.
-_ROUNDS_BEFORE_WIDENING = 3
-_STREAK = 6
-_GOOD_RUN = 8
+# These values trade 429s under a real rate limit against time lost to random 429s.
+# `benchmarks/pacing.py` measures both.
+_MIN_WINDOW = 4  # Random 429s would otherwise narrow it to one. `Pace` handles lower limits.
+_ROUNDS_BEFORE_WIDENING = 3  # A round is as many answers as the window is wide.
+_STREAK_OF_429S = 6
+_LONG_ACCEPTED_RUN = 8
 _GAP_GROWTH = 1.75
-_GAP_KEPT_AFTER_AN_ANSWER = 0.97
+_GAP_DECAY = 0.97
 _FIRST_PAUSE_IN_GAPS = 8
 _LONGEST_PAUSE_IN_GAPS = 32
 
 
 class Window:
-    """How many requests may be in flight."""
+    """An adaptive limit on how many of a job's requests may be in flight."""
 
     def __init__(self) -> None:
         self.in_flight = 0
         self._size: float = math.inf
         self._answers = 0
-        self._answers_needed = 0
+        self._answers_to_widen = 0
 
     @property
     def is_full(self) -> bool:
         return self.in_flight >= self._size
 
     def record_answer(self) -> None:
-        """The first widening comes slowly, as it most likely meets a 429. The next come faster."""
+        """Widen after enough answers: slowly at first, when a 429 is likely, then faster."""
         self._answers += 1
-        if self._answers >= self._answers_needed:
+        if self._answers >= self._answers_to_widen:
             self._size += 1
-            self._answers, self._answers_needed = 0, self._answers_needed // 2
+            self._answers, self._answers_to_widen = 0, self._answers_to_widen // 2
 
     def record_rate_limit(self) -> None:
-        """The refused request has already left `in_flight`."""
-        self._size = max(min(self._size, self.in_flight), _NARROWEST_WINDOW)
-        self._answers, self._answers_needed = 0, int(self._size) * _ROUNDS_BEFORE_WIDENING
+        """Narrow to the requests in flight. The one that got the 429 is no longer among them."""
+        self._size = max(min(self._size, self.in_flight), _MIN_WINDOW)
+        self._answers, self._answers_to_widen = 0, int(self._size) * _ROUNDS_BEFORE_WIDENING
 
 
 class Pace:
-    """When a model may have its next request. Times are in seconds."""
+    """Decides when one model's next request may start. Times are in seconds."""
 
     def __init__(self, first_gap: float, longest_pause: float) -> None:
         self.next_start = -math.inf
@@ -68,33 +68,33 @@ class Pace:
         self._gap = 0.0
         self._pause = 0.0
         self._sent = 0
-        self._sent_before_the_pause = 0
-        self._last_refused = 0
+        self._sent_before_pause = 0
+        self._last_rate_limited = 0
         self._streak = 0
 
     def start(self, now: float) -> int:
-        """A request goes out. Return its number."""
+        """Note that a request is sent, and return its number."""
         self.next_start = now + self._gap
         self._sent += 1
         return self._sent
 
     def record_answer(self) -> None:
-        self._gap *= _GAP_KEPT_AFTER_AN_ANSWER
+        self._gap *= _GAP_DECAY
 
     def record_rate_limit(self, number: int, earlier_attempts: int, now: float) -> None:
-        """Request `number` got a 429, after its call had failed `earlier_attempts` times."""
-        if number <= self._sent_before_the_pause:
-            return  # It was under way with the one that brought the pause about.
-        accepted_in_a_row, self._last_refused = number - self._last_refused - 1, number
+        """Note that request `number` got a 429, after `earlier_attempts` of its call had failed."""
+        if number <= self._sent_before_pause:
+            return  # It was sent before the pause, so it says nothing about the slower pace.
+        accepted_in_a_row, self._last_rate_limited = number - self._last_rate_limited - 1, number
         self._streak = 1 if accepted_in_a_row else self._streak + 1
-        if self._pause and number == self._sent_before_the_pause + 1:
+        if self._pause and number == self._sent_before_pause + 1:
             self._pause_for(self._pause * 2, now)
             self._gap = max(self._gap, self._pause / _LONGEST_PAUSE_IN_GAPS)
-        # Under a limit on tokens, small requests slip through and break the streak. A large one
-        # that is refused again and again shows the limit just as well.
-        elif self._streak + earlier_attempts >= _STREAK:
+        # Under a token limit, small requests get through and break the streak. A large request
+        # that is rejected again and again shows the limit just as well, so its attempts count.
+        elif self._streak + earlier_attempts >= _STREAK_OF_429S:
             self._slow_down(max(self._gap * _GAP_GROWTH, self._first_gap), now)
-        elif accepted_in_a_row >= _GOOD_RUN:
+        elif accepted_in_a_row >= _LONG_ACCEPTED_RUN:
             self._slow_down(self._gap * _GAP_GROWTH, now)
         else:
             self.next_start = now
@@ -106,4 +106,4 @@ class Pace:
     def _pause_for(self, seconds: float, now: float) -> None:
         self._pause = min(seconds, self._longest_pause)
         self.next_start = now + self._pause
-        self._sent_before_the_pause = self._sent
+        self._sent_before_pause = self._sent

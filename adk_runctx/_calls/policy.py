@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable
 
 import anyio
 
-from .._core.evidence import status_named
+from .._core.error_details import status_from_code
 from .._core.faults import fault_of, output_cap_advice
 from .._core.outcome import Outcome
 from .._runtime.inherited import inherited
@@ -76,7 +76,7 @@ class CallPolicy:
         fault, code = fault_of(outcome), outcome.error_code or ""
         if status_codes and code.isdigit():
             return code in status_codes
-        if fault and (status := status_named(code)):
+        if fault and (status := status_from_code(code)):
             return status in (408, 429) or status >= 500
         return bool(outcome.cause and fault and fault.is_transient)
 

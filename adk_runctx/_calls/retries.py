@@ -21,7 +21,7 @@ from time import monotonic, time
 from msgspec import Struct
 
 from .._budgets.root import bound_keys
-from .._core.evidence import errors_behind
+from .._core.error_details import error_chain
 from .._core.faults import Fault, fault_of, likely_cause
 from .._core.normalize import attribute, model_name
 from .._core.outcome import Outcome
@@ -34,7 +34,7 @@ from .throttle import Throttles
 
 FIRST_WAIT_SECONDS = 1.0
 LONGEST_WAIT_SECONDS = 60.0
-LONGEST_SILENCE_SECONDS = 600.0
+IDLE_TIMEOUT_SECONDS = 600.0
 # A request can be too large for a rate limit ever to accept it, so refunds of retries must end.
 _MAX_REFUNDED_RETRIES = 30
 _RETRIES_WHILE_DOWN = 2
@@ -78,7 +78,7 @@ class RetryPolicy(CallPolicy):
         self.run = run
         self.on_wait = on_wait
         self.output_cap = output_cap
-        self.idle_timeout = LONGEST_SILENCE_SECONDS
+        self.idle_timeout = IDLE_TIMEOUT_SECONDS
         self.waits: set[Wait] = set()
         """The pauses that are under way."""
         self.retries_sent = 0
@@ -210,7 +210,7 @@ class JobRetryStrategy(RetryStrategy):
     async def _back_off(self, failed: Outcome) -> None:
         """Sleep before a retry, and list the pause in the policy's `waits` meanwhile."""
         policy, seconds = self._policy, seconds_before_retry(self._retries, failed.cause)
-        reason = failed.failure_code or failed.error_code or failed.error_type or "error"
+        reason = failed.body_error_code or failed.error_code or failed.error_type or "error"
         wait = Wait(self._stage, reason, self._retries_used, monotonic() + seconds)
         policy.waits.add(wait)
         try:
@@ -222,7 +222,7 @@ class JobRetryStrategy(RetryStrategy):
 
 
 def seconds_before_retry(number: int, error: BaseException | None) -> float:
-    """Return the wait before retry `number`, counted from 1: our backoff, or the provider's advice."""
+    """Return the wait before retry `number`: our backoff, or the provider's advice if longer."""
     advice = (error and _advised_seconds(error)) or 0
     # Jitter may only lengthen the advice, or the retry would come too soon.
     waits = _backoff(number) * _jitter.uniform(0.75, 1.25), advice * _jitter.uniform(1, 1.25)
@@ -236,7 +236,7 @@ def _backoff(number: int) -> float:
 
 def _advised_seconds(failure: BaseException) -> float | None:
     """Return the wait that the provider asks for, in a header or in Google's `retryDelay`."""
-    for error in errors_behind(failure):
+    for error in error_chain(failure):
         response = attribute(error, "response")
         for headers in (
             attribute(error, "litellm_response_headers"),

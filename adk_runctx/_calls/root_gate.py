@@ -1,12 +1,12 @@
-"""The gate of the root budgets that their store can admit a call to in one atomic step.
+"""Admits calls to root budgets, and holds tokens for them at hard roots.
 
 Theory of operation. At an ordinary root, a reservation is one slot of the call limit. At a hard
 root it also *holds* tokens: the most that the attempt in flight can cost. A retry, or a metered
-model inside the call, holds more. When the call settles, what was reported is charged, what may
-have been spent unreported stays reserved for good, and the rest is given back.
+model inside the call, holds more. When the call settles, the reported tokens are charged, those
+that may have been spent unreported stay reserved for good, and the rest are given back.
 
-A call that does not fit waits in line, if it would fit once the calls in flight have settled.
-To rule out a deadlock, a call never waits while it has tokens in flight itself.
+A call that does not fit waits in a queue, if it would fit once the calls in flight have settled. To
+rule out a deadlock, a call never waits while it has tokens in flight itself.
 """
 
 from __future__ import annotations
@@ -32,14 +32,15 @@ from .._runtime.observers import notify
 from .._runtime.sampler_calls import discard_batches, internal_wait
 from .._runtime.waiting import run_that_ends_waits
 from .attempt import Attempt
-from .ceiling import Need, unaccounted_for
-from .gates import CallToAdmit, Gate, OutcomeFor, Reservation
+from .cost_bound import TokensNeeded, unreported_tokens
+from .gates import AdmissionRequest, Gate, OutcomeFor, Reservation
 
 T = TypeVar("T")
-_NO_NEED = Need()
+_NO_TOKENS = TokensNeeded()
 
 
 def root_gates(roots: Sequence[Root]) -> list[Gate]:
+    """Return one gate for each group of roots that a store can update in one atomic step."""
     groups: dict[object, list[Root]] = {}
     for root in roots:
         groups.setdefault(root.counter.group, []).append(root)
@@ -47,55 +48,61 @@ def root_gates(roots: Sequence[Root]) -> list[Gate]:
 
 
 class RootGate:
+    """The gate of one or more roots that share a store."""
+
     def __init__(self, roots: list[Root]) -> None:
         self.roots = roots
         self.hard_roots = [root for root in roots if root.is_hard]
 
     def check(self) -> None:
-        """Only the store knows."""
+        """Do nothing: only the store knows whether there is room."""
 
-    async def reserve(self, call: CallToAdmit) -> Reservation:
-        at_fault = self.roots
+    async def reserve(self, call: AdmissionRequest) -> Reservation:
+        """Admit the call, if need be as a last round. A refusal discards the enclosing batches."""
+        to_blame = self.roots
         try:
-            need = self.need_of(call)
-            answer = await self._admit(call, need.total, overdraft=False)
+            needed = self.tokens_needed(call)
+            answer = await self._admit(call, needed.total, overdraft=False)
             if isinstance(answer, Refused) and call.last_round(
-                self.refusal(answer, call, need.total)
+                self.refusal(answer, call, needed.total)
             ):
-                need = self.need_of(call)  # without its tools
-                answer = await self._admit(call, need.total, overdraft=True)
+                needed = self.tokens_needed(call)  # A last round has had its tools removed.
+                answer = await self._admit(call, needed.total, overdraft=True)
             if isinstance(answer, Refused):
-                at_fault = [self.roots[answer.position]]
-                raise self.refusal(answer, call, need.total)
-        except Exception as fault:
-            discard_batches(fault, [root.key for root in at_fault])
+                to_blame = [self.roots[answer.position]]
+                raise self.refusal(answer, call, needed.total)
+        except Exception as error:
+            discard_batches(error, [root.key for root in to_blame])
             raise
-        return RootReservation(self, answer, call, need)
+        return RootReservation(self, answer, call, needed)
 
-    def need_of(self, call: CallToAdmit) -> Need:
-        return call.ceiling.need() if self.hard_roots and call.ceiling else _NO_NEED
+    def tokens_needed(self, call: AdmissionRequest) -> TokensNeeded:
+        return (
+            call.cost_bound.tokens_needed() if self.hard_roots and call.cost_bound else _NO_TOKENS
+        )
 
-    def refusal(self, refused: Refused, call: CallToAdmit, tokens: int) -> RootBudgetExceeded:
+    def refusal(self, refused: Refused, call: AdmissionRequest, tokens: int) -> RootBudgetExceeded:
+        """Turn the store's refusal into the exception that the caller gets."""
         root = self.roots[refused.position]
         is_ancestor = root is not next(iter(bound_chain()), root)
-        advice = call.ceiling.advice if call.ceiling else ""
+        advice = call.cost_bound.advice() if call.cost_bound else ""
         return root.counter.terms.refusal(
             refused.usage, tokens, refused.tokens_in_flight, advice, is_ancestor=is_ancestor
         )
 
     def _admit(
-        self, call: CallToAdmit, tokens: int, overdraft: bool
+        self, call: AdmissionRequest, tokens: int, overdraft: bool
     ) -> Awaitable[Ticket | Refused]:
         store, counters = self.roots[0].store, [root.counter for root in self.roots]
         if not tokens:
             return store.admit(counters, call.stage, overdraft=overdraft)
         ask = partial(store.admit, counters, call.stage, reserve=tokens, overdraft=overdraft)
-        return self.in_turn(ask, call, tokens)
+        return self.ask_until_decided(ask, call, tokens)
 
-    async def in_turn(
-        self, ask: Callable[[], Awaitable[T | Refused]], call: CallToAdmit, tokens: int
+    async def ask_until_decided(
+        self, ask: Callable[[], Awaitable[T | Refused]], call: AdmissionRequest, tokens: int
     ) -> T | Refused:
-        """Ask the store for `tokens` until it grants them, or refuses them for good."""
+        """Ask the store for `tokens` until it grants them, or until waiting cannot help."""
         if not call.may_wait:
             return await ask()
         rooms = (root.counter.waiting_room for root in self.hard_roots)
@@ -109,10 +116,10 @@ class RootGate:
         self,
         room: WaitingRoom,
         ask: Callable[[], Awaitable[T | Refused]],
-        call: CallToAdmit,
+        call: AdmissionRequest,
         tokens: int,
     ) -> T | Refused:
-        """Return the first answer that is no reason to stay in this room."""
+        """Queue in `room`, and ask whenever first. Return once the answer is not to stay there."""
         run = inherited().run if call.in_ledger else run_that_ends_waits()
         with room.joined() as place, run.listening_for_a_stop(place.wake) if run else nullcontext():
             while True:
@@ -130,34 +137,42 @@ class RootGate:
                     await wakeup.wait()
 
     def _room_to_wait_in(self, answer: object, tokens: int) -> WaitingRoom | None:
-        if not isinstance(answer, Refused) or not answer.tokens_in_flight:  # No room will come.
+        """Return the queue of the root that refused, if the calls in flight may yet make room."""
+        if not isinstance(answer, Refused) or not answer.tokens_in_flight:
             return None
         counter, usage = self.roots[answer.position].counter, answer.usage
-        at_best = usage.charged_tokens + usage.reserved_tokens - answer.tokens_in_flight + tokens
-        may_fit = counter.terms.is_hard and counter.terms.has_room_for(at_best)
+        least_total = (
+            usage.charged_tokens + usage.reserved_tokens - answer.tokens_in_flight + tokens
+        )
+        may_fit = counter.terms.is_hard and counter.terms.has_room_for(least_total)
         is_out_of_calls = counter.terms.calls_spent(usage.started_calls)
         return counter.waiting_room if may_fit and not is_out_of_calls else None
 
-    def wake_those_waiting(self) -> None:
+    def wake_waiting_calls(self) -> None:
         for root in self.hard_roots:
             root.counter.waiting_room.wake_the_first()
 
 
 class RootReservation:
+    """One call's slot at the roots of a gate, and the tokens that it holds at the hard ones."""
+
     waits_for_inner_calls = True
 
-    def __init__(self, gate: RootGate, ticket: Ticket, call: CallToAdmit, need: Need) -> None:
-        tokens = need.total
+    def __init__(
+        self, gate: RootGate, ticket: Ticket, call: AdmissionRequest, needed: TokensNeeded
+    ) -> None:
+        tokens = needed.total
         self.gate = gate
-        self._first_need = need
+        self._first_needed = needed
         self._ticket = ticket
         self._call = call
         self._hold = Hold(tokens) if tokens else NO_HOLD
         self._reserved_for: dict[Attempt, int] = {}
-        self._resizing = anyio.Lock() if tokens else None  # Inner calls can run side by side.
-        self._listened_to: dict[Root, tuple[ModelCallHandle, CallStarted]] = {}
+        self._resizing = anyio.Lock() if tokens else None  # Inner calls can run concurrently.
+        self._observed: dict[Root, tuple[ModelCallHandle, CallStarted]] = {}
 
     def confirm(self) -> None:
+        """Build the `CallStarted` of each root that has listeners, and write it to the journal."""
         call, run = self._call, inherited().run
         for root in self.gate.roots:
             if root.observers or root.recorder:
@@ -170,45 +185,47 @@ class RootReservation:
                     call_id=call.id,
                     reserved_tokens=self._hold.total,
                 )
-                self._listened_to[root] = handle, started
-                _record(root, started)
+                self._observed[root] = handle, started
+                _write_to_journal(root, started)
 
     def announce(self) -> None:
-        for root, (_, started) in self._listened_to.items():
+        for root, (_, started) in self._observed.items():
             notify(root.observers, started)
 
-    async def hold_for(self, attempt: Attempt, call: CallToAdmit) -> None:
-        """Reserve tokens for an attempt of this call, or of one inside it, or raise."""
+    async def hold_for(self, attempt: Attempt, call: AdmissionRequest) -> None:
+        """Hold tokens for an attempt of this call or of an inner call, or raise a refusal."""
         if self._resizing is None:
             return
-        if not self._reserved_for:  # The admission has reserved for the first.
-            self._reserved_for[attempt] = self._first_need.own
+        if not self._reserved_for:  # Admission has already reserved for the first attempt.
+            self._reserved_for[attempt] = self._first_needed.own
             return
         try:
-            need = self.gate.need_of(call)
-            refused = await self.gate.in_turn(partial(self._grow, attempt, need), call, need.total)
+            needed = self.gate.tokens_needed(call)
+            refused = await self.gate.ask_until_decided(
+                partial(self._grow, attempt, needed), call, needed.total
+            )
             if refused is not None:
-                raise self.gate.refusal(refused, call, need.total)
-        except Exception as fault:
-            discard_batches(fault, [root.key for root in self.gate.roots])
+                raise self.gate.refusal(refused, call, needed.total)
+        except Exception as error:
+            discard_batches(error, [root.key for root in self.gate.roots])
             raise
 
     async def pause(self) -> None:
-        """Between two attempts, hold only what the earlier ones may have cost."""
+        """Between two attempts, shrink the hold to what the earlier attempts may have cost."""
         if self._resizing is not None:
             async with self._resizing:
-                await self._resize(Hold(kept=min(self._hold_by_now().total, self._hold.total)))
-            self.gate.wake_those_waiting()
+                await self._resize(Hold(kept=min(self._current_hold().total, self._hold.total)))
+            self.gate.wake_waiting_calls()
 
     async def settle(self, outcome_for: OutcomeFor) -> None:
         roots, end_time = self.gate.roots, time()
         outcomes = [outcome_for(root.key) for root in roots]
-        stays_reserved = self._unaccounted_for() if self._reserved_for else 0
+        stays_reserved = self._unreported_tokens() if self._reserved_for else 0
         try:
             await self._ticket.charge(outcomes, stays_reserved)
         finally:
-            self.gate.wake_those_waiting()
-            for root, (handle, started) in self._listened_to.items():
+            self.gate.wake_waiting_calls()
+            for root, (handle, started) in self._observed.items():
                 outcome = outcomes[roots.index(root)]
                 settled = CallSettled(
                     call=settled_event(handle, end_time, outcome),
@@ -220,7 +237,7 @@ class RootReservation:
                     charged_tokens=outcome.charged_tokens,
                     usage_is_lower_bound=outcome.usage_is_lower_bound,
                 )
-                _record(root, settled)
+                _write_to_journal(root, settled)
                 notify(root.observers, settled)
         reserved = sum(self._reserved_for.values())
         if reserved and (reported := outcomes[0].charged_tokens) > reserved:
@@ -233,43 +250,45 @@ class RootReservation:
         try:
             await self._ticket.release()
         finally:
-            self.gate.wake_those_waiting()
+            self.gate.wake_waiting_calls()
 
-    async def _grow(self, attempt: Attempt, need: Need) -> Refused | None:
+    async def _grow(self, attempt: Attempt, needed: TokensNeeded) -> Refused | None:
+        """Add one more attempt's tokens to the hold. Return the store's refusal, if any."""
         assert self._resizing is not None
         async with self._resizing:
-            hold = self._hold_by_now()
-            refused = await self._resize(Hold(hold.in_flight + need.total, hold.kept))
+            hold = self._current_hold()
+            refused = await self._resize(Hold(hold.in_flight + needed.total, hold.kept))
             if refused is None:
-                self._reserved_for[attempt] = need.own
+                self._reserved_for[attempt] = needed.own
             return refused
 
-    def _hold_by_now(self) -> Hold:
-        """What the attempts in flight can cost, and what those that ended may have cost."""
+    def _current_hold(self) -> Hold:
+        """Add up what the attempts in flight can cost, and what the ended ones may have cost."""
         in_flight = kept = 0
         for attempt, tokens in self._reserved_for.items():
             if not attempt.has_ended:
                 in_flight += tokens
-            elif tokens:  # A wrapper that sends nothing itself only repeats its inner reports.
-                kept += attempt.outcome.charged_tokens + unaccounted_for(attempt.outcome, tokens)
+            elif tokens:  # With none reserved, it is a wrapper that only repeats inner reports.
+                kept += attempt.outcome.charged_tokens + unreported_tokens(attempt.outcome, tokens)
         return Hold(in_flight, kept)
 
     async def _resize(self, hold: Hold) -> Refused | None:
         if (refused := await self._ticket.resize(hold)) is None:
             self._hold = hold
-            for root, (_, started) in self._listened_to.items():
-                _record(root, TokensHeld(started.call.sequence, hold.total))
+            for root, (_, started) in self._observed.items():
+                _write_to_journal(root, TokensHeld(started.call.sequence, hold.total))
         return refused
 
-    def _unaccounted_for(self) -> int:
+    def _unreported_tokens(self) -> int:
         held = self._reserved_for.items()
-        return sum(unaccounted_for(attempt.outcome, tokens) for attempt, tokens in held)
+        return sum(unreported_tokens(attempt.outcome, tokens) for attempt, tokens in held)
 
 
-def _record(root: Root, record: CallStarted | TokensHeld | CallSettled) -> None:
+def _write_to_journal(root: Root, record: CallStarted | TokensHeld | CallSettled) -> None:
+    """Pass a record to the root's recorder, which a job sets. A failure discards the batches."""
     try:
         if root.recorder:
             root.recorder(record)
-    except Exception as fault:
-        discard_batches(fault, [root.key])
+    except Exception as error:
+        discard_batches(error, [root.key])
         raise

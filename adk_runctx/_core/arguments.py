@@ -1,4 +1,4 @@
-"""Checks on what a caller passes. Bad values raise; a provider's never do (see `normalize`)."""
+"""Checks of the arguments that callers pass. Each returns the value, or raises a `ValueError`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from .normalize import whole_number
 
 
 def limit(name: str, value: object) -> int | None:
-    """Return `value` as a limit on calls or tokens."""
+    """Check a limit on calls or tokens. `None` means no limit."""
     if value is None:
         return None
     number = whole_number(value)
@@ -23,6 +23,7 @@ def limit(name: str, value: object) -> int | None:
 
 
 def hardness(hard: object, max_total_tokens: object) -> bool:
+    """Check the `hard` flag, which needs a token limit."""
     if not isinstance(hard, bool):
         raise ValueError(f"hard must be True or False; got {reprlib.repr(hard)}")
     if hard and max_total_tokens is None:
@@ -31,6 +32,7 @@ def hardness(hard: object, max_total_tokens: object) -> bool:
 
 
 def count(name: str, value: object, *, at_least: int) -> int:
+    """Check a whole number that has a minimum."""
     number = whole_number(value)
     if number is None or number < at_least:
         raise ValueError(
@@ -40,7 +42,7 @@ def count(name: str, value: object, *, at_least: int) -> int:
 
 
 def seconds(name: str, value: object) -> float | None:
-    """Return `value` as a duration."""
+    """Check a duration that may be 0 or `None`."""
     if value is None:
         return None
     if not _is_a_duration(value):
@@ -51,6 +53,7 @@ def seconds(name: str, value: object) -> float | None:
 
 
 def positive_seconds(name: str, value: object) -> float:
+    """Check a duration that must be above 0."""
     if not _is_a_duration(value) or value == 0:
         raise ValueError(f"{name} must be a number of seconds above 0; got {value!r}")
     return float(value)

@@ -11,7 +11,7 @@ from .normalize import error_code_of, error_type_of
 from .outcome import Outcome
 from .values import CallStatus, ModelCallEvent, OptimizationRunSnapshot, RunStatus
 
-# The reasons for a cancel that the library gives by itself.
+# The values of `cancel_reason` that the library sets itself.
 NATIVE_CANCEL = "native"  # The event loop cancelled the task: `Task.cancel()`, a scope or Ctrl-C.
 DEADLINE = "deadline"  # The context's timeout ran out.
 STOP_FILE = "stop_file"  # GEPA found `gepa.stop` in its `run_dir`.
@@ -19,6 +19,8 @@ STOP_FILE = "stop_file"  # GEPA found `gepa.stop` in its `run_dir`.
 
 @final
 class Ending(Struct, frozen=True):
+    """How a run ended: its status, and what its snapshot and its stop error say about why."""
+
     status: RunStatus
     error_class: type[errors.OptimizationStopped] = errors.OptimizationStopped
     message: str = ""
@@ -29,6 +31,7 @@ class Ending(Struct, frozen=True):
     cause: BaseException | None = None
 
     def error(self, snapshot: OptimizationRunSnapshot) -> errors.OptimizationStopped:
+        """Build the stop error to raise for this ending."""
         error = self.error_class(self.message, snapshot)
         error.__cause__ = self.cause
         return error
@@ -50,16 +53,19 @@ def _over_budget(
 
 
 def out_of_calls(limit: int) -> Ending:
+    """The ending for a call that `max_model_calls` refuses."""
     message = f"call {limit + 1} was refused: max_model_calls is {limit}"
     return _over_budget("max_model_calls", message)
 
 
 def no_tokens() -> Ending:
+    """The ending for the first call of a run whose token limit is 0."""
     message = "call 1 was refused: max_provider_reported_tokens is 0"
     return _over_budget("max_provider_reported_tokens", message)
 
 
 def out_of_tokens(limit: int, total: int, sequence: int) -> Ending:
+    """The ending for call `sequence`, which took the run's tokens over the limit."""
     message = (
         f"call {sequence} brought the reported tokens to {total}: "
         f"max_provider_reported_tokens is {limit}"
@@ -68,11 +74,13 @@ def out_of_tokens(limit: int, total: int, sequence: int) -> Ending:
 
 
 def job_out_of_tokens(limit: int, charged: int) -> Ending:
+    """The ending for a job that finished its work, but went over its own token limit."""
     message = f"the job was charged {charged} tokens: max_total_tokens is {limit}"
     return _over_budget("root_budget", message)
 
 
 def unverified(sequence: int) -> Ending:
+    """The ending for a call with no token total, where the budgets require one."""
     message = f"call {sequence} reported no token total: require_verified_usage is set"
     return _over_budget("require_verified_usage", message, sequence)
 
@@ -98,12 +106,14 @@ def call_failed(call: ModelCallEvent, outcome: Outcome) -> Ending:
 def failed(
     error_type: str | None, details: str | None = None, cause: BaseException | None = None
 ) -> Ending:
+    """The ending for a failure. `details` go into the message, so they must not quote a prompt."""
     message = f"the run failed: {details or error_type or 'no details'}"
     error_class = errors.OptimizationFailedError
     return Ending(RunStatus.FAILED, error_class, message, error_type=error_type, cause=cause)
 
 
 def left_open(count: int) -> Ending:
+    """The ending for an optimizer that returned without settling all of its calls."""
     return failed("OpenModelCall", f"it finished with {count} of its model calls still open")
 
 

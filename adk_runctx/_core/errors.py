@@ -1,4 +1,4 @@
-"""How a run stops, how a root refuses, and a caller's mistakes."""
+"""The library's exceptions: a run's stop errors, a root's refusal, and a caller's mistakes."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class OptimizationStopped(Exception):
         try:
             pickle.dumps(self.partial_result)
         except Exception:
-            # An agent may hold a lambda or a live client. The ending must still get through.
+            # An agent may hold a lambda or a live client. The error must still be picklable.
             note = "partial_result was left out of this copy: it cannot be pickled"
             state.update(partial_result=None, __notes__=[*state.get("__notes__", ()), note])
         return type(self), (str(self), self.snapshot), state
@@ -60,7 +60,7 @@ class RunContextMisuseError(RuntimeError):
 
 
 class ContextAlreadyAttachedError(RunContextMisuseError):
-    """A run context serves one run."""
+    """A run context was used for a second run. Each serves only one."""
 
 
 class UnsupportedOptimizationContextError(RunContextMisuseError):
@@ -96,9 +96,9 @@ class BadInput(ValueError):
 
 
 class SafeToQuoteError(Exception):
-    """Marks errors whose text we wrote, which a stop error may therefore repeat.
+    """The base of errors whose message this library wrote, so that a stop error may repeat it.
 
-    Any other exception's text could quote a prompt.
+    Any other exception's message could quote a prompt.
     """
 
 
@@ -107,7 +107,7 @@ class RootStoreError(SafeToQuoteError):
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
-    """Yield `error`, and whatever it wraps as a cause or as a member of a group."""
+    """Yield `error`, and every error that it wraps as a `__cause__` or in an exception group."""
     seen: set[int] = set()
     pending = [error]
     while pending:
@@ -128,5 +128,5 @@ def refusal_in(error: BaseException) -> RootBudgetExceeded | None:
 
 
 def is_raised_by_this_library(error: BaseException) -> bool:
-    """Whether a model call ended on a budget's refusal or the like, not on a provider's fault."""
+    """Whether the error is ours, such as a budget's refusal, and not the provider's."""
     return refusal_in(error) is not None or isinstance(error, SafeToQuoteError)

@@ -1,21 +1,23 @@
-"""Says what kind of fault a failed call met, from its status and codes and never its wording."""
+"""Classifies a failed call by its HTTP status and error codes, never by its message."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from enum import Enum, auto
 
+from .error_details import error_chain, provider_codes, status_from_code, status_of
 from .errors import is_raised_by_this_library
-from .evidence import codes_behind, errors_behind, status_named, status_of
 from .normalize import class_names
 from .outcome import Outcome
 from .values import CallStatus
 
 
 class Fault(Enum):
+    """The kind of failure that a model call met."""
+
     RATE_LIMITED = auto()
     SERVER_ERROR = auto()
-    """A 5xx, a 499, a timeout or a failure inside a 200. One request alone can cause it."""
+    """A 5xx, a 499, a timeout or a failure inside a 200. A single bad request can cause it."""
     CONNECTION_LOST = auto()
     BAD_KEY = auto()
     NO_CREDIT = auto()
@@ -23,7 +25,7 @@ class Fault(Enum):
     NO_ACCESS = auto()
     """A 402 to 404. It is usually the account or the model's name, but may be a flagged input."""
     BAD_REQUEST = auto()
-    """Any other 4xx. With no other request to compare it with, it is the request's own."""
+    """Any other 4xx. It is blamed on the request, unless other requests fail in the same way."""
     UNEXPLAINED = auto()
     """The client raised an error that has no status, as it does when it finds no key."""
 
@@ -49,19 +51,19 @@ _LIKELY_CAUSES = {
     Fault.BAD_REQUEST: "the provider rejects the request, or the account is at a usage limit",
     Fault.UNEXPLAINED: "the model's client raised it, so check its API key and its settings",
 }
-# These codes say more than the status that they come with.
-_CODES_OF_THE_ACCOUNT = (
+# Codes for a problem with the account. They take precedence over the HTTP status.
+_ACCOUNT_CODES = (
     (Fault.BAD_KEY, {"API_KEY_INVALID", "API_KEY_EXPIRED", "invalid_api_key"}),
     (Fault.NO_CREDIT, {"insufficient_quota", "billing_hard_limit_reached", "billing_not_active"}),
     (Fault.NO_CREDIT, {"billing_error", "BILLING_DISABLED", "budget_exceeded"}),
 )
-# These stand in for a status, where a request fails after its response began with a 200.
-_CODES_INSIDE_A_200 = (
+# Codes that take the place of a status when a request fails after its response began with a 200.
+_BODY_ERROR_CODES = (
     (Fault.RATE_LIMITED, {"rate_limit_exceeded", "rate_limit_error"}),
     (Fault.BAD_REQUEST, {"invalid_prompt", "invalid_request_error", "context_length_exceeded"}),
     (Fault.SERVER_ERROR, {"server_error", "api_error", "overloaded_error"}),
 )
-# Of the standard library, httpx, aiohttp, google-auth and the providers' own clients.
+# Exception classes of the standard library, httpx, aiohttp, google-auth and the providers' SDKs.
 _ERROR_CLASSES = (
     (Fault.SERVER_ERROR, {"TimeoutError", "TimeoutException", "APITimeoutError"}),
     (Fault.CONNECTION_LOST, {"ConnectionError", "TransportError", "APIConnectionError"}),
@@ -78,45 +80,47 @@ def fault_of(outcome: Outcome) -> Fault | None:
     if outcome.status in (CallStatus.COMPLETED, CallStatus.CANCELLED):
         return None
     if outcome.cause is None:
-        codes = {outcome.failure_code or outcome.error_code or ""}
-        by_status = _by_status(status_named(outcome.failure_code or outcome.error_code))
-        otherwise = Fault.SERVER_ERROR if outcome.failure_code else None
+        codes = {outcome.body_error_code or outcome.error_code or ""}
+        by_status = _fault_of_status(
+            status_from_code(outcome.body_error_code or outcome.error_code)
+        )
+        otherwise = Fault.SERVER_ERROR if outcome.body_error_code else None
     elif is_raised_by_this_library(outcome.cause):
         return None
     else:
-        codes, otherwise = codes_behind(outcome.cause), Fault.UNEXPLAINED
-        by_status = next(filter(None, map(_of_error, errors_behind(outcome.cause))), None)
+        codes, otherwise = provider_codes(outcome.cause), Fault.UNEXPLAINED
+        by_status = next(filter(None, map(_fault_of_error, error_chain(outcome.cause))), None)
     if by_status is Fault.RATE_LIMITED and any("PerDay" in code for code in codes):
-        return Fault.DAILY_QUOTA_SPENT  # as the `quotaId` of Gemini's `QuotaFailure` says
+        return Fault.DAILY_QUOTA_SPENT  # Gemini names the quota in a `quotaId`.
     return (
-        _look_up(codes, _CODES_OF_THE_ACCOUNT)
+        _look_up(codes, _ACCOUNT_CODES)
         or by_status
-        or _look_up(codes, _CODES_INSIDE_A_200)
+        or _look_up(codes, _BODY_ERROR_CODES)
         or otherwise
     )
 
 
 def likely_cause(outcome: Outcome) -> str | None:
-    """Return a clause that tells the user what to look at. It has none of the provider's words."""
+    """Return a job's advice on a failed call. It quotes nothing that the provider sent."""
     fault = fault_of(outcome)
     return fault and (output_cap_advice(outcome, "output_cap") or _LIKELY_CAUSES[fault])
 
 
 def output_cap_advice(outcome: Outcome, setting: str) -> str | None:
-    """If a request that a hard budget had capped was rejected, say that the cap may be why."""
-    if outcome.our_cap is None or fault_of(outcome) is not Fault.BAD_REQUEST:
+    """If the provider rejected a request that a hard budget capped, advise a lower `setting`."""
+    if outcome.added_cap is None or fault_of(outcome) is not Fault.BAD_REQUEST:
         return None
     return (
-        f"the hard budget capped its answer at {outcome.our_cap} tokens, which may be more than "
+        f"the hard budget capped its answer at {outcome.added_cap} tokens, which may be more than "
         f"the model takes, so try a lower {setting}"
     )
 
 
-def _of_error(error: BaseException) -> Fault | None:
-    return _by_status(status_of(error)) or _look_up(class_names(error), _ERROR_CLASSES)
+def _fault_of_error(error: BaseException) -> Fault | None:
+    return _fault_of_status(status_of(error)) or _look_up(class_names(error), _ERROR_CLASSES)
 
 
-def _by_status(status: int | None) -> Fault | None:
+def _fault_of_status(status: int | None) -> Fault | None:
     if status is None:
         return None
     if status == 429:

@@ -1,16 +1,16 @@
-"""What stands for a call between its admission and its settlement, and the events made of it."""
+"""The handle of an admitted call, and the functions that build the call's events from it."""
 
 from msgspec import Struct
 
 from .outcome import Outcome
 from .values import ModelCallEvent, UsageCoverage
 
-# Looking a member up on its enum is slow enough to show in the cost of a call.
+# Looking up an enum member is slow enough to show in the overhead of a call.
 _VERIFIED = UsageCoverage.VERIFIED
 
 
 class ModelCallHandle(Struct, frozen=True, eq=False, gc=False):
-    """Stands for one admitted call. Give it back to the context that made it, once."""
+    """Identifies one admitted call. Settle it once, with the context that made it."""
 
     _sequence: int
     _stage: str
@@ -19,10 +19,12 @@ class ModelCallHandle(Struct, frozen=True, eq=False, gc=False):
 
 
 def open_event(handle: ModelCallHandle) -> ModelCallEvent:
+    """Return the event of a call that has started and not yet ended."""
     return ModelCallEvent(handle._sequence, handle._stage, handle._model, handle._start_time)
 
 
 def settled_event(handle: ModelCallHandle, end_time: float, outcome: Outcome) -> ModelCallEvent:
+    """Return the event of a call that has ended."""
     usage = outcome.usage
     return ModelCallEvent(
         handle._sequence,

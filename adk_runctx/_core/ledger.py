@@ -12,7 +12,7 @@ Several things can want to end a run at once. `decide` alone chooses among them,
 an ending already recorded, a pending cancel, a failure, a budget.
 
 The ledger takes no lock, reads no clock and calls no observer. It returns an ending instead of
-raising it. `Run`, a layer above, does all of that.
+raising it. `Run`, one layer above, adds the lock, the clock, the observers and the raising.
 """
 
 from __future__ import annotations
@@ -34,33 +34,36 @@ from .values import (
     UsageCoverage,
 )
 
-# A limiter remembers each borrower, so one that held the whole call limit would grow with the
-# run. Each holds this share of it, and is replaced when it is used up.
-_SLOTS_IN_A_LIMITER = 256
+# A `CapacityLimiter` remembers each borrower, so one that held the whole call limit would grow
+# with the run. Each limiter holds this many slots, and is replaced when they are used up.
+_SLOTS_PER_LIMITER = 256
 
-_CALL_COMPLETED = CallStatus.COMPLETED  # Looking it up on its enum would show in a call's cost.
+_CALL_COMPLETED = CallStatus.COMPLETED  # An enum lookup would show in the overhead of a call.
 
 
 class Ledger:
+    """The calls, limits and ending of one run."""
+
     def __init__(self, run_id: str, budgets: OptimizationBudgets) -> None:
         self._run_id = run_id
         self._budgets = budgets
         self._slots: anyio.CapacityLimiter  # built at attachment
         self._slots_end = 0  # how many calls will have started when that limiter is used up
 
-        # An open call's place holds its handle until a snapshot needs its event.
+        # An open call is stored as its handle until a snapshot needs its event.
         self._events: list[ModelCallEvent | ModelCallHandle] = []
-        self._open: dict[ModelCallHandle, int] = {}  # each with its place among the events
+        self._open: dict[ModelCallHandle, int] = {}  # each with its index among the events
         self._closed_by_seal: frozenset[ModelCallHandle] = frozenset()
         self._tokens = 0
         self._unverified = {UsageCoverage.PARTIAL: 0, UsageCoverage.UNREPORTED: 0}
         self._may_have_spent_more = False
 
         self._cancel_reason: str | None = None
-        self._overspent: Ending | None = None  # the token limit's ending, until it is decided
+        self._over_token_limit: Ending | None = None  # an ending that `decide` has yet to record
         self._ending: Ending | None = None
         self._instead_of_success: Ending | None = None
         self.survives_provider_errors = False
+        """While true, a provider error ends the run only if its fault is fatal."""
         self.is_attached = False
         self.is_sealed = False
 
@@ -74,23 +77,27 @@ class Ledger:
         return None if self._ending is COMPLETED else self._cancel_reason
 
     def attach(self) -> None:
-        """Call this in an event loop, where anyio can build a limiter for the right backend."""
+        """Start the run. Call this in an event loop, so that anyio can pick the backend."""
         self._renew_slots(anyio.CapacityLimiter)
         self.is_attached = True
 
     def request_cancel(self, reason: str) -> None:
+        """Note a request to cancel. The first reason is kept, and `decide` acts on it."""
         if not self.is_sealed:
             self._cancel_reason = self._cancel_reason or reason
 
     def forbid_success(self, instead: Ending) -> None:
+        """Make a run that would otherwise complete end with `instead`."""
         self._instead_of_success = instead
 
     def decide(self, proposed: Ending | None = None) -> Ending | None:
-        """Record and return the run's ending, if it has one now."""
+        """Return the run's ending, if it has one now, and record it. `proposed` is a candidate."""
         self.require_attached()
         if self._ending is None:
             reason = self._cancel_reason
-            self._ending = endings.cancelled(reason) if reason else proposed or self._overspent
+            self._ending = (
+                endings.cancelled(reason) if reason else proposed or self._over_token_limit
+            )
         return self._ending
 
     def refusal(self) -> Ending | None:
@@ -102,22 +109,22 @@ class Ledger:
             limit = endings.out_of_calls(len(self._events))
         elif self._budgets.max_provider_reported_tokens == 0:
             limit = endings.no_tokens()
-        return self.decide(self._overspent or limit)
+        return self.decide(self._over_token_limit or limit)
 
     def admit(self, stage: str, model: str | None, now: float) -> ModelCallHandle | Ending:
         """Open a call, or return the ending that refuses it."""
-        place = len(self._events)
-        is_stopping = self._ending or self._cancel_reason or self._overspent
-        if is_stopping or place == self._slots_end:
+        index = len(self._events)
+        is_stopping = self._ending or self._cancel_reason or self._over_token_limit
+        if is_stopping or index == self._slots_end:
             if refusal := self.refusal():
                 return refusal
-            # Of the same class as before, since this thread may have no event loop.
+            # Reuse the backend's class: anyio cannot pick one in a thread with no event loop.
             self._renew_slots(type(self._slots))
         # Never released: a slot stands for a call that started, not for one in flight.
-        self._slots.acquire_on_behalf_of_nowait(place)
-        handle = ModelCallHandle(place + 1, stage, model, now)
-        self._events += (handle,)  # not append(): a signal handler can run after any call
-        self._open[handle] = place
+        self._slots.acquire_on_behalf_of_nowait(index)
+        handle = ModelCallHandle(index + 1, stage, model, now)
+        self._events += (handle,)  # Unlike append(), this gives a signal handler no turn.
+        self._open[handle] = index
         return handle
 
     def settle(
@@ -136,8 +143,8 @@ class Ledger:
         if call.total_tokens:
             self._tokens += call.total_tokens
             limit = self._budgets.max_provider_reported_tokens
-            if limit is not None and self._tokens > limit and self._overspent is None:
-                self._overspent = endings.out_of_tokens(limit, self._tokens, call.sequence)
+            if limit is not None and self._tokens > limit and self._over_token_limit is None:
+                self._over_token_limit = endings.out_of_tokens(limit, self._tokens, call.sequence)
         else:
             self._unverified[call.usage_coverage or UsageCoverage.UNREPORTED] += 1
         if outcome.usage_is_lower_bound:
@@ -146,20 +153,29 @@ class Ledger:
         if call.status is _CALL_COMPLETED:
             if self._budgets.require_verified_usage and not outcome.is_verified:
                 return self.decide(endings.unverified(call.sequence))
-            return self.decide() if self._ending or self._cancel_reason or self._overspent else None
+            return (
+                self.decide()
+                if self._ending or self._cancel_reason or self._over_token_limit
+                else None
+            )
+        return self._decide_after_failure(call, outcome)
+
+    def _decide_after_failure(self, call: ModelCallEvent, outcome: Outcome) -> Ending | None:
+        """Return the ending, if any, after a call that failed, was aborted or was cancelled."""
         if call.status is not CallStatus.PROVIDER_ERROR:
             self._may_have_spent_more = True
-        elif self.survives_provider_errors and not ((f := fault_of(outcome)) and f.is_fatal):
+        elif self.survives_provider_errors and not _is_fatal(outcome):
             return self.decide()
         if call.status is not CallStatus.CANCELLED:
             return self.decide(endings.call_failed(call, outcome))
-        # A native cancel reaches the call before it reaches the run, and must still outrank
-        # an overshoot. So with no cancel pending, the overshoot waits for the next decision.
+        # A native cancel reaches the call before it reaches the run, and must take precedence
+        # over the token limit. So unless a cancel is already pending, nothing is decided yet.
         if self._cancel_reason is not None:
             self.decide()
         return None
 
     def was_closed_by_seal(self, handle: ModelCallHandle) -> bool:
+        """Whether the call was still open when the run was sealed."""
         return handle in self._closed_by_seal
 
     def seal(self, proposed: Ending | None, now: float) -> tuple[Ending, list[ModelCallEvent]]:
@@ -180,11 +196,11 @@ class Ledger:
 
     def snapshot(self) -> OptimizationRunSnapshot:
         events = self._events
-        for handle, place in self._open.items():
-            if events[place] is handle:
-                events[place] = open_event(handle)
+        for handle, index in self._open.items():
+            if events[index] is handle:
+                events[index] = open_event(handle)
         settled = len(events) - len(self._open)
-        ending = self._ending or COMPLETED  # whose details are all None
+        ending = self._ending or COMPLETED  # All the details of COMPLETED are None.
         return OptimizationRunSnapshot(
             run_id=self._run_id,
             run_status=None if self._ending is None else ending.status,
@@ -208,8 +224,9 @@ class Ledger:
             raise RunContextMisuseError("the run context is not attached: call attach() first")
 
     def _renew_slots(self, limiter_class: type[anyio.CapacityLimiter]) -> None:
+        """Replace the limiter with one that holds the next share of the call limit."""
         started, limit = len(self._events), self._budgets.max_model_calls
-        share = _SLOTS_IN_A_LIMITER if limit is None else min(limit - started, _SLOTS_IN_A_LIMITER)
+        share = _SLOTS_PER_LIMITER if limit is None else min(limit - started, _SLOTS_PER_LIMITER)
         if self._budgets.max_provider_reported_tokens == 0:
             share = 0
         self._slots, self._slots_end = limiter_class(share), started + share
@@ -232,3 +249,8 @@ class Ledger:
         if self._open or self._may_have_spent_more or any(self._unverified.values()):
             return TokenBudgetStatus.INDETERMINATE
         return TokenBudgetStatus.WITHIN_LIMIT
+
+
+def _is_fatal(outcome: Outcome) -> bool:
+    fault = fault_of(outcome)
+    return fault is not None and fault.is_fatal

@@ -73,10 +73,12 @@ def error_code_of(error: BaseException) -> str | None:
 
 
 def error_type_of(error: BaseException) -> str | None:
+    """Return the name of the error's class, as an identifier."""
     return identifier(type(error).__name__)
 
 
 def model_name(value: object) -> str | None:
+    """Return a model's name or version, or `None` unless it is one short printable line."""
     text = None if value is None else _text(value)
     if text is None or len(text) > _MAX_LINE or not text.isprintable() or not text.strip():
         return None
@@ -84,6 +86,7 @@ def model_name(value: object) -> str | None:
 
 
 def stage_name(value: object) -> str:
+    """Return a stage's name, or raise a `ValueError` unless it is a short identifier."""
     text = _text(value)
     if text is None or not _IDENTIFIER.fullmatch(text):
         raise ValueError(
@@ -94,7 +97,7 @@ def stage_name(value: object) -> str:
 
 
 def cancel_reason(value: object) -> str:
-    """Return one printable line. A cancel must go through, so no reason is refused."""
+    """Return the reason as one printable line. This never raises, as a cancel must not fail."""
     try:
         text = _text(value) or ("" if value is None else str(value))
     except Exception:
@@ -104,9 +107,9 @@ def cancel_reason(value: object) -> str:
 
 
 class Vocabulary(dict[object, T]):
-    """Normalizes by lookup: `vocabulary[value]` is `normalize(value)`.
+    """A cache of normalized values: `vocabulary[value]` is `normalize(value)`.
 
-    A run repeats a few names in every call. This checks each once, and lets the run's events
+    A run repeats a few names in every call. This checks each name once, and lets the run's events
     share one copy of it. Looking up a value that cannot be hashed raises.
     """
 
@@ -114,11 +117,11 @@ class Vocabulary(dict[object, T]):
         self._normalize = normalize
 
     def __missing__(self, value: object) -> T:
-        # The key is the result and not the value, so that no free text is kept.
+        # Keyed by the result and not by the value, so that no free text is kept.
         normalized = self._normalize(value)
         return self.setdefault(normalized, normalized)
 
 
 def class_names(value: object) -> frozenset[str]:
-    """Name the classes of `value`, so that one from an optional library need not be imported."""
+    """Return the names of `value`'s class and its bases, to test for a class with no import."""
     return frozenset(base.__name__ for base in type(value).__mro__)

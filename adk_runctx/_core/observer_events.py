@@ -1,4 +1,4 @@
-"""What observers are told."""
+"""The records that observers receive."""
 
 # Annotations are not postponed here: msgspec would look them up in the public module.
 from collections.abc import Callable
@@ -17,6 +17,8 @@ class RunStarted(Struct, frozen=True, kw_only=True, tag="run_started"):
 
 
 class _CallRecord(Struct, frozen=True, kw_only=True):
+    """The fields that `CallStarted` and `CallSettled` share."""
+
     call: ModelCallEvent
     run_id: str | None
     """The governed run that the call was made in, if any."""
@@ -44,7 +46,7 @@ class CallSettled(_CallRecord, frozen=True, kw_only=True, tag="call_settled"):
 
 
 class TokensHeld(Struct, frozen=True):
-    """What a call holds has changed, as for a retry. Only a job's journal hears of this."""
+    """The tokens that a call holds have changed, as for a retry. Only a job's journal gets it."""
 
     sequence: int
     reserved_tokens: int

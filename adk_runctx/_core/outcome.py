@@ -1,4 +1,4 @@
-"""How a request to a model ended, in the one form that the ledger and the roots both take."""
+"""`Outcome`: the one form in which the ledger and the roots learn how a call ended."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,10 @@ from .values import CallStatus
 
 
 class Outcome(Struct, frozen=True):
-    """Every field is normalized already, so nothing that takes an outcome can fail on it."""
+    """How an attempt or a whole call ended, and what it used.
+
+    Every field is already normalized, so nothing that takes an outcome can fail on it.
+    """
 
     status: CallStatus
     usage: Usage = NO_USAGE
@@ -22,26 +25,28 @@ class Outcome(Struct, frozen=True):
     """Whether more may have been spent than `usage` says, as when a stream broke."""
     cause: BaseException | None = None
     """What was raised. It becomes a stop error's `__cause__`, and is never part of an event."""
-    tokens_beside_the_total: int = 0
-    """In a sum of several reports, the charge for those that had no total."""
+    tokens_without_total: int = 0
+    """When `usage` sums several reports: the tokens to charge for those that had no total."""
     was_cut_off_by_us: bool = False
-    """Whether the answer ended at a cap on its length that a hard budget had set."""
-    had_begun_to_answer: bool = False
-    failure_code: str | None = None
-    """The provider's code for a failure that came inside a 200."""
-    our_cap: int | None = None
-    """The cap on the answer's length, if it was a hard budget that set it."""
+    """Whether the answer was cut off at `added_cap`."""
+    had_output: bool = False
+    """Whether any response without an error code arrived."""
+    body_error_code: str | None = None
+    """The provider's code for a failure that it reported in the body of a 200 response."""
+    added_cap: int | None = None
+    """The cap on output tokens that a hard budget added to the request, if any."""
     advice: str | None = None
     """What the user can do about a failure, for the message of a stop error."""
 
     @property
     def charged_tokens(self) -> int:
+        """The tokens that a root budget is charged."""
         reported = self.usage.total_token_count or self.usage.tokens
-        return min(reported + self.tokens_beside_the_total, MAX_COUNT)
+        return min(reported + self.tokens_without_total, MAX_COUNT)
 
     @property
     def is_verified(self) -> bool:
-        """Whether we know all that was spent."""
+        """Whether the provider reported a final total, so that all of the spend is known."""
         return self.usage.total_token_count is not None and not self.usage_is_lower_bound
 
     @property
@@ -52,7 +57,7 @@ class Outcome(Struct, frozen=True):
         """
         code = self.error_code or ""
         declined = code == "503" or (len(code) == 3 and code.startswith("4") and code != "408")
-        return declined and self.usage == NO_USAGE and not self.had_begun_to_answer
+        return declined and self.usage == NO_USAGE and not self.had_output
 
     def with_usage_of(self, parts: Sequence["Outcome"]) -> "Outcome":
         """Return this outcome with the summed usage of `parts` in place of its own."""
@@ -63,5 +68,5 @@ class Outcome(Struct, frozen=True):
             usage=usage,
             was_cut_off_by_us=any(part.was_cut_off_by_us for part in (self, *parts)),
             usage_is_lower_bound=usage != NO_USAGE and not all(p.is_verified for p in billed),
-            tokens_beside_the_total=max(sum(p.charged_tokens for p in billed) - usage.tokens, 0),
+            tokens_without_total=max(sum(p.charged_tokens for p in billed) - usage.tokens, 0),
         )

@@ -12,7 +12,7 @@ Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)] | None
 
 
 class Usage(Struct, frozen=True, gc=False):
-    """The counters under google-genai's names. One that was not reported is `None`, never 0."""
+    """Token counts, under google-genai's names. One that was not reported is `None`, never 0."""
 
     prompt_token_count: Count = None
     candidates_token_count: Count = None
@@ -30,6 +30,7 @@ class Usage(Struct, frozen=True, gc=False):
 
     @property
     def coverage(self) -> UsageCoverage:
+        """Whether the report has a total, only other counters, or nothing."""
         if self.total_token_count is not None:
             return UsageCoverage.VERIFIED
         return UsageCoverage.UNREPORTED if self == NO_USAGE else UsageCoverage.PARTIAL
@@ -53,7 +54,7 @@ def read_usage(report: object) -> Usage:
             return usage
     except Exception:
         pass
-    # One by one, so that a bad counter does not spoil the others.
+    # Read the counters one by one, so that a bad counter does not spoil the others.
     usage = Usage(*(_counter(report, name) for name in Usage.__struct_fields__))
     if usage.total_token_count:
         return usage
@@ -63,6 +64,7 @@ def read_usage(report: object) -> Usage:
 
 
 def _counter(report: object, name: str) -> Count:
+    """Return one counter of a report, or `None` if it is missing or not a valid count."""
     try:
         value = report[name] if isinstance(report, Mapping) else getattr(report, name)
     except Exception:
@@ -72,7 +74,7 @@ def _counter(report: object, name: str) -> Count:
 
 
 def summed(reports: Sequence[Usage]) -> Usage:
-    """Add up each counter. One that no report has stays unknown."""
+    """Add up the reports, counter by counter. A counter that no report has stays `None`."""
 
     def add(counts: tuple[Count, ...]) -> Count:
         known = [count for count in counts if count is not None]

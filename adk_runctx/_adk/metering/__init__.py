@@ -1,1 +1,1 @@
-"""Puts the models of agents, tools, judges and advisors on the path of a call."""
+"""Routes the calls of agents, tools, judges and advisors through `_calls`, which counts them."""

@@ -1,4 +1,4 @@
-"""`bounded_call`: one auxiliary request with a bound on everything."""
+"""`bounded_call`: one auxiliary request, with limits on its input, its output and its time."""
 
 from __future__ import annotations
 
@@ -64,28 +64,23 @@ async def bounded_call(
     keep_refusals_out_of_the_log()
     stage = stage_name(stage)
     send = llm.generate_content_async
-    call, send_once = models.call_for(llm, request, False, send, stage, stands_alone=True)
+    call, send_once = models.call_for(llm, request, False, send, stage, is_standalone=True)
 
     async def collect() -> tuple[list[LlmResponse], Outcome]:
-        if not models.is_governed(llm):
-            return await call.collect(send_once), call.outcome
-        # A governed model is admitted and charged by its run.
-        responses = [response async for response in llm.generate_content_async(request)]
-        attempt = Attempt()
-        for response in responses:
-            attempt.record_response(response)
-        return responses, attempt.outcome
+        if models.is_governed(llm):
+            return await _ask_governed(llm, request)
+        return await call.collect(send_once), call.outcome
 
     host = AsyncioHost()
-    hosted = uses_adk_client(llm) and not models.is_governed(llm)
+    needs_asyncio = uses_adk_client(llm) and not models.is_governed(llm)
     try:
         with anyio.move_on_after(timeout) as scope:
-            responses, outcome = await (host.run(collect) if hosted else collect())
+            responses, outcome = await (host.run(collect) if needs_asyncio else collect())
     finally:
         await host.aclose()
     if scope.cancelled_caught:
         raise TimeoutError(f"the {stage} call had no answer after {timeout:g} seconds")
-    # Some clients mark a cut-off text as an error. Here it is the bound doing its job.
+    # Some clients give a cut-off answer an error code. Here the caller asked for that cap.
     if outcome.error_code not in (None, _CUT_OFF):
         raise RuntimeError(f"the {stage} call was answered with error code {outcome.error_code}")
     return BoundedCallResult(
@@ -95,12 +90,21 @@ async def bounded_call(
     )
 
 
+async def _ask_governed(llm: BaseLlm, request: LlmRequest) -> tuple[list[LlmResponse], Outcome]:
+    """Call a governed model directly, since its run admits and charges the call."""
+    responses = [response async for response in llm.generate_content_async(request)]
+    attempt = Attempt()
+    for response in responses:
+        attempt.record_response(response)
+    return responses, attempt.outcome
+
+
 def _check_input(system: str, prompt: str, limit: int | None) -> None:
     if not isinstance(system, str) or not isinstance(prompt, str):
         raise TypeError("system and prompt must be strings")
     if limit is None:
         return
-    size = len(system) + len(prompt)  # a lower bound, which spares encoding a huge input
+    size = len(system) + len(prompt)  # A lower bound, so that a huge input is never encoded.
     if size <= limit:
         size = len(system.encode()) + len(prompt.encode())
     if size > limit:
@@ -108,6 +112,7 @@ def _check_input(system: str, prompt: str, limit: int | None) -> None:
 
 
 def _text_of(responses: list[LlmResponse]) -> str:
+    """Return the answer's text, without the model's thoughts."""
     # A whole response repeats the partial ones before it.
     chosen = [each for each in responses if not each.partial and each.content] or responses
     parts = [part for each in chosen if each.content for part in each.content.parts or ()]

@@ -1,9 +1,9 @@
-"""Models whose calls take our path, and `metered_model`.
+"""Copies of models whose calls go through `ModelCall`, and `metered_model`.
 
-Theory of operation. `routed` copies a model and overrides one method, `generate_content_async`.
-The override hands the call to a *route*, along with a function that really sends it. `Meter` is
-the route that charges the bound root; a governed run has a route of its own. Both go on to
-`ModelCall`, where the path continues.
+Theory of operation. `routed` copies a model and overrides one method, `generate_content_async`. The
+override hands the call to a *route*, along with a function that really sends the request. `Meter`
+is the route that charges the bound root, and a governed run has a route of its own. Both build a
+`ModelCall` with `call_for`.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ from ..._calls.gates import LastRound, no_last_round
 from ..._calls.policy import current_policy
 from ..._core.normalize import attribute, stage_name
 from .. import deriving
-from ..seams.clients import falling_back_through, is_fallback_model
-from .clients import ROUTE, has_a_timeout, is_gemini
+from ..seams.clients import is_fallback_model, with_wrapped_fallbacks
+from .clients import ROUTE, has_timeout, is_gemini
 from .quiet import keep_refusals_out_of_the_log
 from .requests import Responses, Send, prepare_attempts, requested_model
 
@@ -37,6 +37,8 @@ _ORIGINAL = "_adk_runctx_original"
 
 
 class _Routed:
+    """A mixin that hands each call of a model to the model's route."""
+
     def generate_content_async(
         self: Any, llm_request: LlmRequest, *args: Any, **kwargs: Any
     ) -> Any:
@@ -59,12 +61,12 @@ def _fields(llm: BaseLlm) -> dict[str, object]:
 def routed(llm: L, route: Route, *, independent: bool = False) -> L:
     """Return a copy of `llm` whose calls go through `route`.
 
-    For as long as the copy's fields are left alone, its calls end up at `llm` itself, which so
-    keeps its state and its HTTP client. An `independent` copy always answers them itself.
+    While the copy's fields are unchanged, `llm` itself sends the requests, and so keeps its state
+    and its HTTP client. An `independent` copy always sends them itself.
     """
     check_model(llm)
     clone = deriving.view(copy.copy(llm), _Routed)
-    if not (is_governed(llm) and isinstance(route, Meter)):  # which charges the root already
+    if not (is_governed(llm) and isinstance(route, Meter)):  # Its run charges the root already.
         vars(clone).update({ROUTE: route, _ORIGINAL: (None if independent else llm, _fields(llm))})
     return clone
 
@@ -74,7 +76,7 @@ def route_of(llm: BaseLlm) -> Route | None:
 
 
 def is_governed(llm: BaseLlm) -> bool:
-    """Whether a run admits its calls. Every route but `Meter` is a run's, or leads to one."""
+    """Whether a run admits the model's calls. That holds for every route except `Meter`."""
     return not isinstance(route_of(llm), Meter | None)
 
 
@@ -95,24 +97,27 @@ def models_of(owner: object) -> dict[str, BaseLlm]:
 def call_for(
     llm: BaseLlm, request: LlmRequest, stream: bool, send: Send, stage: str, **options: Any
 ) -> tuple[ModelCall, Callable[[], Responses]]:
-    """Return the call, which also gets `options`, and the function that makes one attempt."""
+    """Return the `ModelCall` for a request, and the function that sends one attempt.
+
+    `options` are passed on to `ModelCall`.
+    """
     if is_under_a_hard_root() and is_fallback_model(llm):
 
-        def metered(inner: BaseLlm) -> BaseLlm:  # so that each try has its own reservation
+        def metered(inner: BaseLlm) -> BaseLlm:  # Each fallback gets its own reservation.
             return inner if route_of(inner) else routed(inner, Meter(stage))
 
-        send = partial(falling_back_through(llm, metered), stream=stream)
+        send = partial(with_wrapped_fallbacks(llm, metered), stream=stream)
     policy = current_policy()
-    send_once, retry_strategy, ceiling = prepare_attempts(llm, request, send, stage, policy)
-    needs_timeout = policy.idle_timeout is not None and not has_a_timeout(llm, request)
+    send_once, retry_strategy, cost_bound = prepare_attempts(llm, request, send, stage, policy)
+    needs_timeout = policy.idle_timeout is not None and not has_timeout(llm, request)
     call = ModelCall(
         stage,
         requested_model(llm, request),
         policy=policy,
         retry_strategy=retry_strategy,
-        ceiling=ceiling,
-        longest_silence=policy.idle_timeout if needs_timeout else None,
-        expects_a_finish_reason=stream and is_gemini(llm),
+        cost_bound=cost_bound,
+        idle_timeout=policy.idle_timeout if needs_timeout else None,
+        expects_finish_reason=stream and is_gemini(llm),
         **options,
     )
     return call, send_once
@@ -128,25 +133,28 @@ class Meter:
     async def __call__(
         self, llm: BaseLlm, request: LlmRequest, stream: bool, send: Send
     ) -> Responses:
-        # A generator itself, so that it looks for a hard root when the first response is asked for.
+        # As a generator, this looks for a hard root only when the first response is asked for.
         call, send_once = call_for(
             llm, request, stream, send, self.stage, last_round=self._last_round
         )
-        may_be_final = _ends_a_stream if stream else _is_whole
+        may_be_final = _may_end_stream if stream else _is_not_partial
         async with aclosing(call.stream(send_once, may_be_final)) as responses:
             async for response in responses:
                 yield response
 
 
-def _is_whole(response: LlmResponse) -> bool:
+def _is_not_partial(response: LlmResponse) -> bool:
     return not attribute(response, "partial")
 
 
-def _ends_a_stream(response: LlmResponse) -> bool:
-    return _is_whole(response) and bool(response.finish_reason or response.get_function_calls())
+def _may_end_stream(response: LlmResponse) -> bool:
+    return _is_not_partial(response) and bool(
+        response.finish_reason or response.get_function_calls()
+    )
 
 
 def metered_stage(llm: BaseLlm) -> str | None:
+    """Return the stage of a metered model, or `None` for any other model."""
     route = route_of(llm)
     return route.stage if isinstance(route, Meter) else None
 

@@ -1,4 +1,4 @@
-"""`RootBudgetPlugin`: holds the agents of an ordinary `Runner` to the bound root."""
+"""`RootBudgetPlugin`: charges the agents of an ordinary `Runner` to the bound root."""
 
 from __future__ import annotations
 
@@ -22,35 +22,36 @@ from ..._core.errors import RootBudgetExceeded, refusal_in
 from ..._runtime.inherited import inherit_from_now_on, inherited
 from .. import deriving
 from ..seams.plugins import calling_runner, invocation_of
-from .agents import AGENT_STAGE, MeteredCopy, meter_the_set_up, meter_tools
+from .agents import AGENT_STAGE, MeteredCopy, meter_runner_setup, meter_tools
 from .models import Meter, metered_stage, routed
 from .quiet import keep_refusals_out_of_the_log
-from .unseen import warn_if_it_calls_out, warn_unmetered
+from .unseen import warn_if_unmetered_class, warn_unmetered
 
 _ANSWER_TOOL = "set_model_response"
 _REMEMBERED_INVOCATIONS = 10_000
-_STOOD_IN_FOR = "_adk_runctx_agent"
+_REAL_AGENT = "_adk_runctx_agent"
 
 
-class _StandIn:
-    """Takes an agent's place in its invocation for one model call, and hands ADK a metered model.
+class _MeteringProxy:
+    """Replaces an agent in its invocation for one model call, and gives ADK a metered model.
 
-    Counting in the callbacks would be wrong: "before" also fires when an agent's callback
-    answers, and "after" does not fire on a cancel. Metering the model has neither fault.
+    Counting in the model callbacks would be wrong: "before" also fires when an agent's callback
+    answers in the model's place, and "after" does not fire on a cancel.
     """
 
     __slots__ = ()
 
     async def canonical_model_async(self, ctx: object) -> BaseLlm:
-        agent, last_round = vars(invocation_of(ctx))[_STOOD_IN_FOR]
+        agent, last_round = vars(invocation_of(ctx))[_REAL_AGENT]
         llm = await agent.canonical_model_async(ctx)
         metered: BaseLlm = routed(llm, Meter(metered_stage(llm) or AGENT_STAGE, last_round))
         return metered
 
 
-def _dismiss_stand_in(invocation: Any) -> None:
-    if isinstance(invocation.agent, _StandIn):
-        invocation.agent, _ = vars(invocation).pop(_STOOD_IN_FOR)
+def _restore_agent(invocation: Any) -> None:
+    """Put the real agent back, if a `_MeteringProxy` is in its place."""
+    if isinstance(invocation.agent, _MeteringProxy):
+        invocation.agent, _ = vars(invocation).pop(_REAL_AGENT)
 
 
 class RootBudgetPlugin(BasePlugin):
@@ -64,23 +65,23 @@ class RootBudgetPlugin(BasePlugin):
         super().__init__(name="adk_runctx_root_budget")
         keep_refusals_out_of_the_log()
         self._lock = threading.Lock()
-        # Each invocation with the call that had its last round, oldest first. ADK has no hook
-        # that fires on every way out of an invocation.
+        # Maps an invocation's id to the call that got its last round, oldest first. The oldest are
+        # dropped, because ADK has no hook that fires on every way out of an invocation.
         self._had_last_round: dict[str, object] = {}
 
     async def before_run_callback(self, *, invocation_context: InvocationContext) -> None:
         if current_root() is None:
             return
-        meter_the_set_up(invocation_context, agents_are_metered=False)
+        meter_runner_setup(invocation_context, agents_are_metered=False)
         if invocation_context.agent is None:
-            _meter_the_root_workflow()
+            _meter_root_workflow()
 
     async def before_agent_callback(
         self, *, agent: BaseAgent, callback_context: CallbackContext
     ) -> None:
         if current_root() is None:
             return
-        warn_if_it_calls_out(agent)
+        warn_if_unmetered_class(agent)
         callbacks = {"before_tool_callback": getattr(agent, "before_tool_callback", None)}
         if simulated_tools := MeteredCopy().changes(callbacks):
             invocation_of(callback_context).agent = agent.model_copy(update=simulated_tools)
@@ -89,27 +90,27 @@ class RootBudgetPlugin(BasePlugin):
         self, *, callback_context: CallbackContext, llm_request: LlmRequest
     ) -> None:
         invocation = invocation_of(callback_context)
-        _dismiss_stand_in(invocation)
+        _restore_agent(invocation)
         if current_root() is not None:
-            meter_tools(llm_request, under_the_plugin=True)
+            meter_tools(llm_request, under_plugin=True)
             last_round = partial(self._grant_last_round, object(), callback_context, llm_request)
-            vars(invocation)[_STOOD_IN_FOR] = (invocation.agent, last_round)
-            invocation.agent = deriving.view(invocation.agent, _StandIn)
+            vars(invocation)[_REAL_AGENT] = (invocation.agent, last_round)
+            invocation.agent = deriving.view(invocation.agent, _MeteringProxy)
 
     async def after_model_callback(
         self, *, callback_context: CallbackContext, llm_response: LlmResponse
     ) -> None:
-        _dismiss_stand_in(invocation_of(callback_context))
+        _restore_agent(invocation_of(callback_context))
 
     async def before_tool_callback(
         self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: ToolContext
     ) -> None:
-        # The stand-in is still there if a callback answered in the model's place.
-        _dismiss_stand_in(invocation_of(tool_context))
-        if current_root() is not None and _metered(tool) is not tool:
+        # The proxy is still in place if a callback answered in the model's place.
+        _restore_agent(invocation_of(tool_context))
+        if current_root() is not None and _with_metered_parts(tool) is not tool:
             warn_unmetered(f"the tool {tool.name!r}, which a function runs as a node")
         # ADK runs each tool call in a context of its own, so this needs no undoing.
-        inherit_from_now_on(invocation_id=_outermost(tool_context))
+        inherit_from_now_on(invocation_id=_outermost_invocation_id(tool_context))
 
     async def on_tool_error_callback(
         self,
@@ -119,11 +120,11 @@ class RootBudgetPlugin(BasePlugin):
         tool_context: ToolContext,
         error: Exception,
     ) -> dict[str, Any] | None:
-        """Keep a refused advisor or `AgentTool` from costing its caller the last round."""
+        """Turn a tool's refusal for tokens into a tool result, so the agent gets its last round."""
         refusal = refusal_in(error)
         if current_root() is None or refusal is None or not _only_tokens_spent(refusal):
             return None
-        if _outermost(tool_context) in self._had_last_round:
+        if _outermost_invocation_id(tool_context) in self._had_last_round:
             return None
         return {"error": "The token budget is spent. Answer with what you have."}
 
@@ -134,53 +135,65 @@ class RootBudgetPlugin(BasePlugin):
         request: LlmRequest,
         refusal: RootBudgetExceeded,
     ) -> bool:
-        """One call asks again for each store of its chain that is out of tokens."""
+        """Decide if a refused call is its invocation's last round, and if so remove its tools.
+
+        `call` identifies the call, which asks once for each of its stores that is out of tokens.
+        """
         if not _only_tokens_spent(refusal) or not _follows_tool_round(context):
             return False
-        invocation = _outermost(context)
+        invocation = _outermost_invocation_id(context)
         with self._lock:
             if self._had_last_round.setdefault(invocation, call) is not call:
                 return False
             if len(self._had_last_round) > _REMEMBERED_INVOCATIONS:
                 del self._had_last_round[next(iter(self._had_last_round))]
-        _take_tools_away(request)
+        _remove_tools(request)
         return True
 
 
-def _metered(part: object) -> Any:
-    return MeteredCopy(spares="all").of(part)
+def _with_metered_parts(part: object) -> Any:
+    """Return `part` with its models metered. Its agents are left to the plugin's callbacks."""
+    return MeteredCopy(skips="all").of(part)
 
 
-def _meter_the_root_workflow() -> None:
-    """No callback can reach a classifier or a tool node's model, so the runner gets a copy."""
+def _meter_root_workflow() -> None:
+    """Give the runner a metered copy of its workflow.
+
+    No callback can reach the model of a classifier or of a tool node.
+    """
     if (runner := calling_runner()) is None:
         warn_unmetered("the classifiers and tool nodes of a Runner's root workflow")
     else:
-        runner.agent = _metered(runner.agent)
+        runner.agent = _with_metered_parts(runner.agent)
 
 
-def _outermost(context: CallbackContext) -> str:
-    """An `AgentTool` starts an invocation of its own, which shares its caller's last round."""
+def _outermost_invocation_id(context: CallbackContext) -> str:
+    """Return the id of the invocation whose last round this context shares.
+
+    An `AgentTool` starts an invocation of its own, but shares its caller's last round.
+    """
     return inherited().invocation_id or context.invocation_id
 
 
 def _only_tokens_spent(refusal: RootBudgetExceeded) -> bool:
-    """A root that is out of both names its call limit."""
+    """Whether the root still has calls left. One that is out of both names its call limit."""
     return refusal.exceeded_limit == "max_total_tokens"
 
 
 def _follows_tool_round(context: CallbackContext) -> bool:
+    """Whether the agent's latest event is a tool's response, which it has yet to answer."""
     for event in reversed(context.session.events):
         if event.author == context.agent_name and event.content:
-            ours = event.invocation_id == context.invocation_id
-            # After any of these the agent's turn was over, and this is a first round again.
+            is_this_invocation = event.invocation_id == context.invocation_id
+            # Any of these actions ended the agent's turn, so this call begins a new one.
             actions = event.actions
-            left = actions.transfer_to_agent or actions.skip_summarization or actions.escalate
-            return ours and not left and bool(event.get_function_responses())
+            ended = actions.transfer_to_agent or actions.skip_summarization or actions.escalate
+            return is_this_invocation and not ended and bool(event.get_function_responses())
     return False
 
 
-def _take_tools_away(request: LlmRequest) -> None:
+def _remove_tools(request: LlmRequest) -> None:
+    """Remove every tool from the request, except the one through which ADK takes the answer."""
     kept = [
         declaration
         for tool in request.config.tools or ()
@@ -189,7 +202,7 @@ def _take_tools_away(request: LlmRequest) -> None:
         if declaration.name == _ANSWER_TOOL
     ]
     request.config.tools = [types.Tool(function_declarations=kept)] if kept else None
-    request.config.tool_config = None  # it may insist on a tool that is gone
+    request.config.tool_config = None  # It may require a tool that was removed.
     request.tools_dict = {
         name: tool for name, tool in request.tools_dict.items() if name == _ANSWER_TOOL
     }

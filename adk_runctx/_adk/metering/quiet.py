@@ -1,7 +1,7 @@
 """Keeps ADK from logging a refused call as an error, with a traceback at each of its layers.
 
-A refusal is an ordinary event, and whoever set the budget hears of it as an exception. A logger's
-filter sees only that logger's own records, so each one that logs such a traceback is named here.
+A refusal is an ordinary event, which the budget's owner gets as an exception. A logging filter sees
+only its own logger's records, so every ADK module that logs such a traceback is listed here.
 """
 
 from __future__ import annotations
@@ -45,6 +45,6 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
 
 
 def keep_refusals_out_of_the_log() -> None:
-    """Every other record is left alone. Calling this again changes nothing."""
+    """Filter refusals out of ADK's logs, except at debug level. Calling this twice is safe."""
     for module in _ADK_MODULES:
         logging.getLogger(f"google_adk.google.adk.{module}").addFilter(_is_worth_logging)

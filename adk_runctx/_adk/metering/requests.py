@@ -1,4 +1,4 @@
-"""Prepares a request for a job's retries or a hard budget. Any other is sent as it came."""
+"""Prepares a request for our own retries or for a hard budget. Any other is sent unchanged."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from google.genai import types
 from pydantic import BaseModel
 
 from ..._budgets.root import is_under_a_hard_root
-from ..._calls.ceiling import CostCeiling
+from ..._calls.cost_bound import CostBound
 from ..._calls.policy import ONE_ATTEMPT, CallPolicy, RequestedRetryStrategy, RetryStrategy
 from ..._core.normalize import attribute
-from ..seams.clients import is_fallback_model, primary_of
+from ..seams.clients import is_fallback_model, primary_model_of
 from ..seams.evaluation import default_retry_options
-from .caps import cap_to_set, has_chosen_cap, set_cap
+from .caps import cap_to_add, has_chosen_cap, set_cap
 from .clients import is_gemini, turn_off_continuation
-from .sizing import need_of
+from .sizing import tokens_needed
 
 Responses = AsyncGenerator[LlmResponse, None]
 Send = Callable[[LlmRequest], Responses]
@@ -31,7 +31,7 @@ class PreparedAttempts(NamedTuple):
 
     send_once: Callable[[], Responses]
     retry_strategy: RetryStrategy
-    ceiling: CostCeiling | None
+    cost_bound: CostBound | None
 
 
 def requested_model(llm: BaseLlm, request: LlmRequest) -> object:
@@ -50,23 +50,25 @@ def prepare_attempts(
     else:  # The client retries, so retries of ours on top would multiply the requests.
         strategy = policy.strategy_for(stage, model, with_retries=False)
         return PreparedAttempts(partial(send, request), strategy, None)
-    ceiling = _cost_bound_of(llm, request, stage, policy) if is_hard else None
-    return PreparedAttempts(partial(_send_copy, llm, request, send, ceiling), strategy, ceiling)
+    cost_bound = _cost_bound_of(llm, request, stage, policy) if is_hard else None
+    return PreparedAttempts(
+        partial(_send_copy, llm, request, send, cost_bound), strategy, cost_bound
+    )
 
 
-def _cost_bound_of(
-    llm: BaseLlm, request: LlmRequest, stage: str, policy: CallPolicy
-) -> CostCeiling:
-    if is_fallback_model(llm):  # Each of its models is metered, and adds its own cap.
-        cap, first_model = None, primary_of(llm)
-    else:
-        cap, first_model = cap_to_set(llm, request), llm
-    advice = policy.reservation_advice(stage, has_own_cap=has_chosen_cap(first_model, request))
-    return CostCeiling(partial(need_of, llm, request), cap, advice, type(llm), request)
+def _cost_bound_of(llm: BaseLlm, request: LlmRequest, stage: str, policy: CallPolicy) -> CostBound:
+    is_fallback = is_fallback_model(llm)  # Each of its models is metered, and adds its own cap.
+
+    def advice() -> str:
+        first = primary_model_of(llm) if is_fallback else llm
+        return policy.reservation_advice(stage, has_own_cap=has_chosen_cap(first, request))
+
+    cap = None if is_fallback else cap_to_add(llm, request)
+    return CostBound(partial(tokens_needed, llm, request), cap, advice, type(llm), request)
 
 
 def _send_copy(
-    llm: BaseLlm, request: LlmRequest, send: Send, ceiling: CostCeiling | None
+    llm: BaseLlm, request: LlmRequest, send: Send, cost_bound: CostBound | None
 ) -> Responses:
     """Send one attempt, with the client's retries off and a hard budget's cap in place.
 
@@ -74,13 +76,13 @@ def _send_copy(
     """
     update = {"config": private_copy(request.config), "contents": private_copy(request.contents)}
     copied = request.model_copy(update=update)
-    if ceiling is None:
+    if cost_bound is None:
         _turn_off_retries(llm, copied)
-    elif not is_fallback_model(llm):  # whose metered models each prepare the request themselves
+    elif not is_fallback_model(llm):  # Its metered models each prepare the request themselves.
         _turn_off_retries(llm, copied)
         turn_off_continuation(llm, copied)
-        set_cap(llm, copied, ceiling.our_cap)
-        ceiling.last_request = copied
+        set_cap(llm, copied, cost_bound.added_cap)
+        cost_bound.last_request = copied
     return send(copied)
 
 
@@ -104,7 +106,7 @@ def _turn_off_retries(llm: BaseLlm, request: LlmRequest) -> None:
 def _requested_retries(llm: BaseLlm, request: LlmRequest, policy: CallPolicy) -> RetryStrategy:
     """Return a strategy that follows the request's retry options, with google-genai's defaults."""
     options = _retry_options(llm, request)
-    if options is None or is_fallback_model(llm):  # whose metered models each make their retries
+    if options is None or is_fallback_model(llm):  # Its metered models make the retries.
         return ONE_ATTEMPT
     first, base = options.initial_delay or 1, options.exp_base or 2
     retries = max((5 if options.attempts is None else options.attempts) - 1, 0)

@@ -1,7 +1,7 @@
 """Works out the most that a request can cost, for a hard budget to reserve.
 
-No tokenizer makes more tokens of a text than it has bytes, so the input is bounded by its size.
-The output is bounded by a cap on its length, which we set if the request has none (`caps`).
+No tokenizer makes more tokens of a text than the text has bytes, so the input is bounded by its
+size. The output is bounded by a cap, which `caps` adds if the request has none.
 """
 
 from __future__ import annotations
@@ -17,23 +17,23 @@ from google.adk.models.llm_request import LlmRequest
 from google.genai import types
 from pydantic import BaseModel, TypeAdapter
 
-from ..._calls.ceiling import Need
+from ..._calls.cost_bound import TokensNeeded
 from ..._core.errors import SafeToQuoteError
-from ..seams.clients import client_arguments, is_fallback_model, primary_of
-from .caps import cap_to_set, clients_caps
+from ..seams.clients import client_arguments, is_fallback_model, primary_model_of
+from .caps import cap_to_add, client_caps
 from .clients import ROUTE, models_held_by, models_in
 
-# For what a provider puts around the input: a chat template, a default system prompt, its rules
-# on how to call tools.
+# Allowances, in tokens, for what a provider adds around the input: a chat template, a default
+# system prompt, or its rules on how to call tools.
 FRAMING_OF_A_REQUEST = 1000
 FRAMING_OF_A_PART = 32
 
-_LITELLMS_OWN_TRIES = ("fallbacks", "context_window_fallback_dict", "model_list", "retry_policy")
+_LITELLM_RETRY_OPTIONS = ("fallbacks", "context_window_fallback_dict", "model_list", "retry_policy")
 _TEXTUAL_PARTS = {
     *("text", "thought", "thought_signature", "part_metadata"),
     *("function_call", "function_response", "executable_code", "code_execution_result"),
 }
-# Options that change what is billed, behind the request's back. In lower case, without "_".
+# Options in an extra body that change what is billed. Written in lower case and without "_".
 _OVERRIDES = {
     *("maxtokens", "maxcompletiontokens", "maxoutputtokens", "maxnewtokens", "npredict"),
     *("n", "bestof", "candidatecount", "tools", "websearchoptions", "mcpservers"),
@@ -46,14 +46,14 @@ class UnboundedRequest(SafeToQuoteError, ValueError):
 
 
 def unknown_size_in(content: types.Content) -> str | None:
-    """Name what makes a hard budget refuse any request with this content, if anything does."""
+    """Describe the part of `content` whose cost a hard budget cannot bound, if there is one."""
     return next(filter(None, map(_unknown_size_of, content.parts or ())), None)
 
 
-def need_of(llm: BaseLlm, request: LlmRequest) -> Need:
-    """Raise an `UnboundedRequest` if there is no telling."""
+def tokens_needed(llm: BaseLlm, request: LlmRequest) -> TokensNeeded:
+    """Return the tokens to reserve for one attempt, or raise an `UnboundedRequest`."""
     if is_fallback_model(llm):
-        return Need(for_an_inner_call=need_of(primary_of(llm), request).total)
+        return TokensNeeded(for_inner_call=tokens_needed(primary_model_of(llm), request).total)
     held = models_held_by(llm)
     metered = [each for each in held if ROUTE in vars(each)]
     if len(held) - len(metered) > 1:
@@ -62,11 +62,12 @@ def need_of(llm: BaseLlm, request: LlmRequest) -> Need:
             "models: if it may call more than one, wrap each in metered_model",
             stacklevel=1,
         )
-    inner = max((need_of(each, request).total for each in metered), default=0)
-    return Need(_most_tokens(llm, request), inner)
+    inner = max((tokens_needed(each, request).total for each in metered), default=0)
+    return TokensNeeded(_max_tokens(llm, request), inner)
 
 
-def _most_tokens(llm: BaseLlm, request: LlmRequest) -> int:
+def _max_tokens(llm: BaseLlm, request: LlmRequest) -> int:
+    """Return the bound on the input, plus the output cap for each candidate answer."""
     config, clients = request.config, models_in(llm)
     if unknown := next(_unknown_sizes(request, clients), None):
         raise UnboundedRequest(
@@ -74,29 +75,33 @@ def _most_tokens(llm: BaseLlm, request: LlmRequest) -> int:
             "sent: leave that out, or use a budget that is not hard"
         )
     # LiteLlm can send the request's cap beside its own, and the provider may take either.
-    litellms = [cap for client in clients for cap in clients_caps(client, litellm_only=True)]
-    own = config.max_output_tokens or cap_to_set(llm, request) or max(clients_caps(llm))
+    litellm_caps = [cap for client in clients for cap in client_caps(client, litellm_only=True)]
+    own = config.max_output_tokens or cap_to_add(llm, request) or max(client_caps(llm))
     choices = [client_arguments(client).get("n") or 1 for client in clients]
-    output: int = max(own, *litellms, 0) * max(config.candidate_count or 1, *choices)
+    output: int = max(own, *litellm_caps, 0) * max(config.candidate_count or 1, *choices)
     return _input_bytes(request, clients) + output
 
 
 def _input_bytes(request: LlmRequest, clients: list[BaseLlm]) -> int:
+    """Return the size of all that is sent, plus the allowances for the provider's framing."""
     size = FRAMING_OF_A_REQUEST
     for part in _parts_of(request):
         rest = part.model_dump(exclude={"text"}, exclude_none=True)
         size += FRAMING_OF_A_PART + len((part.text or "").encode(errors="backslashreplace"))
         size += _json_bytes(rest) if rest else 0
     config = request.config
-    described: list[object] = [config.tools, config.response_schema, config.response_json_schema]
+    sent_as_json: list[object] = [config.tools, config.response_schema, config.response_json_schema]
     extra_body = config.http_options and config.http_options.extra_body
     for client in clients:  # Any of a client's own settings may end up in the request.
-        described += [client_arguments(client), getattr(client, "extra_request_args", None)]
-    return size + sum(_json_bytes(each) for each in (*described, extra_body) if each)
+        sent_as_json += [client_arguments(client), getattr(client, "extra_request_args", None)]
+    return size + sum(_json_bytes(each) for each in (*sent_as_json, extra_body) if each)
 
 
 def _json_bytes(value: object) -> int:
-    """As roomily as any chat template prints it: indented, and with only ASCII characters."""
+    """Return the size of `value` in the longest form that a chat template prints it in.
+
+    That form is indented JSON, with every non-ASCII character escaped.
+    """
     return len(json.dumps(value, indent=4, default=_as_json, skipkeys=True))
 
 
@@ -109,6 +114,7 @@ def _as_json(value: Any) -> object:
 
 
 def _parts_of(request: LlmRequest) -> Iterator[types.Part]:
+    """Yield each part of the request's system instruction and messages."""
     instruction: Any = request.config.system_instruction
     given = instruction if isinstance(instruction, list) else [instruction] if instruction else []
     for item in (*given, *request.contents):
@@ -117,18 +123,16 @@ def _parts_of(request: LlmRequest) -> Iterator[types.Part]:
         elif isinstance(item, str | types.Part):
             yield types.Part(text=item) if isinstance(item, str) else item
         else:
-            yield types.Part(file_data=types.FileData())
+            yield types.Part(file_data=types.FileData())  # Anything else counts as a file.
 
 
-def _extras(request: LlmRequest, clients: list[BaseLlm]) -> Iterator[object]:
-    """Yield what is merged into the request's body, past the client's own checks."""
+def _extra_bodies(request: LlmRequest, clients: list[BaseLlm]) -> Iterator[object]:
+    """Yield the options that are merged into the HTTP body without the client's checks."""
     config = request.config
     body = (config.http_options and config.http_options.extra_body) or {}
-    # An outer meter may have repeated the request's own cap there, which overrides nothing.
-    repeats_the_cap = (
-        config.max_output_tokens and body.get("max_tokens") == config.max_output_tokens
-    )
-    yield {name: body[name] for name in body if not (name == "max_tokens" and repeats_the_cap)}
+    # `set_cap` in an outer call may have copied the request's cap here, which overrides nothing.
+    repeats_cap = config.max_output_tokens and body.get("max_tokens") == config.max_output_tokens
+    yield {name: body[name] for name in body if not (name == "max_tokens" and repeats_cap)}
     for client in clients:
         arguments = client_arguments(client)
         yield getattr(client, "extra_request_args", None)
@@ -139,6 +143,7 @@ def _extras(request: LlmRequest, clients: list[BaseLlm]) -> Iterator[object]:
 
 
 def _unknown_size_of(part: types.Part) -> str | None:
+    """Describe the part if it holds anything other than text."""
     others = {name for name, value in vars(part).items() if value is not None} - _TEXTUAL_PARTS
     if others or (part.function_response and part.function_response.parts):
         return f"media or a file ({min(others, default='in a tool response')})"
@@ -146,30 +151,30 @@ def _unknown_size_of(part: types.Part) -> str | None:
 
 
 def _unknown_sizes(request: LlmRequest, clients: list[BaseLlm]) -> Iterator[str]:
+    """Describe each thing in the request or its clients that makes the cost unbounded."""
     yield from filter(None, map(_unknown_size_of, _parts_of(request)))
     for tool in request.config.tools or ():
         fields = vars(tool).items() if isinstance(tool, types.Tool) else [(type(tool).__name__, 1)]
         for name, value in fields:
             if value is not None and name != "function_declarations":
                 yield f"a server-side tool ({name})"
-    for owner, name in (
-        (request.config, "cached_content"),
-        (request.config, "continuation_token"),
-        (request, "previous_interaction_id"),
-    ):
-        if getattr(owner, name, None):
+    for name in ("cached_content", "continuation_token"):
+        if getattr(request.config, name, None):
             yield f"content kept elsewhere ({name})"
+    if getattr(request, "previous_interaction_id", None):
+        yield "content kept elsewhere (previous_interaction_id)"
     for client in clients:
-        for name in _LITELLMS_OWN_TRIES:
+        for name in _LITELLM_RETRY_OPTIONS:
             if client_arguments(client).get(name):
-                yield f"further tries inside LiteLLM ({name}), which a FallbackModel could make"
-    for extra in _extras(request, clients):
+                yield f"further attempts inside LiteLLM ({name}), which a FallbackModel could make"
+    for extra in _extra_bodies(request, clients):
         for name in _keys_in(extra):
             if name.lower().replace("_", "") in _OVERRIDES:
                 yield f"an override of its options ({name})"
 
 
 def _keys_in(value: object) -> Iterator[str]:
+    """Yield the keys of a mapping, and of the mappings nested in it."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield str(key)

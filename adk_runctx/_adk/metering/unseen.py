@@ -1,4 +1,4 @@
-"""Warns of the models that ADK calls in ways that a root budget cannot count."""
+"""Warns of the model calls in ADK that a root budget cannot count."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any
 from ..._core.normalize import class_names
 from .models import metered_stage, models_of
 
-_CALL_OUT = {
+# ADK classes that reach a model without going through a `BaseLlm`.
+_UNMETERED_CLASSES = {
     "AntigravityAgent",
     "GeminiDecisionsClassifier",
     "LangGraphAgent",
@@ -26,28 +27,31 @@ def warn_unmetered(what: str) -> None:
     warnings.warn(f"a root budget cannot see the model calls of {what}", stacklevel=2)
 
 
-def warn_if_it_calls_out(part: object) -> None:
-    if not _CALL_OUT.isdisjoint(class_names(part)):
+def warn_if_unmetered_class(part: object) -> None:
+    if not _UNMETERED_CLASSES.isdisjoint(class_names(part)):
         name = getattr(part, "name", None)
         warn_unmetered(type(part).__name__ + (f" {name!r}" if name else ""))
 
 
-def warn_if_it_embeds(function: Any) -> None:
+def warn_if_embedding_tool(function: Any) -> None:
     if (function.__module__ or "").startswith(_EMBEDDING_TOOLS):
         warn_unmetered(f"the tool {function.__name__!r}, which may ask for embeddings")
 
 
-def warn_about_the_set_up(invocation: Any, *, agents_are_metered: bool) -> None:
-    """Of what a `Runner`, its `App` and its `RunConfig` do around the agents."""
+def warn_about_runner_setup(invocation: Any, *, agents_are_metered: bool) -> None:
+    """Warn of each uncounted call that a `Runner`, its `App` or its `RunConfig` brings about."""
     config, compaction = invocation.run_config, invocation.events_compaction_config
     if invocation.live_request_queue is not None or (config and config.support_cfc):
         warn_unmetered("a live session")
-    if compaction is not None:
-        # With no summarizer, ADK asks the root agent for its model.
-        summarizing = map(metered_stage, models_of(compaction.summarizer).values())
-        if not (agents_are_metered if compaction.summarizer is None else all(summarizing)):
-            warn_unmetered("event compaction, unless its summarizer has a metered_model")
+    if compaction is not None and not _is_metered(compaction.summarizer, agents_are_metered):
+        warn_unmetered("event compaction, unless its summarizer has a metered_model")
     if invocation.context_cache_config is not None:
         warn_unmetered("a context cache's creation, which Gemini bills apart")
     if "MongoDbMemoryService" in class_names(invocation.memory_service):
         warn_unmetered("MongoDbMemoryService, which asks for embeddings")
+
+
+def _is_metered(summarizer: object, agents_are_metered: bool) -> bool:
+    if summarizer is None:  # ADK then uses the root agent's model.
+        return agents_are_metered
+    return all(map(metered_stage, models_of(summarizer).values()))

@@ -1,4 +1,4 @@
-"""The insides of ADK's model clients."""
+"""Access to the private parts of ADK's model clients."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from .lookup import adk_module, is_adk_instance, require_attribute
 
 
 def is_adk_client(llm: BaseLlm) -> bool:
+    """Whether the model's class is, or derives from, one of ADK's clients."""
     classes = (cls for cls in type(llm).__mro__ if issubclass(cls, BaseLlm) and cls is not BaseLlm)
     return any(cls.__module__.startswith("google.adk.") for cls in classes)
 
@@ -27,32 +28,36 @@ def is_litellm(llm: BaseLlm) -> bool:
     return is_adk_instance(llm, "models.lite_llm", "LiteLlm")
 
 
-def litellms_models() -> dict[str, dict[str, Any]]:
-    """Return LiteLLM's table of models. Its `get_model_info` would ask some providers' servers."""
+def litellm_model_table() -> dict[str, dict[str, Any]]:
+    """Return LiteLLM's table of models. Its `get_model_info` would contact some providers."""
     require_attribute(adk_module("models.lite_llm"), "_ensure_litellm_imported")()
     table: dict[str, dict[str, Any]] = importlib.import_module("litellm").model_cost
     return table
 
 
 def http_options_of(genai_client: object) -> object:
+    """Return the HTTP options of a google-genai client, or `None` for any other object."""
     return attribute(attribute(genai_client, "_api_client"), "_http_options")
 
 
 def is_fallback_model(llm: BaseLlm) -> bool:
-    """Whether it only hands each request on to its models in turn, as ADK's class does."""
+    """Whether the model is ADK's `FallbackModel`, and the user has not overridden its calls."""
     method = adk_module("models._fallback_model").FallbackModel.generate_content_async
-    written = (vars(cls).get("generate_content_async") for cls in type(llm).__mro__)
-    not_ours = (each for each in written if each and not each.__module__.startswith("adk_runctx."))
+    definitions = (vars(cls).get("generate_content_async") for cls in type(llm).__mro__)
+    not_ours = (
+        each for each in definitions if each and not each.__module__.startswith("adk_runctx.")
+    )
     return next(not_ours, None) is method
 
 
-def primary_of(fallback_model: Any) -> BaseLlm:
+def primary_model_of(fallback_model: Any) -> BaseLlm:
+    """Return the model that a `FallbackModel` asks first."""
     primary: BaseLlm = require_attribute(fallback_model, "_delegate")(fallback_model.models[0])
     return primary
 
 
-def falling_back_through(fallback_model: BaseLlm, wrap: Callable[[BaseLlm], BaseLlm]) -> Any:
-    """Return its `generate_content_async`, calling `wrap(model)` in the place of each model."""
+def with_wrapped_fallbacks(fallback_model: BaseLlm, wrap: Callable[[BaseLlm], BaseLlm]) -> Any:
+    """Return a `FallbackModel`'s `generate_content_async`, with `wrap` applied to each model."""
     clone, resolve = copy.copy(fallback_model), require_attribute(fallback_model, "_delegate")
     vars(clone)["_delegate"] = lambda entry: wrap(resolve(entry))
     return adk_module("models._fallback_model").FallbackModel.generate_content_async.__get__(clone)

@@ -1,4 +1,4 @@
-"""The settings of an agent's parts, and those that build their model from a name when needed."""
+"""Access to the private state of an agent's parts: tools, plugins, classifiers and simulations."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from google.adk.models.registry import LLMRegistry
 from .. import deriving
 from .lookup import adk_module, is_adk_instance, require_attribute
 
-# What a class has made of some of its arguments.
-_KEPT_UNDER_OTHER_NAMES = {
+# Attributes that these classes derive from their arguments, under names that no argument has.
+_DERIVED_ATTRIBUTES = {
     "OpenAPIToolset": ("tools",),
     "ReflectAndRetryToolPlugin": ("scope",),
     "SkillToolset": ("provided_tools_by_name", "provided_toolsets"),
@@ -22,21 +22,21 @@ _KEPT_UNDER_OTHER_NAMES = {
 
 
 def settings_of_adks(part: Any) -> dict[str, object] | None:
-    """Return what ADK's constructors were given for a tool, a plugin or the like; or else `None`.
+    """Return the non-default settings of a part built on ADK's classes, or `None` for another.
 
-    ADK keeps each argument under its name, with or without an underscore in front.
+    ADK keeps each constructor argument under its own name, with or without a leading underscore.
     """
-    adks = [cls for cls in type(part).__mro__ if cls.__module__.startswith("google.adk.")]
-    if not adks:
+    adk_classes = [cls for cls in type(part).__mro__ if cls.__module__.startswith("google.adk.")]
+    if not adk_classes:
         return None
-    defaults: dict[str, object] = {}
-    for cls in reversed(adks):
-        arguments = inspect.signature(vars(cls).get("__init__", lambda: None)).parameters
-        defaults |= {name: each.default for name, each in arguments.items()}
-        defaults |= dict.fromkeys(_KEPT_UNDER_OTHER_NAMES.get(cls.__name__, ()))
-    kept = {name.removeprefix("_"): value for name, value in getattr(part, "__dict__", {}).items()}
-    settings = {n: kept[n] for n, default in defaults.items() if kept.get(n, default) != default}
-    settings |= {name: value for name, value in kept.items() if isinstance(value, BaseLlm)}
+    state = getattr(part, "__dict__", {})
+    attributes = {name.removeprefix("_"): value for name, value in state.items()}
+    settings = {
+        name: attributes[name]
+        for name, default in _constructor_defaults(adk_classes).items()
+        if attributes.get(name, default) != default
+    }
+    settings |= {name: value for name, value in attributes.items() if isinstance(value, BaseLlm)}
     declare = getattr(part, "_get_declaration", None)
     if declare and not declare.__module__.startswith("google.adk."):  # a tool of the user's class
         with suppress(Exception):
@@ -44,8 +44,21 @@ def settings_of_adks(part: Any) -> dict[str, object] | None:
     return settings
 
 
+def _constructor_defaults(classes: list[type]) -> dict[str, object]:
+    """Return the default of each argument that the classes take. An earlier class's wins."""
+    defaults: dict[str, object] = {}
+    for cls in reversed(classes):
+        arguments = inspect.signature(vars(cls).get("__init__", lambda: None)).parameters
+        defaults |= {name: each.default for name, each in arguments.items()}
+        defaults |= dict.fromkeys(_DERIVED_ATTRIBUTES.get(cls.__name__, ()))
+    return defaults
+
+
 def with_wrapped_model(part: Any, wrap: Callable[[BaseLlm], BaseLlm]) -> Any:
-    """Copy a semantic matcher or an `LlmClassifier`. Return `None` for any other part."""
+    """Return a `SemanticArgMatcher` or an `LlmClassifier` with `wrap` applied to its model.
+
+    These build their model from a name when they need it. Any other part gives `None`.
+    """
     if is_adk_instance(part, "labs.classifiers._llm_classifier", "LlmClassifier"):
         llm = require_attribute(part, "_get_llm")()
         wrapped = wrap(llm)
@@ -63,23 +76,27 @@ def with_wrapped_model(part: Any, wrap: Callable[[BaseLlm], BaseLlm]) -> Any:
 _SIMULATION = "tools.environment_simulation.environment_simulation_"
 
 
-def simulation_behind(callback: Callable[..., object]) -> Any:
+def simulation_engine_of(callback: Callable[..., object]) -> Any:
     """Return the engine of an environment simulation's callback, or `None` for another one."""
     if callback.__module__ != f"google.adk.{_SIMULATION}factory":
         return None
     return inspect.getclosurevars(callback).nonlocals["simulator_engine"]
 
 
-def replace_simulation(plugin: Any, replace: Callable[[Any], Any]) -> None:
+def replace_simulation_engine(plugin: Any, replace: Callable[[Any], Any]) -> None:
     """Change the engine of an `EnvironmentSimulationPlugin`. Leave any other plugin alone."""
     if is_adk_instance(plugin, f"{_SIMULATION}plugin", "EnvironmentSimulationPlugin"):
         plugin._simulator_engine = replace(require_attribute(plugin, "_simulator_engine"))
 
 
-def simulation_with(
+def copy_simulation_engine(
     engine: Any, rename: Callable[[str], str], wrap_parts: Callable[[Any], Any]
 ) -> Any:
-    """Return an engine that shares this one's state, with another model name for its mocks."""
+    """Return an engine that shares this one's state, but whose models are replaced.
+
+    `rename` changes the model name from which the mock tools build their models. `wrap_parts` is
+    applied to the analyzer's model and to the argument matchers.
+    """
     config = require_attribute(engine, "_config")
     name = rename(config.simulation_model)
     if name == config.simulation_model:

@@ -1,4 +1,4 @@
-"""What a plugin or a metered model needs to know, and is not handed."""
+"""Finds what a plugin or a metered model needs from ADK, and is not handed."""
 
 from __future__ import annotations
 

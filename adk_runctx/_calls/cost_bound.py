@@ -1,0 +1,60 @@
+"""The tokens that an attempt reserves under a hard budget, and how many of them it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from .._core.error_details import made_no_connection, response_status
+from .._core.outcome import Outcome
+from .._core.usage import NO_USAGE
+
+
+class TokensNeeded(NamedTuple):
+    """The tokens that a hard budget must have room for before an attempt starts."""
+
+    own: int = 0
+    for_inner_call: int = 0
+    """An inner call may not wait for tokens, so a wrapper also asks for its first inner call's."""
+
+    @property
+    def total(self) -> int:
+        return self.own + self.for_inner_call
+
+
+class CostBound(Struct):
+    """An upper bound on the cost of one attempt of a call."""
+
+    tokens_needed: Callable[[], TokensNeeded]
+    """Sizes the request as it is now, or raises a `ValueError` if its size cannot be known."""
+    added_cap: int | None
+    """The cap on output tokens that the hard budget adds, if the request has none of its own."""
+    advice: Callable[[], str]
+    """Tells the user of a refused call how to make its reservation smaller."""
+    model_class: type
+    last_request: object
+    """The request, as it was last handed to the model."""
+
+    def covers(self, inner: CostBound) -> bool:
+        """Whether an inner call is this very request, passing through a second metered layer."""
+        return inner.last_request is self.last_request and inner.model_class is self.model_class
+
+
+def unreported_tokens(outcome: Outcome, reserved: int) -> int:
+    """Return how many of an attempt's `reserved` tokens may have been spent without a report."""
+    if outcome.is_verified or outcome.was_declined or _failed_unbilled(outcome):
+        return 0
+    return max(reserved - outcome.charged_tokens, 0)
+
+
+def _failed_unbilled(outcome: Outcome) -> bool:
+    """Whether the attempt made no connection, or got a 500 as its HTTP status before any output.
+
+    A 502 or a 504 does not count, because the gateway that sent it may hide a finished answer.
+    """
+    error = outcome.cause
+    if error is None or outcome.had_output or outcome.usage != NO_USAGE:
+        return False
+    return response_status(error) == 500 or made_no_connection(error)
