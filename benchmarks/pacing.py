@@ -1,4 +1,4 @@
-"""Jobs against a provider's rate limits, and under a hard limit, on a simulated clock.
+"""Jobs run_under_limit a provider's rate limits, and under a hard limit, on a simulated clock.
 
 The task is the judged one, with 64 validation cases and no verdict reused. Its three roles are
 three models, and the limit is on the judge, which gets most of the requests and tokens.
@@ -24,13 +24,13 @@ LATENCY, SECONDS_TO_REFUSE = 1, 0.1
 CONCURRENCIES = (4, 16, 64)
 
 
-class Bucket:
-    """Holds a minute's allowance, and refills steadily."""
+class RefillingLimit:
+    """A rate limit that holds a minute's allowance, and refills steadily."""
 
     def __init__(self, per_minute):
         self.per_minute, self.spent = per_minute, 0
 
-    def seconds_until_it_takes(self, cost):
+    def seconds_until_accepted(self, cost):
         refilled = now() * self.per_minute / 60
         spent = max(self.spent, refilled) + cost
         if (excess := spent - refilled - self.per_minute) > 0:
@@ -42,13 +42,13 @@ class Bucket:
         return (sum(costs) / self.per_minute - 1) * 60
 
 
-class Quota:
-    """Gives its whole allowance at the start of each minute."""
+class PerMinuteLimit:
+    """A rate limit that gives its whole allowance at the start of each minute."""
 
     def __init__(self, per_minute):
         self.per_minute, self.minute, self.spent = per_minute, 0, 0
 
-    def seconds_until_it_takes(self, cost):
+    def seconds_until_accepted(self, cost):
         if now() // 60 != self.minute:
             self.minute, self.spent = now() // 60, 0
         if self.spent + cost > self.per_minute:
@@ -61,15 +61,15 @@ class Quota:
 
 
 LIMITS = {
-    "60 requests a minute, refilled": lambda: (Bucket(60), lambda tokens: 1),
-    "60 requests in each minute": lambda: (Quota(60), lambda tokens: 1),
-    "30,000 tokens a minute, refilled": lambda: (Bucket(30_000), lambda tokens: tokens),
-    "30,000 tokens in each minute": lambda: (Quota(30_000), lambda tokens: tokens),
+    "60 requests a minute, refilled": lambda: (RefillingLimit(60), lambda tokens: 1),
+    "60 requests in each minute": lambda: (PerMinuteLimit(60), lambda tokens: 1),
+    "30,000 tokens a minute, refilled": lambda: (RefillingLimit(30_000), lambda tokens: tokens),
+    "30,000 tokens in each minute": lambda: (PerMinuteLimit(30_000), lambda tokens: tokens),
 }
 
 
 def run_job(error_for=lambda model, tokens: None, *, output_cap=None, **arguments):
-    """Return the receipt and the seconds. `error_for` may turn a request away."""
+    """Return the receipt and the seconds. `error_for` returns the error, if any, for a request."""
     answer = task.JudgedTaskModel.generate_content_async
 
     async def answer_or_fail(self, request, stream=False):
@@ -89,14 +89,14 @@ def run_job(error_for=lambda model, tokens: None, *, output_cap=None, **argument
     return done.receipt, seconds
 
 
-def against(name, concurrency, advises):
+def run_under_limit(name, concurrency, advises):
     """Return the time over the least that the limit allows, and the refusals for each answer."""
     (limit, cost_of), costs, refusals = LIMITS[name](), [], []
 
     def error_for(model, tokens):
         if model != "judged-judge":
             return None
-        if seconds := limit.seconds_until_it_takes(cost_of(tokens)):
+        if seconds := limit.seconds_until_accepted(cost_of(tokens)):
             refusals.append(now())
             advice = [{"retryDelay": f"{int(seconds)}s"}] * advises  # rounded down, as Gemini does
             return ClientError(429, {"error": {"details": advice}})
@@ -111,7 +111,7 @@ def against(name, concurrency, advises):
 def rate_limits():
     for name in LIMITS:
         trials = itertools.product(CONCURRENCIES, (False, True))
-        times, refusals = zip(*(against(name, *trial) for trial in trials), strict=True)
+        times, refusals = zip(*(run_under_limit(name, *trial) for trial in trials), strict=True)
         yield worst(f"{name}: time / least", "x", times, at_most=1.3)
         yield worst(f"{name}: 429s / answers", "", refusals, at_most=0.5)
 

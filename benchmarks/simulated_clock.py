@@ -7,7 +7,9 @@ from unittest import mock
 from adk_runctx._calls import retries, throttle
 
 
-class _Jumping(selectors.DefaultSelector):
+class _JumpingSelector(selectors.DefaultSelector):
+    """A selector that advances the simulated time where a real one would sleep."""
+
     now = 0.0
 
     def select(self, timeout=None):
@@ -19,9 +21,11 @@ class _Jumping(selectors.DefaultSelector):
         return []
 
 
-class _Loop(asyncio.SelectorEventLoop):
+class _SimulatedLoop(asyncio.SelectorEventLoop):
+    """An event loop that reads the time from its `_JumpingSelector`."""
+
     def __init__(self):
-        self._clock = _Jumping()
+        self._clock = _JumpingSelector()
         super().__init__(self._clock)
 
     def time(self):
@@ -35,7 +39,7 @@ def now():
 def run(work):
     """Return the result of `work`, and the simulated seconds that it took. Computing takes none."""
     with (
-        asyncio.Runner(loop_factory=_Loop) as runner,
+        asyncio.Runner(loop_factory=_SimulatedLoop) as runner,
         mock.patch.object(throttle, "monotonic", now),
         mock.patch.object(retries, "monotonic", now),
     ):

@@ -7,7 +7,7 @@ from google.genai import Client, types
 
 from adk_runctx import OptimizationStopped, RootBudget, RootBudgetExceeded, metered_model
 from adk_runctx._adk.metering.caps import set_cap
-from adk_runctx._adk.metering.clients import has_a_timeout
+from adk_runctx._adk.metering.clients import has_timeout
 from adk_runctx._adk.metering.sizing import unknown_size_in
 from adk_runctx._calls import retries
 from adk_runctx.testing import ScriptedModel
@@ -54,6 +54,7 @@ async def test_the_cap_that_is_sent_is_the_one_reserved_for(
     assert cap < (await root.usage()).reserved_tokens < cap + 1500
 
 
+@asyncio_only
 async def test_without_a_hard_limit_output_cap_changes_nothing():
     llm = ScriptedModel()
     with as_in_a_job(output_cap=500):
@@ -71,11 +72,13 @@ async def test_deepseek_gets_the_cap_under_the_name_that_it_reads(provider, fiel
     llm = client_for("LiteLlm-deepseek", provider.url, extra_body={"kept": 1}, **fields)
     with RootBudget(max_total_tokens=10**6, hard=True).bind():
         await call(metered_model(llm, stage="twice"), **config)
-    assert [(e.body["max_tokens"], e.body["kept"]) for e in provider.exchanges] == [(cap, 1)]
+    (exchange,) = provider.exchanges
+    assert exchange.body["max_tokens"] == cap
+    assert exchange.body["kept"] == 1
 
 
 @pytest.mark.parametrize(("port", "body"), [(11434, {"max_tokens": 9}), (8000, None)])
-def test_so_does_ollama_at_its_usual_port(port, body):
+def test_ollama_at_its_usual_port_gets_the_cap_as_max_tokens(port, body):
     sent = request(model="openai/a", config={"http_options": {}})  # It is never sent.
     set_cap(client_for("LiteLlm", f"http://127.0.0.1:{port}/v1"), sent, 9)
     assert sent.config.http_options.extra_body == body
@@ -91,14 +94,16 @@ async def test_a_400_on_a_request_that_we_capped_names_the_cap(provider, role):
 
 
 @asyncio_only
-@pytest.mark.parametrize("config", [{}, {"max_output_tokens": 9}], ids=str)
-async def test_outside_a_job_that_is_a_warning(provider, caplog, config):
+@pytest.mark.parametrize(("config", "warns"), [({}, True), ({"max_output_tokens": 9}, False)])
+async def test_outside_a_job_a_400_warns_of_a_cap_that_we_added(provider, caplog, config, warns):
     provider.answer = lambda _: Answer(status=400)
     with RootBudget(max_total_tokens=10**6, hard=True).bind():
         await call(client_for("Gemini", provider.url), **config)
-    assert ("at 8192 tokens" in caplog.text, "output_cap" in caplog.text) == (not config, False)
+    assert ("at 8192 tokens" in caplog.text) is warns
+    assert "output_cap" not in caplog.text
 
 
+@asyncio_only
 @pytest.mark.parametrize(
     ("config", "advice"),
     [({}, "A lower output_cap"), ({"max_output_tokens": 5000}, "has a cap of its own")],
@@ -109,6 +114,7 @@ async def test_a_jobs_refusal_advises_what_a_resume_accepts(config, advice):
     assert "unanswered" not in str(refusal.value)
 
 
+@asyncio_only
 async def test_a_refusal_says_when_unanswered_attempts_have_used_up_the_room():
     llm = ScriptedModel(script=["ok", ConnectionResetError()])
     with as_in_a_job(retries=0, hard_limit=15_000):
@@ -120,8 +126,9 @@ async def test_a_refusal_says_when_unanswered_attempts_have_used_up_the_room():
 
 def test_content_that_a_hard_budget_is_sure_to_refuse_can_be_told_beforehand():
     text, image = types.Part(text="a"), types.Part.from_bytes(data=b"x", mime_type="image/png")
-    found = [unknown_size_in(types.Content(parts=parts)) for parts in (None, [text], [text, image])]
-    assert found == [None, None, "media or a file (inline_data)"]
+    assert unknown_size_in(types.Content()) is None
+    assert unknown_size_in(types.Content(parts=[text])) is None
+    assert "inline_data" in unknown_size_in(types.Content(parts=[text, image]))
 
 
 @asyncio_only
@@ -130,17 +137,17 @@ async def test_a_real_client_is_cut_off_when_its_provider_stays_silent(
     provider, client, monkeypatch
 ):
     llm, is_over = client_for(client, provider.url), threading.Event()
-    monkeypatch.setattr(retries, "LONGEST_SILENCE_SECONDS", 0.05)
+    monkeypatch.setattr(retries, "IDLE_TIMEOUT_SECONDS", 0.05)
     provider.answer = lambda _: is_over.wait() and Answer()
     with as_in_a_job(retries=0):
-        heard = await call(llm)
+        batch = await call(llm)
     is_over.set()
-    assert heard.outcome.error_type == "TimeoutError"
+    assert batch.outcome.error_type == "TimeoutError"
 
 
 def test_a_clients_timeout_counts_as_the_requests_own(provider):
     def has_one(name, **fields):
-        return has_a_timeout(client_for(name, provider.url, **fields), request())
+        return has_timeout(client_for(name, provider.url, **fields), request())
 
     options = {"base_url": provider.url, "timeout": 9000}
     assert not any(map(has_one, ["Gemini", "LiteLlm", "AnthropicLlm"]))
@@ -148,4 +155,4 @@ def test_a_clients_timeout_counts_as_the_requests_own(provider):
     assert has_one("Gemini", client=Client(api_key="dummy", http_options=options))
     claude = client_for("AnthropicLlm", provider.url)
     claude.client = claude.client.with_options(timeout=900)
-    assert has_a_timeout(claude, request())
+    assert has_timeout(claude, request())

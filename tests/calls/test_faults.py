@@ -35,54 +35,64 @@ def short_waits(monkeypatch):
         for client in CLIENTS_OF[shape.protocol]
     ],
 )
-async def test_an_error_is_known_by_its_codes_and_retried_only_if_it_may_pass(
+async def test_an_error_is_known_by_its_codes_and_retried_only_if_it_is_transient(
     provider, name, client
 ):
     shape, fault = ERRORS[name]
     provider.answer = lambda _: shape.answer
     with as_in_a_job(retries=1):
-        heard = await call(client_for(client, provider.url))
-    assert (fault_of(heard.outcome), len(provider.exchanges)) == (fault, 1 + fault.is_transient)
+        batch = await call(client_for(client, provider.url))
+    assert fault_of(batch.outcome) is fault
+    assert len(provider.exchanges) == (2 if fault.is_transient else 1)
 
 
 @asyncio_only
 @pytest.mark.parametrize("client", CLIENTS)
 async def test_a_reservation_comes_back_only_if_nothing_can_have_been_billed(provider, client):
-    async def fault_and_whether_kept(url, answer=None):
+    async def check(url, answer, fault, *, stays_reserved):
         provider.answer = lambda _: answer
         with as_in_a_job(retries=0, hard_limit=10**6) as (_, root):
-            heard = await call(client_for(client, url))
-        return fault_of(heard.outcome), (await root.usage()).reserved_tokens > 0
+            batch = await call(client_for(client, url))
+        assert fault_of(batch.outcome) is fault
+        assert bool((await root.usage()).reserved_tokens) is stays_reserved
 
-    with socket.socket() as deaf:  # It has a port, and does not listen.
-        deaf.bind(("127.0.0.1", 0))
-        refused = await fault_and_whether_kept(f"http://127.0.0.1:{deaf.getsockname()[1]}")
-    answers = Answer(), Answer(reset=True), Answer(status=500), Answer(status=502)
-    assert [refused, *[await fault_and_whether_kept(provider.url, each) for each in answers]] == [
-        (Fault.CONNECTION_LOST, False),
-        (None, False),
-        (Fault.CONNECTION_LOST, True),
-        (Fault.SERVER_ERROR, False),
-        (Fault.SERVER_ERROR, True),
-    ]
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        closed_url = f"http://127.0.0.1:{not_listening.getsockname()[1]}"
+        await check(closed_url, None, Fault.CONNECTION_LOST, stays_reserved=False)
+    await check(provider.url, Answer(), None, stays_reserved=False)
+    await check(provider.url, Answer(reset=True), Fault.CONNECTION_LOST, stays_reserved=True)
+    await check(provider.url, Answer(status=500), Fault.SERVER_ERROR, stays_reserved=False)
+    await check(provider.url, Answer(status=502), Fault.SERVER_ERROR, stays_reserved=True)
 
 
-async def test_a_500_or_a_refused_connection_after_other_trouble_gives_nothing_back():
-    class Failed(Exception):
-        code = 500
+class InternalServerError(Exception):
+    code = 500
 
-    refused_on_a_second_try = ConnectionRefusedError()
-    refused_on_a_second_try.__context__ = ConnectionResetError()
-    for steps in (
-        [reply("a", tokens=None, partial=True), Failed()],
+
+def refused_after_a_reset():
+    error = ConnectionRefusedError()
+    error.__context__ = ConnectionResetError()
+    return error
+
+
+@asyncio_only
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [reply("a", tokens=None, partial=True), InternalServerError()],
         [reply(tokens=None, error_code="500")],
-        [refused_on_a_second_try],
-    ):
-        with RootBudget(max_total_tokens=10**6, hard=True).bind() as root:
-            await call(ScriptedModel(script=[steps]))
-        assert (await root.usage()).reserved_tokens > 8192
+        [refused_after_a_reset()],
+    ],
+    ids=["500 after output", "500 inside a 200", "refused after a reset"],
+)
+async def test_a_failure_after_the_provider_took_the_request_gives_nothing_back(steps):
+    with RootBudget(max_total_tokens=10**6, hard=True).bind() as root:
+        await call(ScriptedModel(script=[steps]))
+    assert (await root.usage()).reserved_tokens > 8192
 
 
+@asyncio_only
 @pytest.mark.parametrize(
     ("step", "fault"),
     [

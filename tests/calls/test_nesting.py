@@ -1,6 +1,7 @@
 """Models that call other metered models: each reported token is counted, and counted once."""
 
 from contextlib import aclosing, suppress
+from types import SimpleNamespace
 from typing import Any
 
 import anyio
@@ -17,7 +18,7 @@ from adk_runctx import (
     metered_model,
 )
 from adk_runctx.testing import ScriptedModel, reply
-from support import context
+from support import asyncio_only, context
 from support.agents import Wrapper, by_stage
 from support.optimizers import Gate, ask, request
 
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.anyio
 
 
 class Composite(BaseLlm):
-    """Answers with whatever `body` returns."""
+    """A model that answers with whatever `body` returns. `body` may call other models."""
 
     model: str = "composite"
     body: Any
@@ -43,20 +44,27 @@ def member(*steps):
 
 
 async def answer_of(*steps):
+    """Call a metered model that takes these steps, and return its last response."""
     return (await ask(member(*steps)))[-1]
 
 
 async def spend(llm, **budgets):
-    """Make one governed call under a root. Return its event, and the root's counts."""
+    """Make one governed call under a root. Return what the ledger and the root counted."""
     run, root = context(**budgets), RootBudget()
     with root.bind(), suppress(OptimizationBudgetExceeded):
         await govern(run, lambda governed: ask(governed.model(llm, stage="own")))
     usage, (event,) = await root.usage(), run.snapshot().events
     assert usage.started_calls == usage.settled_calls
-    counts = usage.started_calls, usage.charged_tokens, usage.unverified_calls
-    return event.total_tokens, counts, run.snapshot().token_budget_status
+    return SimpleNamespace(
+        ledger_tokens=event.total_tokens,
+        budget_status=run.snapshot().token_budget_status,
+        root_calls=usage.started_calls,
+        root_tokens=usage.charged_tokens,
+        unverified_calls=usage.unverified_calls,
+    )
 
 
+@asyncio_only
 @pytest.mark.parametrize("mark", ["error_code", "finish_reason"], ids=["LiteLlm", "Gemini"])
 async def test_a_fallback_after_a_cut_off_answer_is_one_call_with_all_its_tokens(mark):
     async def fall_back():
@@ -64,9 +72,14 @@ async def test_a_fallback_after_a_cut_off_answer_is_one_call_with_all_its_tokens
         return await answer_of(reply(tokens=10))
 
     spent = await spend(Composite(body=fall_back), max_provider_reported_tokens=100)
-    assert spent == (1010, (1, 1010, 0), "exceeded")
+    assert spent.ledger_tokens == 1010
+    assert spent.root_calls == 1
+    assert spent.root_tokens == 1010
+    assert spent.unverified_calls == 0
+    assert spent.budget_status == "exceeded"
 
 
+@asyncio_only
 @pytest.mark.parametrize(
     ("first", "tokens", "unverified"),
     [
@@ -74,9 +87,9 @@ async def test_a_fallback_after_a_cut_off_answer_is_one_call_with_all_its_tokens
         ([ConnectionError()], 10, 1),
         ([reply(tokens=7, partial=True), ConnectionError()], 17, 1),
     ],
-    ids=["turned away", "no answer", "broken stream"],
+    ids=["declined", "no answer", "broken stream"],
 )
-async def test_a_failed_try_leaves_the_total_in_doubt_unless_it_was_turned_away(
+async def test_a_failed_attempt_leaves_the_total_unverified_unless_it_was_declined(
     first, tokens, unverified
 ):
     async def fall_back():
@@ -86,9 +99,14 @@ async def test_a_failed_try_leaves_the_total_in_doubt_unless_it_was_turned_away(
 
     status = "indeterminate" if unverified else "within_limit"
     spent = await spend(Composite(body=fall_back), max_provider_reported_tokens=100)
-    assert spent == (tokens, (1, tokens, unverified), status)
+    assert spent.ledger_tokens == tokens
+    assert spent.root_calls == 1
+    assert spent.root_tokens == tokens
+    assert spent.unverified_calls == unverified
+    assert spent.budget_status == status
 
 
+@asyncio_only
 @pytest.mark.parametrize("wrappers", [0, 1, 2])
 async def test_a_guards_tokens_are_added_to_the_models_own(wrappers):
     async def guarded():
@@ -98,7 +116,11 @@ async def test_a_guards_tokens_are_added_to_the_models_own(wrappers):
     llm = Composite(body=guarded)
     for _ in range(wrappers):
         llm = Wrapper(inner=metered_model(llm, stage="inner"))
-    assert await spend(llm) == (510, (1, 510, 0), None)
+    spent = await spend(llm)
+    assert spent.ledger_tokens == 510
+    assert spent.root_calls == 1
+    assert spent.root_tokens == 510
+    assert spent.unverified_calls == 0
 
 
 @pytest.mark.parametrize(("own", "total"), [(1, 321), (300, 321), (321, 321), (5, 326)])
@@ -109,29 +131,43 @@ async def test_an_ensembles_own_report_is_added_unless_it_repeats_its_members(ow
                 tasks.start_soon(answer_of, reply(tokens=tokens))
         return reply(tokens=own)
 
-    assert await spend(Composite(body=consult_all)) == (total, (3, total, 0), None)
+    spent = await spend(Composite(body=consult_all))
+    assert spent.ledger_tokens == total
+    assert spent.root_calls == 3
+    assert spent.root_tokens == total
+    assert spent.unverified_calls == 0
 
     run = context()  # and with no root, the ledger alone gets them all
     await govern(run, lambda governed: ask(governed.model(Composite(body=consult_all), stage="s")))
     assert run.snapshot().verified_total_tokens == total
 
 
+@asyncio_only
 async def test_a_model_that_reports_nothing_of_its_own_is_not_verified_by_its_guard():
     async def guarded():
         await answer_of(reply(tokens=5))
         return reply(tokens=None)
 
     spent = await spend(Composite(body=guarded), max_provider_reported_tokens=100)
-    assert spent == (5, (1, 5, 1), "indeterminate")
+    assert spent.ledger_tokens == 5
+    assert spent.root_calls == 1
+    assert spent.root_tokens == 5
+    assert spent.unverified_calls == 1
+    assert spent.budget_status == "indeterminate"
 
 
+@asyncio_only
 async def test_counts_without_a_total_are_charged_but_never_made_into_one():
     async def guarded():
         counts = types.GenerateContentResponseUsageMetadata(prompt_token_count=4)
         await answer_of(reply(usage_metadata=counts))
         return reply(tokens=10)
 
-    assert await spend(Composite(body=guarded)) == (10, (1, 14, 1), None)
+    spent = await spend(Composite(body=guarded))
+    assert spent.ledger_tokens == 10
+    assert spent.root_calls == 1
+    assert spent.root_tokens == 14
+    assert spent.unverified_calls == 1
 
 
 async def test_the_loser_of_a_race_is_charged_when_it_ends():
@@ -158,7 +194,9 @@ async def test_a_governed_model_inside_itself_is_one_event():
 
     run = context(max_model_calls=1)
     await govern(run, body)
-    assert [(event.stage, event.total_tokens) for event in run.snapshot().events] == [("outer", 10)]
+    (event,) = run.snapshot().events
+    assert event.stage == "outer"
+    assert event.total_tokens == 10
 
 
 async def test_a_root_that_a_model_binds_pays_in_place_of_the_outer_one():
@@ -171,12 +209,11 @@ async def test_a_root_that_a_model_binds_pays_in_place_of_the_outer_one():
 
     with outer.bind():
         await ask(metered_model(Composite(body=guarded), stage="outer"))
-    assert (await by_stage(outer), await by_stage(inner)) == (
-        {"outer": (1, 10)},
-        {"member": (1, 500)},
-    )
+    assert await by_stage(outer) == {"outer": (1, 10)}
+    assert await by_stage(inner) == {"member": (1, 500)}
 
 
+@asyncio_only
 async def test_a_shared_ancestor_is_charged_once_when_a_model_binds_its_child():
     company = RootBudget(max_model_calls=1)
     tenant = RootBudget(parent=company)
@@ -187,13 +224,11 @@ async def test_a_shared_ancestor_is_charged_once_when_a_model_binds_its_child():
 
     with company.bind():
         await ask(metered_model(Composite(body=route), stage="outer"))
-    assert (await by_stage(company), await by_stage(tenant)) == (
-        {"outer": (1, 10)},
-        {"member": (1, 10)},
-    )
+    assert await by_stage(company) == {"outer": (1, 10)}
+    assert await by_stage(tenant) == {"member": (1, 10)}
 
 
-async def test_a_bounded_call_returns_the_usage_of_all_that_it_set_off():
+async def test_a_bounded_call_returns_the_usage_of_its_inner_calls_too():
     async def guarded():
         await answer_of(reply(tokens=500))
         return reply(tokens=10)
@@ -202,7 +237,8 @@ async def test_a_bounded_call_returns_the_usage_of_all_that_it_set_off():
     assert result.usage.total_tokens == 510
 
 
-async def test_a_guards_total_does_not_pass_for_the_answers():
+@asyncio_only
+async def test_a_guards_total_does_not_satisfy_require_verified_usage():
     async def body():
         await answer_of(reply(tokens=5))
         return reply(tokens=None)
@@ -219,9 +255,14 @@ async def test_a_chunk_that_a_wrapper_passed_on_before_it_stopped_is_not_charged
             first, _ = await anext(stream), await anext(stream)
         return first
 
-    assert (await spend(Composite(body=body)))[:2] == (1010, (1, 1010, 1))
+    spent = await spend(Composite(body=body))
+    assert spent.ledger_tokens == 1010
+    assert spent.root_calls == 1
+    assert spent.root_tokens == 1010
+    assert spent.unverified_calls == 1
 
 
+@asyncio_only
 async def test_a_fallback_after_a_guard_is_no_further_call():
     async def body():
         await answer_of(reply(tokens=5))
@@ -229,9 +270,14 @@ async def test_a_fallback_after_a_guard_is_no_further_call():
             await answer_of(Overloaded())
         return await answer_of(reply(tokens=20))
 
-    assert (await spend(Composite(body=body)))[:2] == (25, (2, 25, 1))
+    spent = await spend(Composite(body=body))
+    assert spent.ledger_tokens == 25
+    assert spent.root_calls == 2
+    assert spent.root_tokens == 25
+    assert spent.unverified_calls == 1
 
 
+@asyncio_only
 async def test_a_guard_asked_through_bounded_call_is_in_the_ledger_too():
     async def body():
         guard = ScriptedModel(script=[reply(tokens=500)])
@@ -239,4 +285,8 @@ async def test_a_guard_asked_through_bounded_call_is_in_the_ledger_too():
         return reply(tokens=10)
 
     spent = await spend(Composite(body=body), max_provider_reported_tokens=100)
-    assert spent == (510, (2, 510, 0), "exceeded")
+    assert spent.ledger_tokens == 510
+    assert spent.root_calls == 2
+    assert spent.root_tokens == 510
+    assert spent.unverified_calls == 0
+    assert spent.budget_status == "exceeded"

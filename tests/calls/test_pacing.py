@@ -1,4 +1,4 @@
-"""How a job's calls wait, on trio's simulated clock."""
+"""How a job paces, retries and times out its calls, on trio's simulated clock."""
 
 import random
 
@@ -16,7 +16,7 @@ from support.job_calls import as_in_a_job, call
 
 pytestmark = pytest.mark.anyio
 
-ONE_CALLS_RETRIES = 1 + 2 + 4 + 8 + 16 + 32 + 60 + 60
+SECONDS_OF_ONE_CALLS_RETRIES = 1 + 2 + 4 + 8 + 16 + 32 + 60 + 60
 now = anyio.current_time
 
 
@@ -37,16 +37,16 @@ class Failed(Exception):
         self.code = code
 
 
-class Limited:
-    """A model that takes a second to answer a request, if `takes(size)`."""
+class LimitedModel:
+    """A simulated model. It answers in a second if `accepts(size)`, or else fails with `status`."""
 
-    def __init__(self, takes, name="a", status=429):
-        self.takes, self.name, self.status = takes, name, status
+    def __init__(self, accepts, name="a", status=429):
+        self.accepts, self.name, self.status = accepts, name, status
         self.refusals, self.answers, self.failed_calls = [], [], []
 
     async def call(self, size=1):
         async def answer(_):
-            if not self.takes(size):
+            if not self.accepts(size):
                 self.refusals.append(now())
                 await anyio.sleep(0.1)
                 raise Failed(self.status)
@@ -54,10 +54,10 @@ class Limited:
             self.answers.append(now())
             return "ok"
 
-        heard = await call(ScriptedModel(model=self.name, script=[answer] * 50))
-        if fault_of(heard.outcome):
+        batch = await call(ScriptedModel(model=self.name, script=[answer] * 50))
+        if fault_of(batch.outcome):
             self.failed_calls.append(now())
-        return heard
+        return batch
 
     async def call_all(self, sizes, concurrency):
         async def work(queue):
@@ -71,9 +71,10 @@ class Limited:
 
 
 def refilling(per_minute):
+    """Return a rate limit that holds a minute's allowance and refills steadily."""
     spent = 0
 
-    def takes(size):
+    def accepts(size):
         nonlocal spent
         refilled = now() * per_minute / 60
         if max(spent, refilled) + size > refilled + per_minute:
@@ -81,32 +82,36 @@ def refilling(per_minute):
         spent = max(spent, refilled) + size
         return True
 
-    return takes
+    return accepts
 
 
 def by_the_minute(per_minute):
+    """Return a rate limit that gives its whole allowance at the start of each minute."""
     minutes = []
 
-    def takes(size):
+    def accepts(size):
         has_room = minutes.count(now() // 60) < per_minute
         minutes.extend([now() // 60] * has_room)
         return has_room
 
-    return takes
+    return accepts
 
 
 @pytest.mark.parametrize("concurrency", [4, 64])
 @pytest.mark.parametrize(
-    ("limit", "sizes", "least"),
+    ("limit", "sizes", "least_seconds"),
     [(refilling, [1], 340), (refilling, [0.5, 3, 3, 1.5], 740), (by_the_minute, [1], 360)],
     ids=["requests", "tokens", "a minute's quota"],
 )
-async def test_calls_keep_close_to_a_limit_with_few_refusals(limit, sizes, least, concurrency):
-    model = Limited(limit(60))
+async def test_calls_keep_close_to_a_limit_with_few_refusals(
+    limit, sizes, least_seconds, concurrency
+):
+    model = LimitedModel(limit(60))
     with as_in_a_job():
         await model.call_all(sizes * (400 // len(sizes)), concurrency)
-    assert (len(model.answers), model.failed_calls) == (400, [])
-    assert least <= now() <= 1.3 * least
+    assert len(model.answers) == 400
+    assert model.failed_calls == []
+    assert least_seconds <= now() <= 1.3 * least_seconds
     assert len(model.refusals) <= 200
 
 
@@ -116,46 +121,49 @@ async def test_calls_keep_close_to_a_limit_with_few_refusals(limit, sizes, least
 )
 async def test_refusals_at_random_are_not_taken_for_a_limit(share, concurrency, seconds):
     chance = random.Random(0)
-    model = Limited(lambda _: chance.random() >= share)
+    model = LimitedModel(lambda _: chance.random() >= share)
     with as_in_a_job():
         await model.call_all([1] * 600, concurrency)
-    assert (len(model.answers), model.failed_calls) == (600, [])
+    assert len(model.answers) == 600
+    assert model.failed_calls == []
     assert now() <= seconds
 
 
 @pytest.mark.parametrize("burst", [3, 30])
 async def test_full_speed_returns_soon_after_a_burst_of_refusals(burst):
-    model = Limited(lambda _: not 5 < now() < 5 + burst)
+    model = LimitedModel(lambda _: not 5 < now() < 5 + burst)
     with as_in_a_job():
         await model.call_all([1] * 800, 16)
     assert now() <= 800 / 16 + burst + 30
 
 
-async def test_models_that_share_a_server_share_its_places():
+async def test_models_that_share_a_server_share_its_concurrency_limit():
     taken_until = []
 
-    def takes(_):
+    def accepts(_):
         has_room = sum(end > now() for end in taken_until) < 6
         taken_until.extend([now() + 1] * has_room)
         return has_room
 
-    first, second = Limited(takes), Limited(takes, "b")
+    first, second = LimitedModel(accepts), LimitedModel(accepts, "b")
     with as_in_a_job():
         await first.call_all([1] * 32, 32)
         await second.call_all([1] * 32, 32)
-    assert (len(second.answers), len(second.refusals) <= 3) == (32, True)
+    assert len(second.answers) == 32
+    assert len(second.refusals) <= 3
 
 
 async def test_a_refused_call_keeps_its_retries_while_others_are_answered():
-    model = Limited(lambda size: size == 1 or now() > 100)
+    model = LimitedModel(lambda size: size == 1 or now() > 100)
     with as_in_a_job(retries=2):
         await model.call_all([2] + [1] * 150, 2)
-    assert (len(model.answers), len(model.refusals) > 3) == (151, True)
+    assert len(model.answers) == 151
+    assert len(model.refusals) > 3
 
 
 @pytest.mark.parametrize("others", [0, 200])
 async def test_a_request_that_never_fits_ends_and_hardly_slows_the_others(others):
-    model = Limited(lambda size: size == 1)
+    model = LimitedModel(lambda size: size == 1)
     with as_in_a_job():
         await model.call_all([2] + [1] * others, 9)
         assert max(model.answers, default=0) <= 1.1 * others / 8
@@ -166,8 +174,8 @@ async def test_a_request_that_never_fits_ends_and_hardly_slows_the_others(others
     assert now() - start <= 160 / 8 + 15
 
 
-async def test_such_a_request_ends_even_if_the_others_never_do():
-    model = Limited(lambda size: size == 1)
+async def test_a_request_that_never_fits_ends_even_if_the_others_never_do():
+    model = LimitedModel(lambda size: size == 1)
 
     async def others():
         while not model.failed_calls:
@@ -181,7 +189,7 @@ async def test_such_a_request_ends_even_if_the_others_never_do():
 
 
 async def test_each_model_has_its_own_pace():
-    slow, fast = Limited(refilling(6)), Limited(lambda _: True, "b")
+    slow, fast = LimitedModel(refilling(6)), LimitedModel(lambda _: True, "b")
     with as_in_a_job():
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(slow.call_all, [1] * 20, 8)
@@ -191,7 +199,7 @@ async def test_each_model_has_its_own_pace():
 
 async def test_the_pace_recovers_when_the_limit_is_lifted():
     limit = refilling(30)
-    model = Limited(lambda size: now() > 120 or limit(size))
+    model = LimitedModel(lambda size: now() > 120 or limit(size))
     with as_in_a_job():
         await model.call_all([1] * 500, 16)
     assert model.answers[-50] - model.answers[-210] <= 1.2 * 10
@@ -199,31 +207,37 @@ async def test_the_pace_recovers_when_the_limit_is_lifted():
 
 @pytest.mark.parametrize("concurrency", [1, 6, 64])
 async def test_a_model_that_refuses_all_fails_a_call_after_about_one_calls_retries(concurrency):
-    model = Limited(lambda _: False)
+    model = LimitedModel(lambda _: False)
     with as_in_a_job(), anyio.move_on_after(600):
         await model.call_all([1] * concurrency, concurrency)
-    assert 0.8 <= model.failed_calls[0] / ONE_CALLS_RETRIES <= 1.3
+    assert 0.8 <= model.failed_calls[0] / SECONDS_OF_ONE_CALLS_RETRIES <= 1.3
 
 
 async def test_later_calls_give_up_sooner_until_the_model_answers_again():
-    model = Limited(lambda size: size == 0, status=503)
+    model = LimitedModel(lambda size: size == 0, status=503)
+
+    async def attempts_of_a_failing_call():
+        model.refusals.clear()
+        await model.call(1)
+        return len(model.refusals)
+
     with as_in_a_job():
-        tries = []
-        for size in (1, 1, 0, 1):
-            await model.call(size)
-            tries.append(len(model.refusals) - sum(tries))
-    assert tries == [9, 3, 0, 9]
+        assert await attempts_of_a_failing_call() == 9
+        assert await attempts_of_a_failing_call() == 3
+        await model.call(0)  # which is answered
+        assert await attempts_of_a_failing_call() == 9
 
 
 async def test_advice_of_no_wait_does_not_shorten_our_own():
     with as_in_a_job():
-        heard = await call(ScriptedModel(script=[Failed(429, '"retryDelay": "0s"')] * 3))
-    assert (fault_of(heard.outcome), now() >= 0.75 * (1 + 2 + 4)) == (None, True)
-    assert heard.waits == ["began", "ended"] * 3
+        batch = await call(ScriptedModel(script=[Failed(429, '"retryDelay": "0s"')] * 3))
+    assert fault_of(batch.outcome) is None
+    assert now() >= 0.75 * (1 + 2 + 4)
+    assert batch.waits == ["began", "ended"] * 3
 
 
-async def test_a_batch_hears_of_a_wait_for_a_turn_and_a_stop_ends_it():
-    model = Limited(lambda size: size == 0)
+async def test_a_wait_for_a_turn_is_reported_to_the_batch_and_ended_by_a_stop():
+    model = LimitedModel(lambda size: size == 0)
     with as_in_a_job(retries=0) as (policy, _):
         assert (await model.call(0)).waits == []
         await model.call_all([1] * 6, 1)
@@ -235,8 +249,8 @@ async def test_a_batch_hears_of_a_wait_for_a_turn_and_a_stop_ends_it():
     assert now() == stopped_at
 
 
-async def test_a_batch_hears_of_a_wait_for_room():
-    model = Limited(lambda _: True)
+async def test_a_wait_for_tokens_is_reported_to_the_batch():
+    model = LimitedModel(lambda _: True)
     with as_in_a_job(hard_limit=10_000):
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(model.call)
@@ -250,12 +264,11 @@ def after(seconds):
 
 async def test_ten_silent_minutes_are_a_timeout_which_is_retried():
     with as_in_a_job(retries=1, hard_limit=10**6) as (_, root):
-        heard = await call(ScriptedModel(script=[after(10**6)] * 2))
-    assert (fault_of(heard.outcome), heard.outcome.error_type) == (
-        Fault.SERVER_ERROR,
-        "TimeoutError",
-    )
-    assert (round(now(), -1), (await root.usage()).reserved_tokens > 2 * 8192) == (1200, True)
+        batch = await call(ScriptedModel(script=[after(10**6)] * 2))
+    assert fault_of(batch.outcome) is Fault.SERVER_ERROR
+    assert batch.outcome.error_type == "TimeoutError"
+    assert now() == pytest.approx(2 * 600, abs=5)
+    assert (await root.usage()).reserved_tokens > 2 * 8192
 
 
 @pytest.mark.parametrize("partial", [True, False])
@@ -266,7 +279,7 @@ async def test_each_response_starts_the_ten_minutes_again(partial):
 
 
 class WithItsOwnScope(BaseLlm):
-    """It keeps a cancel scope open while it streams, as a task group or a deadline does."""
+    """A model that keeps a cancel scope open while it streams, as a task group does."""
 
     model: str = "scoped"
 
@@ -281,8 +294,9 @@ class WithItsOwnScope(BaseLlm):
 @pytest.mark.parametrize("stream", [True, False])
 async def test_a_model_may_keep_a_cancel_scope_open_across_its_responses(stream, anyio_backend):
     with as_in_a_job(retries=0):
-        heard = await call(WithItsOwnScope(), stream=stream)
-    assert (heard.outcome.status, heard.outcome.cause) == ("completed", None)
+        batch = await call(WithItsOwnScope(), stream=stream)
+    assert batch.outcome.status == "completed"
+    assert batch.outcome.cause is None
 
 
 async def test_a_request_with_its_own_timeout_or_outside_a_job_may_be_silent_for_longer():

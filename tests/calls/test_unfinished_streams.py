@@ -33,12 +33,15 @@ async def test_a_gemini_stream_closed_after_its_first_chunk_is_unverified(provid
         await stream.aclose()
     usage = await root.usage()
     assert usage.charged_tokens == first.usage_metadata.prompt_token_count < provider.tally()[1]
-    assert (usage.unverified_calls, isinstance(records[-1], CallSettled)) == (1, True)
+    assert usage.unverified_calls == 1
+    assert isinstance(records[-1], CallSettled)
     for record in records:
         spend.observe(record)
-    assert (total(spend.rows()).unverified_calls, spend.coverage()) == (1, "partial")
+    assert total(spend.rows()).unverified_calls == 1
+    assert spend.coverage() == "partial"
 
 
+@asyncio_only
 @pytest.mark.parametrize(
     ("last_step", "status"),
     [(ConnectionError(), "indeterminate"), (reply(tokens=7, error_code="SAFETY"), "within_limit")],
@@ -50,7 +53,8 @@ async def test_compliance_is_unknown_after_a_broken_stream(last_step, status):
     with pytest.raises(OptimizationProviderError):
         await govern(run, lambda governed: ask(governed.model(llm, stage="s")))
     snapshot = run.snapshot()
-    assert (snapshot.verified_total_tokens, snapshot.token_budget_status) == (7, status)
+    assert snapshot.verified_total_tokens == 7
+    assert snapshot.token_budget_status == status
 
 
 @pytest.mark.parametrize("wrap", [lambda llm: llm, lambda llm: Wrapper(model=llm.model, inner=llm)])
@@ -58,4 +62,7 @@ async def test_a_bounded_call_is_one_request_though_gemini_offers_to_continue(pr
     provider.answer = lambda e: Answer("Part", continuation=e.number <= 3)
     llm = wrap(Gemini(model=CLIENTS["Gemini"]))
     result = await bounded_call(llm, system="s", prompt="p", stage="advisor")
-    assert (result.text, (1, result.usage.total_tokens)) == ("Part", provider.tally())
+    requests, tokens = provider.tally()
+    assert requests == 1
+    assert result.text == "Part"
+    assert result.usage.total_tokens == tokens

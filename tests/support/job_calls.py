@@ -13,7 +13,7 @@ from support.optimizers import request
 
 @contextmanager
 def as_in_a_job(retries=8, *, hard_limit=None, output_cap=None):
-    """Yields the policy and the root."""
+    """Give the block's calls a job's retry policy and root budget. Yields both."""
     run = Run(OptimizationBudgets(), None, None, ())
     run.attach()
     policy = RetryPolicy(retries, run, lambda wait: None, output_cap=output_cap)
@@ -22,7 +22,9 @@ def as_in_a_job(retries=8, *, hard_limit=None, output_cap=None):
         yield policy, root
 
 
-class Listener(Batch):
+class RecordingBatch(Batch):
+    """Keeps the last call's outcome, and the start and end of each internal wait."""
+
     def __init__(self):
         super().__init__(frozenset())
         self.outcome, self.waits = None, []
@@ -38,9 +40,9 @@ class Listener(Batch):
 
 
 async def call(llm, *, stream=False, **config):
-    """Make one call as a sampler would, which swallows errors. Return what its batch heard."""
+    """Make one call as a sampler that swallows errors would. Return its `RecordingBatch`."""
     sent = request(model=llm.model, config=config)
-    with sampler_call(Listener()) as heard, suppress(Exception):
+    with sampler_call(RecordingBatch()) as batch, suppress(Exception):
         async for _ in metered_model(llm, stage="agent").generate_content_async(sent, stream):
             pass
-    return heard
+    return batch
