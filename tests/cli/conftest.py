@@ -1,17 +1,13 @@
 import json
-import logging
-import os
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 
-from adk_runctx._cli import run as run_command
+from support.command import run_command
 from support.pages import Page
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ticket_router"
@@ -19,22 +15,11 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "ticket_router"
 
 @pytest.fixture
 def cli(capfd, monkeypatch, tmp_path):
-    """Runs the command in this process, which spares each test the import of ADK."""
+    """Runs the command in this process, with the test's folder as the current one."""
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
-        handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
-        with (
-            mock.patch.object(sys, "argv", ["adk-runctx", *map(str, arguments)]),
-            mock.patch.dict(os.environ),
-            mock.patch.multiple(logging.root, handlers=[], level=logging.WARNING),
-        ):
-            try:
-                status = run_command()
-            finally:
-                logging.captureWarnings(False)
-                for number, handler in handlers.items():
-                    signal.signal(number, handler)
+        status = run_command(*arguments)
         out, err = capfd.readouterr()
         return SimpleNamespace(status=status, out=out, err=err)
 

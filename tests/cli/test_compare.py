@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from support.command import printed_arguments, resume_arguments
 from support.provider import Answer
 
 RULE = 'Send tickets that mention "password" to accounts.'
@@ -34,13 +35,12 @@ def test_the_printed_line_settles_an_unclear_result(cli, project, tmp_path, has_
         *project.arguments(*(["--prompts", "seed.txt"] if has_a_seed_of_its_own else []))
     )
     assert ("Verdict: unclear" in searched.out, "the rise may be chance" in searched.out) == (1, 1)
-    line = re.search("^To test the gain: (.*)", searched.out, re.MULTILINE)[1]
     tickets = [("password", "accounts"), ("invoice", "billing")]
     for number in range(20):
         word, queue = tickets[number % 2]
         (file := tmp_path / f"NEW_CASES/{number}.test.json").parent.mkdir(exist_ok=True)
         file.write_text(json.dumps([{"query": f"On {word} {number}", "reference": queue}]))
-    done = cli(*shlex.split(line)[1:])
+    done = cli(*printed_arguments(searched.out, "--eval-set"))
     scores = "0.500 -> 1.000" if has_a_seed_of_its_own else "0.000 -> 0.500"
     assert (done.status, done.out.splitlines()[0]) == (0, f"Score: {scores}")
     assert ("Verdict: better" in done.out, "Note:" in done.out) == (True, False)
@@ -90,7 +90,7 @@ def test_a_budget_stop_prints_the_command_that_carries_on(cli, compare):
     Path("edit.txt").write_text(RULE)
     done = compare("--prompts", "edit.txt", "--max-total-calls", "12", "--concurrency", "1")
     assert (done.status, "the 6 of 12 cases that both sides finished" in done.out) == (3, True)
-    done = cli(*shlex.split(re.search("^To carry on: (.*)", done.out, re.MULTILINE)[1])[1:])
+    done = cli(*resume_arguments(done.out))
     assert (done.status, "Earlier runs: 12 of these calls" in done.out) == (0, True)
 
 

@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from support.command import resume_arguments
+
 QUICK = ("--max-model-calls", "0")  # The seed is scored, and then the run stops with status 3.
 
 
@@ -257,7 +259,7 @@ def test_a_failed_run_says_how_to_carry_on(cli, project):
     project.add_to_agent("root_agent.before_model_callback = lambda **_: 1 / 0")
     done = cli(*project.arguments())
     assert done.status == 1
-    assert re.search("^To carry on: adk-runctx optimize .* --resume$", done.out, re.MULTILINE)
+    assert resume_arguments(done.out) == [*map(str, project.arguments()), "--resume"]
 
 
 @pytest.mark.parametrize("level", ["debug", "error"])

@@ -8,12 +8,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from adk_runctx import Receipt
-from adk_runctx._cli import report
-from adk_runctx._core.errors import BadInput
-from adk_runctx._jobs.reporting.page import whole_page
-from adk_runctx._jobs.reporting.report import read_report
 from adk_runctx._jobs.storage import formats
 from adk_runctx._jobs.storage.journal import JournalLine
+from support.command import json_report, report
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "run-v1"
 FILES = {name: (SAMPLE / name).read_bytes() for name in ("receipt.json", "calls.jsonl")}
@@ -107,20 +104,21 @@ def test_a_journal_cut_anywhere_gives_the_spend_up_to_the_cut(tmp_path, size):
     cut = FILES["calls.jsonl"][:size]
     (tmp_path / "calls.jsonl").write_bytes(cut)
     whole = [json.loads(a) for a, b in zip(cut.splitlines(), LINES, strict=False) if a == b.strip()]
-    total = read_report(tmp_path).total
-    assert total.started_calls == sum(line["type"] == "call_started" for line in whole)
+    total = json_report(tmp_path)["total"]
+    assert total["started_calls"] == sum(line["type"] == "call_started" for line in whole)
     calls = [line["call"] for line in whole if line["type"] == "call_settled"]
-    assert total.charged_tokens == sum(call["total_tokens"] for call in calls)
+    assert total["charged_tokens"] == sum(call["total_tokens"] for call in calls)
 
 
-def read_or_refuse(folder):
-    try:
-        summary = read_report(folder)
-    except BadInput as problem:
-        return str(problem)
-    json.dumps(msgspec.to_builtins(summary))
-    whole_page(summary, None, None).encode()
-    return report.render(summary)
+def check_it_is_read_or_refused_by_name(folder, name):
+    done = report(folder, "--html", folder / "page.html")
+    if done.status == 2:
+        assert name in done.err
+        return
+    assert done.status == 0
+    assert json_report(folder)["total"]
+    assert "Ended: " in done.out
+    assert "\x1b" not in done.out
 
 
 @quick
@@ -128,8 +126,7 @@ def read_or_refuse(folder):
 def test_damaged_bytes_are_read_or_refused_by_name(tmp_path_factory, name, where, lost, noise):
     folder, at = tmp_path_factory.mktemp("run"), int(where * len(FILES[name]))
     (folder / name).write_bytes(FILES[name][:at] + noise + FILES[name][at + lost :])
-    outcome = read_or_refuse(folder)
-    assert name in outcome or "Ended: " in outcome
+    check_it_is_read_or_refused_by_name(folder, name)
 
 
 @quick
@@ -148,8 +145,7 @@ def test_a_wrong_value_anywhere_is_read_or_refused_by_name(tmp_path_factory, nam
     node[key] = value
     folder = tmp_path_factory.mktemp("run")
     (folder / name).write_text(json.dumps(document))
-    outcome = read_or_refuse(folder)
-    assert name in outcome or ("Ended: " in outcome and "\x1b" not in outcome)
+    check_it_is_read_or_refused_by_name(folder, name)
 
 
 def test_a_file_with_too_many_values_is_refused(cli, tmp_path):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from support.command import resume_arguments
 from support.jobs import files_in
 from support.provider import Answer
 
@@ -19,9 +20,9 @@ def test_a_budget_stop_prints_the_command_that_carries_on(cli, project):
     done = cli(*project.arguments("--max_total_calls=14"))
     assert (done.status, "The next candidate needs about 19 calls and" in done.out) == (3, True)
     assert "validating one candidate takes about 31 calls" in done.err
-    command = shlex.split(re.search("^To carry on: (.*)", done.out, re.MULTILINE)[1])
+    command = resume_arguments(done.out)
     assert command[-3:] == ["--max-total-calls", "33", "--resume"]
-    done = cli(*command[1:])
+    done = cli(*command)
     assert (done.status, project.receipt()["root"]["started_calls"]) == (0, 31)
     assert "Earlier runs: 14 of these calls" in done.out
     assert re.search(r"Cases: 12, 0.000 -> 0.250 on average\n  3 better: validation_\d", done.out)
@@ -56,7 +57,7 @@ def test_the_docs_nightly_command_finishes_the_search(cli, tmp_path):
         )
     nights = [cli(*command[1:])]
     while nights[-1].status == 4:
-        assert f"To carry on: {shlex.join(command)}\n" in nights[-1].out
+        assert resume_arguments(nights[-1].out) == command[1:]
         nights.append(cli(*command[1:]))
     unstopped = cli(*command[1:], "--output-dir", "other")
     while unstopped.status == 4:
@@ -116,8 +117,19 @@ def test_a_hard_limit_needs_a_figure_and_its_stop_says_how_to_go_on(cli, project
     assert cli(*project.arguments("--hard")).status == 2
     done = cli(*project.arguments("--hard", "--max-total-tokens", "9500"))
     assert (done.status, "output_cap" in done.out) == (3, True)
-    command = shlex.split(re.search("^To carry on: (.*)", done.out, re.MULTILINE)[1])
-    assert cli(*command[1:]).status == 0
+    command = resume_arguments(done.out)
+    assert cli(*command).status == 0
+
+
+def test_an_outage_is_no_reason_to_raise_a_hard_limit(cli, project, provider):
+    provider.shutdown()
+    provider.socket.close()
+    project.add_to_agent("root_agent.model = 'gemini-agent'")
+    arguments = project.arguments("--hard", "--max-total-tokens", "200000", "--retries", "0")
+    done = cli(*arguments)
+    assert done.status == 1
+    assert resume_arguments(done.out) == [*map(str, arguments), "--resume"]
+    assert "budget set" not in done.out
 
 
 @pytest.mark.parametrize("was_killed", [True, False])

@@ -20,6 +20,7 @@ from adk_runctx import RootBudget, RootBudgetExceeded, bounded_call
 from adk_runctx._cli import shared_budgets
 from adk_runctx.redis import RedisStore
 from adk_runctx.testing import ScriptedModel
+from support.command import printed_arguments, resume_arguments
 from support.provider import Answer
 from support.redis_server import RedisServer
 
@@ -172,11 +173,12 @@ def test_an_ending_advises_only_the_budget_that_refused(cli, project):
     flags = "--budget", "company", "--budget", "a team", "--max-total-calls", "20"
     done = cli(*project.arguments(*flags))
     assert "'a team' refused a call: 14 calls started, max_total_calls is 14" in done.out
-    advice = dict(re.findall(r"^To (raise|carry on).*?: adk-runctx (.*)", done.out, re.MULTILINE))
-    assert (done.status, "--max-total-calls 20 " in advice["carry on"]) == (3, True)
-    assert advice["raise"] == "budget set 'a team' --max-total-calls N"
-    cli(*shlex.split(advice["raise"].replace(" N", " 1k")))
-    done = cli(*shlex.split(advice["carry on"]))
+    assert done.status == 3
+    resuming, raising = resume_arguments(done.out), printed_arguments(done.out, "budget set")
+    assert "--max-total-calls 20 " in shlex.join(resuming)
+    assert raising == ["budget", "set", "a team", "--max-total-calls", "N"]
+    cli(*raising[:-1], "1k")
+    done = cli(*resuming)
     assert ("the job's budget refused" in done.out, "budget set" in done.out) == (True, False)
 
 
@@ -229,7 +231,7 @@ def test_a_lost_redis_fails_the_run_and_its_password_is_nowhere(
     monkeypatch.setenv(URL, f"unix://:hunter%2F2@{redis_server.socket}")
     at_the_third_case(project, f"os.kill({redis_server.process.pid}, 9)")
     done = cli(*project.arguments("--budget", "team", "--log-level", "debug"))
-    assert (done.status, "could not deliver" in done.err, "To carry on" in done.out) == (1, 1, 1)
+    assert (done.status, "could not deliver" in done.err, "--resume" in done.out) == (1, 1, 1)
     saved = b"".join(path.read_bytes() for path in project.out.iterdir() if path.is_file())
     assert b"hunter" not in (done.out + done.err).encode() + saved
 

@@ -1,5 +1,6 @@
 """Two agents on the same cases, with all that a job does about budgets, faults and stops."""
 
+import json
 import math
 import pickle
 
@@ -12,9 +13,9 @@ from adk_runctx import (
     OptimizationCancelledError,
     RootBudget,
 )
-from adk_runctx._jobs.reporting.report import read_report
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
 from support import asyncio_only, attached, context
+from support.command import json_report
 from support.jobs import World, files_in
 from support.optimizers import ask, nothing_left_running, seed_agent
 from support.provider import Answer
@@ -65,9 +66,9 @@ async def test_the_candidates_figures_are_under_best_even_if_it_is_worse(tmp_pat
     ]
     page = done._repr_html_()
     assert ("Verdict: worse" in page, "--- baseline" in page, "seed" in page) == (True, True, False)
-    from_receipt = read_report(tmp_path)
+    from_receipt = json_report(tmp_path)
     (tmp_path / "receipt.json").unlink()
-    assert read_report(tmp_path).findings == from_receipt.findings
+    assert json_report(tmp_path)["findings"] == from_receipt["findings"]
 
 
 async def test_the_sides_alternate_and_a_cases_repeats_are_averaged():
@@ -127,10 +128,9 @@ async def test_a_cancel_is_raised_with_the_result_and_a_native_one_leaves_the_re
     with anyio.CancelScope() as scope:
         bench.llm.script += ["ok", "ok", "ok", lambda _: scope.cancel() or anyio.sleep_forever()]
         await bench.comparison(concurrency=1).run()
-    assert (read_report(tmp_path).run_status, read_report(tmp_path).findings.gain.cases) == (
-        "cancelled",
-        4,
-    )
+    report = json_report(tmp_path)
+    assert report["run_status"] == "cancelled"
+    assert report["findings"]["gain"]["cases"] == 4
 
 
 async def test_repeats_may_be_raised_and_only_the_new_ones_are_paid_for(tmp_path):
@@ -194,5 +194,5 @@ async def test_a_resume_counts_no_repeat_twice_where_the_trees_differ(tmp_path):
     sampler = ScriptedSampler(lambda agent, case: 0.5, validation=CASES)
     for repeats in (1, 2, 1):
         done = await Comparison(*sides, sampler, folder=tmp_path, repeats=repeats).run()
-    assert len(done._record.evaluations) == 2 * 2
+    assert len(json.loads((tmp_path / "scores.json").read_bytes())["evaluations"]) == 2 * 2
     assert "the scores rest on all 2 repeats that have been run" in done.receipt.notes

@@ -2,13 +2,11 @@
 
 import json
 import shutil
-from types import SimpleNamespace
 
 import pytest
 from google.genai import types
 
 from adk_runctx import OptimizationFailedError, RootBudget
-from adk_runctx._cli.result_text import how_to_carry_on
 from support import asyncio_only
 from support.jobs import World
 from support.provider import Answer
@@ -98,14 +96,11 @@ async def test_an_agent_whose_callback_may_take_the_image_out_is_not_refused(pro
 
 
 @asyncio_only
-async def test_refused_connections_are_an_outage_and_no_reason_to_raise_the_limit(
-    provider, monkeypatch
-):
+async def test_refused_connections_are_an_outage_and_hold_no_tokens(provider):
     provider.shutdown()
     provider.socket.close()
-    monkeypatch.setattr("sys.argv", ["adk-runctx", "optimize"])
     with pytest.raises(OptimizationFailedError, match="check the network") as stop:
         await ticket_job(max_total_tokens=200_000, hard=True, retries=1).run()
     receipt = stop.value.partial_result.receipt
-    advice = how_to_carry_on(receipt, SimpleNamespace(output_dir="job", resume=True), "job", None)
-    assert (receipt.root.reserved_tokens, advice) == (0, ["To carry on: adk-runctx optimize"])
+    assert receipt.root.reserved_tokens == 0
+    assert receipt.run.exceeded_limit is None

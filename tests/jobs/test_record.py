@@ -15,9 +15,9 @@ from google.adk.optimization.sampler import Sampler
 from msgspec import structs
 
 from adk_runctx import Job, OptimizerCapabilities, govern, metered_model
-from adk_runctx._jobs.reporting.report import read_report
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
 from support import asyncio_only
+from support.command import json_report, report
 from support.jobs import World
 from support.optimizers import SEED, ask, optimizer_for, scored, seed_agent
 from support.provider import Answer
@@ -336,27 +336,31 @@ async def test_a_candidate_that_drops_an_agent_is_read_back_as_its_own(tmp_path)
     optimizer = Own(lambda seed: seed.clone(update={"sub_agents": []}), ())
     receipt = (await Job(optimizer, seed, sampler, folder=tmp_path).run()).receipt
     (tmp_path / "receipt.json").unlink()
-    assert read_report(tmp_path).findings.candidates == receipt.candidates
+    reported = json_report(tmp_path)["findings"]["candidates"]
+    assert reported == [structs.asdict(row) for row in receipt.candidates]
     assert rows(receipt) == [(0, None, 0), (1, None, 1)]
 
 
-async def report_with_scores(folder, change):
+async def write_killed_job(folder, scores):
+    """Leave a folder with no receipt, and with these fields in its scores.json."""
     await World("gepa-prompt", folder).job(max_total_calls=0).run()
     (folder / "receipt.json").unlink()
     file = folder / "scores.json"
-    file.write_text(json.dumps(change(json.loads(file.read_bytes()))))
-    return read_report(folder)
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | scores))
 
 
-async def test_an_evaluation_with_no_scores_is_damage(tmp_path, capsys):
+async def test_an_evaluation_with_no_scores_is_damage(tmp_path):
     empty = {"evaluations": [[0, {"purpose": "validation"}]]}
-    assert (await report_with_scores(tmp_path, lambda scores: scores | empty)).findings is None
-    assert "scores.json is damaged" in capsys.readouterr().err
+    await write_killed_job(tmp_path, empty)
+    assert json_report(tmp_path)["findings"] is None
+    assert "scores.json is damaged" in report(tmp_path).err
 
 
 async def test_an_older_folders_errors_lose_their_advantage(tmp_path):
     seed = {"texts": {"prompt": "a"}, "score": -2, "cases": {"v1": -1, "v2": -3}}
     best = {"texts": {"prompt": "b"}, "score": -1, "cases": {"v1": -2, "v2": 0}}
     older = {"texts": [], "seed": seed, "best": best | {"errors": {"v2": "bad_score"}}}
-    found = (await report_with_scores(tmp_path, lambda scores: scores | older)).findings
-    assert ([each.score for each in found.candidates], found.best_score) == ([-2, -2.5], -2)
+    await write_killed_job(tmp_path, older)
+    found = json_report(tmp_path)["findings"]
+    assert [each["score"] for each in found["candidates"]] == [-2, -2.5]
+    assert found["best_score"] == -2

@@ -6,7 +6,6 @@ import pytest
 from google.adk.optimization.local_eval_sampler import LocalEvalSampler
 
 from adk_runctx import Job
-from adk_runctx._jobs.findings import MAY_BE_CHANCE
 from support import asyncio_only
 from support.optimizers import optimizer_for, scored
 from support.tickets import (
@@ -48,10 +47,9 @@ async def test_the_scores_and_the_reflections_are_stocks_for_fewer_verdicts(prov
     assert sorted(each for each in judged(provider) if each.startswith("v")) == ["v0", "v1", "v1"]
     skipped = done.receipt.judge_calls_saved.metrics_skipped
     assert skipped == stocks_verdicts - len(judged(provider)) > 9
-    assert (done.receipt.cases_lacking_a_verdict.baseline, done.receipt.notes) == (
-        0,
-        (MAY_BE_CHANCE,),
-    )
+    assert done.receipt.cases_lacking_a_verdict.baseline == 0
+    (note,) = done.receipt.notes
+    assert "chance" in note
     again = await ticket_job(sampler=two_metrics(), folder=tmp_path).run()
     assert again.receipt.judge_calls_saved.metrics_skipped == skipped
 

@@ -23,7 +23,6 @@ from adk_runctx import (
 )
 from adk_runctx._adk.prompts import prompts_of
 from adk_runctx._adk.tree import nodes_in
-from adk_runctx._jobs.findings import MAY_BE_CHANCE
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
 from support import asyncio_only, context
 from support.optimizers import nothing_left_running, optimizer_for
@@ -52,7 +51,9 @@ async def test_a_specialist_is_rewritten_however_it_is_nested(nesting, tmp_path)
     before = prompts_of(root)
     done = await desk_job(llm, root, targets=["billing"], folder=tmp_path).run()
     receipt = done.receipt
-    assert (receipt.baseline_score, receipt.best_score, *receipt.notes) == (0, 1, MAY_BE_CHANCE)
+    assert (receipt.baseline_score, receipt.best_score) == (0, 1)
+    (note,) = receipt.notes
+    assert "chance" in note
     assert (receipt.targets, receipt.root.started_calls) == (("billing",), len(llm.requests))
     assert (files_of(tmp_path), (tmp_path / "best_prompt.txt").exists()) == ({"billing": LEARNT}, 0)
     assert prompts_of(root) == before
@@ -204,7 +205,7 @@ async def test_by_default_a_root_is_the_target_and_a_workflows_agents_all_are():
     assert receipt.targets == ("front",)
     assert "left as they are: billing, shipping, legal" in receipt.notes[0]
     named = desk_job(llm, two_specialists(llm), config=config, targets=["front"])
-    assert {*(await named.run()).receipt.notes} <= {MAY_BE_CHANCE}
+    assert [note for note in (await named.run()).receipt.notes if "chance" not in note] == []
     assert llm.asked_as("reflection")[0].count("agent_to_rewrite") == 0
     receipt = (await desk_job(llm, TREES["a workflow"](llm)).run()).receipt
     assert (receipt.targets, receipt.best_score) == (("intake", "billing"), 1)
