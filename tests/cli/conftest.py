@@ -72,7 +72,8 @@ def page_of(cli, tmp_path):
     def write(folder, *flags):
         file = tmp_path / "pages" / "report.html"
         done = cli("report", folder, "--html", file, *flags)
-        assert (done.status, done.out) == (0, cli("report", folder).out)
+        assert done.status == 0
+        assert done.out == cli("report", folder).out
         page = Page(file.read_text(encoding="utf-8"))
         assert page.is_self_contained()
         return page

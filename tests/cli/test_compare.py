@@ -34,7 +34,8 @@ def test_the_printed_line_settles_an_unclear_result(cli, project, tmp_path, has_
     searched = cli(
         *project.arguments(*(["--prompts", "seed.txt"] if has_a_seed_of_its_own else []))
     )
-    assert ("Verdict: unclear" in searched.out, "the rise may be chance" in searched.out) == (1, 1)
+    assert "Verdict: unclear" in searched.out
+    assert "the rise may be chance" in searched.out
     tickets = [("password", "accounts"), ("invoice", "billing")]
     for number in range(20):
         word, queue = tickets[number % 2]
@@ -42,8 +43,10 @@ def test_the_printed_line_settles_an_unclear_result(cli, project, tmp_path, has_
         file.write_text(json.dumps([{"query": f"On {word} {number}", "reference": queue}]))
     done = cli(*printed_arguments(searched.out, "--eval-set"))
     scores = "0.500 -> 1.000" if has_a_seed_of_its_own else "0.000 -> 0.500"
-    assert (done.status, done.out.splitlines()[0]) == (0, f"Score: {scores}")
-    assert ("Verdict: better" in done.out, "Note:" in done.out) == (True, False)
+    assert done.status == 0
+    assert done.out.splitlines()[0] == f"Score: {scores}"
+    assert "Verdict: better" in done.out
+    assert "Note:" not in done.out
 
 
 @pytest.mark.parametrize("cases", ["validation", "train", "renamed"])
@@ -59,20 +62,20 @@ def test_cases_that_the_search_has_seen_are_noted(cli, project, compare, cases):
 def test_with_no_change_it_compares_the_agent_with_itself(compare):
     done = compare("--repeats", "3")
     gain = done.receipt["gain"]
-    assert (done.status, gain["verdict"], gain["difference"], gain["cases"]) == (
-        0,
-        "unclear",
-        0,
-        12,
-    )
-    assert (done.receipt["root"]["started_calls"], "the same prompts" in done.out) == (72, True)
+    assert done.status == 0
+    assert gain["verdict"] == "unclear"
+    assert gain["difference"] == 0
+    assert gain["cases"] == 12
+    assert done.receipt["root"]["started_calls"] == 72
+    assert "the same prompts" in done.out
 
 
 def test_a_worse_candidate_still_exits_with_0(cli, project, compare):
     project.edit(project.optimizer, max_metric_calls=200)
     cli(*project.arguments())
     done = compare("--baseline-prompts", project.out)
-    assert (done.status, done.receipt["gain"]["verdict"]) == (0, "worse")
+    assert done.status == 0
+    assert done.receipt["gain"]["verdict"] == "worse"
 
 
 @pytest.mark.parametrize(("flags", "calls"), [([], 12), (["--target", "helper"], 0)])
@@ -82,16 +85,20 @@ def test_the_model_goes_to_the_targets_of_the_candidate_alone(
     project.add_to_agent("root_agent.sub_agents = [LlmAgent(name='helper', model='simulated')]")
     provider.answer = lambda _: Answer("billing")
     done = compare("--model", "gemini-cheap", *flags)
-    assert (provider.tally("gemini-cheap")[0], done.receipt["root"]["started_calls"]) == (calls, 24)
-    assert (done.receipt["baseline_score"], done.receipt["best_score"] > 0) == (0, calls > 0)
+    assert provider.tally("gemini-cheap")[0] == calls
+    assert done.receipt["root"]["started_calls"] == 24
+    assert done.receipt["baseline_score"] == 0
+    assert (done.receipt["best_score"] > 0) == (calls > 0)
 
 
 def test_a_budget_stop_prints_the_command_that_carries_on(cli, compare):
     Path("edit.txt").write_text(RULE)
     done = compare("--prompts", "edit.txt", "--max-total-calls", "12", "--concurrency", "1")
-    assert (done.status, "the 6 of 12 cases that both sides finished" in done.out) == (3, True)
+    assert done.status == 3
+    assert "the 6 of 12 cases that both sides finished" in done.out
     done = cli(*resume_arguments(done.out))
-    assert (done.status, "Earlier runs: 12 of these calls" in done.out) == (0, True)
+    assert done.status == 0
+    assert "Earlier runs: 12 of these calls" in done.out
 
 
 @pytest.mark.parametrize(
@@ -107,7 +114,9 @@ def test_a_budget_stop_prints_the_command_that_carries_on(cli, compare):
 )
 def test_bad_input_is_named_and_makes_no_folder(compare, tmp_path, flags, words):
     done = compare(*flags)
-    assert (done.status, words in done.err, (tmp_path / "compared").exists()) == (2, True, False)
+    assert done.status == 2
+    assert words in done.err
+    assert not (tmp_path / "compared").exists()
 
 
 def test_the_guides_gate_passes_only_a_gain_that_held_up(tmp_path, cli):
@@ -128,9 +137,12 @@ def test_the_guides_gate_passes_only_a_gain_that_held_up(tmp_path, cli):
         words = shlex.split(re.search(r"^python (-c .*)", page, re.MULTILINE)[1])
         return subprocess.run([sys.executable, *words]).returncode == 0
 
-    assert (cli(*search, "--timeout", "0").status, search_has_finished()) == (4, False)
-    assert (cli(*search).status, search_has_finished()) == (0, True)
-    assert (cli(*check).status, exit_message("runs/check")) == (0, "")
+    assert cli(*search, "--timeout", "0").status == 4
+    assert not search_has_finished()
+    assert cli(*search).status == 0
+    assert search_has_finished()
+    assert cli(*check).status == 0
+    assert exit_message("runs/check") == ""
     Path("runs/router/best_prompt.txt").write_text(RULE)
     for flags, message in (
         ([], "the verdict is unclear"),

@@ -10,7 +10,9 @@ from adk_runctx._cli.options import count
 def refused(cli, project):
     def check(*expected, flags=()):
         done = cli(*project.arguments(*flags))
-        assert (done.status, done.out, len(done.err.splitlines())) == (2, "", 1), done.err
+        assert done.status == 2, done.err
+        assert done.out == "", done.err
+        assert len(done.err.splitlines()) == 1, done.err
         assert [text for text in expected if text not in done.err] == [], done.err
         assert not project.out.exists()
 
@@ -179,7 +181,8 @@ def test_files_read_the_same_however_they_were_saved(cli, project, monkeypatch, 
     for path in [*project.dir.glob("*.json"), project.dir.parent / ".env"]:
         text = path.read_text(encoding="utf-8").replace("\n", "\r\n\r\n")
         path.write_bytes(text.encode(encoding))
-    assert (cli(*project.arguments()).status, project.receipt()["best_score"]) == (0, 0.25)
+    assert cli(*project.arguments()).status == 0
+    assert project.receipt()["best_score"] == 0.25
 
 
 def test_adks_older_eval_set_format_and_custom_metrics_are_read(cli, project):
@@ -199,7 +202,8 @@ def judge(eval_metric, actual_invocations, expected_invocations, conversation_sc
         "custom_metrics": {"mine": {"code_config": {"name": "agent.agent.judge"}}},
     }
     project.edit(project.sampler, eval_config=eval_config)
-    assert (cli(*project.arguments()).status, project.receipt()["baseline_score"]) == (0, 1)
+    assert cli(*project.arguments()).status == 0
+    assert project.receipt()["baseline_score"] == 1
 
 
 def test_an_eval_case_may_have_keys_of_its_own_but_no_typo(cli, refused, project):

@@ -14,12 +14,11 @@ def test_a_completed_run_prints_and_saves_what_it_found(cli, project, optimizer)
     project.add_to_agent("print('chatter from the agent')")
     done = cli(*project.arguments("--optimizer", optimizer, "--max_total_tokens", "1.5M"))
     receipt, best = project.receipt(), (project.out / "best_prompt.txt").read_text()
-    assert (done.status, receipt["run"]["run_status"]) == (0, "completed")
-    assert (receipt["format_version"], receipt["baseline_score"], receipt["best_score"]) == (
-        1,
-        0,
-        0.25,
-    )
+    assert done.status == 0
+    assert receipt["run"]["run_status"] == "completed"
+    assert receipt["format_version"] == 1
+    assert receipt["baseline_score"] == 0
+    assert receipt["best_score"] == 0.25
     assert [(s["stage"], s["started_calls"]) for s in receipt["root"]["stages"]] == [
         ("agent", 30),
         ("reflection", 1),
@@ -33,9 +32,11 @@ def test_a_completed_run_prints_and_saves_what_it_found(cli, project, optimizer)
         assert "ticket" not in (project.out / name).read_text().replace("ticket_router", "")
 
     assert done.out.startswith("Score: 0.000 -> 0.250\n")
-    assert (best.splitlines()[0], f"\n+{best.splitlines()[-1]}\n" in done.out) == (SEED, True)
+    assert best.splitlines()[0] == SEED
+    assert f"\n+{best.splitlines()[-1]}\n" in done.out
     assert cli("report", project.out).out in done.out
-    assert ("chatter" in done.out, "chatter" in done.err) == (False, True)
+    assert "chatter" not in done.out
+    assert "chatter" in done.err
     assert "30 evaluations, best 0.250 | optimizer: 1 calls" in done.err.splitlines()[-1]
     assert "/1,500,000 tokens" in done.err.splitlines()[-1]
 
@@ -43,7 +44,8 @@ def test_a_completed_run_prints_and_saves_what_it_found(cli, project, optimizer)
 def test_simple_says_which_scores_it_compares(cli, project):
     project.optimizer.write_text('{"optimizer_model": "simulated", "num_iterations": 1}')
     done = cli(*project.arguments("--optimizer", "simple"))
-    assert (done.status, project.receipt()["score_basis"]) == (0, "training_batch")
+    assert done.status == 0
+    assert project.receipt()["score_basis"] == "training_batch"
     assert "0.000 on validation; 0.000 -> 0.000 on training batches\n\nno improvement" in done.out
 
 
@@ -85,10 +87,13 @@ def test_a_stop_has_its_own_status_and_still_leaves_the_files(
 ):
     done = cli(*project.arguments(*flags))
     receipt = project.receipt()
-    assert (done.status, receipt["run"]["exceeded_limit"]) == (status, limit)
-    assert (receipt["root"]["started_calls"], receipt["root"]["settled_calls"]) == (calls, calls)
+    assert done.status == status
+    assert receipt["run"]["exceeded_limit"] == limit
+    assert receipt["root"]["started_calls"] == calls
+    assert receipt["root"]["settled_calls"] == calls
     assert (project.out / "best_prompt.txt").read_text() == SEED
-    assert ("no improvement" in done.out, receipt["why"] in done.out) == (True, True)
+    assert "no improvement" in done.out
+    assert receipt["why"] in done.out
     assert "error" not in done.err
 
 
@@ -102,7 +107,8 @@ def test_unverified_usage_is_said_and_can_stop_the_run(cli, project, provider):
     provider.answer = lambda _: Answer(report_usage=False)
     project.edit(project.optimizer, optimizer_model="gemini-reflect")
     done = cli(*project.arguments("--require-verified-usage"))
-    assert (done.status, "Coverage: partial (1 of 16 calls" in done.out) == (3, True)
+    assert done.status == 3
+    assert "Coverage: partial (1 of 16 calls" in done.out
 
 
 @pytest.mark.parametrize("stage", ["agent", "judge", "reflection"])
@@ -120,11 +126,14 @@ def test_a_provider_that_is_down_fails_the_run(cli, project, provider, stage):
         project.edit(project.optimizer, optimizer_model="gemini-down")
     done = cli(*project.arguments())
     receipt = project.receipt()
-    assert (done.status, receipt["run"]["run_status"]) == (1, "failed")
-    assert (stage in receipt["why"], "403" in receipt["why"]) == (True, True)
+    assert done.status == 1
+    assert receipt["run"]["run_status"] == "failed"
+    assert stage in receipt["why"]
+    assert "403" in receipt["why"]
     assert receipt["baseline_score"] == (0 if stage == "reflection" else None)
     assert len(provider.exchanges) == (1 if stage == "reflection" else 2 * 12)  # two tries of each
-    assert ("Traceback" in done.err, "secret" in json.dumps(receipt)) == (False, False)
+    assert "Traceback" not in done.err
+    assert "secret" not in json.dumps(receipt)
 
 
 def test_agent_code_that_exits_still_leaves_the_files(cli, project):
@@ -160,7 +169,9 @@ def test_a_file_that_cannot_be_written_does_not_lose_the_rest(cli, project):
         "exist_ok=True)"
     )
     done = cli(*project.arguments())
-    assert (done.status, "cannot write" in done.err, "+Send tickets" in done.out) == (1, True, True)
+    assert done.status == 1
+    assert "cannot write" in done.err
+    assert "+Send tickets" in done.out
     assert sorted(os.listdir(project.out)) == FILES
 
 
@@ -180,7 +191,8 @@ def test_sets_that_share_ids_are_still_validated_on_the_validation_cases(cli, pr
 def test_a_seed_that_cannot_be_evaluated_fails_the_run(cli, project):
     project.add_to_agent("root_agent.instruction = 'Greet {a_missing_state_key}.'")
     done = cli(*project.arguments())
-    assert (done.status, project.receipt()["root"]["started_calls"]) == (1, 0)
+    assert done.status == 1
+    assert project.receipt()["root"]["started_calls"] == 0
     assert "none of the seed's 12 cases could be evaluated" in done.out
     assert "a_missing_state_key" in done.err
 
@@ -190,7 +202,8 @@ def test_an_agent_that_changes_directory_moves_no_file(cli, project, tmp_path):
     project.edit(project.optimizer, run_dir="checkpoint")
     done = cli(*project.arguments("--output-dir", "out", "--max-total-calls", "13"))
     assert "max_total_calls is 13" in project.receipt()["why"]
-    assert (done.status, (tmp_path / "checkpoint" / "gepa_state.bin").exists()) == (3, True)
+    assert done.status == 3
+    assert (tmp_path / "checkpoint" / "gepa_state.bin").exists()
 
 
 @pytest.mark.parametrize("change", ["validation cases", "criteria", "nothing that counts"])
@@ -208,6 +221,8 @@ def test_a_checkpoint_is_resumed_only_for_the_same_answers_and_criteria(
         cases.write_text(json.dumps(json.loads(cases.read_text()), indent=4, sort_keys=True))
     done = cli(*project.arguments())
     if change == "nothing that counts":
-        assert (done.status, "warning" in done.err) == (0, False)
+        assert done.status == 0
+        assert "warning" not in done.err
     else:
-        assert (done.status, f"a checkpoint for other {change}" in done.err) == (2, True)
+        assert done.status == 2
+        assert f"a checkpoint for other {change}" in done.err

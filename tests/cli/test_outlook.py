@@ -33,7 +33,8 @@ async def test_a_perfect_score_gets_no_advice_but_a_longer_prompt_is_pointed_out
     _, *texts = await searched(lambda agent, _: float(agent.instruction != SEED), ["x" * 39_644])
     for text in texts:
         assert f"The instructions went from {len(SEED)} to 39,644 characters." in text
-        assert ("proposal" in text, "next candidate" in text) == (False, False)
+        assert "proposal" not in text
+        assert "next candidate" not in text
 
 
 async def test_a_stop_in_the_first_validation_is_no_defeat(cli, page_of):
@@ -63,4 +64,5 @@ async def test_scores_of_any_size_are_legible(page_of, cli, before, after, words
     sampler = ScriptedSampler(lambda agent, _: before if agent.instruction == SEED else after)
     await Comparison(seed_agent(), seed_agent(instruction="New"), sampler, folder="job").run()
     text = page_of("job").text
-    assert (words in text, "worse" in text) == (True, False)
+    assert words in text
+    assert "worse" not in text

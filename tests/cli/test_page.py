@@ -137,9 +137,11 @@ async def test_a_missing_extra_is_named(cli, folder, monkeypatch, caplog):
     done = await World("simple").job().run()
     monkeypatch.delitem(sys.modules, "adk_runctx._jobs.reporting.page", raising=False)
     monkeypatch.setitem(sys.modules, "jinja2", None)
-    assert (done._repr_html_(), "'cli' extra" in caplog.text) == (None, True)
+    assert done._repr_html_() is None
+    assert "'cli' extra" in caplog.text
     refusal = cli("report", folder, "--html", "page.html")
-    assert (refusal.status, "'cli' extra" in refusal.err) == (2, True)
+    assert refusal.status == 2
+    assert "'cli' extra" in refusal.err
 
 
 @pytest.mark.parametrize(
@@ -149,5 +151,6 @@ async def test_a_missing_extra_is_named(cli, folder, monkeypatch, caplog):
 def test_a_file_that_must_not_or_cannot_be_written_is_refused(cli, folder, name, words):
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
     done = cli("report", folder, "--html", folder / name)
-    assert (done.status, words in done.err) == (2, True)
+    assert done.status == 2
+    assert words in done.err
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before

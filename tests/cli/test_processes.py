@@ -42,7 +42,8 @@ def test_the_first_signal_lets_the_call_finish_and_writes_the_files(stalled, pro
     stalled.release()
     assert "Ended: cancelled (the run was cancelled: SIGTERM)" in stalled.communicate()[0]
     (event,) = project.receipt()["run"]["events"]
-    assert (stalled.returncode, event["status"]) == (143, "completed")
+    assert stalled.returncode == 143
+    assert event["status"] == "completed"
     assert (1, event["total_tokens"]) == provider.tally()
 
 
@@ -51,7 +52,8 @@ def test_the_second_signal_cuts_the_grace(stalled, project):
     send(stalled, signal.SIGINT)
     assert "Traceback" not in stalled.communicate()[1]
     (event,) = project.receipt()["run"]["events"]
-    assert (stalled.returncode, event["status"]) == (130, "cancelled")
+    assert stalled.returncode == 130
+    assert event["status"] == "cancelled"
     assert (project.out / "best_prompt.txt").exists()
 
 
@@ -59,7 +61,8 @@ def test_after_kill_9_the_journal_still_gives_the_spend(stalled, project, cli):
     stalled.kill()
     stalled.wait()
     report = json.loads(cli("report", project.out, "--json").out)
-    assert (report["source"], report["run_status"]) == ("journal", None)
+    assert report["source"] == "journal"
+    assert report["run_status"] is None
     assert [(r["stage"], r["started_calls"], r["settled_calls"]) for r in report["spend"]] == [
         ("agent", 15, 15),
         ("reflection", 1, 0),
@@ -78,9 +81,11 @@ def test_a_terminal_gets_live_progress_and_stdout_only_the_result(project):
                 screen += chunk
         os.close(ours)
         out = process.stdout.read()
-    assert (b"in all: 31/1,000 calls" in screen, b"\x1b[2K" in screen) == (True, True)
+    assert b"in all: 31/1,000 calls" in screen
+    assert b"\x1b[2K" in screen
     assert b"batch scored" not in screen
-    assert (out.startswith("Score: "), "\x1b" in out) == (True, False)
+    assert out.startswith("Score: ")
+    assert "\x1b" not in out
 
 
 @pytest.mark.parametrize(
@@ -95,7 +100,8 @@ def test_a_terminal_gets_live_progress_and_stdout_only_the_result(project):
 def test_help_and_report_do_not_import_adk(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "adk_runctx", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert (bool(done.stdout), "google.adk" in done.stderr) == (True, False)
+    assert bool(done.stdout)
+    assert "google.adk" not in done.stderr
 
 
 def test_a_hangup_with_closed_pipes_and_a_stuck_thread_still_ends_with_the_files(project, warm):
@@ -115,4 +121,5 @@ root_agent.before_agent_callback = stick
         process.stdout.close()
         process.stderr.close()
         process.send_signal(signal.SIGHUP)
-    assert (process.returncode, project.receipt()["run"]["cancel_reason"]) == (129, "SIGHUP")
+    assert process.returncode == 129
+    assert project.receipt()["run"]["cancel_reason"] == "SIGHUP"

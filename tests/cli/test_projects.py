@@ -71,7 +71,8 @@ r.DEFAULT_METRIC_EVALUATOR_REGISTRY.register_evaluator(info, Mine)
         project.sampler, eval_config={"criteria": {"mine": {"threshold": 1, "thresholds": [1]}}}
     )
     done = scored()
-    assert (set(done.baselines.values()), done.warnings) == ({1}, [])
+    assert set(done.baselines.values()) == {1}
+    assert done.warnings == []
 
 
 def test_a_strange_or_repeated_key_is_only_warned_of(scored, project):
@@ -111,7 +112,8 @@ def test_a_key_that_may_not_be_needed_stops_nothing(
         for line in done.warnings
         if line.startswith(("warning: the model of", "warning: model"))
     ]
-    assert (len(done.baselines), len(ours)) == (12, warnings), done.warnings
+    assert len(done.baselines) == 12, done.warnings
+    assert len(ours) == warnings, done.warnings
 
 
 def test_a_variable_in_dotenv_expands_as_in_adk(scored, project, monkeypatch):
@@ -136,7 +138,8 @@ def test_a_case_with_an_empty_app_name_is_named(cli, project):
     case = {"name": "odd", "data": [turn("Hi", "general")], "initial_session": {"state": {"a": 1}}}
     write(project.dir / "validation.evalset.json", [case])
     done = cli(*project.arguments())
-    assert (done.status, "case 'odd' has an empty session_input.app_name" in done.err) == (2, True)
+    assert done.status == 2
+    assert "case 'odd' has an empty session_input.app_name" in done.err
 
 
 @pytest.mark.parametrize(
@@ -183,7 +186,9 @@ def test_a_mistake_in_a_test_file_is_named(cli, project, turns, expected):
     write(project.dir / "bad.test.json", turns)
     project.edit(project.sampler, train_eval_set="bad.test.json")
     done = cli(*project.arguments())
-    assert (done.status, "bad.test.json" in done.err, expected in done.err) == (2, True, True)
+    assert done.status == 2
+    assert "bad.test.json" in done.err
+    assert expected in done.err
 
 
 @pytest.mark.parametrize("files", ["eval sets", "test files"])
@@ -275,5 +280,6 @@ def test_a_folder_with_only_yaml_runs(scored, project, provider):
     (project.dir / "root_agent.yaml").write_text("name: a\nmodel: gemini-2.5-flash\ninstruction: b")
     project.edit(project.optimizer, optimizer_model="gemini-2.5-flash")
     done = scored()
-    assert (len(done.baselines), provider.tally()[0] >= 12) == (12, True)
+    assert len(done.baselines) == 12
+    assert provider.tally()[0] >= 12
     assert "mismatch" not in done.err

@@ -63,25 +63,30 @@ def test_a_newer_format_is_refused_by_name(cli, folder, name):
     (folder / "receipt.json").unlink()
     (folder / name).write_text('{"format_version": 2, "everything": "else has changed"}')
     done = cli("report", folder)
-    assert (done.status, done.out, "format_version 2" in done.err) == (2, "", True)
+    assert done.status == 2
+    assert done.out == ""
+    assert "format_version 2" in done.err
 
 
 def test_a_damaged_receipt_gives_way_to_the_journal(cli, folder):
     (folder / "receipt.json").write_bytes(FILES["receipt.json"][:100])
     done = cli("report", folder)
-    assert (done.out, "reading the journal" in done.err) == (cli("report", SAMPLE).out, True)
+    assert done.out == cli("report", SAMPLE).out
+    assert "reading the journal" in done.err
 
 
 @pytest.mark.parametrize("damage", [b"{oops\n", b"x" * 70_000 + b"\n"], ids=["torn", "long"])
 def test_damage_before_the_last_line_is_not_passed_over(cli, tmp_path, damage):
     (tmp_path / "calls.jsonl").write_bytes(b"".join([LINES[0], damage, *LINES[1:]]))
     done = cli("report", tmp_path)
-    assert (done.status, "calls.jsonl line 2" in done.err) == (2, True)
+    assert done.status == 2
+    assert "calls.jsonl line 2" in done.err
 
 
 def test_a_folder_without_a_run_is_named(cli, tmp_path):
     done = cli("report", tmp_path)
-    assert (done.status, "neither receipt.json nor calls.jsonl" in done.err) == (2, True)
+    assert done.status == 2
+    assert "neither receipt.json nor calls.jsonl" in done.err
 
 
 def test_stored_text_never_acts_on_the_terminal(cli, folder):
@@ -151,4 +156,5 @@ def test_a_wrong_value_anywhere_is_read_or_refused_by_name(tmp_path_factory, nam
 def test_a_file_with_too_many_values_is_refused(cli, tmp_path):
     (tmp_path / "receipt.json").write_text("[" + "[]," * 1_500_000 + "0]")
     done = cli("report", tmp_path)
-    assert (done.status, "limit of 3,000,000" in done.err) == (2, True)
+    assert done.status == 2
+    assert "limit of 3,000,000" in done.err

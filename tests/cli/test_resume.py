@@ -18,12 +18,14 @@ ROOT = Path(__file__).parents[2]
 
 def test_a_budget_stop_prints_the_command_that_carries_on(cli, project):
     done = cli(*project.arguments("--max_total_calls=14"))
-    assert (done.status, "The next candidate needs about 19 calls and" in done.out) == (3, True)
+    assert done.status == 3
+    assert "The next candidate needs about 19 calls and" in done.out
     assert "validating one candidate takes about 31 calls" in done.err
     command = resume_arguments(done.out)
     assert command[-3:] == ["--max-total-calls", "33", "--resume"]
     done = cli(*command)
-    assert (done.status, project.receipt()["root"]["started_calls"]) == (0, 31)
+    assert done.status == 0
+    assert project.receipt()["root"]["started_calls"] == 31
     assert "Earlier runs: 14 of these calls" in done.out
     assert re.search(r"Cases: 12, 0.000 -> 0.250 on average\n  3 better: validation_\d", done.out)
 
@@ -35,10 +37,8 @@ def test_the_report_of_a_killed_job_has_its_scores_and_earlier_runs(cli, project
     (project.out / "receipt.json").unlink()
     from_journal = json.loads(cli("report", project.out, "--json").out)
     assert from_journal == from_receipt | {"source": "journal"}
-    assert (from_journal["findings"]["best_score"], from_journal["earlier_runs"]["calls"]) == (
-        0.25,
-        14,
-    )
+    assert from_journal["findings"]["best_score"] == 0.25
+    assert from_journal["earlier_runs"]["calls"] == 14
 
 
 def test_the_docs_nightly_command_finishes_the_search(cli, tmp_path):
@@ -62,7 +62,8 @@ def test_the_docs_nightly_command_finishes_the_search(cli, tmp_path):
     unstopped = cli(*command[1:], "--output-dir", "other")
     while unstopped.status == 4:
         unstopped = cli(*command[1:], "--output-dir", "other", "--concurrency", "1")
-    assert (len(nights) > 1, nights[-1].status) == (True, 0)
+    assert len(nights) > 1
+    assert nights[-1].status == 0
     assert nights[-1].out.split("stage ")[0] == unstopped.out.split("stage ")[0]
 
 
@@ -72,7 +73,8 @@ def test_an_estimate_spends_five_cases_and_the_job_then_needs_no_resume(cli, pro
     assert "only an estimate was made" in cli("report", project.out).out
     assert cli(*project.arguments()).status == 0
     receipt = project.receipt()
-    assert (receipt["root"]["started_calls"], receipt["earlier_runs"]["calls"]) == (31, 5)
+    assert receipt["root"]["started_calls"] == 31
+    assert receipt["earlier_runs"]["calls"] == 5
 
 
 @pytest.mark.parametrize(
@@ -95,8 +97,11 @@ def test_what_cannot_be_resumed_gets_one_line_and_is_left_alone(cli, project, ca
     if case == "no folder":
         del arguments[2:4]
     before, done = files_in(project.out), cli(*arguments)
-    assert (done.status, done.out, len(done.err.splitlines())) == (2, "", 1)
-    assert (message in done.err, files_in(project.out)) == (True, before)
+    assert done.status == 2
+    assert done.out == ""
+    assert len(done.err.splitlines()) == 1
+    assert message in done.err
+    assert files_in(project.out) == before
 
 
 @pytest.mark.parametrize(("flags", "at_once"), [([], 12), (["--concurrency", "6"], 6)])
@@ -110,13 +115,15 @@ def test_the_eval_configs_parallelism_is_the_default_concurrency(
     project.edit(project.sampler, eval_config={"criteria": criteria, "parallelism": 16})
     project.edit(project.optimizer, max_metric_calls=12)
     assert cli(*project.arguments("--retries", "0", *flags)).status == 0
-    assert (together.broken, len(provider.exchanges)) == (False, 12)
+    assert not together.broken
+    assert len(provider.exchanges) == 12
 
 
 def test_a_hard_limit_needs_a_figure_and_its_stop_says_how_to_go_on(cli, project):
     assert cli(*project.arguments("--hard")).status == 2
     done = cli(*project.arguments("--hard", "--max-total-tokens", "9500"))
-    assert (done.status, "output_cap" in done.out) == (3, True)
+    assert done.status == 3
+    assert "output_cap" in done.out
     command = resume_arguments(done.out)
     assert cli(*command).status == 0
 
@@ -141,4 +148,5 @@ def test_an_estimate_does_not_finish_the_search(cli, project, was_killed):
         (project.out / "receipt.json").unlink()
     assert cli(*project.arguments("--estimate", "--resume")).status == 0
     report = json.loads(cli("report", project.out, "--json").out)
-    assert (report["run_status"], "the search is unfinished" in report["why"]) == (None, True)
+    assert report["run_status"] is None
+    assert "the search is unfinished" in report["why"]

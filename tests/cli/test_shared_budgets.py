@@ -80,7 +80,9 @@ def test_set_keeps_the_counts_and_what_is_left_out(cli, shown, raw, call_from_py
     first = {"max_model_calls": 1, "max_total_tokens": 2_000_000, "hard": True}
     call_from_python("team", **first)
     before = raw.hgetall(KEY + "team")
-    assert (cli(*making).status, raw.hgetall(KEY + "team"), before["format"]) == (0, before, "1")
+    assert cli(*making).status == 0
+    assert raw.hgetall(KEY + "team") == before
+    assert before["format"] == "1"
     done = cli("budget", "set", "team", "--max-total-calls", "3")
     assert re.search(r"^team +1 +3 +\d+ +2,000,000 +0  hard$", done.out, re.MULTILINE)
     call_from_python("team", **first)
@@ -102,7 +104,9 @@ def test_set_keeps_the_counts_and_what_is_left_out(cli, shown, raw, call_from_py
 def test_a_bad_set_changes_nothing(cli, shown, arguments, words):
     cli("budget", "set", "soft", "--max-total-tokens", "5")
     before, done = shown(), cli("budget", "set", *arguments)
-    assert (done.status, words in done.err, shown()) == (2, True, before)
+    assert done.status == 2
+    assert words in done.err
+    assert shown() == before
 
 
 def test_names_are_text_and_a_foreign_key_hides_no_budget(cli, shown, raw):
@@ -113,7 +117,9 @@ def test_names_are_text_and_a_foreign_key_hides_no_budget(cli, shown, raw):
     for name in names:
         assert list(shown(name)) == [name]
     done = cli("budget", "show")
-    assert (done.status, "'foreign'" in done.err, "\x1b" in done.out) == (0, True, False)
+    assert done.status == 0
+    assert "'foreign'" in done.err
+    assert "\x1b" not in done.out
     assert len(done.out.splitlines()) == 1 + len(names)
 
 
@@ -122,17 +128,21 @@ def test_changed_limits_keep_the_length_of_a_period(cli, raw, call_from_python):
     cli("budget", "set", "daily", "--max-total-calls", "5")
     assert raw.ttl(KEY + "daily") > 0
     cli("budget", "set", "daily", "--max-total-calls", "9")
-    assert (raw.hget(KEY + "daily", "period"), raw.ttl(KEY + "daily")) == (f"{DAY}000", -1)
+    assert raw.hget(KEY + "daily", "period") == f"{DAY}000"
+    assert raw.ttl(KEY + "daily") == -1
 
 
 def test_a_ttl_that_was_not_recorded_is_never_guessed(cli, shown, raw, call_from_python):
     call_from_python("daily", DAY, max_model_calls=5)
     raw.hdel(KEY + "daily", "ttl")
     done = cli("budget", "set", "daily", "--max-total-calls", "9")
-    assert ("did not record" in done.err, raw.hget(KEY + "daily", "period")) == (True, None)
-    assert (raw.ttl(KEY + "daily") > 0, shown()["daily"]["max_total_calls"]) == (True, 9)
+    assert "did not record" in done.err
+    assert raw.hget(KEY + "daily", "period") is None
+    assert raw.ttl(KEY + "daily") > 0
+    assert shown()["daily"]["max_total_calls"] == 9
     call_from_python("daily", DAY, max_model_calls=5)
-    assert (raw.hget(KEY + "daily", "period"), raw.ttl(KEY + "daily")) == (f"{DAY}000", -1)
+    assert raw.hget(KEY + "daily", "period") == f"{DAY}000"
+    assert raw.ttl(KEY + "daily") == -1
 
 
 @pytest.mark.parametrize("is_recorded", [True, False])
@@ -146,9 +156,12 @@ def test_a_job_never_makes_an_expired_root_last_for_ever(
     at_the_third_case(project, f"client.delete('{KEY}daily')")
     done = cli(*project.arguments("--budget", "daily"))
     if is_recorded:
-        assert (done.status, raw.ttl(KEY + "daily") > DAY - 600) == (0, True)
+        assert done.status == 0
+        assert raw.ttl(KEY + "daily") > DAY - 600
     else:
-        assert (done.status, "period has ended" in done.out, raw.keys()) == (1, True, [])
+        assert done.status == 1
+        assert "period has ended" in done.out
+        assert raw.keys() == []
 
 
 def test_each_kind_of_run_charges_each_budget_once(cli, project, shown, raw):
@@ -179,7 +192,8 @@ def test_an_ending_advises_only_the_budget_that_refused(cli, project):
     assert raising == ["budget", "set", "a team", "--max-total-calls", "N"]
     cli(*raising[:-1], "1k")
     done = cli(*resuming)
-    assert ("the job's budget refused" in done.out, "budget set" in done.out) == (True, False)
+    assert "the job's budget refused" in done.out
+    assert "budget set" not in done.out
 
 
 @pytest.mark.parametrize(
@@ -197,10 +211,13 @@ def test_trouble_at_the_start_is_bad_input(cli, project, redis_server, monkeypat
         monkeypatch.delitem(sys.modules, "adk_runctx._redis.address", raising=False)
         monkeypatch.setitem(sys.modules, "redis.asyncio", None)
     done = cli(*project.arguments("--budget", "team"))
-    assert (done.status, trouble in done.err, project.out.exists()) == (2, True, False)
+    assert done.status == 2
+    assert trouble in done.err
+    assert not project.out.exists()
     if "team" not in trouble:
         for done in cli("budget", "show"), cli("budget", "set", "team"):
-            assert (done.status, trouble in done.err) == (2, True)
+            assert done.status == 2
+            assert trouble in done.err
 
 
 @pytest.mark.parametrize(
@@ -219,7 +236,8 @@ def test_no_error_quotes_the_password(cli, monkeypatch, form):
     with RedisServer("--port 0 --rename-command AUTH other") as server:
         monkeypatch.setenv(URL, form.format(server.socket))
         for done in cli("budget", "show"), cli("budget", "set", "team"):
-            assert (done.status, "hunter2" in done.out + done.err) == (2, False)
+            assert done.status == 2
+            assert "hunter2" not in done.out + done.err
 
 
 def test_a_lost_redis_fails_the_run_and_its_password_is_nowhere(
@@ -231,7 +249,9 @@ def test_a_lost_redis_fails_the_run_and_its_password_is_nowhere(
     monkeypatch.setenv(URL, f"unix://:hunter%2F2@{redis_server.socket}")
     at_the_third_case(project, f"os.kill({redis_server.process.pid}, 9)")
     done = cli(*project.arguments("--budget", "team", "--log-level", "debug"))
-    assert (done.status, "could not deliver" in done.err, "--resume" in done.out) == (1, 1, 1)
+    assert done.status == 1
+    assert "could not deliver" in done.err
+    assert "--resume" in done.out
     saved = b"".join(path.read_bytes() for path in project.out.iterdir() if path.is_file())
     assert b"hunter" not in (done.out + done.err).encode() + saved
 
@@ -307,7 +327,8 @@ def test_processes_stay_under_a_hard_budget_though_one_is_killed(
             assert process.returncode == 3
     usage = {name: row["usage"] for name, row in shown().items()}
     whole = usage["all"]
-    assert (whole["started_calls"] - whole["settled_calls"], whole["reserved_tokens"]) == (1, held)
+    assert whole["started_calls"] - whole["settled_calls"] == 1
+    assert whole["reserved_tokens"] == held
     assert whole["started_calls"] == provider.tally()[0]
     assert 30_000 < provider.tally()[1] <= whole["charged_tokens"] + held <= 40_000
     for name in "one", "two":
@@ -318,7 +339,8 @@ def test_the_commands_do_not_import_adk():
     for arguments in ["set", "team"], ["show"]:
         command = [sys.executable, "-X", "importtime", "-m", "adk_runctx", "budget", *arguments]
         done = subprocess.run(command, capture_output=True, text=True, check=True)
-        assert ("team" in done.stdout, "google.adk" in done.stderr) == (True, False)
+        assert "team" in done.stdout
+        assert "google.adk" not in done.stderr
 
 
 def test_the_guides_recipe_for_teams_runs(cli, shown, tmp_path):

@@ -86,9 +86,11 @@ def test_each_case_that_got_worse_says_why(cli, compared, page_of):
         "refused": "for the candidate: a call of the agent failed with ClientError 400",
     }.items():
         (line,) = (line for line in report.splitlines() if f" {case} (" in line)
-        assert (why in line, why in page.text) == (True, True)
+        assert why in line
+        assert why in page.text
         assert why.split(": ")[-1] in cli("show", "job", case).out
-    assert ("3 worse" in report, "1 errored" in report) == (True, True)
+    assert "3 worse" in report
+    assert "1 errored" in report
     for private in ("Something else", "Question wrong"):
         assert private not in report + page.text + Path("job/scores.json").read_text()
         assert private in page_of("job", "--answers").text
@@ -123,7 +125,8 @@ def test_tool_calls_and_what_a_tool_raised_are_shown(cli, compared):
     compared(calls, tools=[look_up])
     assert 'call by desk: look_up {"order": 2} -> {"days": 3}' in cli("show", "job", "n2").out
     shown = cli("show", "job", "n0").out
-    assert ("by zero" in shown, 'look_up {"order": 0}' in shown) == (True, True)
+    assert "by zero" in shown
+    assert 'look_up {"order": 0}' in shown
     assert "by zero" not in cli("report", "job").out
 
 
@@ -157,7 +160,9 @@ def test_a_reused_verdict_and_each_repeat_are_told_apart(cli, compared):
 def test_answers_stay_text_and_long_ones_are_cut(cli, compared, page_of):
     compared({"hostile": Answer(HOSTILE), "long": Answer("word " * 4000)})
     shown, page = cli("show", "job", "hostile").out, page_of("job", "--answers")
-    assert ("\x1b" in shown, "\u202e" in shown, "\nSeed" in shown) == (False, False, False)
+    assert "\x1b" not in shown
+    assert "\u202e" not in shown
+    assert "\nSeed" not in shown
     assert MARKUP in page.text
     assert runs_of(cli, "job", "hostile")[1][0]["turns"][0]["answer"] == HOSTILE
     assert "[cut: 16,000 more characters]" in cli("show", "job", "long").out
@@ -168,7 +173,8 @@ def test_a_page_says_which_answers_it_had_no_room_for(compared, page_of, monkeyp
     compared({f"n{number}": Answer("word " * size) for number, size in enumerate(sizes)})
     monkeypatch.setattr(page_module, "_CHARACTERS_OF_ANSWERS", 4900)
     text = page_of("job", "--answers").text
-    assert (text.count("Question n"), "answers of 3 listed cases" in text) == (2, True)
+    assert text.count("Question n") == 2
+    assert "answers of 3 listed cases" in text
 
 
 def test_any_candidate_of_a_search_can_be_shown_after_a_resume(cli, project):
@@ -190,7 +196,8 @@ def test_any_candidate_of_a_search_can_be_shown_after_a_resume(cli, project):
 async def test_with_no_folder_only_the_seeds_and_the_bests_answers_are_kept():
     judged_task.World.reset(latency=0)
     done = await judged_task.job(size=10, max_metric_calls=50).run()
-    assert (len(done.receipt.candidates) > 2, len(done._answers)) == (True, 2 * 10)
+    assert len(done.receipt.candidates) > 2
+    assert len(done._answers) == 2 * 10
     assert Page(done._repr_html_()).text.count("validation ticket") == 10
 
 
@@ -220,7 +227,8 @@ def test_an_older_folder_shows_what_it_holds(cli, project):
     with closing(sqlite3.connect(project.out / "saved_work.sqlite")) as database:
         database.execute("DROP TABLE answers")
     seed, best = cli("show", project.out, "validation_2").out.split("\nBest")
-    assert ("was not saved" in seed, "answer: accounts" in best) == (True, True)
+    assert "was not saved" in seed
+    assert "answer: accounts" in best
 
 
 @pytest.mark.parametrize("folder", ["run-v1", "job-v1", "63ddc1d/simple-finished"])
@@ -240,4 +248,5 @@ def test_a_released_folder_shows_its_prompt(cli, folder):
 def test_what_is_not_there_is_named(cli, project, arguments, words):
     cli(*project.arguments())
     done = cli("show", project.out, *arguments)
-    assert (done.status, words in done.err) == (2, True)
+    assert done.status == 2
+    assert words in done.err

@@ -65,7 +65,8 @@ def test_the_guides_command_mends_the_specialist_as_it_shows(cli, desk):
     session = re.search(r"^```console\n\$ (.*?)^\.\.\.$", page, re.DOTALL | re.MULTILINE)[1]
     command, shown = session.replace("\\\n", "").split("\n", 1)
     done = cli(*shlex.split(command)[1:])
-    assert (done.status, done.out[: len(shown)]) == (0, shown)
+    assert done.status == 0
+    assert done.out[: len(shown)] == shown
     cli("report", "runs/desk", "--html", "page.html")
     assert "The best prompt of billing, whole" in Path("page.html").read_text(encoding="utf-8")
 
@@ -80,15 +81,19 @@ def test_another_kind_of_root_gets_a_better_specialist(cli, desk, root):
         add_to_agent(desk, f"{LINE}root_agent = {ROOTS[root]}")
     done = cli(*arguments(desk, *(["--target", "billing"] if root == "YAML" else [])))
     receipt = receipt_of(desk)
-    assert (done.status, receipt["baseline_score"], receipt["targets"][-1]) == (0, 0, "billing")
-    assert (receipt["best_score"] >= 0.6, "+++ best prompt of billing" in done.out) == (True, True)
+    assert done.status == 0
+    assert receipt["baseline_score"] == 0
+    assert receipt["targets"][-1] == "billing"
+    assert receipt["best_score"] >= 0.6
+    assert "+++ best prompt of billing" in done.out
 
 
 def test_a_winner_is_the_seed_of_a_new_folder_after_the_cases_have_changed(cli, desk):
     cli(*arguments(desk, "--target", "billing"))
     shutil.copy(desk / "unseen.evalset.json", desk / "validation.evalset.json")
     refused = cli(*arguments(desk, "--target", "billing", "--resume"))
-    assert (refused.status, "give this folder to --prompts" in refused.err) == (2, True)
+    assert refused.status == 2
+    assert "give this folder to --prompts" in refused.err
     cli(*arguments(desk, "--target", "*", "--prompts", desk.parent / "out", out="next"))
     assert receipt_of(desk, "next")["baseline_score"] == 1
 
@@ -103,7 +108,9 @@ def test_a_winner_is_the_seed_of_a_new_folder_after_the_cases_have_changed(cli, 
 )
 def test_a_bad_target_or_path_is_refused_with_no_folder_made(cli, desk, flags, words):
     done = cli(*arguments(desk, *flags))
-    assert (done.status, words in done.err, (desk.parent / "out").exists()) == (2, True, False)
+    assert done.status == 2
+    assert words in done.err
+    assert not (desk.parent / "out").exists()
 
 
 def test_after_kill_9_several_targets_resume_to_the_same_prompts(cli, desk, warm):
@@ -123,7 +130,8 @@ root_agent.before_agent_callback = die""",
         assert warm.start("-m", "adk_runctx", *command).wait() == -signal.SIGKILL
     assert cli(*command).status == 0
     whole, resumed = receipt_of(desk, "whole"), receipt_of(desk)
-    assert (resumed["root"], resumed["candidates"]) == (whole["root"], whole["candidates"])
+    assert resumed["root"] == whole["root"]
+    assert resumed["candidates"] == whole["candidates"]
     for file in (desk.parent / "whole/best_prompts").iterdir():
         assert (desk.parent / "out/best_prompts" / file.name).read_bytes() == file.read_bytes()
 

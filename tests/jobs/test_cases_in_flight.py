@@ -44,7 +44,8 @@ async def test_a_case_that_hangs_is_named_marked_and_stays_so(hangs, tmp_path, c
 
     done = await seeds_validation(score, folder=tmp_path, case_timeout=30, progress=True).run()
     shown = capsys.readouterr().err
-    assert ("case 'v1' is slow" in shown, "'v0'" in shown) == (True, False)
+    assert "case 'v1' is slow" in shown
+    assert "'v0'" not in shown
     resumed = await seeds_validation(score, folder=tmp_path).run()
     assert errors_of(done) == errors_of(resumed) == [None, "timed_out", None]
 
@@ -100,7 +101,8 @@ async def test_a_limit_cuts_off_one_case_and_not_all_of_them(own, parents):
     cases = FiveCalls()
     with RootBudget(**parents).bind():
         await seeds_validation(cases.score, 40, concurrency=32, **own).run()
-    assert (len(cases.started) - cases.ended, cases.ended >= 20) == (1, True)
+    assert len(cases.started) - cases.ended == 1
+    assert cases.ended >= 20
 
 
 async def test_far_from_its_limit_a_job_widens_once_it_knows_a_cases_cost():

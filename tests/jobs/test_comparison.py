@@ -53,11 +53,19 @@ async def test_the_candidates_figures_are_under_best_even_if_it_is_worse(tmp_pat
         with RootBudget().bind() as parent:
             done = await Bench(tmp_path, ("1", "0")).comparison().run()
     receipt = done.receipt
-    assert (receipt.optimizer, receipt.run.run_status) == ("compare", "completed")
-    assert (receipt.baseline_score, receipt.best_score, receipt.validation_score) == (1, 0, 0)
-    assert (receipt.gain.difference, receipt.gain.cases, receipt.gain.verdict) == (-1, 6, "worse")
-    assert (receipt.root, receipt.proposals, receipt.notes) == (await parent.usage(), None, ())
-    assert (receipt.agent_tokens_per_case.best, pickle.loads(pickle.dumps(done))) == (10, done)
+    assert receipt.optimizer == "compare"
+    assert receipt.run.run_status == "completed"
+    assert receipt.baseline_score == 1
+    assert receipt.best_score == 0
+    assert receipt.validation_score == 0
+    assert receipt.gain.difference == -1
+    assert receipt.gain.cases == 6
+    assert receipt.gain.verdict == "worse"
+    assert receipt.root == await parent.usage()
+    assert receipt.proposals is None
+    assert receipt.notes == ()
+    assert receipt.agent_tokens_per_case.best == 10
+    assert pickle.loads(pickle.dumps(done)) == done
     assert sorted(files_in(tmp_path)) == [
         "calls.jsonl",
         "receipt.json",
@@ -65,7 +73,9 @@ async def test_the_candidates_figures_are_under_best_even_if_it_is_worse(tmp_pat
         "scores.json",
     ]
     page = done._repr_html_()
-    assert ("Verdict: worse" in page, "--- baseline" in page, "seed" in page) == (True, True, False)
+    assert "Verdict: worse" in page
+    assert "--- baseline" in page
+    assert "seed" not in page
     from_receipt = json_report(tmp_path)
     (tmp_path / "receipt.json").unlink()
     assert json_report(tmp_path)["findings"] == from_receipt["findings"]
@@ -76,7 +86,8 @@ async def test_the_sides_alternate_and_a_cases_repeats_are_averaged():
     receipt = (await bench.comparison(repeats=2, concurrency=1).run()).receipt
     assert bench.ran == [(side, case) for case in CASES for side in ("old", "new")] * 2
     assert {(case.baseline, case.best) for case in receipt.cases} == {(0.5, 1)}
-    assert (receipt.gain.difference, receipt.gain.cases) == (0.5, 6)
+    assert receipt.gain.difference == 0.5
+    assert receipt.gain.cases == 6
 
 
 async def test_equal_texts_are_never_pooled(tmp_path):
@@ -85,14 +96,16 @@ async def test_equal_texts_are_never_pooled(tmp_path):
         sampler = ScriptedSampler(lambda *_: next(luck), validation=CASES)
         comparison = Comparison(seed_agent(), seed_agent(), sampler, folder=tmp_path, concurrency=1)
         receipt = (await comparison.run()).receipt
-        assert (receipt.baseline_score, receipt.best_score) == (0, 1)
+        assert receipt.baseline_score == 0
+        assert receipt.best_score == 1
 
 
 @pytest.mark.parametrize("sides", [("nan nan -1", "-2"), ("-2", "nan nan -1")])
 async def test_errors_count_alike_on_both_sides(sides):
     receipt = (await Bench(sides=sides).comparison(repeats=2).run()).receipt
     assert sorted([receipt.baseline_score, receipt.best_score]) == [-2, -1.5]
-    assert (abs(receipt.gain.difference), receipt.gain.cases) == (0.5, 6)
+    assert abs(receipt.gain.difference) == 0.5
+    assert receipt.gain.cases == 6
     assert "the baseline has" in receipt.notes[0]
 
 
@@ -106,17 +119,13 @@ async def test_after_a_stop_at_any_call_it_rests_on_what_both_finished_and_resum
         once, twice = min(calls // 2, 6), max(calls // 2 - 6, 0)
         rows = [(0.25, 0.875)] * twice + [(0, 1)] * (once - twice) + [(None, None)] * (6 - once)
         assert [(case.baseline, case.best) for case in receipt.cases] == rows
-        assert (receipt.run.run_status, receipt.gain and receipt.gain.cases) == (
-            "budget_exceeded",
-            once or None,
-        )
+        assert receipt.run.run_status == "budget_exceeded"
+        assert (receipt.gain and receipt.gain.cases) == (once or None)
         assert any(f"{once} of 6 cases" in note for note in receipt.notes) == (0 < once < 6)
         resumed = (await bench.comparison(repeats=2).run()).receipt
-        assert (resumed.gain, resumed.cases, len(bench.llm.requests)) == (
-            whole.gain,
-            whole.cases,
-            24,
-        )
+        assert resumed.gain == whole.gain
+        assert resumed.cases == whole.cases
+        assert len(bench.llm.requests) == 24
 
 
 async def test_a_cancel_is_raised_with_the_result_and_a_native_one_leaves_the_receipt(tmp_path):
@@ -136,7 +145,8 @@ async def test_a_cancel_is_raised_with_the_result_and_a_native_one_leaves_the_re
 async def test_repeats_may_be_raised_and_only_the_new_ones_are_paid_for(tmp_path):
     bench = Bench(tmp_path, ("0 0 0", "0 1 0.5"))
     scores = [(await bench.comparison(repeats=n).run()).receipt.best_score for n in (1, 3, 3)]
-    assert (scores, len(bench.ran)) == ([0, 0.5, 0.5], 36)
+    assert scores == [0, 0.5, 0.5]
+    assert len(bench.ran) == 36
 
 
 @asyncio_only
@@ -154,11 +164,9 @@ async def test_judged_cases_ride_out_a_providers_faults_under_a_hard_limit(provi
     sides = router(instruction="RULE_a"), router(instruction="RULE_a RULE_b RULE_c")
     comparison = Comparison(*sides, ticket_sampler(), max_total_tokens=10**6, hard=True)
     receipt = (await comparison.run()).receipt
-    assert (receipt.baseline_score, receipt.best_score, receipt.gain.verdict) == (
-        0.25,
-        0.75,
-        "unclear",
-    )
+    assert receipt.baseline_score == 0.25
+    assert receipt.best_score == 0.75
+    assert receipt.gain.verdict == "unclear"
     calls = receipt.root.started_calls + receipt.retries
     assert (calls, receipt.root.charged_tokens) == provider.tally()
 

@@ -62,11 +62,9 @@ def errors_of(done):
 async def test_one_control_after_the_second_tries_serves_all_of_a_batchs_errors():
     cases = Cases("abcde", {"a": 403, "b": 500, "d": None})
     marked = {"a": "call_failed", "b": "provider_fault", "d": "call_failed"}
-    assert (await cases.errors(), await cases.errors(), cases.tried) == (
-        marked,
-        marked,
-        "abcdeabde",
-    )
+    assert await cases.errors() == marked
+    assert await cases.errors() == marked
+    assert cases.tried == "abcdeabde"
 
 
 async def test_three_controls_are_tried_and_a_resume_tries_others():
@@ -154,7 +152,8 @@ async def test_an_older_folder_that_holds_only_errors_runs_them_again(tmp_path):
     for key in database.values:
         database.put(key, CaseResult(error=CaseError.AGENT_RAISED).as_saved())
     database.close()
-    assert (await cases.errors(), cases.tried) == ({}, "abab")
+    assert await cases.errors() == {}
+    assert cases.tried == "abab"
 
 
 @pytest.mark.parametrize("error", [400, 500, "no score"])
@@ -431,4 +430,5 @@ async def test_a_failure_inside_a_chat_completion_is_tried_again(provider, body)
     sampler = ticket_sampler(queues="a", eval_config={"criteria": {"response_match_score": 1}})
     agent = router(model=client_for("OpenAILlm", provider.url))
     receipt = (await ticket_job(agent=agent, sampler=sampler, max_metric_calls=1).run()).receipt
-    assert (receipt.baseline_score, receipt.retries) == (1, 1)
+    assert receipt.baseline_score == 1
+    assert receipt.retries == 1

@@ -35,9 +35,12 @@ async def test_a_finished_job_makes_no_call_even_after_its_folder_has_moved(kind
     first = await world.job().run()
     world.folder = world.folder.rename(tmp_path / "there")
     again = await world.job(max_total_calls=CALLS[kind]).run()
-    assert (findings(again), world.requests) == (findings(first), CALLS[kind])
-    assert (again.receipt.run.run_status, again.receipt.run.started_calls) == ("completed", 0)
-    assert (again.receipt.spend, again.receipt.root.exhausted) == (first.receipt.spend, True)
+    assert findings(again) == findings(first)
+    assert world.requests == CALLS[kind]
+    assert again.receipt.run.run_status == "completed"
+    assert again.receipt.run.started_calls == 0
+    assert again.receipt.spend == first.receipt.spend
+    assert again.receipt.root.exhausted
 
 
 async def test_with_no_folder_nothing_is_written_and_the_job_still_carries_on(
@@ -71,10 +74,8 @@ async def test_a_stop_before_the_replay_is_over_keeps_the_best(kind, tmp_path):
         await job().run(context(timeout=0))
     done = stop.value.partial_result
     assert by_any_draft(done.best_agent, None) == first.receipt.best_score > 0
-    assert (done.receipt.best_score, done.receipt.cases) == (
-        first.receipt.best_score,
-        first.receipt.cases,
-    )
+    assert done.receipt.best_score == first.receipt.best_score
+    assert done.receipt.cases == first.receipt.cases
     for name in ("best_prompt.txt", "best_skills.json"):
         assert files_in(tmp_path)[name] == before[name]
 
@@ -108,7 +109,9 @@ async def test_a_change_is_refused_by_name_with_nothing_spent_or_changed(kind, c
         CHANGES[changed]["agent"]["sub_agents"] = [LlmAgent(name="sub")]  # It has one parent.
     with pytest.raises(ValueError, match=f"^{changed.strip()}( and .*)? changed"):
         await world.job(**CHANGES.get(changed, {})).run(run)
-    assert (world.requests, files_in(tmp_path), our_threads()) == (7, before, [])
+    assert world.requests == 7
+    assert files_in(tmp_path) == before
+    assert our_threads() == []
     assert run.snapshot().run_status is None
 
 
@@ -141,7 +144,8 @@ async def test_saved_data_and_verdicts_give_the_same_requests(provider, tmp_path
     for allowed in (0, 1, 0, None):
         run = context(max_model_calls=allowed, on_budget_exceeded="return_partial")
         await ticket_job(folder=tmp_path).run(run)
-    assert (reflections(), len(provider.exchanges)) == (unstopped, tally)
+    assert reflections() == unstopped
+    assert len(provider.exchanges) == tally
 
 
 async def test_a_value_that_json_cannot_hold_is_saved_as_its_printed_text(tmp_path):
@@ -196,7 +200,8 @@ async def test_a_folder_that_cannot_be_trusted_is_refused_and_left_as_it_is(mess
     before = files_in(tmp_path)
     with pytest.raises(ValueError, match=message):
         await world.job().run()
-    assert (files_in(tmp_path), world.requests) == (before, 7)
+    assert files_in(tmp_path) == before
+    assert world.requests == 7
 
 
 @asyncio_only
@@ -204,7 +209,8 @@ async def test_version_1_of_the_saved_work_resumes(tmp_path):
     world = World("gepa-prompt", shutil.copytree(SAMPLES / "job-v1", tmp_path / "job"))
     world.drafts = 2
     done = await world.job().run()
-    assert (done.best_agent.instruction, world.requests) == ("Draft 3", CALLS[world.kind] - 16)
+    assert done.best_agent.instruction == "Draft 3"
+    assert world.requests == CALLS[world.kind] - 16
     assert done.receipt.root.started_calls == CALLS[world.kind]
 
 
@@ -259,7 +265,8 @@ async def test_a_disk_that_fills_at_any_write_stops_the_spending(kind, tmp_path,
         with pytest.raises(OptimizationFailedError, match=r"cannot write .*No space") as stop:
             await world.job(concurrency=1).run()
         receipt = stop.value.partial_result.receipt
-        assert (all(requests_in_time), receipt.root.started_calls) == (True, world.requests)
+        assert all(requests_in_time)
+        assert receipt.root.started_calls == world.requests
         validated = [p for (p, case) in world.times_scored if case == "v2" and kind != "simple"]
         assert stop.value.partial_result.best_agent.instruction >= max(validated[:-1], default="")
 
@@ -298,12 +305,14 @@ async def test_a_run_dir_gets_a_checkpoint_only_until_there_is_saved_work(gepa_k
     await world.job(config=config, max_total_calls=12).run()
     checkpoint = (tmp_path / "gepa" / "gepa_state.bin").read_bytes()
     done = await world.job(config=config).run()
-    assert (findings(done), world.requests) == (findings(await World(gepa_kind).job().run()), 29)
+    assert findings(done) == findings(await World(gepa_kind).job().run())
+    assert world.requests == 29
     assert (tmp_path / "gepa" / "gepa_state.bin").read_bytes() == checkpoint
 
     world.folder = tmp_path / "a new job"
     done = await world.job(config=config, max_total_calls=0).run()
-    assert (done.best_agent.instruction, done.receipt.best_score) == ("Draft 1", 0.101)
+    assert done.best_agent.instruction == "Draft 1"
+    assert done.receipt.best_score == 0.101
 
 
 async def test_a_minibatch_of_all_the_cases_is_not_taken_for_a_validation(gepa_kind, tmp_path):
@@ -317,7 +326,8 @@ async def test_a_minibatch_of_all_the_cases_is_not_taken_for_a_validation(gepa_k
     sampler, on_disk = ScriptedSampler(score, train="abc", validation="abc"), []
     optimizer = optimizer_for(gepa_kind, ScriptedModel(), max_metric_calls=12)
     done = await Job(optimizer, seed_agent(), sampler, folder=tmp_path, concurrency=1).run()
-    assert (on_disk, done.receipt.best_score) == (["Be helpful."], 0.5)
+    assert on_disk == ["Be helpful."]
+    assert done.receipt.best_score == 0.5
 
 
 async def test_a_baseline_whose_cases_were_run_again_is_the_new_one(tmp_path):
@@ -334,7 +344,8 @@ async def test_a_baseline_whose_cases_were_run_again_is_the_new_one(tmp_path):
         await world.job(concurrency=1).run()
     world.in_call = World("simple").in_call
     receipt = (await world.job().run()).receipt
-    assert (receipt.baseline_score, receipt.errored_cases.baseline) == (pytest.approx(0.001), 0)
+    assert receipt.baseline_score == pytest.approx(0.001)
+    assert receipt.errored_cases.baseline == 0
 
 
 async def test_a_score_of_another_numeric_type_is_saved(tmp_path):

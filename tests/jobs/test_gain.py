@@ -32,12 +32,15 @@ def test_the_interval_for_passes_and_fails():
     assert (gain.low, gain.high) == pytest.approx(
         [end_by_counts(13, 3, 24, z) for z in (-1.96, 1.96)], 1e-3
     )
-    assert (gain.difference, gain.cases, gain.verdict) == (10 / 40, 40, "better")
+    assert gain.difference == 10 / 40
+    assert gain.cases == 40
+    assert gain.verdict == "better"
     of_ten = gain_of(pairs, picked_from=10)
     assert (of_ten.low, of_ten.high) == pytest.approx(
         (end_by_counts(13, 3, 24, -2.807), gain.high), abs=1e-4
     )
-    assert (of_ten.verdict, gain_of([pair[::-1] for pair in pairs]).verdict) == ("unclear", "worse")
+    assert of_ten.verdict == "unclear"
+    assert gain_of([pair[::-1] for pair in pairs]).verdict == "worse"
 
 
 @pytest.mark.parametrize("candidates", [1, 5, 20])
@@ -58,7 +61,8 @@ def test_small_gains_that_hide_a_rare_loss_are_seldom_called_better(steady, case
 def test_scores_of_another_range_give_the_same_verdict(scale):
     pairs = [(0, 1)] * 9 + [(0.5, 0.25)] * 3
     gain, scaled = gain_of(pairs), gain_of([(a * scale, b * scale) for a, b in pairs])
-    assert (scaled.low / scale, scaled.verdict) == (pytest.approx(gain.low), gain.verdict)
+    assert scaled.low / scale == pytest.approx(gain.low)
+    assert scaled.verdict == gain.verdict
 
 
 @pytest.mark.parametrize("rate", [0.05, 0.5, 0.9])
@@ -81,7 +85,8 @@ async def test_a_search_on_a_noisy_agent_that_cannot_be_improved_says_so():
     receipts = [await Noise(*kind).search(12, 4, trial) for kind in KINDS for trial in range(10)]
     rose = [each for each in receipts if each.best_score > each.baseline_score]
     unclear = [each for each in rose if each.gain.verdict == "unclear"]
-    assert (len(rose) > 20, len(rose) - len(unclear) <= 2) == (True, True)
+    assert len(rose) > 20
+    assert len(rose) - len(unclear) <= 2
     assert all("the rise may be chance" in each.notes[0] for each in unclear)
     assert all(each.gain is None for each in receipts if each not in rose)
 
@@ -94,10 +99,8 @@ async def test_a_comparisons_interval_holds_the_true_gain_and_a_large_one_is_fou
     ]
     assert mean(gain.low <= true <= gain.high for true, gain in gains) >= 0.93
     receipt = await Noise(gain=0.3).search(100, 2, 0)
-    assert (receipt.gain.verdict, any("chance" in note for note in receipt.notes)) == (
-        "better",
-        False,
-    )
+    assert receipt.gain.verdict == "better"
+    assert not any("chance" in note for note in receipt.notes)
     assert pickle.loads(pickle.dumps(receipt.gain)) == receipt.gain
 
 
@@ -129,7 +132,8 @@ async def test_there_is_no_gain_where_none_was_measured(why):
     cases = {"validation": ["t1", "t2"]} if why == "training cases" else {}
     done = await search("simple" if why == "simple" else "gepa-prompt", score, **cases)
     may_be_chance = any("the rise may be chance" in note for note in done.receipt.notes)
-    assert (done.receipt.gain, may_be_chance) == (None, why != "the seed is best")
+    assert done.receipt.gain is None
+    assert may_be_chance == (why != "the seed is best")
     assert ("Verdict: none" if may_be_chance else "Verdict: no gain") in done._repr_html_()
 
 

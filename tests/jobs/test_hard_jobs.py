@@ -26,7 +26,8 @@ async def test_each_run_stops_less_than_one_reservation_short_of_the_limit(provi
     for limit in (100_000, 100_000, 250_000):
         job = ticket_job(folder=tmp_path, max_total_tokens=limit, hard=True, concurrency=32)
         receipt = (await job.run()).receipt
-        assert (receipt.run.run_status, receipt.usage_coverage) == ("budget_exceeded", "partial")
+        assert receipt.run.run_status == "budget_exceeded"
+        assert receipt.usage_coverage == "partial"
         assert receipt.root.charged_tokens < provider.tally()[1] <= receipt.tokens_at_most <= limit
         assert receipt.tokens_at_most == receipt.root.charged_tokens + receipt.root.reserved_tokens
         assert limit - receipt.tokens_at_most < int(receipt.why.split("reserve ")[1].split()[0])
@@ -85,7 +86,8 @@ async def test_a_case_with_an_image_is_bad_input_and_leaves_no_folder(provider, 
     job = ticket_job(sampler=with_an_image(), folder=tmp_path / "job", **own)
     with RootBudget(**parents).bind(), pytest.raises(ValueError, match="'t2', which has media"):
         await job.run()
-    assert (provider.exchanges, list(tmp_path.iterdir())) == ([], [])
+    assert provider.exchanges == []
+    assert list(tmp_path.iterdir()) == []
 
 
 @asyncio_only

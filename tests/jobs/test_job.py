@@ -59,7 +59,8 @@ async def test_a_job_finds_what_a_plain_run_does_with_that_many_cases_at_once(ki
     job = Job(
         optimizer_for(kind, ScriptedModel()), seed_agent(), sampler(), concurrency=concurrency
     )
-    assert (scored((await job.run()).result), most[0]) == (scored(plain), min(concurrency, 5))
+    assert scored((await job.run()).result) == scored(plain)
+    assert most[0] == min(concurrency, 5)
 
 
 async def test_the_receipt_is_what_the_folder_holds_and_names_no_prompt(kind, tmp_path):
@@ -67,10 +68,8 @@ async def test_the_receipt_is_what_the_folder_holds_and_names_no_prompt(kind, tm
     files = files_in(tmp_path)
     assert msgspec.json.decode(files["receipt.json"], type=Receipt) == receipt
     assert hash(pickle.loads(pickle.dumps(receipt))) == hash(receipt)
-    assert (files["best_prompt.txt"], b"Draft" in files["receipt.json"] + files["calls.jsonl"]) == (
-        b"Draft 3",
-        False,
-    )
+    assert files["best_prompt.txt"] == b"Draft 3"
+    assert b"Draft" not in files["receipt.json"] + files["calls.jsonl"]
     baseline = None if kind == "simple" else 0.001
     assert json.loads(files["receipt.json"])["cases"] == [
         {"id": case, "baseline": baseline, "best": 0.301, "error": None} for case in ("v1", "v2")
@@ -90,7 +89,8 @@ async def test_under_a_context_a_budget_stop_is_raised_with_the_jobs_result(kind
     with pytest.raises(OptimizationBudgetExceeded, match="max_total_calls is 12") as stop:
         await World(kind).job(max_total_calls=12).run(context())
     done = stop.value.partial_result
-    assert (done.receipt.run, done.receipt.root.started_calls) == (stop.value.snapshot, 12)
+    assert done.receipt.run == stop.value.snapshot
+    assert done.receipt.root.started_calls == 12
     assert done.best_agent.instruction == ("Draft 2" if kind == "simple" else "Draft 1")
 
 
@@ -98,10 +98,8 @@ async def test_a_search_that_finished_over_its_token_limit_is_over_budget(kind, 
     world, limit = World(kind, tmp_path), 10 * CALLS[kind] - 1
     for _ in range(2):
         done = await world.job(max_total_tokens=limit).run()
-        assert (done.receipt.run.run_status, done.best_agent.instruction) == (
-            "budget_exceeded",
-            "Draft 3",
-        )
+        assert done.receipt.run.run_status == "budget_exceeded"
+        assert done.best_agent.instruction == "Draft 3"
     assert (
         done.receipt.why == f"the job was charged {limit + 1} tokens: max_total_tokens is {limit}"
     )
@@ -136,8 +134,10 @@ async def test_another_optimizer_makes_a_job_but_cannot_resume_it(provider, tmp_
     job = Job(TwoAtOnce(), router(), ticket_sampler(), folder=tmp_path)
     async with nothing_left_running():
         done = await job.run()
-    assert (done.best_agent.instruction, done.receipt.optimizer) == ("RULE_a", "TwoAtOnce")
-    assert (done.receipt.baseline_score, done.receipt.best_score) == (0, 0.25)
+    assert done.best_agent.instruction == "RULE_a"
+    assert done.receipt.optimizer == "TwoAtOnce"
+    assert done.receipt.baseline_score == 0
+    assert done.receipt.best_score == 0.25
     with pytest.raises(ValueError, match="TwoAtOnce cannot resume"):
         await job.run()
 
@@ -165,7 +165,8 @@ async def test_an_estimate_runs_a_few_cases_which_the_job_keeps(kind, tmp_path):
     world, sampler = World(kind, tmp_path), {"validation": [f"v{n}" for n in range(8)]}
     estimate = await world.job(sampler=sampler).estimate()
     first = 3 if kind == "simple" else 5
-    assert (await world.job(sampler=sampler).estimate(), world.requests) == (estimate, first)
+    assert await world.job(sampler=sampler).estimate() == estimate
+    assert world.requests == first
     done = await world.job(sampler=sampler).run()
     assert estimate.whole.calls == done.receipt.root.started_calls == world.requests
     assert estimate.seed.calls * 10 == estimate.seed.tokens == (30 if kind == "simple" else 80)
@@ -196,7 +197,8 @@ async def test_an_estimate_counts_reused_verdicts_as_if_they_were_paid(provider)
     for case in cases:
         case.conversation = cases[0].conversation
     estimate = await ticket_job(sampler=sampler).estimate()
-    assert (estimate.seed.calls, len(provider.exchanges)) == (4 * 3, 4 + 2)
+    assert estimate.seed.calls == 4 * 3
+    assert len(provider.exchanges) == 4 + 2
 
 
 @pytest.mark.parametrize(("limit", "warned"), [(10, 1), (11, 0)])
@@ -210,7 +212,8 @@ async def test_a_limit_too_low_for_one_candidate_is_warned_of_at_the_first_case(
 
     world.in_call = in_call
     await world.job(max_total_calls=limit, concurrency=1).run()
-    assert (logged[1], logged[-1]) == (warned, warned)
+    assert logged[1] == warned
+    assert logged[-1] == warned
 
 
 @asyncio_only

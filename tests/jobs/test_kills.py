@@ -52,7 +52,9 @@ def test_killed_again_and_again_a_job_finishes_within_its_limit(
         statuses.append(victim["process"].wait())
         best_on_disk += [path.read_text() for path in tmp_path.glob("best_prompt.txt")]
     receipt = json.loads((tmp_path / "receipt.json").read_bytes())
-    assert (len(statuses) > 2, statuses[-1], best_on_disk[-1]) == (True, 0, "ZZZZZ")
+    assert len(statuses) > 2
+    assert statuses[-1] == 0
+    assert best_on_disk[-1] == "ZZZZZ"
     assert best_on_disk == sorted(best_on_disk)
     assert best_on_disk[-2] > "ZZ"
     kills = len(statuses) - 1

@@ -42,8 +42,10 @@ async def test_the_model_is_told_what_was_wrong_and_asked_once_more(kind, reason
     answer, complaint = UNFIT[reason]
     job, model, sampler = job_with(kind, [answer, FIT])
     done = await job.run()
-    assert (done.best_agent.instruction, evaluated(sampler)) == (FIT, {SEED, FIT})
-    assert (counts(done.receipt), done.receipt.run.started_calls) == ({reason: 1}, 2)
+    assert done.best_agent.instruction == FIT
+    assert evaluated(sampler) == {SEED, FIT}
+    assert counts(done.receipt) == {reason: 1}
+    assert done.receipt.run.started_calls == 2
     first, second = (request.contents[-1].parts[-1].text for request in model.requests)
     assert complaint in second.removeprefix(first)
 
@@ -59,15 +61,19 @@ async def test_optional_placeholders_and_other_braces_are_free(kind, text):
 async def test_a_round_that_is_unfit_twice_is_lost_and_the_search_goes_on(kind):
     job, model, sampler = job_with(kind, ["Draft 9", "Draft 9", FIT], rounds=2)
     done = await job.run()
-    assert (done.best_agent.instruction, evaluated(sampler)) == (FIT, {SEED, FIT})
-    assert (counts(done.receipt), len(model.requests)) == ({"missing_placeholder": 2}, 3)
+    assert done.best_agent.instruction == FIT
+    assert evaluated(sampler) == {SEED, FIT}
+    assert counts(done.receipt) == {"missing_placeholder": 2}
+    assert len(model.requests) == 3
 
 
 async def test_five_such_rounds_end_the_search(kind, caplog):
     job, model, _ = job_with(kind, [FIT], rounds=50)
     done = await job.run()
-    assert (done.receipt.run.run_status, len(model.requests)) == ("completed", 11)
-    assert (done.best_agent.instruction, "the search ends early" in caplog.text) == (FIT, True)
+    assert done.receipt.run.run_status == "completed"
+    assert len(model.requests) == 11
+    assert done.best_agent.instruction == FIT
+    assert "the search ends early" in caplog.text
 
 
 async def test_they_fail_the_run_if_no_proposal_was_ever_fit_and_a_resume_asks_anew(kind):
@@ -90,5 +96,6 @@ async def test_a_cut_off_answer_is_unfit_on_every_client(kind, client, provider)
     size = {"num_iterations": 1} if kind == "simple" else {"max_metric_calls": 5}
     optimizer = optimizer_for(kind, LLMRegistry.new_llm(CLIENTS[client]), **size)
     done = await Job(optimizer, seed_agent(), ScriptedSampler()).run()
-    assert (done.best_agent.instruction, counts(done.receipt)) == ("Draft 2", {"cut_off": 1})
+    assert done.best_agent.instruction == "Draft 2"
+    assert counts(done.receipt) == {"cut_off": 1}
     assert (2, done.receipt.root.charged_tokens) == provider.tally()

@@ -68,7 +68,8 @@ async def test_one_request_in_five_failing_changes_nothing(provider, client):
     provider.answer = lambda e: chance.choice(faults) if chance.random() < 0.2 else healthy(e)
     done = await ticket_job(client, reuse_verdicts=False).run()
     receipt = done.receipt
-    assert (scored(done.result), our_threads()) == (FOUND, [])
+    assert scored(done.result) == FOUND
+    assert our_threads() == []
     assert receipt.retries == failures(provider) > 5
     calls = receipt.root.started_calls
     assert (calls + receipt.retries, receipt.root.charged_tokens) == provider.tally()
@@ -92,7 +93,8 @@ async def test_a_provider_that_takes_six_at_once_refuses_few(provider, client, m
     agent = router(client, "Route. RULE_a")
     job = ticket_job(client, agent=agent, sampler=sampler, max_metric_calls=48, concurrency=32)
     receipt = (await job.run()).receipt
-    assert (receipt.baseline_score, receipt.errored_cases.baseline) == (0.25, 0)
+    assert receipt.baseline_score == 0.25
+    assert receipt.errored_cases.baseline == 0
     assert 0 < failures(provider) < len(provider.exchanges) / 4
 
 
@@ -127,11 +129,14 @@ async def test_an_outage_in_mid_run_fails_it_and_scores_no_zero(provider, client
     with pytest.raises(expected) as stop:
         await job.run()
     done = stop.value.partial_result
-    assert (scored(done.result), done.best_agent.instruction) == (FOUND[:2], FOUND[1][0])
-    assert (done.receipt.best_score, "secret" in done.receipt.why) == (0.25, False)
+    assert scored(done.result) == FOUND[:2]
+    assert done.best_agent.instruction == FOUND[1][0]
+    assert done.receipt.best_score == 0.25
+    assert "secret" not in done.receipt.why
     assert len(batches) == (5 if role == "reflect" else 4)
     if fault.status in (400, 401):
-        assert ("check the API key" in str(stop.value), done.receipt.retries) == (True, 0)
+        assert "check the API key" in str(stop.value)
+        assert done.receipt.retries == 0
     else:  # Two tries of two cases, and three controls. No client's own retries multiply them.
         samples = 2 if role == "judge" else 1
         assert 3 <= failures(provider) <= (2 * 2 + 3) * samples * 3
@@ -161,7 +166,8 @@ async def test_cases_whose_first_calls_fail_get_their_true_score(provider):
     provider.answer = failing(lambda exchange: exchange.number <= 4, Answer(status=400))
     agent, sampler = router(instruction="Route. RULE_a"), ticket_sampler(queues="aaaaab")
     receipt = (await ticket_job(agent=agent, sampler=sampler, max_metric_calls=6).run()).receipt
-    assert (round(receipt.baseline_score, 3), receipt.notes) == (0.833, ())
+    assert round(receipt.baseline_score, 3) == 0.833
+    assert receipt.notes == ()
     agents = [ticket_of(each) for each in provider.exchanges if role_of(each) == "agent"]
     assert sorted(agents[6:]) == ["v0", "v1", "v2", "v3"]  # after the rest of their batch
 
@@ -214,7 +220,8 @@ async def test_the_providers_advice_sets_the_wait(provider, client, monkeypatch)
         Answer(status=429, retry_after=advice[e.number]) if e.number in advice else healthy(e)
     )
     await ticket_job(client, max_metric_calls=4, concurrency=1).run()
-    assert (7 <= waits[0] <= 8.75, waits[1:]) == (True, [60])
+    assert 7 <= waits[0] <= 8.75
+    assert waits[1:] == [60]
 
 
 def test_waits_double_from_a_second_to_a_minute_with_jitter(monkeypatch):
@@ -272,6 +279,7 @@ async def test_a_reflection_that_always_fails_loses_its_round_on_the_next_resume
     with pytest.raises(OptimizationProviderError):
         await job.run()
     receipt = (await job.run()).receipt
-    assert (receipt.best_score > 0, failures(provider)) == (True, 2)
+    assert receipt.best_score > 0
+    assert failures(provider) == 2
     assert [call.status for call in receipt.run.events[:2]] == ["provider_error", "completed"]
     assert (await job.run()).receipt.root.started_calls == receipt.root.started_calls

@@ -49,12 +49,11 @@ async def test_a_lucky_copy_of_the_seed_is_the_seed(provider, seed, tmp_path):
     done = await ticket_job(agent=router(instruction=seed), sampler=sampler, folder=tmp_path).run()
     receipt = done.receipt
     assert [score for _, score in scored(done.result)] == [0, 1]
-    assert (receipt.baseline_score, receipt.best_score, rows(receipt)) == (
-        0.5,
-        0.5,
-        [(0, None, 0.5)],
-    )
-    assert (done.best_agent.instruction, receipt.why) == (seed, "the optimizer finished")
+    assert receipt.baseline_score == 0.5
+    assert receipt.best_score == 0.5
+    assert rows(receipt) == [(0, None, 0.5)]
+    assert done.best_agent.instruction == seed
+    assert receipt.why == "the optimizer finished"
     assert (tmp_path / "best_prompt.txt").read_bytes() == seed.encode()
 
 
@@ -80,19 +79,22 @@ async def test_a_noisy_agents_scores_are_the_means_of_its_results(kind, luck, tm
     assert means[done.best_agent.instruction.strip()] == max(means.values())
     assert receipt.best_score == pytest.approx(max(means.values()))
     again = (await job().run()).receipt
-    assert (again.candidates, again.cases) == (receipt.candidates, receipt.cases)
+    assert again.candidates == receipt.candidates
+    assert again.cases == receipt.cases
 
 
 async def test_the_receipt_lists_the_candidates_with_their_parents_and_their_cost(kind):
     receipt = (await World(kind).job().run()).receipt
     assert [row[:2] for row in rows(receipt)] == [(0, None), (1, 0), (2, 1), (3, 2)]
     tokens = [30, 70, 110, 150] if kind == "simple" else [20, 110, 200, 290]
-    assert ([each.tokens for each in receipt.candidates], receipt.proposals) == (tokens, 3)
+    assert [each.tokens for each in receipt.candidates] == tokens
+    assert receipt.proposals == 3
 
 
 async def test_proposals_that_lose_their_minibatch_were_still_tried(gepa_kind):
     receipt = (await job_of(gepa_kind, [], lambda *_: 0).run()).receipt
-    assert (receipt.proposals, rows(receipt)) == (4, [(0, None, 0)])
+    assert receipt.proposals == 4
+    assert rows(receipt) == [(0, None, 0)]
 
 
 @pytest.mark.parametrize("reports_usage", [True, False])
@@ -157,8 +159,10 @@ async def test_what_another_optimizer_claims_is_not_believed(batches, measured, 
     sampler = ScriptedSampler(better_if_new)
     done = await Job(Own(renamed, *batches), seed_agent(), sampler, folder=tmp_path).run()
     receipt = done.receipt
-    assert (receipt.baseline_score, receipt.best_score) == (0.25, measured)
-    assert (receipt.validation_score, receipt.proposals) == (measured, None)
+    assert receipt.baseline_score == 0.25
+    assert receipt.best_score == measured
+    assert receipt.validation_score == measured
+    assert receipt.proposals is None
     assert done.best_agent.instruction == (tmp_path / "best_prompt.txt").read_text() == "New"
     assert any("not run on every validation case" in n for n in receipt.notes) == (not measured)
 
@@ -166,7 +170,8 @@ async def test_what_another_optimizer_claims_is_not_believed(batches, measured, 
 async def test_a_winner_that_scored_below_the_seed_is_not_the_best():
     sampler = ScriptedSampler(lambda agent, _: float(agent.instruction == SEED) / 2)
     done = await Job(Own(renamed, ()), seed_agent(), sampler).run()
-    assert (done.best_agent.instruction, done.receipt.best_score) == (SEED, 0.5)
+    assert done.best_agent.instruction == SEED
+    assert done.receipt.best_score == 0.5
 
 
 @pytest.mark.parametrize("name", ["helper", "agent.static_instruction"])
@@ -181,10 +186,8 @@ async def test_another_optimizers_change_beyond_the_roots_prompt_is_saved_and_sh
     assert rows(done.receipt) == [(0, None, 0.25), (1, None, 0.5)]
     saved = {file.name: file.read_text() for file in (tmp_path / "best_prompts").iterdir()}
     assert saved == {f"{name}.txt": "New"}
-    assert (f"best prompt of {name}" in (page := done._repr_html_()), "+New" in page) == (
-        True,
-        True,
-    )
+    assert f"best prompt of {name}" in (page := done._repr_html_())
+    assert "+New" in page
 
 
 async def test_a_shorter_search_keeps_the_best_candidates_scores(kind, tmp_path):
@@ -192,8 +195,10 @@ async def test_a_shorter_search_keeps_the_best_candidates_scores(kind, tmp_path)
     first = (await world.job().run()).receipt
     shorter = {"num_iterations": 1} if kind == "simple" else {"max_metric_calls": 10}
     done = await world.job(config=shorter).run()
-    assert (done.best_agent.instruction, done.receipt.validation_score) == ("Draft 3", 0.301)
-    assert (done.receipt.cases, done.receipt.candidates) == (first.cases, first.candidates)
+    assert done.best_agent.instruction == "Draft 3"
+    assert done.receipt.validation_score == 0.301
+    assert done.receipt.cases == first.cases
+    assert done.receipt.candidates == first.candidates
 
 
 async def test_an_error_is_worth_no_more_than_the_lowest_score(gepa_kind, tmp_path):
@@ -207,7 +212,8 @@ async def test_an_error_is_worth_no_more_than_the_lowest_score(gepa_kind, tmp_pa
         job = job_of(gepa_kind, [], score, folder=tmp_path, config=config, validation="xyzw")
         done = await job.run()
         assert scored(done.result) == [(SEED, -3), ("Draft 1", -4)]
-        assert (done.best_agent.instruction, done.receipt.best_score) == (SEED, -3)
+        assert done.best_agent.instruction == SEED
+        assert done.receipt.best_score == -3
 
 
 @pytest.mark.parametrize(("score", "is_noted"), [(2, True), (1, False)])
@@ -298,7 +304,8 @@ async def test_a_pickle_names_no_private_module_of_ours():
     values = [await job.estimate(), (await job.run()).receipt]
     pickled = pickle.dumps(values)
     names = {word for _, word, _ in pickletools.genops(pickled) if str(word).startswith("adk_r")}
-    assert (names, pickle.loads(pickled)) == ({"adk_runctx"}, values)
+    assert names == {"adk_runctx"}
+    assert pickle.loads(pickled) == values
 
 
 async def test_a_journal_line_of_an_unknown_type_is_skipped_and_kept(tmp_path):
@@ -326,7 +333,8 @@ async def test_simple_says_so_when_its_winner_is_not_the_best_over_all_its_batch
         return luck[agent.instruction].pop(0) if case == "t" else 1
 
     done = await job_of("simple", ["A", "A", "B"], score, **cases).run()
-    assert (done.best_agent.instruction, done.receipt.validation_score) == ("B", None)
+    assert done.best_agent.instruction == "B"
+    assert done.receipt.validation_score is None
     assert "the optimizer validated another prompt" in done.receipt.notes[0]
 
 

@@ -85,7 +85,8 @@ async def test_an_agent_scores_as_on_stock_adk(provider, has, anyio_backend):
         assert (await ticket_sampler().sample_and_score(AGENTS[has]())).scores == expected
     provider.exchanges.clear()
     done = await ticket_job(agent=AGENTS[has](), max_metric_calls=4).run()
-    assert (baselines(done), provider.tally("gemini-agent")[0]) == (expected, 8)
+    assert baselines(done) == expected
+    assert provider.tally("gemini-agent")[0] == 8
 
 
 @asyncio_only
@@ -107,7 +108,8 @@ async def test_a_simulated_user_and_its_judge_score_as_on_stock_adk(provider):
     stock, asked = await sampler.sample_and_score(router()), provider.tally("gemini-judge")[0]
     done = await ticket_job(sampler=sampler, max_metric_calls=1).run()
     assert baselines(done) == stock.scores == {"validation0": 1}
-    assert (asked, provider.tally("gemini-judge")[0] - asked) == (6, 4)
+    assert asked == 6
+    assert provider.tally("gemini-judge")[0] - asked == 4
 
 
 async def test_an_apps_plugins_take_part(provider):
@@ -136,7 +138,8 @@ async def test_the_search_ends_once_every_validation_case_passes(provider):
     provider.answer = healthy
     agent, sampler = router(instruction="RULE_a"), ticket_sampler(queues="aaaa")
     receipt = (await ticket_job(agent=agent, sampler=sampler, max_metric_calls=100).run()).receipt
-    assert (receipt.run.run_status, provider.tally("gemini-agent")[0]) == ("completed", 4)
+    assert receipt.run.run_status == "completed"
+    assert provider.tally("gemini-agent")[0] == 4
     assert receipt.why == "a prompt passed every validation case"
 
 
@@ -163,7 +166,8 @@ async def test_a_metric_may_give_only_a_status_and_another_none(provider, monkey
     provider.answer = healthy
     sampler = with_metrics(monkeypatch, never_a_verdict, only_a_status)
     receipt = (await ticket_job(sampler=sampler, max_metric_calls=4).run()).receipt
-    assert (receipt.baseline_score, receipt.errored_cases.baseline) == (0, 0)
+    assert receipt.baseline_score == 0
+    assert receipt.errored_cases.baseline == 0
     assert receipt.cases_lacking_a_verdict.baseline == 4
 
 
@@ -180,10 +184,8 @@ async def test_an_agent_that_raises_twice_errors_its_case(provider):
     done = await ticket_job(
         agent=router(before_agent_callback=break_on_v1), max_metric_calls=4
     ).run()
-    assert ([case.error for case in done.receipt.cases], tries) == (
-        [None, "agent_raised", None, None],
-        [1, 1],
-    )
+    assert [case.error for case in done.receipt.cases] == [None, "agent_raised", None, None]
+    assert tries == [1, 1]
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
@@ -194,8 +196,10 @@ async def test_a_score_that_is_not_finite_is_an_error_that_may_explain_the_gain(
 
     optimizer = optimizer_for(gepa_kind, ScriptedModel(), max_metric_calls=10)
     receipt = (await Job(optimizer, seed_agent(), ScriptedSampler(score)).run()).receipt
-    assert (receipt.baseline_score, receipt.best_score) == (0.5, 1)
-    assert (receipt.cases[0].error, receipt.errored_cases.baseline) == ("bad_score", 1)
+    assert receipt.baseline_score == 0.5
+    assert receipt.best_score == 1
+    assert receipt.cases[0].error == "bad_score"
+    assert receipt.errored_cases.baseline == 1
     assert "the seed's errors could explain the whole gain" in receipt.notes
 
 
@@ -213,5 +217,7 @@ async def test_training_scores_are_called_that_once(provider, caplog):
     provider.answer = healthy
     job = Job(ticket_optimizer(), router(), ticket_sampler(validation_eval_set=None))
     receipt = (await job.run()).receipt
-    assert (receipt.score_basis, receipt.best_score, caplog.text) == ("training", 0.5, "")
+    assert receipt.score_basis == "training"
+    assert receipt.best_score == 0.5
+    assert caplog.text == ""
     assert sum("no separate validation set" in note for note in receipt.notes) == 1

@@ -43,7 +43,8 @@ async def test_the_scores_and_the_reflections_are_stocks_for_fewer_verdicts(prov
     stocks_verdicts, stocks_reflections = len(judged(provider)), reflections(provider)
     provider.exchanges.clear()
     done = await ticket_job(sampler=two_metrics(), folder=tmp_path).run()
-    assert (scored(done.result), reflections(provider)) == (scored(stock), stocks_reflections)
+    assert scored(done.result) == scored(stock)
+    assert reflections(provider) == stocks_reflections
     assert sorted(each for each in judged(provider) if each.startswith("v")) == ["v0", "v1", "v1"]
     skipped = done.receipt.judge_calls_saved.metrics_skipped
     assert skipped == stocks_verdicts - len(judged(provider)) > 9
@@ -58,7 +59,8 @@ async def test_simple_reads_no_case(provider):
     provider.answer = healthy
     optimizer = optimizer_for("simple", optimizer_model="gemini-reflect", num_iterations=0)
     receipt = (await Job(optimizer, router(), two_metrics()).run()).receipt
-    assert (judged(provider), receipt.judge_calls_saved.metrics_skipped) == ([], 3 + 4)
+    assert judged(provider) == []
+    assert receipt.judge_calls_saved.metrics_skipped == 3 + 4
 
 
 @pytest.mark.parametrize("has_run", [False, True])

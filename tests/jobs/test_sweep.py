@@ -56,14 +56,14 @@ class Trial:
 async def check_the_receipt_and_resume(world, status, unstopped):
     receipt = json.loads((world.folder / "receipt.json").read_bytes())
     calls = receipt["root"]["started_calls"], receipt["root"]["settled_calls"]
-    assert (receipt["run"]["run_status"], calls) == (status, (world.requests, world.requests))
+    assert receipt["run"]["run_status"] == status
+    assert calls == (world.requests, world.requests)
     world.in_call = World(world.kind).in_call
     done = await world.job().run()
-    assert (findings(done), world.answers) == (unstopped, CALLS[world.kind])
-    assert (done.receipt.root.started_calls, done.receipt.earlier_runs.calls) == (
-        world.requests,
-        calls[0],
-    )
+    assert findings(done) == unstopped
+    assert world.answers == CALLS[world.kind]
+    assert done.receipt.root.started_calls == world.requests
+    assert done.receipt.earlier_runs.calls == calls[0]
 
 
 @pytest.fixture
@@ -171,7 +171,8 @@ async def test_a_budget_at_any_call(kind, budget, unstopped, tmp_path):
         async with nothing_left_running():
             with RootBudget(max_model_calls=None if limits else calls).bind():
                 done = await world.job(**limits).run()
-        assert (world.requests, done.receipt.run.exceeded_limit) == (calls, "root_budget")
+        assert world.requests == calls
+        assert done.receipt.run.exceeded_limit == "root_budget"
         await check_the_receipt_and_resume(world, "budget_exceeded", unstopped)
 
 
@@ -182,5 +183,7 @@ async def test_a_budget_of_one_proposal_a_night_finishes_the_search(
     world = World(kind, tmp_path)
     for _ in range(4):
         done = await world.job().run(context(on_budget_exceeded="return_partial", **limit))
-    assert (done.receipt.run.run_status, findings(done)) == ("completed", unstopped)
-    assert (world.requests, done.receipt.earlier_runs.runs) == (CALLS[kind], 3)
+    assert done.receipt.run.run_status == "completed"
+    assert findings(done) == unstopped
+    assert world.requests == CALLS[kind]
+    assert done.receipt.earlier_runs.runs == 3

@@ -51,17 +51,21 @@ async def test_a_specialist_is_rewritten_however_it_is_nested(nesting, tmp_path)
     before = prompts_of(root)
     done = await desk_job(llm, root, targets=["billing"], folder=tmp_path).run()
     receipt = done.receipt
-    assert (receipt.baseline_score, receipt.best_score) == (0, 1)
+    assert receipt.baseline_score == 0
+    assert receipt.best_score == 1
     (note,) = receipt.notes
     assert "chance" in note
-    assert (receipt.targets, receipt.root.started_calls) == (("billing",), len(llm.requests))
-    assert (files_of(tmp_path), (tmp_path / "best_prompt.txt").exists()) == ({"billing": LEARNT}, 0)
+    assert receipt.targets == ("billing",)
+    assert receipt.root.started_calls == len(llm.requests)
+    assert files_of(tmp_path) == {"billing": LEARNT}
+    assert not (tmp_path / "best_prompt.txt").exists()
     assert prompts_of(root) == before
     assert prompts_of(done.best_agent).agents == before.agents | {"billing": LEARNT}
     for role in ("front", "intake"):
         assert first_requests(llm, role) == first_requests(stock, role)
     for tree in (done.best_agent, *(each.optimized_agent for each in done.result.optimized_agents)):
-        assert (type(tree), tree.name) == (type(root), root.name)
+        assert type(tree) == type(root)
+        assert tree.name == root.name
     assert set((await desk_sampler().sample_and_score(done.best_agent)).scores.values()) == {1}
 
 
@@ -72,7 +76,8 @@ def test_every_link_of_a_copy_points_into_the_copy(nesting):
     originals, copies = (
         {id(n): n for n in nodes_in(tree) if n.name[0] != "_"} for tree in (root, copy)
     )
-    assert (len(copies), copies.keys() & originals.keys()) == (len(originals), set())
+    assert len(copies) == len(originals)
+    assert copies.keys() & originals.keys() == set()
     for node in copies.values():
         assert all(child.parent_agent is node for child in getattr(node, "sub_agents", ()))
     assert {node.instruction for node in copies.values() if node.name == "billing"} == {"New"}
@@ -83,7 +88,8 @@ async def test_one_target_works_with_every_optimizer_and_an_app(kind):
     app = App(name="app", root_agent=root, plugins=[GlobalInstructionPlugin("RULE_b")])
     async with nothing_left_running():
         done = await desk_job(llm, root, kind, targets="billing", app=app).run()
-    assert (done.receipt.baseline_score, done.receipt.validation_score) == (0.5, 1)
+    assert done.receipt.baseline_score == 0.5
+    assert done.receipt.validation_score == 1
     assert "RULE_a" in done.best_agent.tools[0].agent.instruction
     assert done.result.optimized_agents[-1].optimized_agent.name == "front"
 
@@ -105,7 +111,9 @@ async def test_an_optimizer_of_the_users_own_gets_the_target_and_its_steps():
         own := Own(), TREES["a sequence"](Desk()), desk_sampler(), targets=["billing"]
     ).run()
     billing = done.best_agent.sub_agents[1]
-    assert (billing.instruction, billing.description, done.receipt.best_score) == (LEARNT, "", 1)
+    assert billing.instruction == LEARNT
+    assert billing.description == ""
+    assert done.receipt.best_score == 1
     assert own.data["validation0"]["steps_by_agent"]["billing"][0]["did"] == "model: QUEUE_a"
 
 
@@ -118,7 +126,8 @@ async def test_several_targets_take_turns_if_they_took_part_in_what_went_wrong(g
     config = {"reflection_minibatch_size": 3}
     job = desk_job(llm, root, gepa_kind, queues="abc", targets="*", config=config, folder=tmp_path)
     receipt = (await job.run()).receipt
-    assert (receipt.best_score, rewritten_agents(llm)) == (1, ["front", "billing"] * 2)
+    assert receipt.best_score == 1
+    assert rewritten_agents(llm) == ["front", "billing"] * 2
     assert receipt.targets == ("front", "billing", "shipping", "legal")
     assert receipt.notes[0] == "no case reached these targets, so no score depends on them: legal"
     assert files_of(tmp_path) == {
@@ -134,7 +143,8 @@ async def test_no_round_is_spent_if_no_target_took_part(gepa_kind):
     llm, config = Desk(), {"max_metric_calls": 8}
     job = desk_job(llm, two_specialists(llm), gepa_kind, targets=["shipping"], config=config)
     receipt = (await job.run()).receipt
-    assert (llm.asked_as("reflection"), receipt.proposals) == ([], 0)
+    assert llm.asked_as("reflection") == []
+    assert receipt.proposals == 0
     assert receipt.run.run_status == "completed"
 
 
@@ -144,11 +154,9 @@ async def test_where_the_sampler_does_not_show_who_took_part_all_take_turns(gepa
     sampler = ScriptedSampler(lambda tree, _: str(prompts_of(tree)).count("Draft") / 4)
     done = await Job(optimizer, two_specialists(""), sampler, targets=["legal", "front"]).run()
     best = prompts_of(done.best_agent)
-    assert (best.prompt, best.agents["legal"], done.receipt.best_score) == (
-        "Draft 1",
-        "Draft 2",
-        0.5,
-    )
+    assert best.prompt == "Draft 1"
+    assert best.agents["legal"] == "Draft 2"
+    assert done.receipt.best_score == 0.5
     assert best.agents["billing"] == "ROLE_billing."
 
 
@@ -194,7 +202,8 @@ async def test_a_targets_skills_are_rewritten_and_come_back_with_the_jobs_folder
     optimizer = optimizer_for("gepa-root", ScriptedModel(), max_metric_calls=18)
     done = await Job(optimizer, root, sampler, targets=["billing"], folder=tmp_path).run()
     best = prompts_of(done.best_agent)
-    assert (best.skills, best.agents) == ({"billing/refunds": "Draft 1"}, {"billing": "Draft 2"})
+    assert best.skills == {"billing/refunds": "Draft 1"}
+    assert best.agents == {"billing": "Draft 2"}
     assert prompts_of(with_prompts(root, tmp_path)) == best
 
 
@@ -208,7 +217,8 @@ async def test_by_default_a_root_is_the_target_and_a_workflows_agents_all_are():
     assert [note for note in (await named.run()).receipt.notes if "chance" not in note] == []
     assert llm.asked_as("reflection")[0].count("agent_to_rewrite") == 0
     receipt = (await desk_job(llm, TREES["a workflow"](llm)).run()).receipt
-    assert (receipt.targets, receipt.best_score) == (("intake", "billing"), 1)
+    assert receipt.targets == ("intake", "billing")
+    assert receipt.best_score == 1
 
 
 def odd_tree():
@@ -255,14 +265,16 @@ async def test_stopped_every_few_calls_under_a_hard_limit_it_finds_the_same(tmp_
 
     whole, llm, limit = await job(unstopped := Desk()).run(), Desk(), 0
     estimate = await job(llm, folder=tmp_path).estimate()
-    assert (estimate.seed.calls, len(llm.requests)) == (8, 8)
+    assert estimate.seed.calls == 8
+    assert len(llm.requests) == 8
     hard = {"max_total_tokens": 10**6, "hard": True, "folder": tmp_path}
     while (
         done := await job(llm, max_total_calls=(limit := limit + 13), **hard).run()
     ).receipt.next_candidate:
         assert len(llm.requests) == done.receipt.root.started_calls == limit
     assert prompts_of(done.best_agent) == prompts_of(whole.best_agent)
-    assert (done.receipt.best_score, rewritten_agents(llm)) == (1, rewritten_agents(unstopped))
+    assert done.receipt.best_score == 1
+    assert rewritten_agents(llm) == rewritten_agents(unstopped)
     assert len(llm.requests) <= len(unstopped.requests) + limit // 13  # a case cut short each time
 
 
