@@ -1,7 +1,5 @@
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -46,11 +44,6 @@ class Project:
             *extra,
         ]
 
-    def start(self, *extra, **options):
-        command = [sys.executable, "-m", "adk_runctx", *self.arguments(*extra)]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen(command, **pipes | options)
-
     def edit(self, path, **fields):
         path.write_text(json.dumps(json.loads(path.read_bytes()) | fields))
 
@@ -65,6 +58,20 @@ class Project:
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def finished_folder(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("finished"))
+    assert run_command(*project.arguments()) == 0
+    return project.out
+
+
+@pytest.fixture
+def finished_project(project, finished_folder):
+    """The project, with a copy of its finished search in `out`."""
+    shutil.copytree(finished_folder, project.out)
+    return project
 
 
 @pytest.fixture

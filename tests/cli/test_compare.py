@@ -50,11 +50,12 @@ def test_the_printed_line_settles_an_unclear_result(cli, project, tmp_path, has_
 
 
 @pytest.mark.parametrize("cases", ["validation", "train", "renamed"])
-def test_cases_that_the_search_has_seen_are_noted(cli, project, compare, cases):
-    cli(*project.arguments())
-    seen = (project.dir / "validation.evalset.json").read_text()
-    (project.dir / "renamed.evalset.json").write_text(seen.replace("validation_", "other_"))
-    done = compare("--prompts", project.out, "--eval-set", cases)
+def test_cases_that_the_search_has_seen_are_noted(cli, finished_project, compare, cases):
+    seen = (finished_project.dir / "validation.evalset.json").read_text()
+    (finished_project.dir / "renamed.evalset.json").write_text(
+        seen.replace("validation_", "other_")
+    )
+    done = compare("--prompts", finished_project.out, "--eval-set", cases)
     assert "has seen 12 of these 12 cases" in done.receipt["notes"][0]
     assert cli("report", "compared").out in done.out
 

@@ -4,10 +4,11 @@ import pytest
 
 from adk_runctx import Comparison, Job
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
+from support import asyncio_only
 from support.jobs import World
 from support.optimizers import SEED, optimizer_for, seed_agent
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, asyncio_only]
 
 
 @pytest.fixture
@@ -45,9 +46,11 @@ async def test_a_stop_in_the_first_validation_is_no_defeat(cli, page_of):
         assert "The next candidate needs about" in text
 
 
-def test_the_page_names_its_job_and_the_agents_cost(cli, project, page_of):
-    cli(*project.arguments())
-    text, tokens = page_of(project.out).text, project.receipt()["agent_tokens_per_case"]
+def test_the_page_names_its_job_and_the_agents_cost(finished_project, page_of):
+    text, tokens = (
+        page_of(finished_project.out).text,
+        finished_project.receipt()["agent_tokens_per_case"],
+    )
     assert all(words in text for words in ("ticket_router", "gepa-", " UTC", "since the last gain"))
     assert f"each case went from {tokens['baseline']:.0f} to {tokens['best']:.0f}" in text
 

@@ -9,11 +9,12 @@ import pytest
 
 from adk_runctx import Job, OptimizationBudgets, OptimizationRunContext
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
-from support.jobs import World
+from support import asyncio_only
+from support.jobs import World, simple_and_gepa
 from support.optimizers import optimizer_for, seed_agent
 from support.pages import MARKUP, Page
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, asyncio_only]
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -36,9 +37,8 @@ def scored(prompt, cases, **more):
     return {"texts": {"prompt": prompt}, "score": score, "cases": cases, **more}
 
 
-def test_the_page_tells_what_the_receipt_does(cli, project, page_of):
-    cli(*project.arguments())
-    receipt, text = project.receipt(), page_of(project.out).text
+def test_the_page_tells_what_the_receipt_does(finished_project, page_of):
+    receipt, text = finished_project.receipt(), page_of(finished_project.out).text
     assert f"Score 0.000 → {receipt['best_score']:.3f}" in text
     assert f"Ended: completed ({receipt['why']})" in text
     for row in receipt["spend"]:
@@ -116,7 +116,7 @@ async def test_prompts_ids_and_model_names_stay_text(tmp_path, page_of):
             assert text in page.text
 
 
-@pytest.mark.parametrize("kind", ["simple", "gepa-prompt", "gepa-root"])
+@simple_and_gepa
 async def test_a_notebook_shows_what_the_page_does(tmp_path, page_of, kind):
     done = await World(kind, tmp_path / "job").job().run()
     shown = Page(done._repr_html_())

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -70,17 +71,36 @@ def test_after_kill_9_the_journal_still_gives_the_spend(stalled, project, cli):
     assert report["usage_coverage"] == "partial"
 
 
-def test_a_terminal_gets_live_progress_and_stdout_only_the_result(project):
+WITH_STDERR_ON_A_TERMINAL = """
+import os, runpy, sys
+os.dup2(os.open(sys.argv.pop(1), os.O_WRONLY | os.O_NOCTTY), 2)
+runpy.run_module("adk_runctx", run_name="__main__")
+"""
+
+
+def read_until_closed(terminal):
+    screen = b""
+    with suppress(OSError):  # Linux's way to say that the other side has closed
+        while chunk := os.read(terminal, 4096):
+            screen += chunk
+    os.close(terminal)
+    return screen
+
+
+def test_a_terminal_gets_live_progress_and_stdout_only_the_result(project, warm, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
     ours, theirs = pty.openpty()
-    environment = os.environ | {"TERM": "xterm"}
-    with project.start("--max-total-calls", "1k", stderr=theirs, env=environment) as process:
-        os.close(theirs)
-        screen = b""
-        with suppress(OSError):  # Linux's way to say that the other side has closed
-            while chunk := os.read(ours, 4096):
-                screen += chunk
-        os.close(ours)
-        out = process.stdout.read()
+    arguments = os.ttyname(theirs), *project.arguments("--max-total-calls", "1k")
+    with (
+        warm.start("-c", WITH_STDERR_ON_A_TERMINAL, *arguments, capture=["stdout"]) as process,
+        ThreadPoolExecutor() as threads,
+    ):
+        reading = threads.submit(read_until_closed, ours)
+        try:
+            out, _ = process.communicate()
+        finally:
+            os.close(theirs)
+    screen = reading.result()
     assert b"in all: 31/1,000 calls" in screen
     assert b"\x1b[2K" in screen
     assert b"batch scored" not in screen

@@ -25,7 +25,7 @@ from support.optimizers import optimizer_for
 from support.pages import MARKUP, Page
 from support.provider import Answer
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, asyncio_only]
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT / "tests" / "samples"
@@ -192,7 +192,6 @@ def test_any_candidate_of_a_search_can_be_shown_after_a_resume(cli, project):
         assert sum(right) / len(right) == pytest.approx(row["score"])
 
 
-@asyncio_only
 async def test_with_no_folder_only_the_seeds_and_the_bests_answers_are_kept():
     judged_task.World.reset(latency=0)
     done = await judged_task.job(size=10, max_metric_calls=50).run()
@@ -221,12 +220,11 @@ async def test_another_sampler_has_scores_alone(cli, tmp_path):
     assert cli("show", "job", done.receipt.cases[0].id).out.count("was not saved") == 2
 
 
-def test_an_older_folder_shows_what_it_holds(cli, project):
+def test_an_older_folder_shows_what_it_holds(cli, finished_project):
     """It has no table of answers, but the data that GEPA asked for."""
-    cli(*project.arguments())
-    with closing(sqlite3.connect(project.out / "saved_work.sqlite")) as database:
+    with closing(sqlite3.connect(finished_project.out / "saved_work.sqlite")) as database:
         database.execute("DROP TABLE answers")
-    seed, best = cli("show", project.out, "validation_2").out.split("\nBest")
+    seed, best = cli("show", finished_project.out, "validation_2").out.split("\nBest")
     assert "was not saved" in seed
     assert "answer: accounts" in best
 
@@ -245,8 +243,7 @@ def test_a_released_folder_shows_its_prompt(cli, folder):
         (["--candidate", "-1"], "--candidate"),
     ],
 )
-def test_what_is_not_there_is_named(cli, project, arguments, words):
-    cli(*project.arguments())
-    done = cli("show", project.out, *arguments)
+def test_what_is_not_there_is_named(cli, finished_project, arguments, words):
+    done = cli("show", finished_project.out, *arguments)
     assert done.status == 2
     assert words in done.err

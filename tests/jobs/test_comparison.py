@@ -81,6 +81,7 @@ async def test_the_candidates_figures_are_under_best_even_if_it_is_worse(tmp_pat
     assert json_report(tmp_path)["findings"] == from_receipt["findings"]
 
 
+@asyncio_only
 async def test_the_sides_alternate_and_a_cases_repeats_are_averaged():
     bench = Bench(sides=("0 1", "1 1"))
     receipt = (await bench.comparison(repeats=2, concurrency=1).run()).receipt
@@ -90,6 +91,7 @@ async def test_the_sides_alternate_and_a_cases_repeats_are_averaged():
     assert receipt.gain.cases == 6
 
 
+@asyncio_only
 async def test_equal_texts_are_never_pooled(tmp_path):
     luck = iter([0, 1] * 6)
     for _ in ("the first run", "its replay"):
@@ -101,6 +103,7 @@ async def test_equal_texts_are_never_pooled(tmp_path):
 
 
 @pytest.mark.parametrize("sides", [("nan nan -1", "-2"), ("-2", "nan nan -1")])
+@asyncio_only
 async def test_errors_count_alike_on_both_sides(sides):
     receipt = (await Bench(sides=sides).comparison(repeats=2).run()).receipt
     assert sorted([receipt.baseline_score, receipt.best_score]) == [-2, -1.5]
@@ -109,6 +112,7 @@ async def test_errors_count_alike_on_both_sides(sides):
     assert "the baseline has" in receipt.notes[0]
 
 
+@asyncio_only
 async def test_after_a_stop_at_any_call_it_rests_on_what_both_finished_and_resumes(tmp_path):
     sides = "0 0.5", "1 0.75"
     whole = (await Bench(sides=sides).comparison(repeats=2).run()).receipt
@@ -142,6 +146,7 @@ async def test_a_cancel_is_raised_with_the_result_and_a_native_one_leaves_the_re
     assert report["findings"]["gain"]["cases"] == 4
 
 
+@asyncio_only
 async def test_repeats_may_be_raised_and_only_the_new_ones_are_paid_for(tmp_path):
     bench = Bench(tmp_path, ("0 0 0", "0 1 0.5"))
     scores = [(await bench.comparison(repeats=n).run()).receipt.best_score for n in (1, 3, 3)]
@@ -171,6 +176,7 @@ async def test_judged_cases_ride_out_a_providers_faults_under_a_hard_limit(provi
     assert (calls, receipt.root.charged_tokens) == provider.tally()
 
 
+@asyncio_only
 async def test_a_mistake_of_the_callers_is_named():
     agent, sampler = seed_agent(), ScriptedSampler()
     with pytest.raises(ValueError, match="repeats must be"):
@@ -183,6 +189,7 @@ async def test_a_mistake_of_the_callers_is_named():
         await Comparison(agent, agent, sampler).run(attached())
 
 
+@asyncio_only
 async def test_a_stop_never_leaves_just_the_cases_that_did_not_error():
     class Failing(Bench):
         async def score(self, agent, case):
@@ -196,6 +203,7 @@ async def test_a_stop_never_leaves_just_the_cases_that_did_not_error():
     assert (await bench.comparison(max_total_calls=12, concurrency=1).run()).receipt.gain is None
 
 
+@asyncio_only
 async def test_a_resume_counts_no_repeat_twice_where_the_trees_differ(tmp_path):
     below = [seed_agent(name="helper", instruction="Help")]
     sides = seed_agent(sub_agents=below), seed_agent()

@@ -15,7 +15,7 @@ from adk_runctx._jobs.storage.database import Database
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
 from support import asyncio_only
 from support.clients import client_for
-from support.jobs import World, failure, findings
+from support.jobs import World, failure, findings, simple_and_gepa
 from support.local_eval import local_sampler
 from support.optimizers import ask, optimizer_for, scored, seed_agent
 from support.provider import Answer
@@ -67,6 +67,7 @@ async def test_one_control_after_the_second_tries_serves_all_of_a_batchs_errors(
     assert cases.tried == "abcdeabde"
 
 
+@asyncio_only
 async def test_three_controls_are_tried_and_a_resume_tries_others():
     cases = Cases("abcdefg", {"g": 400})
     score = cases.score
@@ -84,6 +85,7 @@ async def test_three_controls_are_tried_and_a_resume_tries_others():
 
 
 @pytest.mark.parametrize("status", [400, 413])
+@asyncio_only
 async def test_with_no_control_a_rejected_request_is_the_cases_own(status):
     assert await Cases("abc", {"b": status}, advised="b").errors() == {"b": "call_failed"}
 
@@ -91,6 +93,7 @@ async def test_with_no_control_a_rejected_request_is_the_cases_own(status):
 @pytest.mark.parametrize(
     "faults", [{"b": 404}, {"b": 429}, {"b": 500}, {"b": None}, {"b": 400, "c": 400}], ids=str
 )
+@asyncio_only
 async def test_with_no_control_anything_else_is_the_providers(faults):
     cases = Cases("abc", dict(faults), advised=faults)
     with pytest.raises(OptimizationFailedError, match="No case has worked on the model 'advisor'"):
@@ -118,12 +121,14 @@ async def test_an_outage_does_not_wait_for_every_cases_retries(healthy_cases):
     )  # one patient call, and five brief ones
 
 
+@asyncio_only
 async def test_a_first_batch_that_begins_with_its_bad_cases_is_no_outage():
     cases = Cases("abcdefgh", dict.fromkeys("abcde", 500))
     assert list(await cases.errors()) == list("abcde")
 
 
 @pytest.mark.parametrize("ids", ["a", "abc"])
+@asyncio_only
 async def test_a_first_batch_that_only_errors_fails_the_run_and_is_not_saved(ids):
     cases = Cases(ids, dict.fromkeys(ids, 400))
     for start in (cases.job.estimate, cases.job.run):
@@ -133,6 +138,7 @@ async def test_a_first_batch_that_only_errors_fails_the_run_and_is_not_saved(ids
     assert await cases.errors() == {}
 
 
+@asyncio_only
 async def test_simple_draws_anew_if_its_seeds_batch_only_errors(monkeypatch):
     draws = iter([["t1"], ["t2"], ["t3"]])
     monkeypatch.setattr("random.sample", lambda *_: next(draws))
@@ -144,6 +150,7 @@ async def test_simple_draws_anew_if_its_seeds_batch_only_errors(monkeypatch):
     assert (await job.run()).receipt.baseline_score == 0.5
 
 
+@asyncio_only
 async def test_an_older_folder_that_holds_only_errors_runs_them_again(tmp_path):
     cases = Cases("ab", {}, folder=tmp_path)
     await cases.job.estimate()
@@ -157,6 +164,8 @@ async def test_an_older_folder_that_holds_only_errors_runs_them_again(tmp_path):
 
 
 @pytest.mark.parametrize("error", [400, 500, "no score"])
+@simple_and_gepa
+@asyncio_only
 async def test_a_candidate_that_errors_on_every_case_loses(kind, error):
     async def score(agent, case):
         is_bad = agent.instruction == "Draft 1"
@@ -169,6 +178,7 @@ async def test_a_candidate_that_errors_on_every_case_loses(kind, error):
     assert (await job.run()).best_agent.instruction == "Draft 2"
 
 
+@asyncio_only
 async def test_a_proposal_that_fails_with_its_control_loses_no_round(kind):
     async def in_call(number):
         if world.last_model != "agent":
@@ -183,6 +193,7 @@ async def test_a_proposal_that_fails_with_its_control_loses_no_round(kind):
     assert findings(await job.run()) == findings(await World(kind).job().run())
 
 
+@asyncio_only
 async def test_a_request_that_simple_repeats_costs_one_resume():
     def answer(request):
         return "OK" if len(request.contents[0].parts[0].text) < 50 else failure(400)
@@ -195,6 +206,7 @@ async def test_a_request_that_simple_repeats_costs_one_resume():
 
 
 @pytest.mark.parametrize(("failed_runs", "drafts"), [(1, 3), (2, 2)])
+@asyncio_only
 async def test_an_older_folders_count_of_rejections_holds(failed_runs, drafts, tmp_path):
     async def in_call(number):
         if world.last_model != "agent":
@@ -400,6 +412,7 @@ async def test_a_judge_that_fails_the_controls_too_is_down_though_it_had_skipped
     assert (await job.run()).receipt.baseline_score == 0.5
 
 
+@asyncio_only
 async def test_an_outage_that_ends_between_two_controls_is_no_score():
     class Brief(Cases):
         async def score(self, agent, case):
@@ -409,6 +422,7 @@ async def test_an_outage_that_ends_between_two_controls_is_no_score():
     assert await Brief("abcdef", {}).errors() == {}
 
 
+@asyncio_only
 async def test_a_control_is_sought_among_cases_that_were_not_drawn(monkeypatch):
     cases = Cases("v", {"c": 403}, advised="cdef")
     monkeypatch.setattr("random.sample", lambda *_: list("abc"))

@@ -21,7 +21,7 @@ from adk_runctx._jobs.storage.database import Database
 from adk_runctx._jobs.storage.journal import JournalWriter
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
 from support import asyncio_only, context
-from support.jobs import CALLS, World, files_in, findings
+from support.jobs import CALLS, World, files_in, findings, simple_and_gepa
 from support.optimizers import Gate, optimizer_for, our_threads, seed_agent, skilled_agent
 from support.tickets import healthy, ticket_job, ticket_sampler
 
@@ -30,6 +30,8 @@ pytestmark = pytest.mark.anyio
 SAMPLES = Path(__file__).parents[1] / "samples"
 
 
+@simple_and_gepa
+@asyncio_only
 async def test_a_finished_job_makes_no_call_even_after_its_folder_has_moved(kind, tmp_path):
     world = World(kind, tmp_path / "here")
     first = await world.job().run()
@@ -43,6 +45,8 @@ async def test_a_finished_job_makes_no_call_even_after_its_folder_has_moved(kind
     assert again.receipt.root.exhausted
 
 
+@simple_and_gepa
+@asyncio_only
 async def test_with_no_folder_nothing_is_written_and_the_job_still_carries_on(
     kind, tmp_path, monkeypatch
 ):
@@ -53,6 +57,8 @@ async def test_with_no_folder_nothing_is_written_and_the_job_still_carries_on(
     assert files_in(tmp_path) == {}
 
 
+@simple_and_gepa
+@asyncio_only
 async def test_the_search_can_be_made_longer(kind, tmp_path):
     world = World(kind, tmp_path)
     shorter = {"num_iterations": 1} if kind == "simple" else {"max_metric_calls": 10}
@@ -148,6 +154,7 @@ async def test_saved_data_and_verdicts_give_the_same_requests(provider, tmp_path
     assert len(provider.exchanges) == tally
 
 
+@asyncio_only
 async def test_a_value_that_json_cannot_hold_is_saved_as_its_printed_text(tmp_path):
     endless = []
     endless.append(endless)
@@ -251,11 +258,12 @@ class Disk:
 
 
 @asyncio_only
+@simple_and_gepa
 async def test_a_disk_that_fills_at_any_write_stops_the_spending(kind, tmp_path, monkeypatch):
     disk = Disk(monkeypatch, room=1000)
-    best = (await World(kind, tmp_path / "whole").job().run()).best_agent.instruction
+    best = (await World(kind, tmp_path / "whole", rounds=2).job().run()).best_agent.instruction
     for room in range(disk.writes):
-        world, requests_in_time = World(kind, tmp_path / str(room)), []
+        world, requests_in_time = World(kind, tmp_path / str(room), rounds=2), []
         disk.room, disk.writes = room, 0
 
         async def in_call(number, room=room, in_time=requests_in_time):
@@ -273,7 +281,7 @@ async def test_a_disk_that_fills_at_any_write_stops_the_spending(kind, tmp_path,
         disk.room = 10_000
         done = await world.job().run()
         assert done.best_agent.instruction >= best
-        assert done.receipt.root.started_calls == world.requests <= CALLS[kind] + 1
+        assert done.receipt.root.started_calls == world.requests <= world.calls_needed + 1
 
 
 @contextmanager
@@ -290,6 +298,7 @@ def file_size_limit(size):
         signal.signal(signal.SIGXFSZ, handler)
 
 
+@asyncio_only
 async def test_a_real_limit_on_file_size_leaves_a_journal_that_reads_whole(tmp_path):
     world = World("gepa-prompt", tmp_path)
     await world.job(max_total_calls=20).run()
@@ -300,6 +309,7 @@ async def test_a_real_limit_on_file_size_leaves_a_journal_that_reads_whole(tmp_p
     assert (await world.job().run()).receipt.root.started_calls == CALLS["gepa-prompt"]
 
 
+@asyncio_only
 async def test_a_run_dir_gets_a_checkpoint_only_until_there_is_saved_work(gepa_kind, tmp_path):
     world, config = World(gepa_kind, tmp_path / "job"), {"run_dir": str(tmp_path / "gepa")}
     await world.job(config=config, max_total_calls=12).run()
@@ -315,7 +325,8 @@ async def test_a_run_dir_gets_a_checkpoint_only_until_there_is_saved_work(gepa_k
     assert done.receipt.best_score == 0.101
 
 
-async def test_a_minibatch_of_all_the_cases_is_not_taken_for_a_validation(gepa_kind, tmp_path):
+@asyncio_only
+async def test_a_minibatch_of_all_the_cases_is_not_taken_for_a_validation(tmp_path):
     def score(agent, case):
         if len(sampler.calls) == 10:  # the first case of the draft's validation
             on_disk.append((tmp_path / "best_prompt.txt").read_text())
@@ -324,12 +335,13 @@ async def test_a_minibatch_of_all_the_cases_is_not_taken_for_a_validation(gepa_k
         )
 
     sampler, on_disk = ScriptedSampler(score, train="abc", validation="abc"), []
-    optimizer = optimizer_for(gepa_kind, ScriptedModel(), max_metric_calls=12)
+    optimizer = optimizer_for("gepa-prompt", ScriptedModel(), max_metric_calls=12)
     done = await Job(optimizer, seed_agent(), sampler, folder=tmp_path, concurrency=1).run()
     assert on_disk == ["Be helpful."]
     assert done.receipt.best_score == 0.5
 
 
+@asyncio_only
 async def test_a_baseline_whose_cases_were_run_again_is_the_new_one(tmp_path):
     class Rejected(Exception):
         code = 400
@@ -348,6 +360,7 @@ async def test_a_baseline_whose_cases_were_run_again_is_the_new_one(tmp_path):
     assert receipt.errored_cases.baseline == 0
 
 
+@asyncio_only
 async def test_a_score_of_another_numeric_type_is_saved(tmp_path):
     class Exact(ScriptedSampler):
         async def sample_and_score(self, *arguments):

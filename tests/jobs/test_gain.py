@@ -15,7 +15,7 @@ from benchmarks.noisy_task import Noise
 from support import asyncio_only
 from support.optimizers import SEED, optimizer_for, seed_agent
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, asyncio_only]
 
 KINDS = list(itertools.product([False, True], repeat=2))
 
@@ -80,7 +80,6 @@ def test_the_best_of_equals_is_seldom_called_better(cases, candidates, rate):
     assert mean(is_called_better() for _ in range(400)) <= 0.05
 
 
-@asyncio_only
 async def test_a_search_on_a_noisy_agent_that_cannot_be_improved_says_so():
     receipts = [await Noise(*kind).search(12, 4, trial) for kind in KINDS for trial in range(10)]
     rose = [each for each in receipts if each.best_score > each.baseline_score]
@@ -91,7 +90,6 @@ async def test_a_search_on_a_noisy_agent_that_cannot_be_improved_says_so():
     assert all(each.gain is None for each in receipts if each not in rose)
 
 
-@asyncio_only
 async def test_a_comparisons_interval_holds_the_true_gain_and_a_large_one_is_found():
     noises = [Noise(*kind, gain) for kind in KINDS for gain in (0, 0.3)]
     gains = [
@@ -113,17 +111,17 @@ def drafts_win(agent, case):
     return 0 if agent.instruction == SEED else 1 - 0.1 / int(agent.instruction.split()[1])
 
 
-async def test_a_searchs_gain_allows_for_each_validated_candidate(gepa_kind, tmp_path):
+async def test_a_searchs_gain_allows_for_each_validated_candidate(tmp_path):
     for _ in ("the first run", "its replay"):
-        receipt = (await search(gepa_kind, drafts_win, tmp_path)).receipt
+        receipt = (await search("gepa-prompt", drafts_win, tmp_path)).receipt
         assert receipt.gain == gain_of([(0, 1 - 0.1 / 3)] * 2, picked_from=3)
 
 
-async def test_a_case_that_errored_for_the_seed_is_left_out(gepa_kind):
+async def test_a_case_that_errored_for_the_seed_is_left_out():
     def score(agent, case):
         return math.nan if (agent.instruction, case) == (SEED, "v1") else drafts_win(agent, case)
 
-    assert (await search(gepa_kind, score)).receipt.gain.cases == 1
+    assert (await search("gepa-prompt", score)).receipt.gain.cases == 1
 
 
 @pytest.mark.parametrize("why", ["the seed is best", "training cases", "simple"])

@@ -33,6 +33,7 @@ async def test_each_run_stops_less_than_one_reservation_short_of_the_limit(provi
         assert limit - receipt.tokens_at_most < int(receipt.why.split("reserve ")[1].split()[0])
 
 
+@asyncio_only
 async def test_a_killed_runs_reservations_stay_held(tmp_path):
     world = World("simple", tmp_path / "job")
 
@@ -80,6 +81,7 @@ def with_an_image():
 
 
 @pytest.mark.parametrize("whose", ["own", "parent's"])
+@asyncio_only
 async def test_a_case_with_an_image_is_bad_input_and_leaves_no_folder(provider, whose, tmp_path):
     hard = {"max_total_tokens": 10**6, "hard": True}
     own, parents = (hard, {}) if whose == "own" else ({}, hard)

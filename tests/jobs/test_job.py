@@ -22,7 +22,7 @@ from adk_runctx import (
 )
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
 from support import asyncio_only, attached, context
-from support.jobs import CALLS, World, files_in, findings
+from support.jobs import CALLS, World, files_in, findings, simple_and_gepa
 from support.optimizers import (
     STOCK,
     config_for,
@@ -39,6 +39,7 @@ pytestmark = pytest.mark.anyio
 
 
 @pytest.mark.parametrize("concurrency", [1, 3, 32])
+@simple_and_gepa
 async def test_a_job_finds_what_a_plain_run_does_with_that_many_cases_at_once(kind, concurrency):
     in_flight, most = set(), [0]
 
@@ -63,6 +64,8 @@ async def test_a_job_finds_what_a_plain_run_does_with_that_many_cases_at_once(ki
     assert most[0] == min(concurrency, 5)
 
 
+@simple_and_gepa
+@asyncio_only
 async def test_the_receipt_is_what_the_folder_holds_and_names_no_prompt(kind, tmp_path):
     receipt = (await World(kind, tmp_path).job().run()).receipt
     files = files_in(tmp_path)
@@ -76,6 +79,7 @@ async def test_the_receipt_is_what_the_folder_holds_and_names_no_prompt(kind, tm
     ]
 
 
+@simple_and_gepa
 async def test_a_job_charges_the_bound_root_and_tells_its_observers_each_call_once(kind):
     records = []
     with RootBudget().bind() as parent:
@@ -85,6 +89,7 @@ async def test_a_job_charges_the_bound_root_and_tells_its_observers_each_call_on
     assert [type(records[end]).__name__ for end in (0, -1)] == ["RunStarted", "RunEnded"]
 
 
+@simple_and_gepa
 async def test_under_a_context_a_budget_stop_is_raised_with_the_jobs_result(kind):
     with pytest.raises(OptimizationBudgetExceeded, match="max_total_calls is 12") as stop:
         await World(kind).job(max_total_calls=12).run(context())
@@ -94,6 +99,8 @@ async def test_under_a_context_a_budget_stop_is_raised_with_the_jobs_result(kind
     assert done.best_agent.instruction == ("Draft 2" if kind == "simple" else "Draft 1")
 
 
+@simple_and_gepa
+@asyncio_only
 async def test_a_search_that_finished_over_its_token_limit_is_over_budget(kind, tmp_path):
     world, limit = World(kind, tmp_path), 10 * CALLS[kind] - 1
     for _ in range(2):
@@ -152,6 +159,7 @@ def test_a_bad_argument_is_named(bad):
         World("simple").job(**bad)
 
 
+@asyncio_only
 async def test_a_mistake_of_the_callers_leaves_no_folder(tmp_path):
     folder, stock = tmp_path / "job", STOCK["simple"](config_for("simple"))
     with pytest.raises(UnsupportedOptimizationContextError):
@@ -161,6 +169,7 @@ async def test_a_mistake_of_the_callers_leaves_no_folder(tmp_path):
     assert not folder.exists()
 
 
+@asyncio_only
 async def test_an_estimate_runs_a_few_cases_which_the_job_keeps(kind, tmp_path):
     world, sampler = World(kind, tmp_path), {"validation": [f"v{n}" for n in range(8)]}
     estimate = await world.job(sampler=sampler).estimate()
@@ -174,6 +183,7 @@ async def test_an_estimate_runs_a_few_cases_which_the_job_keeps(kind, tmp_path):
     assert findings(done) == findings(await World(kind).job(sampler=sampler).run())
 
 
+@asyncio_only
 async def test_an_estimate_removes_a_receipt_only_as_it_is_about_to_make_it_false(tmp_path):
     world, receipt, was_there = World("gepa-prompt", tmp_path), tmp_path / "receipt.json", []
 
@@ -202,6 +212,7 @@ async def test_an_estimate_counts_reused_verdicts_as_if_they_were_paid(provider)
 
 
 @pytest.mark.parametrize(("limit", "warned"), [(10, 1), (11, 0)])
+@asyncio_only
 async def test_a_limit_too_low_for_one_candidate_is_warned_of_at_the_first_case(
     limit, warned, caplog
 ):

@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 from threading import Event
 
-from support.jobs import CALLS
+from support.jobs import CALLS, simple_and_gepa
 from support.provider import Answer
 
 KILLED_JOB = """
@@ -31,6 +31,7 @@ sys.exit(0 if done.receipt.run.run_status == "completed" else 1)
 """
 
 
+@simple_and_gepa
 def test_killed_again_and_again_a_job_finishes_within_its_limit(
     kind, provider, tmp_path, warm, monkeypatch
 ):

@@ -6,10 +6,11 @@ from msgspec import structs
 
 from adk_runctx import Job, OptimizationFailedError
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
+from support import asyncio_only
 from support.optimizers import optimizer_for, seed_agent, skilled_agent
 from support.provider import CLIENTS, Answer
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, asyncio_only]
 
 SEED = "Help a {tier} user with {topic?}."
 FIT = "Draft 1 for {tier}"

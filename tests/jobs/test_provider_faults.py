@@ -76,8 +76,7 @@ async def test_one_request_in_five_failing_changes_nothing(provider, client):
 
 
 @asyncio_only
-@each_client
-async def test_a_provider_that_takes_six_at_once_refuses_few(provider, client, monkeypatch):
+async def test_a_provider_that_takes_six_at_once_refuses_few(provider, monkeypatch):
     monkeypatch.setattr(retries, "FIRST_WAIT_SECONDS", 0.05)
     places = threading.Semaphore(6)
 
@@ -89,9 +88,9 @@ async def test_a_provider_that_takes_six_at_once_refuses_few(provider, client, m
         return healthy(exchange)
 
     provider.answer = answer
-    sampler = ticket_sampler(client, queues="abcd" * 12)
-    agent = router(client, "Route. RULE_a")
-    job = ticket_job(client, agent=agent, sampler=sampler, max_metric_calls=48, concurrency=32)
+    sampler = ticket_sampler(queues="abcd" * 12)
+    agent = router(instruction="Route. RULE_a")
+    job = ticket_job(agent=agent, sampler=sampler, max_metric_calls=48, concurrency=32)
     receipt = (await job.run()).receipt
     assert receipt.baseline_score == 0.25
     assert receipt.errored_cases.baseline == 0
@@ -99,17 +98,21 @@ async def test_a_provider_that_takes_six_at_once_refuses_few(provider, client, m
 
 
 @asyncio_only
-@each_client
 @pytest.mark.parametrize(
-    ("role", "fault"),
+    ("client", "role", "fault"),
     [
-        ("agent", Answer(status=503)),
-        ("judge", Answer(status=500)),
-        ("agent", Answer(status=429)),
-        ("judge", Answer(reset=True)),
-        ("reflect", Answer(status=503)),
-        ("agent", Answer(status=401)),
-        ("judge", ERRORS["invalid key"][0].answer),
+        ("Gemini", "agent", Answer(status=503)),
+        ("Gemini", "judge", Answer(status=500)),
+        ("Gemini", "agent", Answer(status=429)),
+        ("Gemini", "judge", Answer(reset=True)),
+        ("Gemini", "reflect", Answer(status=503)),
+        ("Gemini", "agent", Answer(status=401)),
+        ("Gemini", "judge", ERRORS["invalid key"][0].answer),
+        # Each role gets its client in another way, and LiteLlm has retries of its own to turn off.
+        ("LiteLlm", "agent", Answer(status=429)),
+        ("LiteLlm", "judge", Answer(reset=True)),
+        ("LiteLlm", "reflect", Answer(status=503)),
+        ("LiteLlm", "agent", Answer(status=401)),
     ],
     ids=lambda value: value if isinstance(value, str) else "reset" if value.reset else value.status,
 )
@@ -219,7 +222,8 @@ async def test_the_providers_advice_sets_the_wait(provider, client, monkeypatch)
     provider.answer = lambda e: (
         Answer(status=429, retry_after=advice[e.number]) if e.number in advice else healthy(e)
     )
-    await ticket_job(client, max_metric_calls=4, concurrency=1).run()
+    sampler = ticket_sampler(client, queues="a", samples=1)
+    await ticket_job(client, sampler=sampler, max_metric_calls=1).run()
     assert 7 <= waits[0] <= 8.75
     assert waits[1:] == [60]
 
@@ -275,7 +279,10 @@ async def test_a_reflection_that_always_fails_loses_its_round_on_the_next_resume
         return role_of(exchange) == "reflect" and tickets in rejected
 
     answer = BLOCKED.answer if fault == "blocked" else ERRORS[fault][0].answer
-    provider.answer, job = failing(is_too_long, answer), ticket_job(retries=0)
+    provider.answer, job = (
+        failing(is_too_long, answer),
+        ticket_job(sampler=ticket_sampler(samples=1), retries=0),
+    )
     with pytest.raises(OptimizationProviderError):
         await job.run()
     receipt = (await job.run()).receipt

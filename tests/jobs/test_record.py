@@ -16,14 +16,18 @@ from msgspec import structs
 
 from adk_runctx import Job, OptimizerCapabilities, govern, metered_model
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
-from support import asyncio_only
 from support.command import json_report, report
-from support.jobs import World
+from support.jobs import World, simple_and_gepa
 from support.optimizers import SEED, ask, optimizer_for, scored, seed_agent
 from support.provider import Answer
 from support.tickets import healthy, role_of, router, ticket_job, ticket_sampler
 
 pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
 
 
 def job_of(kind, proposals, score, *, agent=None, folder=None, config=None, **cases):
@@ -35,7 +39,6 @@ def rows(receipt):
     return [(each.number, each.parent, each.score) for each in receipt.candidates]
 
 
-@asyncio_only
 @pytest.mark.parametrize("seed", ["Route.", "Route.\n", "Route.\r\nBe brief."])
 async def test_a_lucky_copy_of_the_seed_is_the_seed(provider, seed, tmp_path):
     def answer(exchange):
@@ -45,7 +48,7 @@ async def test_a_lucky_copy_of_the_seed_is_the_seed(provider, seed, tmp_path):
             return Answer("QUEUE_a" if provider.tally("gemini-reflect")[0] else "QUEUE_z")
         return healthy(exchange)
 
-    provider.answer, sampler = answer, ticket_sampler(queues="aaaa")
+    provider.answer, sampler = answer, ticket_sampler(queues="aaaa", samples=1)
     done = await ticket_job(agent=router(instruction=seed), sampler=sampler, folder=tmp_path).run()
     receipt = done.receipt
     assert [score for _, score in scored(done.result)] == [0, 1]
@@ -58,6 +61,7 @@ async def test_a_lucky_copy_of_the_seed_is_the_seed(provider, seed, tmp_path):
 
 
 @pytest.mark.parametrize("luck", range(5))
+@simple_and_gepa
 async def test_a_noisy_agents_scores_are_the_means_of_its_results(kind, luck, tmp_path):
     chance, results = random.Random(luck), defaultdict(list)
 
@@ -83,6 +87,7 @@ async def test_a_noisy_agents_scores_are_the_means_of_its_results(kind, luck, tm
     assert again.cases == receipt.cases
 
 
+@simple_and_gepa
 async def test_the_receipt_lists_the_candidates_with_their_parents_and_their_cost(kind):
     receipt = (await World(kind).job().run()).receipt
     assert [row[:2] for row in rows(receipt)] == [(0, None), (1, 0), (2, 1), (3, 2)]
@@ -190,6 +195,7 @@ async def test_another_optimizers_change_beyond_the_roots_prompt_is_saved_and_sh
     assert "+New" in page
 
 
+@simple_and_gepa
 async def test_a_shorter_search_keeps_the_best_candidates_scores(kind, tmp_path):
     world = World(kind, tmp_path)
     first = (await world.job().run()).receipt
@@ -201,7 +207,7 @@ async def test_a_shorter_search_keeps_the_best_candidates_scores(kind, tmp_path)
     assert done.receipt.candidates == first.candidates
 
 
-async def test_an_error_is_worth_no_more_than_the_lowest_score(gepa_kind, tmp_path):
+async def test_an_error_is_worth_no_more_than_the_lowest_score(tmp_path):
     def score(agent, case):
         if agent.instruction == SEED:
             return -3
@@ -209,7 +215,7 @@ async def test_an_error_is_worth_no_more_than_the_lowest_score(gepa_kind, tmp_pa
 
     for _ in ("the first run", "its replay"):
         config = {"max_metric_calls": 14}
-        job = job_of(gepa_kind, [], score, folder=tmp_path, config=config, validation="xyzw")
+        job = job_of("gepa-prompt", [], score, folder=tmp_path, config=config, validation="xyzw")
         done = await job.run()
         assert scored(done.result) == [(SEED, -3), ("Draft 1", -4)]
         assert done.best_agent.instruction == SEED
@@ -217,6 +223,7 @@ async def test_an_error_is_worth_no_more_than_the_lowest_score(gepa_kind, tmp_pa
 
 
 @pytest.mark.parametrize(("score", "is_noted"), [(2, True), (1, False)])
+@simple_and_gepa
 async def test_scores_above_1_that_make_gepa_skip_its_rounds_are_noted(kind, score, is_noted):
     notes = (await job_of(kind, [], lambda *_: score).run()).receipt.notes
     assert any("skipped 8 of its 8 rounds" in n for n in notes) == (is_noted and kind != "simple")
@@ -232,13 +239,12 @@ async def test_the_order_of_a_sum_is_no_gain():
     assert (await job.run()).best_agent.instruction == SEED
 
 
-@asyncio_only
 @pytest.mark.parametrize("is_a_subclass", [False, True])
 async def test_each_try_of_a_case_starts_from_a_copy_of_its_own(provider, is_a_subclass):
     def append(callback_context):
         callback_context.user_content.parts[0].text += " APPENDED"
 
-    provider.answer, sampler = healthy, ticket_sampler()
+    provider.answer, sampler = healthy, ticket_sampler(samples=1)
     if is_a_subclass:
 
         class OwnWay(type(sampler)):
@@ -275,6 +281,7 @@ OWN_TREES = {
 }
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 @pytest.mark.parametrize("tree", OWN_TREES)
 async def test_an_agent_that_a_sampler_builds_for_a_local_eval_is_counted(provider, tree):
     def answer(exchange):

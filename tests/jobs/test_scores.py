@@ -112,6 +112,7 @@ async def test_a_simulated_user_and_its_judge_score_as_on_stock_adk(provider):
     assert provider.tally("gemini-judge")[0] - asked == 4
 
 
+@asyncio_only
 async def test_an_apps_plugins_take_part(provider):
     provider.answer = healthy
     app = App(name="app", root_agent=router(), plugins=[GlobalInstructionPlugin("RULE_d")])
@@ -119,6 +120,7 @@ async def test_an_apps_plugins_take_part(provider):
     assert [score for _, score in scored(done.result)] == [0.25, 0.5]
 
 
+@asyncio_only
 async def test_a_sampler_that_runs_cases_itself_is_told_that_the_app_is_unused(provider, caplog):
     provider.answer = healthy
     sampler = ticket_sampler()
@@ -134,6 +136,7 @@ async def test_a_sampler_that_runs_cases_itself_is_told_that_the_app_is_unused(p
     assert caplog.text.count("the app's plugins are not used") == 1
 
 
+@asyncio_only
 async def test_the_search_ends_once_every_validation_case_passes(provider):
     provider.answer = healthy
     agent, sampler = router(instruction="RULE_a"), ticket_sampler(queues="aaaa")
@@ -189,12 +192,13 @@ async def test_an_agent_that_raises_twice_errors_its_case(provider):
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
-async def test_a_score_that_is_not_finite_is_an_error_that_may_explain_the_gain(gepa_kind, bad):
+@asyncio_only
+async def test_a_score_that_is_not_finite_is_an_error_that_may_explain_the_gain(bad):
     def score(agent, case):
         is_draft = "Draft" in agent.instruction
         return bad if case == "v1" and not is_draft else float(is_draft or case == "v2")
 
-    optimizer = optimizer_for(gepa_kind, ScriptedModel(), max_metric_calls=10)
+    optimizer = optimizer_for("gepa-prompt", ScriptedModel(), max_metric_calls=10)
     receipt = (await Job(optimizer, seed_agent(), ScriptedSampler(score)).run()).receipt
     assert receipt.baseline_score == 0.5
     assert receipt.best_score == 1

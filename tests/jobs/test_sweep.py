@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from adk_runctx import OptimizationStopped, RootBudget
-from support import context
+from support import asyncio_only, context
 from support.jobs import CALLS, World, failure, findings, on_a_jumping_clock
 from support.optimizers import nothing_left_running
 
@@ -23,9 +23,14 @@ class Overloaded(Exception):
     code = 503
 
 
+def two_rounds(kind, folder=None):
+    """The first round rewrites the seed, and the second a candidate. A third adds no new step."""
+    return World(kind, folder, rounds=2)
+
+
 class Trial:
     def __init__(self, kind, folder):
-        self.world, self.run, self.scope = World(kind, folder), context(), anyio.CancelScope()
+        self.world, self.run, self.scope = two_rounds(kind, folder), context(), anyio.CancelScope()
         self.task = None
 
     async def host(self):
@@ -55,32 +60,39 @@ class Trial:
 
 async def check_the_receipt_and_resume(world, status, unstopped):
     receipt = json.loads((world.folder / "receipt.json").read_bytes())
-    calls = receipt["root"]["started_calls"], receipt["root"]["settled_calls"]
+    started_calls = receipt["root"]["started_calls"]
     assert receipt["run"]["run_status"] == status
-    assert calls == (world.requests, world.requests)
+    assert started_calls == world.requests
+    assert receipt["root"]["settled_calls"] == world.requests
     world.in_call = World(world.kind).in_call
     done = await world.job().run()
     assert findings(done) == unstopped
-    assert world.answers == CALLS[world.kind]
+    assert world.answers == world.calls_needed
     assert done.receipt.root.started_calls == world.requests
-    assert done.receipt.earlier_runs.calls == calls[0]
+    assert done.receipt.earlier_runs.calls == started_calls
 
 
 @pytest.fixture
 async def unstopped(kind):
-    return findings(await World(kind).job().run())
+    return findings(await two_rounds(kind).job().run())
 
 
 STOPS = ["request", "expired grace", "scope", "revoked key", "task"]
+STOPS_BY_BACKEND = [("asyncio", how) for how in STOPS] + [("trio", how) for how in STOPS[:-1]]
 each_stop = pytest.mark.parametrize(
-    ("anyio_backend", "how"),
-    [("asyncio", how) for how in STOPS] + [("trio", how) for how in STOPS if how != "task"],
+    ("anyio_backend", "how", "kind"),
+    [
+        *((*stop, kind) for stop in STOPS_BY_BACKEND for kind in ("simple", "gepa-prompt")),
+        # It has the same driver, but its own adapter, through which a stop or an error must pass.
+        ("asyncio", "revoked key", "gepa-root"),
+        ("trio", "expired grace", "gepa-root"),
+    ],
 )
 
 
 @each_stop
 async def test_a_stop_in_any_call(kind, how, unstopped, tmp_path):
-    for step in range(1, CALLS[kind] + 1):
+    for step in range(1, two_rounds(kind).calls_needed + 1):
         trial = Trial(kind, tmp_path / str(step))
 
         async def in_call(number, trial=trial, step=step):
@@ -122,6 +134,15 @@ async def test_a_stop_ends_the_wait_for_a_retry(kind, how, unstopped, tmp_path, 
 
 # Each kind that a job tells apart, by its status. With none, it is a client that finds no key.
 FAULTS = [429, 503, "connection", 401, 403, 400, None]
+RETRIED = [429, 503, "connection"]
+
+
+async def status_of_a_run(job):
+    try:
+        done = await job.run()
+    except OptimizationStopped as stop:
+        done = stop.partial_result
+    return done.receipt.run.run_status
 
 
 async def strike(fault):
@@ -130,7 +151,7 @@ async def strike(fault):
     raise ConnectionResetError if fault == "connection" else failure(fault)
 
 
-@pytest.mark.parametrize("lasts", [True, False], ids=["lasting", "passing"])
+@pytest.mark.parametrize("lasts", [True, False], ids=["lasting", "transient"])
 @pytest.mark.parametrize(
     ("anyio_backend", "kind", "fault"),
     [
@@ -143,7 +164,7 @@ async def test_a_fault_at_any_call_leaves_no_trace(kind, fault, lasts):
     """One round has each kind of step."""
     config = {"num_iterations": 1, "batch_size": 2} if kind == "simple" else {"max_metric_calls": 5}
     spared = World(kind)
-    expected = findings(await spared.job(config=config).run()), spared.answers
+    expected = findings(await spared.job(config=config).run())
     for step in range(1, spared.requests + 1):
         world = World(kind)
         job = world.job(config=config, retries=1, case_timeout=5 if fault == "silence" else None)
@@ -153,17 +174,29 @@ async def test_a_fault_at_any_call_leaves_no_trace(kind, fault, lasts):
                 await strike(fault)
 
         world.in_call = in_call
-        with suppress(OptimizationStopped):
-            await job.run()
-            assert not lasts
+        status = await status_of_a_run(job)
+        if lasts:
+            assert status == "failed", step
+        elif fault in RETRIED:
+            assert status == "completed", step
         world.in_call = spared.in_call
-        assert (findings(await job.run()), world.answers) == expected, step
+        assert findings(await job.run()) == expected, step
+        assert world.answers == spared.answers, step
 
 
-@pytest.mark.parametrize("budget", ["the job's calls", "the job's tokens", "a parent's calls"])
+BUDGETS = ["the job's calls", "the job's tokens", "a parent's calls"]
+
+
+@pytest.mark.parametrize(
+    ("anyio_backend", "kind", "budget"),
+    [
+        *(("asyncio", kind, budget) for kind in ("simple", "gepa-prompt") for budget in BUDGETS),
+        *(("trio", kind, "the job's calls") for kind in CALLS),
+    ],
+)
 async def test_a_budget_at_any_call(kind, budget, unstopped, tmp_path):
-    for calls in range(CALLS[kind]):
-        world = World(kind, tmp_path / str(calls))
+    for calls in range(two_rounds(kind).calls_needed):
+        world = two_rounds(kind, tmp_path / str(calls))
         limits = {
             "the job's calls": {"max_total_calls": calls},
             "the job's tokens": {"max_total_tokens": 10 * calls, "concurrency": 1},
@@ -177,13 +210,14 @@ async def test_a_budget_at_any_call(kind, budget, unstopped, tmp_path):
 
 
 @pytest.mark.parametrize("limit", [{"max_model_calls": 1}, {"max_provider_reported_tokens": 1}])
+@asyncio_only
 async def test_a_budget_of_one_proposal_a_night_finishes_the_search(
     kind, limit, unstopped, tmp_path
 ):
-    world = World(kind, tmp_path)
-    for _ in range(4):
+    world = two_rounds(kind, tmp_path)
+    for _ in range(3):
         done = await world.job().run(context(on_budget_exceeded="return_partial", **limit))
     assert done.receipt.run.run_status == "completed"
     assert findings(done) == unstopped
-    assert world.requests == CALLS[kind]
-    assert done.receipt.earlier_runs.runs == 3
+    assert world.requests == world.calls_needed
+    assert done.receipt.earlier_runs.runs == 2

@@ -94,6 +94,7 @@ async def test_one_target_works_with_every_optimizer_and_an_app(kind):
     assert done.result.optimized_agents[-1].optimized_agent.name == "front"
 
 
+@asyncio_only
 async def test_an_optimizer_of_the_users_own_gets_the_target_and_its_steps():
     class Own:
         capabilities = OptimizerCapabilities(accepts_run_context=True)
@@ -121,6 +122,7 @@ def rewritten_agents(llm):
     return [re.search(r"agent_to_rewrite\\n(\w+)", each)[1] for each in llm.asked_as("reflection")]
 
 
+@asyncio_only
 async def test_several_targets_take_turns_if_they_took_part_in_what_went_wrong(gepa_kind, tmp_path):
     root = with_prompts(two_specialists(llm := Desk()), {"shipping": "ROLE_shipping. RULE_c"})
     config = {"reflection_minibatch_size": 3}
@@ -148,6 +150,7 @@ async def test_no_round_is_spent_if_no_target_took_part(gepa_kind):
     assert receipt.run.run_status == "completed"
 
 
+@asyncio_only
 async def test_where_the_sampler_does_not_show_who_took_part_all_take_turns(gepa_kind):
     llm = ScriptedModel()
     optimizer = optimizer_for(gepa_kind, llm, max_metric_calls=26)
@@ -179,6 +182,7 @@ async def test_the_reflection_is_told_what_the_agent_received_and_did_behind_a_t
     assert re.findall(r"# (?:received|did)\n(.*)", of_billing)[:2] == [steps[0], "model: QUEUE_z"]
 
 
+@asyncio_only
 async def test_each_target_is_held_to_its_own_placeholders(gepa_kind):
     root = with_prompts(two_specialists(""), {"front": "For {tier}.", "billing": "For {account}."})
     llm = ScriptedModel(script=["Draft 1 {tier}", "Draft 2 {tier}", "Draft 3 {account}"])
@@ -189,6 +193,7 @@ async def test_each_target_is_held_to_its_own_placeholders(gepa_kind):
     assert done.receipt.unfit_proposals.missing_placeholder == 1
 
 
+@asyncio_only
 async def test_a_targets_skills_are_rewritten_and_come_back_with_the_jobs_folder(tmp_path):
     class Loading(ScriptedSampler):
         async def sample_and_score(self, *arguments):

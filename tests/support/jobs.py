@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from trio.testing import MockClock
 
 from adk_runctx import Job
@@ -10,6 +11,9 @@ from support.optimizers import ask, optimizer_for, scored, seed_agent
 
 TRAIN = [f"t{number}" for number in range(6)]
 CALLS = {"simple": 3 + 14, "gepa-prompt": 3 + 26, "gepa-root": 3 + 26}
+
+# The GEPA optimizers share one driver. They differ only in how they propose, and in skills.
+simple_and_gepa = pytest.mark.parametrize("kind", ["simple", "gepa-prompt"])
 
 
 def failure(status):
@@ -27,10 +31,15 @@ def on_a_jumping_clock():
 class World:
     """The provider, over all the runs of one job. `in_call(n)` runs inside request number n."""
 
-    def __init__(self, kind, folder=None):
-        self.kind, self.folder = kind, folder
+    def __init__(self, kind, folder=None, *, rounds=3):
+        self.kind, self.folder, self.rounds = kind, folder, rounds
         self.requests = self.answers = self.drafts = 0
         self.times_scored = Counter()
+
+    @property
+    def calls_needed(self):
+        """How many calls the whole job makes if nothing stops it."""
+        return 5 + 4 * self.rounds if self.kind == "simple" else 2 + 9 * self.rounds
 
     async def in_call(self, number):
         pass
@@ -57,7 +66,10 @@ class World:
 
     def job(self, *, config=None, agent=None, sampler=None, **arguments):
         script = [self.answer] * 1000
-        optimizer = optimizer_for(self.kind, ScriptedModel(script=script), **config or {})
+        size = {"max_metric_calls": 2 + 8 * self.rounds}
+        if self.kind == "simple":
+            size = {"num_iterations": self.rounds}
+        optimizer = optimizer_for(self.kind, ScriptedModel(script=script), **size | (config or {}))
         llm = ScriptedModel(model="agent", script=script)
         seed = seed_agent(**{"instruction": "Draft 0", "model": llm} | (agent or {}))
         cases = ScriptedSampler(self.score, **{"train": TRAIN} | (sampler or {}))
