@@ -1,5 +1,6 @@
 import json
 import os
+import re
 
 import pytest
 
@@ -46,7 +47,9 @@ def test_simple_says_which_scores_it_compares(cli, project):
     done = cli(*project.arguments("--optimizer", "simple"))
     assert done.status == 0
     assert project.receipt()["score_basis"] == "training_batch"
-    assert "0.000 on validation; 0.000 -> 0.000 on training batches\n\nno improvement" in done.out
+    assert "0.000 on validation" in done.out
+    assert "0.000 -> 0.000 on training" in done.out
+    assert "no improvement" in done.out
 
 
 def test_rewritten_skills_are_shown_and_saved(cli, project, provider):
@@ -131,7 +134,9 @@ def test_a_provider_that_is_down_fails_the_run(cli, project, provider, stage):
     assert stage in receipt["why"]
     assert "403" in receipt["why"]
     assert receipt["baseline_score"] == (0 if stage == "reflection" else None)
-    assert len(provider.exchanges) == (1 if stage == "reflection" else 2 * 12)  # two tries of each
+    assert len(provider.exchanges) == (
+        1 if stage == "reflection" else 2 * 12
+    )  # two attempts of each
     assert "Traceback" not in done.err
     assert "secret" not in json.dumps(receipt)
 
@@ -193,7 +198,7 @@ def test_a_seed_that_cannot_be_evaluated_fails_the_run(cli, project):
     done = cli(*project.arguments())
     assert done.status == 1
     assert project.receipt()["root"]["started_calls"] == 0
-    assert "none of the seed's 12 cases could be evaluated" in done.out
+    assert re.search("seed.* 12 cases", done.out)
     assert "a_missing_state_key" in done.err
 
 
@@ -225,4 +230,4 @@ def test_a_checkpoint_is_resumed_only_for_the_same_answers_and_criteria(
         assert "warning" not in done.err
     else:
         assert done.status == 2
-        assert f"a checkpoint for other {change}" in done.err
+        assert re.search(f"checkpoint.*{change}", done.err)

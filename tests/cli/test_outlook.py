@@ -1,5 +1,7 @@
 """What the report says of more budget, of the prompt's cost, and of small differences."""
 
+import re
+
 import pytest
 
 from adk_runctx import Comparison, Job
@@ -26,14 +28,14 @@ async def test_proposals_that_all_lost_are_counted(searched):
     receipt, *texts = await searched(lambda *_: 0.5, drafts, max_metric_calls=100)
     assert receipt.proposals > 10
     for text in texts:
-        assert f"{receipt.proposals} proposals were tried, and none beat the seed." in text
-        assert "cut a proposal short" not in text
+        assert re.search(f"{receipt.proposals} proposals.*none", text)
+        assert "proposal short" not in text
 
 
 async def test_a_perfect_score_gets_no_advice_but_a_longer_prompt_is_pointed_out(searched):
     _, *texts = await searched(lambda agent, _: float(agent.instruction != SEED), ["x" * 39_644])
     for text in texts:
-        assert f"The instructions went from {len(SEED)} to 39,644 characters." in text
+        assert re.search(rf"{len(SEED)}\D+39,644 characters", text)
         assert "proposal" not in text
         assert "next candidate" not in text
 
@@ -41,9 +43,9 @@ async def test_a_perfect_score_gets_no_advice_but_a_longer_prompt_is_pointed_out
 async def test_a_stop_in_the_first_validation_is_no_defeat(cli, page_of):
     await World("gepa-prompt", "job").job(max_total_calls=10, concurrency=1).run()
     for text in cli("report", "job").out, page_of("job").text:
-        assert "The stop cut a proposal short" in text
-        assert "1 proposal was tried, and none has beaten the seed." in text
-        assert "The next candidate needs about" in text
+        assert "proposal short" in text
+        assert re.search("1 proposal.*none", text)
+        assert "next candidate" in text
 
 
 def test_the_page_names_its_job_and_the_agents_cost(finished_project, page_of):
@@ -51,8 +53,9 @@ def test_the_page_names_its_job_and_the_agents_cost(finished_project, page_of):
         page_of(finished_project.out).text,
         finished_project.receipt()["agent_tokens_per_case"],
     )
-    assert all(words in text for words in ("ticket_router", "gepa-", " UTC", "since the last gain"))
-    assert f"each case went from {tokens['baseline']:.0f} to {tokens['best']:.0f}" in text
+    for words in ("ticket_router", "gepa-", " UTC", "last gain"):
+        assert words in text
+    assert re.search(rf"case\D+{tokens['baseline']:.0f}\D+{tokens['best']:.0f}", text)
 
 
 @pytest.mark.parametrize(

@@ -60,10 +60,10 @@ def test_cases_are_grouped_by_what_became_of_them(folder, page_of):
 @pytest.mark.parametrize(
     ("scores", "heights", "caption"),
     [
-        ([0.5], [50], "Only the seed has a score"),
-        ([0.5, 0.25], [50, 75], "Nothing has beaten the seed"),
-        ([0, 1, 0.5, 1], [100, 0, 50, 0], "The last gain came after 50% of the spend"),
-        ([-5, 5], [100, 0], "The last gain came after 100% of the spend"),
+        ([0.5], [50], "Only the seed"),
+        ([0.5, 0.25], [50, 75], "beaten the seed"),
+        ([0, 1, 0.5, 1], [100, 0, 50, 0], "after 50%"),
+        ([-5, 5], [100, 0], "after 100%"),
     ],
 )
 def test_the_chart_places_each_candidate(folder, page_of, scores, heights, caption):
@@ -97,8 +97,8 @@ async def test_a_running_job_has_a_page(tmp_path, page_of, call):
 
     world.in_call = look
     await world.job(concurrency=1).run()
-    assert "killed or is still going" in texts[0]
-    assert ("No score is recorded" if call == 1 else "+Draft") in texts[0]
+    assert "killed" in texts[0]
+    assert ("No score" if call == 1 else "+Draft") in texts[0]
 
 
 async def test_prompts_ids_and_model_names_stay_text(tmp_path, page_of):

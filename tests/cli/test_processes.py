@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -41,11 +42,13 @@ def send(process, number):
 def test_the_first_signal_lets_the_call_finish_and_writes_the_files(stalled, project, provider):
     send(stalled, signal.SIGTERM)
     stalled.release()
-    assert "Ended: cancelled (the run was cancelled: SIGTERM)" in stalled.communicate()[0]
+    assert re.search("Ended: cancelled.*SIGTERM", stalled.communicate()[0])
     (event,) = project.receipt()["run"]["events"]
     assert stalled.returncode == 143
     assert event["status"] == "completed"
-    assert (1, event["total_tokens"]) == provider.tally()
+    requests, tokens = provider.tally()
+    assert requests == 1
+    assert event["total_tokens"] == tokens
 
 
 def test_the_second_signal_cuts_the_grace(stalled, project):

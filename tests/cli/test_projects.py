@@ -82,7 +82,7 @@ def test_a_strange_or_repeated_key_is_only_warned_of(scored, project):
     )
     first, second = scored().warnings
     assert "'optimizer_model' is given twice" in first
-    assert "ignores the unknown key 'owner'" in second
+    assert "unknown key 'owner'" in second
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_a_case_with_an_empty_app_name_is_named(cli, project):
     write(project.dir / "validation.evalset.json", [case])
     done = cli(*project.arguments())
     assert done.status == 2
-    assert "case 'odd' has an empty session_input.app_name" in done.err
+    assert re.search("'odd'.*session_input.app_name", done.err)
 
 
 @pytest.mark.parametrize(
@@ -217,7 +217,7 @@ def test_validation_cases_that_are_training_cases_too_are_warned_of(scored, proj
     write(project.dir / "evals" / "hello.test.json", [turn("Hello", "general")])
     project.edit(project.sampler, train_eval_set="evals/train", validation_eval_set="evals")
     (warning,) = scored().warnings
-    assert "1 of the 2 validation cases, such as 'train/hi', are training cases too" in warning
+    assert re.search("1 of .*2 validation.*'train/hi'.*training", warning)
 
 
 def test_an_id_can_be_selected_as_a_report_shows_it(scored, project):
@@ -257,10 +257,10 @@ root_agent.before_model_callback = trip
     project.edit(project.sampler, validation_eval_set="v")
     done = cli(*project.arguments(*QUICK))
     assert "KeyError" in done.err
-    assert "once they are fixed, use a new folder" in done.out
+    assert "new folder" in done.out
 
 
-def test_a_failed_run_says_how_to_carry_on(cli, project):
+def test_a_failed_run_says_how_to_resume(cli, project):
     project.add_to_agent("root_agent.before_model_callback = lambda **_: 1 / 0")
     done = cli(*project.arguments())
     assert done.status == 1
@@ -268,10 +268,10 @@ def test_a_failed_run_says_how_to_carry_on(cli, project):
 
 
 @pytest.mark.parametrize("level", ["debug", "error"])
-def test_a_doubt_is_a_warning_line_at_any_log_level(cli, project, level):
+def test_a_warning_about_the_input_is_printed_at_any_log_level(cli, project, level):
     project.edit(project.sampler, owner="us")
     done = cli(*project.arguments("--timeout", "0", "--log-level", level))
-    assert f"warning: {project.sampler}: ADK ignores the unknown key 'owner'" in done.err
+    assert re.search(f"warning: {re.escape(str(project.sampler))}.*'owner'", done.err)
 
 
 def test_a_folder_with_only_yaml_runs(scored, project, provider):

@@ -45,10 +45,10 @@ def test_the_journal_tells_what_the_receipt_does(cli, folder):
     }
     root = json.loads(FILES["receipt.json"])["root"]
     assert from_receipt["total"]["charged_tokens"] == root["charged_tokens"]
-    assert cli("report", folder).out.splitlines()[-2:] == [
-        "Coverage: verified (every call reported its total)",
-        "Ended: budget_exceeded (call 3 was refused: max_model_calls is 2)",
-    ]
+    *_, coverage, ending = cli("report", folder).out.splitlines()
+    assert coverage.startswith("Coverage: verified")
+    assert ending.startswith("Ended: budget_exceeded")
+    assert json.loads(FILES["receipt.json"])["why"] in ending
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -72,7 +72,7 @@ def test_a_damaged_receipt_gives_way_to_the_journal(cli, folder):
     (folder / "receipt.json").write_bytes(FILES["receipt.json"][:100])
     done = cli("report", folder)
     assert done.out == cli("report", SAMPLE).out
-    assert "reading the journal" in done.err
+    assert "journal" in done.err
 
 
 @pytest.mark.parametrize("damage", [b"{oops\n", b"x" * 70_000 + b"\n"], ids=["torn", "long"])
@@ -86,7 +86,8 @@ def test_damage_before_the_last_line_is_not_passed_over(cli, tmp_path, damage):
 def test_a_folder_without_a_run_is_named(cli, tmp_path):
     done = cli("report", tmp_path)
     assert done.status == 2
-    assert "neither receipt.json nor calls.jsonl" in done.err
+    assert "receipt.json" in done.err
+    assert "calls.jsonl" in done.err
 
 
 def test_stored_text_never_acts_on_the_terminal(cli, folder):

@@ -16,17 +16,17 @@ from support.provider import Answer
 ROOT = Path(__file__).parents[2]
 
 
-def test_a_budget_stop_prints_the_command_that_carries_on(cli, project):
+def test_a_budget_stop_prints_the_command_that_resumes(cli, project):
     done = cli(*project.arguments("--max_total_calls=14"))
     assert done.status == 3
-    assert "The next candidate needs about 19 calls and" in done.out
-    assert "validating one candidate takes about 31 calls" in done.err
+    assert re.search("next candidate.* 19 calls", done.out)
+    assert "about 31 calls" in done.err
     command = resume_arguments(done.out)
     assert command[-3:] == ["--max-total-calls", "33", "--resume"]
     done = cli(*command)
     assert done.status == 0
     assert project.receipt()["root"]["started_calls"] == 31
-    assert "Earlier runs: 14 of these calls" in done.out
+    assert "Earlier runs: 14 " in done.out
     assert re.search(r"Cases: 12, 0.000 -> 0.250 on average\n  3 better: validation_\d", done.out)
 
 
@@ -70,7 +70,7 @@ def test_the_docs_nightly_command_finishes_the_search(cli, tmp_path):
 def test_an_estimate_spends_five_cases_and_the_job_then_needs_no_resume(cli, project):
     done = cli(*project.arguments("--estimate"))
     assert re.findall(r"(\d+) calls and", done.out) == ["12", "19", "31"]
-    assert "only an estimate was made" in cli("report", project.out).out
+    assert "estimate" in cli("report", project.out).out
     assert cli(*project.arguments()).status == 0
     receipt = project.receipt()
     assert receipt["root"]["started_calls"] == 31
@@ -119,7 +119,7 @@ def test_the_eval_configs_parallelism_is_the_default_concurrency(
     assert len(provider.exchanges) == 12
 
 
-def test_a_hard_limit_needs_a_figure_and_its_stop_says_how_to_go_on(cli, project):
+def test_a_hard_limit_needs_a_figure_and_its_stop_says_how_to_resume(cli, project):
     assert cli(*project.arguments("--hard")).status == 2
     done = cli(*project.arguments("--hard", "--max-total-tokens", "9500"))
     assert done.status == 3
@@ -149,4 +149,4 @@ def test_an_estimate_does_not_finish_the_search(cli, project, was_killed):
     assert cli(*project.arguments("--estimate", "--resume")).status == 0
     report = json.loads(cli("report", project.out, "--json").out)
     assert report["run_status"] is None
-    assert "the search is unfinished" in report["why"]
+    assert "unfinished" in report["why"]

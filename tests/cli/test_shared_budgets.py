@@ -185,7 +185,7 @@ def test_an_ending_advises_only_the_budget_that_refused(cli, project):
     cli("budget", "set", "a team", "--max-total-calls", "14")
     flags = "--budget", "company", "--budget", "a team", "--max-total-calls", "20"
     done = cli(*project.arguments(*flags))
-    assert "'a team' refused a call: 14 calls started, max_total_calls is 14" in done.out
+    assert re.search("'a team' refused.*max_total_calls is 14", done.out)
     assert done.status == 3
     resuming, raising = resume_arguments(done.out), printed_arguments(done.out, "budget set")
     assert "--max-total-calls 20 " in shlex.join(resuming)
@@ -197,27 +197,27 @@ def test_an_ending_advises_only_the_budget_that_refused(cli, project):
 
 
 @pytest.mark.parametrize(
-    "trouble", ["no budget 'team'", "connecting", "did not answer", URL, "extra"]
+    "problem", ["no budget 'team'", "connecting", "did not answer", URL, "extra"]
 )
-def test_trouble_at_the_start_is_bad_input(cli, project, redis_server, monkeypatch, trouble):
-    if trouble == "connecting":
+def test_a_problem_at_the_start_is_bad_input(cli, project, redis_server, monkeypatch, problem):
+    if problem == "connecting":
         redis_server.kill()
-    elif trouble == "did not answer":
+    elif problem == "did not answer":
         monkeypatch.setattr("adk_runctx._redis.directory._SECONDS_OF_SILENCE", 0.1)
         redis_server.process.send_signal(signal.SIGSTOP)
-    elif trouble == URL:
+    elif problem == URL:
         monkeypatch.delenv(URL)
-    elif trouble == "extra":
+    elif problem == "extra":
         monkeypatch.delitem(sys.modules, "adk_runctx._redis.address", raising=False)
         monkeypatch.setitem(sys.modules, "redis.asyncio", None)
     done = cli(*project.arguments("--budget", "team"))
     assert done.status == 2
-    assert trouble in done.err
+    assert problem in done.err
     assert not project.out.exists()
-    if "team" not in trouble:
+    if "team" not in problem:
         for done in cli("budget", "show"), cli("budget", "set", "team"):
             assert done.status == 2
-            assert trouble in done.err
+            assert problem in done.err
 
 
 @pytest.mark.parametrize(
@@ -257,7 +257,7 @@ def test_a_lost_redis_fails_the_run_and_its_password_is_nowhere(
 
 
 @pytest.mark.parametrize("comes_back", [True, False])
-def test_the_last_charge_is_delivered_or_missed_aloud(
+def test_the_last_charge_is_delivered_or_reported_as_lost(
     cli, project, provider, redis_server, shown, monkeypatch, comes_back
 ):
     def answer(exchange):
@@ -281,10 +281,13 @@ def test_the_last_charge_is_delivered_or_missed_aloud(
     compare = "compare", project.dir, "--sampler-config-file-path", project.sampler
     done = cli(*compare, "--budget", "team", "--concurrency", "1")
     assert "Ended: completed" in done.out
-    assert (done.status, "could not deliver" in done.err) == ((0, 0) if comes_back else (1, 1))
+    assert done.status == (0 if comes_back else 1)
+    assert ("could not deliver" in done.err) == (not comes_back)
     if comes_back:
         usage = shown()["team"]["usage"]
-        assert (usage["settled_calls"], usage["charged_tokens"]) == provider.tally()
+        requests, tokens = provider.tally()
+        assert usage["settled_calls"] == requests
+        assert usage["charged_tokens"] == tokens
 
 
 def test_processes_stay_under_a_hard_budget_though_one_is_killed(

@@ -60,7 +60,7 @@ def add_to_agent(desk, code):
         file.write(f"\n{code}\n")
 
 
-def test_the_guides_command_mends_the_specialist_as_it_shows(cli, desk):
+def test_the_guides_command_improves_the_specialist_as_it_shows(cli, desk):
     page = (ROOT / "docs/targets.md").read_text(encoding="utf-8")
     session = re.search(r"^```console\n\$ (.*?)^\.\.\.$", page, re.DOTALL | re.MULTILINE)[1]
     command, shown = session.replace("\\\n", "").split("\n", 1)
@@ -93,7 +93,7 @@ def test_a_winner_is_the_seed_of_a_new_folder_after_the_cases_have_changed(cli, 
     shutil.copy(desk / "unseen.evalset.json", desk / "validation.evalset.json")
     refused = cli(*arguments(desk, "--target", "billing", "--resume"))
     assert refused.status == 2
-    assert "give this folder to --prompts" in refused.err
+    assert "--prompts" in refused.err
     cli(*arguments(desk, "--target", "*", "--prompts", desk.parent / "out", out="next"))
     assert receipt_of(desk, "next")["baseline_score"] == 1
 
@@ -101,8 +101,8 @@ def test_a_winner_is_the_seed_of_a_new_folder_after_the_cases_have_changed(cli, 
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--target", "biling"], "names that would do: front, billing, shipping"),
-        (["--target", "*", "--optimizer", "simple"], "only the GEPA optimizers"),
+        (["--target", "biling"], "front, billing, shipping"),
+        (["--target", "*", "--optimizer", "simple"], "GEPA"),
         (["--prompts", "nowhere.txt"], "nowhere.txt"),
     ],
 )

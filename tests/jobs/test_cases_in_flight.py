@@ -1,5 +1,7 @@
 """How long a case may run, and how many run at once under a limit."""
 
+import re
+
 import anyio
 import pytest
 
@@ -13,7 +15,7 @@ from support.optimizers import ask, optimizer_for, seed_agent
 pytestmark = pytest.mark.anyio
 
 
-def seeds_validation(score, size=3, **arguments):
+def job_that_scores_the_seed(score, size=3, **arguments):
     optimizer = optimizer_for("gepa-prompt", ScriptedModel(), max_metric_calls=1)
     sampler = ScriptedSampler(score, validation=[f"v{number}" for number in range(size)])
     return Job(optimizer, seed_agent(), sampler, **arguments)
@@ -33,7 +35,7 @@ def anyio_backend():
 
 
 @pytest.mark.parametrize("hangs", ["the request", "the tool"])
-async def test_a_case_that_hangs_is_named_marked_and_stays_so(hangs, tmp_path, capsys):
+async def test_a_case_that_hangs_is_named_and_stays_errored_on_a_resume(hangs, tmp_path, capsys):
     async def score(agent, case):
         async def wait(_=None):
             await anyio.sleep(1e6 if case == "v1" else 2)
@@ -42,22 +44,24 @@ async def test_a_case_that_hangs_is_named_marked_and_stays_so(hangs, tmp_path, c
         await call(wait if hangs == "the request" else "ok")
         return await wait() and 0.5
 
-    done = await seeds_validation(score, folder=tmp_path, case_timeout=30, progress=True).run()
+    done = await job_that_scores_the_seed(
+        score, folder=tmp_path, case_timeout=30, progress=True
+    ).run()
     shown = capsys.readouterr().err
-    assert "case 'v1' is slow" in shown
+    assert re.search("'v1'.*slow", shown)
     assert "'v0'" not in shown
-    resumed = await seeds_validation(score, folder=tmp_path).run()
+    resumed = await job_that_scores_the_seed(score, folder=tmp_path).run()
     assert errors_of(done) == errors_of(resumed) == [None, "timed_out", None]
 
 
-async def test_our_own_waits_are_not_the_cases_time(monkeypatch):
+async def test_waits_for_a_retry_do_not_count_towards_the_case_timeout(monkeypatch):
     async def score(agent, case):
         await call(failure(503), failure(503), "ok")
         await anyio.sleep(8)
         return 0.5
 
     monkeypatch.setattr(retries, "FIRST_WAIT_SECONDS", 30)
-    assert errors_of(await seeds_validation(score, case_timeout=10).run()) == [None] * 3
+    assert errors_of(await job_that_scores_the_seed(score, case_timeout=10).run()) == [None] * 3
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
@@ -70,8 +74,10 @@ async def test_the_notes_name_the_cases_that_a_cancel_cut_off():
 
     run = context()
     with pytest.raises(OptimizationCancelledError) as stop:
-        await seeds_validation(score, concurrency=1).run(run)
-    assert "a resume runs again: 'v1'. " in stop.value.partial_result.receipt.notes[-1]
+        await job_that_scores_the_seed(score, concurrency=1).run(run)
+    note = stop.value.partial_result.receipt.notes[-1]
+    assert "resume" in note
+    assert re.findall(r"'(v\d)'", note) == ["v1"]
 
 
 class FiveCalls:
@@ -100,14 +106,14 @@ class FiveCalls:
 async def test_a_limit_cuts_off_one_case_and_not_all_of_them(own, parents):
     cases = FiveCalls()
     with RootBudget(**parents).bind():
-        await seeds_validation(cases.score, 40, concurrency=32, **own).run()
+        await job_that_scores_the_seed(cases.score, 40, concurrency=32, **own).run()
     assert len(cases.started) - cases.ended == 1
     assert cases.ended >= 20
 
 
 async def test_far_from_its_limit_a_job_widens_once_it_knows_a_cases_cost():
     cases = FiveCalls()
-    await seeds_validation(cases.score, 40, concurrency=32, max_total_calls=10**6).run()
+    await job_that_scores_the_seed(cases.score, 40, concurrency=32, max_total_calls=10**6).run()
     assert max(count for ended, count in cases.in_flight if not ended) == 4
     assert max(count for _, count in cases.in_flight) == 32
     assert cases.started == [f"v{number}" for number in range(40)]

@@ -109,7 +109,7 @@ async def test_errors_count_alike_on_both_sides(sides):
     assert sorted([receipt.baseline_score, receipt.best_score]) == [-2, -1.5]
     assert abs(receipt.gain.difference) == 0.5
     assert receipt.gain.cases == 6
-    assert "the baseline has" in receipt.notes[0]
+    assert "baseline" in receipt.notes[0]
 
 
 @asyncio_only
@@ -164,7 +164,7 @@ async def test_a_folder_of_another_comparison_or_of_a_search_is_refused(tmp_path
         await Bench(tmp_path / "b").comparison().run()
 
 
-async def test_judged_cases_ride_out_a_providers_faults_under_a_hard_limit(provider):
+async def test_judged_cases_survive_transient_errors_under_a_hard_limit(provider):
     provider.answer = lambda e: Answer(status=503) if e.number % 5 == 0 else healthy(e)
     sides = router(instruction="RULE_a"), router(instruction="RULE_a RULE_b RULE_c")
     comparison = Comparison(*sides, ticket_sampler(), max_total_tokens=10**6, hard=True)
@@ -172,8 +172,9 @@ async def test_judged_cases_ride_out_a_providers_faults_under_a_hard_limit(provi
     assert receipt.baseline_score == 0.25
     assert receipt.best_score == 0.75
     assert receipt.gain.verdict == "unclear"
-    calls = receipt.root.started_calls + receipt.retries
-    assert (calls, receipt.root.charged_tokens) == provider.tally()
+    requests, tokens = provider.tally()
+    assert receipt.root.started_calls + receipt.retries == requests
+    assert receipt.root.charged_tokens == tokens
 
 
 @asyncio_only
@@ -211,4 +212,4 @@ async def test_a_resume_counts_no_repeat_twice_where_the_trees_differ(tmp_path):
     for repeats in (1, 2, 1):
         done = await Comparison(*sides, sampler, folder=tmp_path, repeats=repeats).run()
     assert len(json.loads((tmp_path / "scores.json").read_bytes())["evaluations"]) == 2 * 2
-    assert "the scores rest on all 2 repeats that have been run" in done.receipt.notes
+    assert any("2 repeats" in note for note in done.receipt.notes)

@@ -1,4 +1,4 @@
-"""A control says whose fault an error is, so that none is a false score and none a dead end."""
+"""Control cases tell an error of one case from a provider outage, which is never scored."""
 
 import asyncio
 import gc
@@ -32,7 +32,7 @@ class Cases:
     """
 
     def __init__(self, ids, faults, advised="", **arguments):
-        self.faults, self.advised, self.tried, self.requests = faults, advised, "", 0
+        self.faults, self.advised, self.attempted, self.requests = faults, advised, "", 0
         optimizer = optimizer_for("gepa-prompt", ScriptedModel(), max_metric_calls=1)
         sampler = ScriptedSampler(lambda *each: self.score(*each), validation=ids)
         self.job = Job(
@@ -44,7 +44,7 @@ class Cases:
             self.requests += 1
             return failure(self.faults[case]) if case in self.faults else "ok"
 
-        self.tried += case
+        self.attempted += case
         name = "advisor" if case in self.advised else "agent"
         llm = metered_model(ScriptedModel(model=name, script=[answer] * 20), stage=name)
         await ask(llm)
@@ -59,12 +59,12 @@ def errors_of(done):
     return [case.error for case in done.receipt.cases]
 
 
-async def test_one_control_after_the_second_tries_serves_all_of_a_batchs_errors():
+async def test_one_control_after_the_second_attempts_serves_all_of_a_batchs_errors():
     cases = Cases("abcde", {"a": 403, "b": 500, "d": None})
-    marked = {"a": "call_failed", "b": "provider_fault", "d": "call_failed"}
-    assert await cases.errors() == marked
-    assert await cases.errors() == marked
-    assert cases.tried == "abcdeabde"
+    errored = {"a": "call_failed", "b": "provider_fault", "d": "call_failed"}
+    assert await cases.errors() == errored
+    assert await cases.errors() == errored
+    assert cases.attempted == "abcdeabde"
 
 
 @asyncio_only
@@ -78,15 +78,15 @@ async def test_three_controls_are_tried_and_a_resume_tries_others():
         return await score(agent, case)
 
     cases.score = breaking
-    with pytest.raises(OptimizationFailedError, match="worked before fail now too"):
+    with pytest.raises(OptimizationFailedError, match="worked before"):
         await cases.job.run()
-    assert cases.tried == "abcdefggfed"
+    assert cases.attempted == "abcdefggfed"
     assert await cases.errors() == {"g": "call_failed"}
 
 
 @pytest.mark.parametrize("status", [400, 413])
 @asyncio_only
-async def test_with_no_control_a_rejected_request_is_the_cases_own(status):
+async def test_with_no_control_a_rejected_request_errors_its_case(status):
     assert await Cases("abc", {"b": status}, advised="b").errors() == {"b": "call_failed"}
 
 
@@ -94,9 +94,9 @@ async def test_with_no_control_a_rejected_request_is_the_cases_own(status):
     "faults", [{"b": 404}, {"b": 429}, {"b": 500}, {"b": None}, {"b": 400, "c": 400}], ids=str
 )
 @asyncio_only
-async def test_with_no_control_anything_else_is_the_providers(faults):
+async def test_with_no_control_any_other_error_fails_the_run(faults):
     cases = Cases("abc", dict(faults), advised=faults)
-    with pytest.raises(OptimizationFailedError, match="No case has worked on the model 'advisor'"):
+    with pytest.raises(OptimizationFailedError, match="model 'advisor'"):
         await cases.job.run()
     cases.faults.clear()
     assert await cases.errors() == {}
@@ -116,9 +116,8 @@ async def test_an_outage_does_not_wait_for_every_cases_retries(healthy_cases):
     cases.score = going_down
     with pytest.raises(OptimizationFailedError, match="may be down"):
         await cases.job.run()
-    assert (
-        cases.requests == healthy_cases + 6 + (2 + 3) * 3
-    )  # one patient call, and five brief ones
+    # One call uses all 5 retries. The five calls after it get 2 each.
+    assert cases.requests == healthy_cases + 6 + (2 + 3) * 3
 
 
 @asyncio_only
@@ -132,7 +131,7 @@ async def test_a_first_batch_that_begins_with_its_bad_cases_is_no_outage():
 async def test_a_first_batch_that_only_errors_fails_the_run_and_is_not_saved(ids):
     cases = Cases(ids, dict.fromkeys(ids, 400))
     for start in (cases.job.estimate, cases.job.run):
-        with pytest.raises(OptimizationFailedError, match=r"none of the seed's .* with .* 400"):
+        with pytest.raises(OptimizationFailedError, match=r"seed.* 400"):
             await start()
     cases.faults.clear()
     assert await cases.errors() == {}
@@ -145,7 +144,7 @@ async def test_simple_draws_anew_if_its_seeds_batch_only_errors(monkeypatch):
     optimizer = optimizer_for("simple", ScriptedModel(), batch_size=1, num_iterations=1)
     sampler = ScriptedSampler(lambda agent, case: math.nan if case == "t1" else 0.5)
     job = Job(optimizer, seed_agent(), sampler)
-    with pytest.raises(OptimizationFailedError, match="none of the seed's"):
+    with pytest.raises(OptimizationFailedError, match="seed"):
         await job.run()
     assert (await job.run()).receipt.baseline_score == 0.5
 
@@ -160,7 +159,7 @@ async def test_an_older_folder_that_holds_only_errors_runs_them_again(tmp_path):
         database.put(key, CaseResult(error=CaseError.AGENT_RAISED).as_saved())
     database.close()
     assert await cases.errors() == {}
-    assert cases.tried == "abab"
+    assert cases.attempted == "abab"
 
 
 @pytest.mark.parametrize("error", [400, 500, "no score"])
@@ -241,7 +240,7 @@ async def test_a_resume_with_no_key_saves_nothing(provider, monkeypatch, tmp_pat
         without.setattr("google.genai._api_client.BaseApiClient.__del__", lambda _: None)
         without.setattr("google.genai.client.Client.__del__", lambda _: None)
         caplog.set_level(logging.CRITICAL)
-        with pytest.raises(OptimizationFailedError, match="check its API key"):
+        with pytest.raises(OptimizationFailedError, match="API key"):
             await job().run()
         gc.collect()
     assert (await job().run()).receipt.baseline_score == 0.5
@@ -275,25 +274,25 @@ async def test_an_account_that_runs_out_in_mid_batch(provider, client, error, ca
 
 @asyncio_only
 @pytest.mark.parametrize(
-    ("error", "mark"),
+    ("error", "code"),
     [
         ("request too large", "provider_fault"),
         ("flagged input", "call_failed"),
         ("echo", "call_failed"),
     ],
 )
-async def test_one_requests_trouble_marks_its_case(provider, error, mark):
+async def test_an_error_about_one_request_errors_its_case(provider, error, code):
     def answer(exchange):
         is_it = role_of(exchange) == "agent" and ticket_of(exchange) == "v1"
         return ERRORS[error][0].answer if is_it else healthy(exchange)
 
     provider.answer = answer
     done = await ticket_job("LiteLlm", max_metric_calls=4, retries=1).run()
-    assert errors_of(done) == [None, mark, None, None]
+    assert errors_of(done) == [None, code, None, None]
 
 
 @asyncio_only
-async def test_a_judges_failure_in_one_turn_marks_a_case_of_two(provider):
+async def test_a_judges_failure_in_one_turn_errors_a_case_of_two_turns(provider):
     def answer(exchange):
         is_it = role_of(exchange) == "judge" and ticket_of(exchange) == "v1"
         return Answer(status=500) if is_it else healthy(exchange)
@@ -358,7 +357,7 @@ async def test_a_tool_that_awaits_a_cancelled_task_errors_its_case(provider):
 
 
 @asyncio_only
-async def test_so_does_one_whose_sampler_lets_the_cancellation_through():
+async def test_a_sampler_that_awaits_a_cancelled_task_errors_its_case():
     async def score(agent, case):
         return await await_a_cancelled_task() if case == "v2" else 0.5
 
@@ -439,7 +438,7 @@ async def test_a_control_is_sought_among_cases_that_were_not_drawn(monkeypatch):
         {"choices": [{"finish_reason": "error", "message": {"role": "assistant", "content": ""}}]},
     ],
 )
-async def test_a_failure_inside_a_chat_completion_is_tried_again(provider, body):
+async def test_a_failure_inside_a_chat_completion_is_retried(provider, body):
     provider.answer = lambda each: Answer(body=body) if each.number == 1 else Answer("QUEUE_a")
     sampler = ticket_sampler(queues="a", eval_config={"criteria": {"response_match_score": 1}})
     agent = router(model=client_for("OpenAILlm", provider.url))

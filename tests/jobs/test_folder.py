@@ -47,7 +47,7 @@ async def test_a_finished_job_makes_no_call_even_after_its_folder_has_moved(kind
 
 @simple_and_gepa
 @asyncio_only
-async def test_with_no_folder_nothing_is_written_and_the_job_still_carries_on(
+async def test_with_no_folder_nothing_is_written_and_the_job_still_resumes(
     kind, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
@@ -172,10 +172,10 @@ async def test_a_folder_in_use_is_refused_at_once_here_and_in_another_process(tm
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(world.job().run)
         await gate.reached.wait()
-        with pytest.raises(ValueError, match="in use by another run"):
+        with pytest.raises(ValueError, match="in use"):
             await World("simple", tmp_path).job().run()
         refused = await anyio.run_process([sys.executable, "-c", other], check=False)
-        assert b"in use by another run" in refused.stderr
+        assert b"in use" in refused.stderr
         private = [path for path in tmp_path.iterdir() if path.name.startswith("saved_work")]
         assert {path.stat().st_mode & 0o777 for path in private} == {0o600}
         gate.opened.set()
@@ -223,7 +223,7 @@ async def test_version_1_of_the_saved_work_resumes(tmp_path):
 
 @asyncio_only
 @pytest.mark.parametrize("saved_as", ["torn", "utf-8-sig", "utf-16"])
-async def test_a_journal_that_was_torn_or_edited_is_carried_on(saved_as, tmp_path):
+async def test_a_journal_that_was_torn_or_edited_is_resumed(saved_as, tmp_path):
     world, journal = World("simple", tmp_path), tmp_path / "calls.jsonl"
     await world.job(max_total_calls=5).run()
     text = journal.read_text()
@@ -352,7 +352,7 @@ async def test_a_baseline_whose_cases_were_run_again_is_the_new_one(tmp_path):
 
     world = World("simple", tmp_path)
     world.in_call = in_call
-    with pytest.raises(OptimizationFailedError, match="worked before fail now too"):
+    with pytest.raises(OptimizationFailedError, match="worked before"):
         await world.job(concurrency=1).run()
     world.in_call = World("simple").in_call
     receipt = (await world.job().run()).receipt

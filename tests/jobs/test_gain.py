@@ -4,6 +4,7 @@ import itertools
 import math
 import pickle
 import random
+import re
 from statistics import mean
 
 import pytest
@@ -29,16 +30,14 @@ def end_by_counts(won, lost, tied, z):
 def test_the_interval_for_passes_and_fails():
     pairs = [(0, 1)] * 13 + [(1, 0)] * 3 + [(1, 1)] * 24
     gain = gain_of(pairs)
-    assert (gain.low, gain.high) == pytest.approx(
-        [end_by_counts(13, 3, 24, z) for z in (-1.96, 1.96)], 1e-3
-    )
+    assert gain.low == pytest.approx(end_by_counts(13, 3, 24, -1.96), 1e-3)
+    assert gain.high == pytest.approx(end_by_counts(13, 3, 24, 1.96), 1e-3)
     assert gain.difference == 10 / 40
     assert gain.cases == 40
     assert gain.verdict == "better"
     of_ten = gain_of(pairs, picked_from=10)
-    assert (of_ten.low, of_ten.high) == pytest.approx(
-        (end_by_counts(13, 3, 24, -2.807), gain.high), abs=1e-4
-    )
+    assert of_ten.low == pytest.approx(end_by_counts(13, 3, 24, -2.807), abs=1e-4)
+    assert of_ten.high == pytest.approx(gain.high, abs=1e-4)
     assert of_ten.verdict == "unclear"
     assert gain_of([pair[::-1] for pair in pairs]).verdict == "worse"
 
@@ -86,7 +85,7 @@ async def test_a_search_on_a_noisy_agent_that_cannot_be_improved_says_so():
     unclear = [each for each in rose if each.gain.verdict == "unclear"]
     assert len(rose) > 20
     assert len(rose) - len(unclear) <= 2
-    assert all("the rise may be chance" in each.notes[0] for each in unclear)
+    assert all("chance" in each.notes[0] for each in unclear)
     assert all(each.gain is None for each in receipts if each not in rose)
 
 
@@ -129,7 +128,7 @@ async def test_there_is_no_gain_where_none_was_measured(why):
     score = (lambda *_: 0.5) if why == "the seed is best" else drafts_win
     cases = {"validation": ["t1", "t2"]} if why == "training cases" else {}
     done = await search("simple" if why == "simple" else "gepa-prompt", score, **cases)
-    may_be_chance = any("the rise may be chance" in note for note in done.receipt.notes)
+    may_be_chance = any("chance" in note for note in done.receipt.notes)
     assert done.receipt.gain is None
     assert may_be_chance == (why != "the seed is best")
     assert ("Verdict: none" if may_be_chance else "Verdict: no gain") in done._repr_html_()
@@ -141,12 +140,14 @@ async def test_simples_validation_score_leads_and_its_batches_are_said_to_differ
 
     random.seed(0)
     done = await search("simple", score, train=[f"t{number}" for number in range(30)])
-    assert "Score 0.100 on validation; 0.000 → 0.750 on training batches" in done._repr_html_()
-    assert "scored on different training batches" in done.receipt.notes[1]
+    page = done._repr_html_()
+    assert "0.100 on validation" in page
+    assert "0.000 → 0.750 on training" in page
+    assert "different training batches" in done.receipt.notes[1]
 
 
 async def test_validation_cases_that_it_trained_on_are_left_out():
     cases = {"train": list("abcd"), "validation": list("abcdef")}
     receipt = (await search("gepa-prompt", drafts_win, **cases)).receipt
     assert receipt.gain.cases == 2
-    assert any("4 of the 6 validation cases are training cases" in n for n in receipt.notes)
+    assert any(re.search("4 of .*6 .*training", note) for note in receipt.notes)

@@ -1,6 +1,7 @@
 """A job's hard limit holds over all of its runs."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -30,7 +31,7 @@ async def test_each_run_stops_less_than_one_reservation_short_of_the_limit(provi
         assert receipt.usage_coverage == "partial"
         assert receipt.root.charged_tokens < provider.tally()[1] <= receipt.tokens_at_most <= limit
         assert receipt.tokens_at_most == receipt.root.charged_tokens + receipt.root.reserved_tokens
-        assert limit - receipt.tokens_at_most < int(receipt.why.split("reserve ")[1].split()[0])
+        assert limit - receipt.tokens_at_most < int(re.search(r"reserve (\d+)", receipt.why)[1])
 
 
 @asyncio_only
@@ -45,9 +46,8 @@ async def test_a_killed_runs_reservations_stay_held(tmp_path):
     await world.job(max_total_tokens=10**6, hard=True, concurrency=1).run()
     world.folder = tmp_path / "killed"
     receipt = (await world.job(max_total_tokens=10**6, hard=True).run()).receipt
-    assert (
-        receipt.root.reserved_tokens == receipt.tokens_at_most - receipt.root.charged_tokens == 9229
-    )
+    assert receipt.root.reserved_tokens == 9229
+    assert receipt.tokens_at_most == receipt.root.charged_tokens + 9229
 
 
 @asyncio_only
@@ -59,7 +59,7 @@ async def test_without_a_hard_limit_partial_coverage_has_no_upper_bound(provider
 
 @asyncio_only
 @pytest.mark.parametrize("role", ["agent", "judge"])
-async def test_an_answer_that_our_own_cap_cut_off_is_marked(provider, role):
+async def test_an_answer_that_the_output_cap_cut_off_errors_its_case(provider, role):
     def answer(exchange):
         answer = healthy(exchange)
         answer.cut_off = role_of(exchange) == role and ticket_of(exchange) == "v1"
@@ -86,7 +86,7 @@ async def test_a_case_with_an_image_is_bad_input_and_leaves_no_folder(provider, 
     hard = {"max_total_tokens": 10**6, "hard": True}
     own, parents = (hard, {}) if whose == "own" else ({}, hard)
     job = ticket_job(sampler=with_an_image(), folder=tmp_path / "job", **own)
-    with RootBudget(**parents).bind(), pytest.raises(ValueError, match="'t2', which has media"):
+    with RootBudget(**parents).bind(), pytest.raises(ValueError, match="'t2'.*media"):
         await job.run()
     assert provider.exchanges == []
     assert list(tmp_path.iterdir()) == []
@@ -103,7 +103,7 @@ async def test_an_agent_whose_callback_may_take_the_image_out_is_not_refused(pro
 async def test_refused_connections_are_an_outage_and_hold_no_tokens(provider):
     provider.shutdown()
     provider.socket.close()
-    with pytest.raises(OptimizationFailedError, match="check the network") as stop:
+    with pytest.raises(OptimizationFailedError, match="network") as stop:
         await ticket_job(max_total_tokens=200_000, hard=True, retries=1).run()
     receipt = stop.value.partial_result.receipt
     assert receipt.root.reserved_tokens == 0

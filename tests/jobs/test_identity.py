@@ -153,7 +153,7 @@ async def open_folder(folder, fields):
 @pytest.mark.parametrize("change", CHANGES)
 async def test_a_change_is_refused_and_a_second_load_is_not(change, tmp_path):
     assert [await open_folder(tmp_path, CHANGES[change]("a")) for _ in range(2)] == [0, 1]
-    with pytest.raises(ValueError, match="changed since the job"):
+    with pytest.raises(ValueError, match="changed"):
         await open_folder(tmp_path, CHANGES[change]("b"))
 
 

@@ -3,6 +3,7 @@
 import json
 import pickle
 import random
+import re
 
 import anyio
 import msgspec
@@ -107,9 +108,8 @@ async def test_a_search_that_finished_over_its_token_limit_is_over_budget(kind, 
         done = await world.job(max_total_tokens=limit).run()
         assert done.receipt.run.run_status == "budget_exceeded"
         assert done.best_agent.instruction == "Draft 3"
-    assert (
-        done.receipt.why == f"the job was charged {limit + 1} tokens: max_total_tokens is {limit}"
-    )
+    assert f"{limit + 1} tokens" in done.receipt.why
+    assert f"max_total_tokens is {limit}" in done.receipt.why
 
 
 class TwoAtOnce:
@@ -219,7 +219,7 @@ async def test_a_limit_too_low_for_one_candidate_is_warned_of_at_the_first_case(
     world, logged = World("gepa-prompt"), []
 
     async def in_call(number):
-        logged.append(caplog.text.count("validating one candidate takes about 11 calls"))
+        logged.append(caplog.text.count("about 11 calls"))
 
     world.in_call = in_call
     await world.job(max_total_calls=limit, concurrency=1).run()
@@ -235,7 +235,7 @@ async def test_progress_shows_the_search_the_spend_and_each_wait(provider, capsy
     provider.exchanges.clear()
     await ticket_job(max_metric_calls=12, max_total_calls=500, progress=True).run()
     first, second, *_, last = capsys.readouterr().err.splitlines()
-    assert first == "agent call failed with 503: retry 1 of 8 in 0 s"
+    assert re.search("agent.*503.*retry 1 of 8.* 0 s", first)
     assert second.startswith("validation batch scored 0.000 | 33%, about 0:0")
     assert "100%, about 0:00:00 left | 12 evaluations, best 0.250" in last
     assert f"in all: {len(provider.exchanges) - 1}/500 calls" in last

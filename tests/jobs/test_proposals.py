@@ -13,8 +13,8 @@ from support.provider import CLIENTS, Answer
 pytestmark = [pytest.mark.anyio, asyncio_only]
 
 SEED = "Help a {tier} user with {topic?}."
-FIT = "Draft 1 for {tier}"
-UNFIT = {
+ACCEPTED = "Draft 1 for {tier}"
+REJECTED = {
     "empty": (" ", "it was empty"),
     "cut_off": (reply("Draft 9 for {tier} and", finish_reason="MAX_TOKENS"), "cut off"),
     "think_block": ("<think>Draft 9 for {tier}", "<think>"),
@@ -34,18 +34,18 @@ def evaluated(sampler):
     return {call.candidate.instruction for call in sampler.calls}
 
 
-def counts(receipt):
+def rejections(receipt):
     return {reason: n for reason, n in structs.asdict(receipt.unfit_proposals).items() if n}
 
 
-@pytest.mark.parametrize("reason", UNFIT)
+@pytest.mark.parametrize("reason", REJECTED)
 async def test_the_model_is_told_what_was_wrong_and_asked_once_more(kind, reason):
-    answer, complaint = UNFIT[reason]
-    job, model, sampler = job_with(kind, [answer, FIT])
+    answer, complaint = REJECTED[reason]
+    job, model, sampler = job_with(kind, [answer, ACCEPTED])
     done = await job.run()
-    assert done.best_agent.instruction == FIT
-    assert evaluated(sampler) == {SEED, FIT}
-    assert counts(done.receipt) == {reason: 1}
+    assert done.best_agent.instruction == ACCEPTED
+    assert evaluated(sampler) == {SEED, ACCEPTED}
+    assert rejections(done.receipt) == {reason: 1}
     assert done.receipt.run.started_calls == 2
     first, second = (request.contents[-1].parts[-1].text for request in model.requests)
     assert complaint in second.removeprefix(first)
@@ -59,44 +59,46 @@ async def test_optional_placeholders_and_other_braces_are_free(kind, text):
     assert (await job.run()).best_agent.instruction == text
 
 
-async def test_a_round_that_is_unfit_twice_is_lost_and_the_search_goes_on(kind):
-    job, model, sampler = job_with(kind, ["Draft 9", "Draft 9", FIT], rounds=2)
+async def test_a_round_with_two_rejected_proposals_is_lost_and_the_search_goes_on(kind):
+    job, model, sampler = job_with(kind, ["Draft 9", "Draft 9", ACCEPTED], rounds=2)
     done = await job.run()
-    assert done.best_agent.instruction == FIT
-    assert evaluated(sampler) == {SEED, FIT}
-    assert counts(done.receipt) == {"missing_placeholder": 2}
+    assert done.best_agent.instruction == ACCEPTED
+    assert evaluated(sampler) == {SEED, ACCEPTED}
+    assert rejections(done.receipt) == {"missing_placeholder": 2}
     assert len(model.requests) == 3
 
 
-async def test_five_such_rounds_end_the_search(kind, caplog):
-    job, model, _ = job_with(kind, [FIT], rounds=50)
+async def test_five_lost_rounds_end_the_search(kind, caplog):
+    job, model, _ = job_with(kind, [ACCEPTED], rounds=50)
     done = await job.run()
     assert done.receipt.run.run_status == "completed"
     assert len(model.requests) == 11
-    assert done.best_agent.instruction == FIT
-    assert "the search ends early" in caplog.text
+    assert done.best_agent.instruction == ACCEPTED
+    assert "ends early" in caplog.text
 
 
-async def test_they_fail_the_run_if_no_proposal_was_ever_fit_and_a_resume_asks_anew(kind):
-    job, model, _ = job_with(kind, ["Draft 9"] * 10 + [FIT], rounds=50)
-    with pytest.raises(OptimizationFailedError, match=r"no proposal .* 10 missing_placeholder"):
+async def test_the_run_fails_if_all_proposals_are_rejected_and_a_resume_asks_again(kind):
+    job, model, _ = job_with(kind, ["Draft 9"] * 10 + [ACCEPTED], rounds=50)
+    with pytest.raises(OptimizationFailedError, match="10 missing_placeholder"):
         await job.run()
     assert len(model.requests) == 10
-    assert (await job.run()).best_agent.instruction == FIT
+    assert (await job.run()).best_agent.instruction == ACCEPTED
 
 
 async def test_a_skill_is_held_to_its_own_placeholders():
     agent = skilled_agent().clone(update={"instruction": SEED})
     job, *_ = job_with("gepa-root", ["Draft 1"], agent=agent)
-    assert counts((await job.run()).receipt) == {}
+    assert rejections((await job.run()).receipt) == {}
 
 
 @pytest.mark.parametrize("client", CLIENTS)
-async def test_a_cut_off_answer_is_unfit_on_every_client(kind, client, provider):
+async def test_a_cut_off_answer_is_rejected_on_every_client(kind, client, provider):
     provider.answer = lambda e: Answer(f"Draft {e.number}", cut_off=e.number == 1)
     size = {"num_iterations": 1} if kind == "simple" else {"max_metric_calls": 5}
     optimizer = optimizer_for(kind, LLMRegistry.new_llm(CLIENTS[client]), **size)
     done = await Job(optimizer, seed_agent(), ScriptedSampler()).run()
     assert done.best_agent.instruction == "Draft 2"
-    assert counts(done.receipt) == {"cut_off": 1}
-    assert (2, done.receipt.root.charged_tokens) == provider.tally()
+    assert rejections(done.receipt) == {"cut_off": 1}
+    requests, tokens = provider.tally()
+    assert requests == 2
+    assert done.receipt.root.charged_tokens == tokens

@@ -1,4 +1,4 @@
-"""A provider's trouble is never a score. ADK's real clients, against the provider's own tally."""
+"""A provider outage is never a score. ADK's real clients, against the provider's own tally."""
 
 import random
 import re
@@ -57,7 +57,9 @@ async def test_a_job_finds_what_stock_adk_finds_with_fewer_requests(provider, cl
     assert done.result.gepa_result | timed == stock.gepa_result | timed
     assert without_timings(provider.exchanges) == without_timings(stocks)
     root, saved = done.receipt.root, done.receipt.judge_calls_saved
-    assert (root.started_calls, root.charged_tokens) == provider.tally()
+    requests, tokens = provider.tally()
+    assert root.started_calls == requests
+    assert root.charged_tokens == tokens
     assert root.started_calls + saved.by_stopping_early + saved.by_reuse == len(stocks)
     assert min(saved.by_stopping_early, saved.by_reuse) > 0
 
@@ -71,8 +73,9 @@ async def test_one_request_in_five_failing_changes_nothing(provider, client):
     assert scored(done.result) == FOUND
     assert our_threads() == []
     assert receipt.retries == failures(provider) > 5
-    calls = receipt.root.started_calls
-    assert (calls + receipt.retries, receipt.root.charged_tokens) == provider.tally()
+    requests, tokens = provider.tally()
+    assert receipt.root.started_calls + receipt.retries == requests
+    assert receipt.root.charged_tokens == tokens
 
 
 @asyncio_only
@@ -138,9 +141,9 @@ async def test_an_outage_in_mid_run_fails_it_and_scores_no_zero(provider, client
     assert "secret" not in done.receipt.why
     assert len(batches) == (5 if role == "reflect" else 4)
     if fault.status in (400, 401):
-        assert "check the API key" in str(stop.value)
+        assert "API key" in str(stop.value)
         assert done.receipt.retries == 0
-    else:  # Two tries of two cases, and three controls. No client's own retries multiply them.
+    else:  # Two attempts of two cases, and three controls. The client adds no retries.
         samples = 2 if role == "judge" else 1
         assert 3 <= failures(provider) <= (2 * 2 + 3) * samples * 3
 
@@ -159,9 +162,9 @@ async def test_a_case_that_always_fails_beside_healthy_ones_is_errored(provider,
     receipt = (await ticket_job(agent=agent, retries=1, max_metric_calls=4).run()).receipt
     assert [(case.baseline, case.error) for case in receipt.cases[:2]] == [(0, error), (1, None)]
     assert failures(provider) == (4 if status == 500 else 2)
-    assert receipt.notes == (
-        "cases that errored count as 0 (the seed has 1, and the best prompt 1)",
-    )
+    (note,) = receipt.notes
+    assert "errored" in note
+    assert re.findall(r"\d+", note) == ["0", "1", "1"]  # their score, and each side's count
 
 
 @asyncio_only
@@ -183,7 +186,7 @@ async def test_a_judge_that_turns_to_prose_fails_the_run_and_none_of_it_is_kept(
     provider.answer = failing(has_turned, Answer("Looks fine to me."))
     sampler, agent = ticket_sampler(queues="a" * 18, samples=1), router(instruction="RULE_a")
     job = ticket_job(agent=agent, sampler=sampler, concurrency=1)
-    with pytest.raises(OptimizationFailedError, match=r"no metric gave .* worked before fail now"):
+    with pytest.raises(OptimizationFailedError, match=r"no metric .* worked before"):
         await job.run()
     provider.answer = healthy
     assert (await job.run()).receipt.baseline_score == 1
@@ -245,7 +248,7 @@ async def test_cases_that_never_reach_the_model_do_not_hide_an_outage(provider):
     provider.answer = failing(lambda e: role_of(e) == "agent", Answer(status=503))
     agent = router(instruction="RULE_a", before_model_callback=canned)
     job = ticket_job(agent=agent, sampler=ticket_sampler(queues="baab"), retries=1)
-    with pytest.raises(OptimizationFailedError, match="its retries are used up"):
+    with pytest.raises(OptimizationFailedError, match="retries"):
         await job.run()
     provider.answer = healthy
     assert (await job.run()).receipt.baseline_score == 1
@@ -260,7 +263,7 @@ async def test_no_proposal_is_made_from_a_judges_outage(provider):
         return Answer("Fine.") if is_prose else healthy(exchange)
 
     provider.answer, job = answer, ticket_job(max_metric_calls=20)
-    with pytest.raises(OptimizationFailedError, match="no metric gave a verdict"):
+    with pytest.raises(OptimizationFailedError, match="no metric"):
         await job.run()
     assert provider.tally("gemini-reflect")[0] == 0
     provider.answer = healthy

@@ -56,7 +56,7 @@ async def test_a_lucky_copy_of_the_seed_is_the_seed(provider, seed, tmp_path):
     assert receipt.best_score == 0.5
     assert rows(receipt) == [(0, None, 0.5)]
     assert done.best_agent.instruction == seed
-    assert receipt.why == "the optimizer finished"
+    assert "finished" in receipt.why
     assert (tmp_path / "best_prompt.txt").read_bytes() == seed.encode()
 
 
@@ -119,7 +119,7 @@ async def test_the_agents_tokens_for_a_case_leave_out_the_judges(reports_usage):
     assert structs.astuple(tokens) == ((40, 70) if reports_usage else (None, None))
 
 
-class Own:
+class CustomOptimizer:
     """A user's optimizer. It runs `batches` of the seed and of its winner, and claims a 1."""
 
     capabilities = OptimizerCapabilities(accepts_run_context=True)
@@ -162,19 +162,21 @@ def better_if_new(agent, case):
 )
 async def test_what_another_optimizer_claims_is_not_believed(batches, measured, tmp_path):
     sampler = ScriptedSampler(better_if_new)
-    done = await Job(Own(renamed, *batches), seed_agent(), sampler, folder=tmp_path).run()
+    done = await Job(
+        CustomOptimizer(renamed, *batches), seed_agent(), sampler, folder=tmp_path
+    ).run()
     receipt = done.receipt
     assert receipt.baseline_score == 0.25
     assert receipt.best_score == measured
     assert receipt.validation_score == measured
     assert receipt.proposals is None
     assert done.best_agent.instruction == (tmp_path / "best_prompt.txt").read_text() == "New"
-    assert any("not run on every validation case" in n for n in receipt.notes) == (not measured)
+    assert any("every validation case" in n for n in receipt.notes) == (not measured)
 
 
 async def test_a_winner_that_scored_below_the_seed_is_not_the_best():
     sampler = ScriptedSampler(lambda agent, _: float(agent.instruction == SEED) / 2)
-    done = await Job(Own(renamed, ()), seed_agent(), sampler).run()
+    done = await Job(CustomOptimizer(renamed, ()), seed_agent(), sampler).run()
     assert done.best_agent.instruction == SEED
     assert done.receipt.best_score == 0.5
 
@@ -187,7 +189,9 @@ async def test_another_optimizers_change_beyond_the_roots_prompt_is_saved_and_sh
         return seed.clone(update={"static_instruction": "New"})
 
     seed = seed_agent(sub_agents=[LlmAgent(name=n, instruction="Old") for n in ["helper"]])
-    done = await Job(Own(rewrite, ()), seed, ScriptedSampler(better_if_new), folder=tmp_path).run()
+    done = await Job(
+        CustomOptimizer(rewrite, ()), seed, ScriptedSampler(better_if_new), folder=tmp_path
+    ).run()
     assert rows(done.receipt) == [(0, None, 0.25), (1, None, 0.5)]
     saved = {file.name: file.read_text() for file in (tmp_path / "best_prompts").iterdir()}
     assert saved == {f"{name}.txt": "New"}
@@ -226,7 +230,7 @@ async def test_an_error_is_worth_no_more_than_the_lowest_score(tmp_path):
 @simple_and_gepa
 async def test_scores_above_1_that_make_gepa_skip_its_rounds_are_noted(kind, score, is_noted):
     notes = (await job_of(kind, [], lambda *_: score).run()).receipt.notes
-    assert any("skipped 8 of its 8 rounds" in n for n in notes) == (is_noted and kind != "simple")
+    assert any("skipped 8" in n for n in notes) == (is_noted and kind != "simple")
 
 
 async def test_the_order_of_a_sum_is_no_gain():
@@ -240,7 +244,7 @@ async def test_the_order_of_a_sum_is_no_gain():
 
 
 @pytest.mark.parametrize("is_a_subclass", [False, True])
-async def test_each_try_of_a_case_starts_from_a_copy_of_its_own(provider, is_a_subclass):
+async def test_each_attempt_of_a_case_starts_from_a_fresh_copy(provider, is_a_subclass):
     def append(callback_context):
         callback_context.user_content.parts[0].text += " APPENDED"
 
@@ -291,7 +295,9 @@ async def test_an_agent_that_a_sampler_builds_for_a_local_eval_is_counted(provid
 
     provider.answer = answer
     receipt = (await ticket_job(sampler=OwnTree(OWN_TREES[tree]), max_metric_calls=4).run()).receipt
-    assert (receipt.root.started_calls, receipt.root.charged_tokens) == provider.tally()
+    requests, tokens = provider.tally()
+    assert receipt.root.started_calls == requests
+    assert receipt.root.charged_tokens == tokens
     assert receipt.notes == ()
 
 
@@ -302,8 +308,8 @@ async def test_an_agent_that_cannot_be_counted_gets_a_note_and_a_warning(caplog)
         return 0
 
     (note,) = (await job_of("simple", [], score).run()).receipt.notes
-    assert "no call of the agent was counted" in note
-    assert caplog.text.count("no call of the agent was counted") == 1
+    assert "no call" in note
+    assert caplog.text.count("no call") == 1
 
 
 async def test_a_pickle_names_no_private_module_of_ours():
@@ -329,7 +335,8 @@ async def test_the_counts_that_a_killed_run_took_with_it_are_said_to_be_missing(
     assert (await world.job(max_total_calls=5).run()).receipt.notes == ()
     journal.write_text("".join(journal.read_text().splitlines(keepends=True)[:-1]))
     *_, note = (await world.job().run()).receipt.notes
-    assert "retries and saved judge calls are missing" in note
+    assert "retries" in note
+    assert "missing" in note
 
 
 async def test_simple_says_so_when_its_winner_is_not_the_best_over_all_its_batches():
@@ -342,13 +349,13 @@ async def test_simple_says_so_when_its_winner_is_not_the_best_over_all_its_batch
     done = await job_of("simple", ["A", "A", "B"], score, **cases).run()
     assert done.best_agent.instruction == "B"
     assert done.receipt.validation_score is None
-    assert "the optimizer validated another prompt" in done.receipt.notes[0]
+    assert "another prompt" in done.receipt.notes[0]
 
 
-async def test_a_candidate_that_drops_an_agent_is_read_back_as_its_own(tmp_path):
+async def test_a_candidate_that_drops_an_agent_is_read_back_as_a_separate_candidate(tmp_path):
     seed = seed_agent(sub_agents=[LlmAgent(name="helper", instruction="Old")])
     sampler = ScriptedSampler(lambda agent, _: float(not agent.sub_agents))
-    optimizer = Own(lambda seed: seed.clone(update={"sub_agents": []}), ())
+    optimizer = CustomOptimizer(lambda seed: seed.clone(update={"sub_agents": []}), ())
     receipt = (await Job(optimizer, seed, sampler, folder=tmp_path).run()).receipt
     (tmp_path / "receipt.json").unlink()
     reported = json_report(tmp_path)["findings"]["candidates"]

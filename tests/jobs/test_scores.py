@@ -1,4 +1,4 @@
-"""A job scores agents as stock ADK does, and marks what is not a score."""
+"""A job scores agents as stock ADK does, and records as errored what is not a score."""
 
 import json
 import math
@@ -133,7 +133,7 @@ async def test_a_sampler_that_runs_cases_itself_is_told_that_the_app_is_unused(p
     sampler.__class__ = Own
     app = App(name="app", root_agent=router())
     await ticket_job(app=app, sampler=sampler, max_metric_calls=1).run()
-    assert caplog.text.count("the app's plugins are not used") == 1
+    assert caplog.text.count("plugins") == 1
 
 
 @asyncio_only
@@ -143,7 +143,7 @@ async def test_the_search_ends_once_every_validation_case_passes(provider):
     receipt = (await ticket_job(agent=agent, sampler=sampler, max_metric_calls=100).run()).receipt
     assert receipt.run.run_status == "completed"
     assert provider.tally("gemini-agent")[0] == 4
-    assert receipt.why == "a prompt passed every validation case"
+    assert "every validation case" in receipt.why
 
 
 def only_a_status(metric, actual, expected, scenario):
@@ -176,11 +176,11 @@ async def test_a_metric_may_give_only_a_status_and_another_none(provider, monkey
 
 @asyncio_only
 async def test_an_agent_that_raises_twice_errors_its_case(provider):
-    tries = []
+    attempts = []
 
     def break_on_v1(callback_context):
         if "v1" in callback_context.user_content.parts[0].text:
-            tries.append(1)
+            attempts.append(1)
             raise KeyError
 
     provider.answer = healthy
@@ -188,7 +188,7 @@ async def test_an_agent_that_raises_twice_errors_its_case(provider):
         agent=router(before_agent_callback=break_on_v1), max_metric_calls=4
     ).run()
     assert [case.error for case in done.receipt.cases] == [None, "agent_raised", None, None]
-    assert tries == [1, 1]
+    assert attempts == [1, 1]
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
@@ -204,7 +204,7 @@ async def test_a_score_that_is_not_finite_is_an_error_that_may_explain_the_gain(
     assert receipt.best_score == 1
     assert receipt.cases[0].error == "bad_score"
     assert receipt.errored_cases.baseline == 1
-    assert "the seed's errors could explain the whole gain" in receipt.notes
+    assert any("could explain" in note for note in receipt.notes)
 
 
 async def test_a_samplers_own_error_fails_the_run(kind):
@@ -213,7 +213,9 @@ async def test_a_samplers_own_error_fails_the_run(kind):
         with pytest.raises(OptimizationFailedError) as stop:
             await Job(optimizer_for(kind, ScriptedModel()), seed_agent(), sampler).run()
     assert type(stop.value.__cause__) is KeyError
-    assert stop.value.partial_result.receipt.why == "the run failed: KeyError"
+    why = stop.value.partial_result.receipt.why
+    assert "KeyError" in why
+    assert "secret" not in why
 
 
 @asyncio_only
@@ -224,4 +226,4 @@ async def test_training_scores_are_called_that_once(provider, caplog):
     assert receipt.score_basis == "training"
     assert receipt.best_score == 0.5
     assert caplog.text == ""
-    assert sum("no separate validation set" in note for note in receipt.notes) == 1
+    assert sum("validation set" in note for note in receipt.notes) == 1

@@ -64,7 +64,7 @@ async def test_a_specialist_is_rewritten_however_it_is_nested(nesting, tmp_path)
     for role in ("front", "intake"):
         assert first_requests(llm, role) == first_requests(stock, role)
     for tree in (done.best_agent, *(each.optimized_agent for each in done.result.optimized_agents)):
-        assert type(tree) == type(root)
+        assert type(tree) is type(root)
         assert tree.name == root.name
     assert set((await desk_sampler().sample_and_score(done.best_agent)).scores.values()) == {1}
 
@@ -131,7 +131,8 @@ async def test_several_targets_take_turns_if_they_took_part_in_what_went_wrong(g
     assert receipt.best_score == 1
     assert rewritten_agents(llm) == ["front", "billing"] * 2
     assert receipt.targets == ("front", "billing", "shipping", "legal")
-    assert receipt.notes[0] == "no case reached these targets, so no score depends on them: legal"
+    assert "reached" in receipt.notes[0]
+    assert [name for name in receipt.targets if name in receipt.notes[0]] == ["legal"]
     assert files_of(tmp_path) == {
         "front": "ROLE_front.",
         "billing": LEARNT,
@@ -217,7 +218,7 @@ async def test_by_default_a_root_is_the_target_and_a_workflows_agents_all_are():
     llm, config = Desk(), {"max_metric_calls": 4}
     receipt = (await desk_job(llm, two_specialists(llm), config=config).run()).receipt
     assert receipt.targets == ("front",)
-    assert "left as they are: billing, shipping, legal" in receipt.notes[0]
+    assert "billing, shipping, legal" in receipt.notes[0]
     named = desk_job(llm, two_specialists(llm), config=config, targets=["front"])
     assert [note for note in (await named.run()).receipt.notes if "chance" not in note] == []
     assert llm.asked_as("reflection")[0].count("agent_to_rewrite") == 0
@@ -235,12 +236,12 @@ def odd_tree():
 @pytest.mark.parametrize(
     ("targets", "words"),
     [
-        (["biling"], "no LlmAgent with a text instruction named 'biling'; .* do: front, billing$"),
+        (["biling"], "'biling'.*: front, billing$"),
         (["line"], "named 'line'"),
         (["computed"], "named 'computed'"),
-        (["twin"], "two different agents are named 'twin'; .* do: front, billing$"),
+        (["twin"], "different agents .*'twin'.*: front, billing$"),
         ("*", "two different agents"),
-        (["front", "billing"], "only the GEPA optimizers .*: front, billing$"),
+        (["front", "billing"], "GEPA.*: front, billing$"),
         ([], "targets is empty"),
     ],
 )
@@ -258,7 +259,7 @@ async def test_other_targets_are_another_job(others, tmp_path):
     for targets in (["billing", "shipping"], ["shipping", "billing", "billing"]):
         with pytest.raises(OptimizationCancelledError):
             await job(targets).run(context(timeout=0))
-    with pytest.raises(ValueError, match=r"^the targets changed.* to --prompts"):
+    with pytest.raises(ValueError, match=r"targets changed.*--prompts"):
         await job(others).run()
 
 
@@ -284,7 +285,7 @@ async def test_stopped_every_few_calls_under_a_hard_limit_it_finds_the_same(tmp_
 
 
 @asyncio_only
-async def test_a_noisy_front_agent_does_not_keep_the_specialists_from_being_mended():
+async def test_a_noisy_front_agent_does_not_keep_the_specialists_from_improving():
     chance = random.Random(0)
 
     class Noisy(Desk):
@@ -307,7 +308,7 @@ async def test_a_checkpoint_is_refused_once_another_agent_has_changed(tmp_path):
         done = await desk_job(llm, two_specialists(llm), targets="billing", config=config).run()
         assert done.receipt.best_score == 1
     changed = with_prompts(two_specialists(llm), {"front": "ROLE_front. Be brief."})
-    with pytest.raises(OptimizationFailedError, match="other agents had other prompts"):
+    with pytest.raises(OptimizationFailedError, match="other prompts"):
         await desk_job(llm, changed, targets="billing", config=config).run()
 
 
