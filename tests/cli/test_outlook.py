@@ -10,7 +10,7 @@ from support import asyncio_only
 from support.jobs import World
 from support.optimizers import SEED, optimizer_for, seed_agent
 
-pytestmark = [pytest.mark.anyio, asyncio_only]
+pytestmark = pytest.mark.anyio
 
 
 @pytest.fixture
@@ -23,6 +23,7 @@ def searched(cli, page_of):
     return run
 
 
+@asyncio_only
 async def test_proposals_that_all_lost_are_counted(searched):
     drafts = [f"Draft {number}" for number in range(99)]
     receipt, *texts = await searched(lambda *_: 0.5, drafts, max_metric_calls=100)
@@ -32,6 +33,7 @@ async def test_proposals_that_all_lost_are_counted(searched):
         assert "proposal short" not in text
 
 
+@asyncio_only
 async def test_a_perfect_score_gets_no_advice_but_a_longer_prompt_is_pointed_out(searched):
     _, *texts = await searched(lambda agent, _: float(agent.instruction != SEED), ["x" * 39_644])
     for text in texts:
@@ -40,6 +42,7 @@ async def test_a_perfect_score_gets_no_advice_but_a_longer_prompt_is_pointed_out
         assert "next candidate" not in text
 
 
+@asyncio_only
 async def test_a_stop_in_the_first_validation_is_no_defeat(cli, page_of):
     await World("gepa-prompt", "job").job(max_total_calls=10, concurrency=1).run()
     for text in cli("report", "job").out, page_of("job").text:
@@ -66,6 +69,7 @@ def test_the_page_names_its_job_and_the_agents_cost(finished_project, page_of):
         (4990.0, 5000.0, "4990.000 → 5000.000"),
     ],
 )
+@asyncio_only
 async def test_scores_of_any_size_are_legible(page_of, cli, before, after, words):
     sampler = ScriptedSampler(lambda agent, _: before if agent.instruction == SEED else after)
     await Comparison(seed_agent(), seed_agent(instruction="New"), sampler, folder="job").run()

@@ -14,7 +14,7 @@ from support.jobs import World, simple_and_gepa
 from support.optimizers import optimizer_for, seed_agent
 from support.pages import MARKUP, Page
 
-pytestmark = [pytest.mark.anyio, asyncio_only]
+pytestmark = pytest.mark.anyio
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -87,6 +87,7 @@ def test_a_folder_from_the_release_shows_its_scores_spend_and_prompt(page_of):
     assert not page.all("svg")
 
 
+@asyncio_only
 @pytest.mark.parametrize("call", [1, 20])
 async def test_a_running_job_has_a_page(tmp_path, page_of, call):
     world, texts = World("gepa-prompt", tmp_path / "job"), []
@@ -101,6 +102,7 @@ async def test_a_running_job_has_a_page(tmp_path, page_of, call):
     assert ("No score" if call == 1 else "+Draft") in texts[0]
 
 
+@asyncio_only
 async def test_prompts_ids_and_model_names_stay_text(tmp_path, page_of):
     llm = ScriptedModel(model=f"model {MARKUP}", script=[reply("Better <b>now</b>\u202e")] * 9)
     sampler = ScriptedSampler(
@@ -116,6 +118,7 @@ async def test_prompts_ids_and_model_names_stay_text(tmp_path, page_of):
             assert text in page.text
 
 
+@asyncio_only
 @simple_and_gepa
 async def test_a_notebook_shows_what_the_page_does(tmp_path, page_of, kind):
     done = await World(kind, tmp_path / "job").job().run()
@@ -125,6 +128,7 @@ async def test_a_notebook_shows_what_the_page_does(tmp_path, page_of, kind):
     assert not shown.all("body")
 
 
+@asyncio_only
 async def test_a_result_keeps_its_picture_when_the_job_goes_on():
     job = World("gepa-prompt").job()
     budgets = OptimizationBudgets(max_model_calls=1, on_budget_exceeded="return_partial")
@@ -133,6 +137,7 @@ async def test_a_result_keeps_its_picture_when_the_job_goes_on():
     assert (await job.run())._repr_html_() != before == first._repr_html_()
 
 
+@asyncio_only
 async def test_a_missing_extra_is_named(cli, folder, monkeypatch, caplog):
     done = await World("simple").job().run()
     monkeypatch.delitem(sys.modules, "adk_runctx._jobs.reporting.page", raising=False)

@@ -26,7 +26,7 @@ from support.optimizers import optimizer_for
 from support.pages import MARKUP, Page
 from support.provider import Answer
 
-pytestmark = [pytest.mark.anyio, asyncio_only]
+pytestmark = pytest.mark.anyio
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT / "tests" / "samples"
@@ -193,6 +193,7 @@ def test_any_candidate_of_a_search_can_be_shown_after_a_resume(cli, project):
         assert sum(right) / len(right) == pytest.approx(row["score"])
 
 
+@asyncio_only
 async def test_with_no_folder_only_the_seeds_and_the_bests_answers_are_kept():
     judged_task.World.reset(latency=0)
     done = await judged_task.job(size=10, max_metric_calls=50).run()
@@ -216,6 +217,7 @@ def test_a_running_job_shows_what_it_has_saved(provider, tmp_path, cli):
     assert {path.name: path.read_bytes() for path in (tmp_path / "copy").iterdir()} == before
 
 
+@asyncio_only
 async def test_another_sampler_has_scores_alone(cli, tmp_path):
     done = await World("gepa-prompt", tmp_path / "job").job().run()
     assert cli("show", "job", done.receipt.cases[0].id).out.count("was not saved") == 2

@@ -16,7 +16,7 @@ from benchmarks.noisy_task import Noise
 from support import asyncio_only
 from support.optimizers import SEED, optimizer_for, seed_agent
 
-pytestmark = [pytest.mark.anyio, asyncio_only]
+pytestmark = pytest.mark.anyio
 
 KINDS = list(itertools.product([False, True], repeat=2))
 
@@ -79,6 +79,7 @@ def test_the_best_of_equals_is_seldom_called_better(cases, candidates, rate):
     assert mean(is_called_better() for _ in range(400)) <= 0.05
 
 
+@asyncio_only
 async def test_a_search_on_a_noisy_agent_that_cannot_be_improved_says_so():
     receipts = [await Noise(*kind).search(12, 4, trial) for kind in KINDS for trial in range(10)]
     rose = [each for each in receipts if each.best_score > each.baseline_score]
@@ -89,6 +90,7 @@ async def test_a_search_on_a_noisy_agent_that_cannot_be_improved_says_so():
     assert all(each.gain is None for each in receipts if each not in rose)
 
 
+@asyncio_only
 async def test_a_comparisons_interval_holds_the_true_gain_and_a_large_one_is_found():
     noises = [Noise(*kind, gain) for kind in KINDS for gain in (0, 0.3)]
     gains = [
@@ -110,12 +112,14 @@ def drafts_win(agent, case):
     return 0 if agent.instruction == SEED else 1 - 0.1 / int(agent.instruction.split()[1])
 
 
+@asyncio_only
 async def test_a_searchs_gain_allows_for_each_validated_candidate(tmp_path):
     for _ in ("the first run", "its replay"):
         receipt = (await search("gepa-prompt", drafts_win, tmp_path)).receipt
         assert receipt.gain == gain_of([(0, 1 - 0.1 / 3)] * 2, picked_from=3)
 
 
+@asyncio_only
 async def test_a_case_that_errored_for_the_seed_is_left_out():
     def score(agent, case):
         return math.nan if (agent.instruction, case) == (SEED, "v1") else drafts_win(agent, case)
@@ -123,6 +127,7 @@ async def test_a_case_that_errored_for_the_seed_is_left_out():
     assert (await search("gepa-prompt", score)).receipt.gain.cases == 1
 
 
+@asyncio_only
 @pytest.mark.parametrize("why", ["the seed is best", "training cases", "simple"])
 async def test_there_is_no_gain_where_none_was_measured(why):
     score = (lambda *_: 0.5) if why == "the seed is best" else drafts_win
@@ -134,6 +139,7 @@ async def test_there_is_no_gain_where_none_was_measured(why):
     assert ("Verdict: none" if may_be_chance else "Verdict: no gain") in done._repr_html_()
 
 
+@asyncio_only
 async def test_simples_validation_score_leads_and_its_batches_are_said_to_differ():
     def score(agent, case):
         return 0.1 if case.startswith("v") else 0.75 * (agent.instruction != SEED)
@@ -146,6 +152,7 @@ async def test_simples_validation_score_leads_and_its_batches_are_said_to_differ
     assert "different training batches" in done.receipt.notes[1]
 
 
+@asyncio_only
 async def test_validation_cases_that_it_trained_on_are_left_out():
     cases = {"train": list("abcd"), "validation": list("abcdef")}
     receipt = (await search("gepa-prompt", drafts_win, **cases)).receipt

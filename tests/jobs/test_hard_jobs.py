@@ -86,7 +86,7 @@ async def test_a_case_with_an_image_is_bad_input_and_leaves_no_folder(provider, 
     hard = {"max_total_tokens": 10**6, "hard": True}
     own, parents = (hard, {}) if whose == "own" else ({}, hard)
     job = ticket_job(sampler=with_an_image(), folder=tmp_path / "job", **own)
-    with RootBudget(**parents).bind(), pytest.raises(ValueError, match="'t2'.*media"):
+    with RootBudget(**parents).bind(), pytest.raises(ValueError, match=r"'t2'.*media"):
         await job.run()
     assert provider.exchanges == []
     assert list(tmp_path.iterdir()) == []
