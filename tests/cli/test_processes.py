@@ -77,6 +77,7 @@ def test_after_kill_9_the_journal_still_gives_the_spend(stalled, project, cli):
 WITH_STDERR_ON_A_TERMINAL = """
 import os, runpy, sys
 os.dup2(os.open(sys.argv.pop(1), os.O_WRONLY | os.O_NOCTTY), 2)
+sys.stderr = sys.__stderr__ = open(2, "w", 1, closefd=False)
 runpy.run_module("adk_runctx", run_name="__main__")
 """
 
