@@ -243,7 +243,7 @@ class Disk:
         for owner, name in (
             (Database, "put"),
             (JournalWriter, "append"),
-            (folder_module, "write_whole"),
+            (folder_module, "write_atomically"),
         ):
             monkeypatch.setattr(owner, name, self.guarded(getattr(owner, name)))
 
