@@ -1,7 +1,7 @@
 """What a task inherits from the code that started it, in one context variable.
 
-The library has two others, in `_calls.call`. They are set between the steps of a generator,
-where a reset of this one would undo them, or be undone.
+The library has two other context variables, in `_calls.call`. They cannot be fields here: they are
+set between the steps of a generator, where a reset of this variable would undo them, or be undone.
 """
 
 from __future__ import annotations
@@ -12,31 +12,38 @@ from contextvars import ContextVar
 
 from msgspec import Struct, structs
 
-from .batch import Batch
+from .batch import Batch, CallListener
 from .run import Run
 
 
 class Inherited(Struct, frozen=True):
-    """A field whose class lives in a higher layer is an `object`. That layer has its reader."""
+    """The values that a task inherits.
+
+    A field whose class lives in a higher layer is typed as `object`, and that layer casts it.
+    """
 
     root: object = None
     """The bound `RootBudget`."""
     run: Run | None = None
     """The governed run that the task works for."""
-    batches: tuple[Batch, ...] = ()
-    """The sampler calls around the task, outermost first. They hear of its refused calls."""
+    listeners: tuple[CallListener, ...] = ()
+    """All that observe the task's model calls, outermost first. Each enclosing `Batch` is one."""
     owning_batches: tuple[Batch, ...] = ()
-    """Those whose discarding refuses this task's model calls. `RootBudget.bind` empties it."""
+    """The enclosing batches that may refuse the task's model calls. `RootBudget.bind` clears it."""
     outlives_run: bool = False
-    """Whether it is a background task, which says so by binding a root inside its run."""
+    """Whether this is a background task. A task declares that by binding a root inside its run."""
     invocation_id: str | None = None
-    """Inside a tool, the outermost ADK invocation, whose last round the tool's agents share."""
+    """Inside a tool, the id of the outermost ADK invocation. Its agents all share a last round."""
     retry_policy: object = None
     """In a job, its `RetryPolicy`."""
     host: object = None
     """In a job, the `SearchHost` of its search."""
     reason: object = None
-    """Around a sampler call of that search, its `EvaluationReason`."""
+    """In a sampler call of a job's search, the `EvaluationReason` for that call."""
+    case: object = None
+    """While a job runs a case, the `CaseScope` of that attempt."""
+    step_log: object = None
+    """While a job runs a case, the `StepLog` of that attempt."""
 
 
 _inherited = ContextVar("adk_runctx.inherited", default=Inherited())  # noqa: B039 - it is frozen
@@ -54,5 +61,5 @@ def inheriting(**changes: object) -> Iterator[None]:
 
 
 def inherit_from_now_on(**changes: object) -> None:
-    """Like `inheriting`, for the rest of a task whose variables end with it."""
+    """Change fields of `Inherited` for the rest of this task. The change is never undone."""
     _inherited.set(structs.replace(inherited(), **changes))

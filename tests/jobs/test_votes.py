@@ -49,7 +49,7 @@ async def judge(name, script, *, early, **options):
     evaluator = DEFAULT_METRIC_EVALUATOR_REGISTRY.get_evaluator(metric)
     evaluator._judge_model = llm = ScriptedModel(script=list(script))
     if early:
-        Votes(SavedWork()).take_over(evaluator, metric)
+        Votes(SavedWork()).attach_to(evaluator, metric)
     result = await evaluator.evaluate_invocations([TURN], [TURN])
     rubrics = {each.rubric_id: each.score for each in result.overall_rubric_scores or ()}
     return (result.overall_score, result.overall_eval_status, rubrics), len(llm.requests)

@@ -1,4 +1,4 @@
-"""Takes from ADK's result for a case what a person needs in order to see why it scored so."""
+"""Extracts from ADK's result for a case the answers, tool calls and verdicts behind its score."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ from ..._core.answers import MAX_ITEMS, Answers, FailedRubric, Metric, ToolCall,
 
 
 def answers_of(result: EvalCaseResult, case: EvalCase | None, criteria: Collection[str]) -> Answers:
+    """Summarize a result. `case` is the case as written, and `criteria` names its metrics."""
     events = result.session_details.events if result.session_details else []
     finals = (each for each in events if each.author != "user" and _text_of(each.content))
     authors = {each.invocation_id: each.author for each in finals if each.is_final_response()}
@@ -35,11 +36,11 @@ def answers_of(result: EvalCaseResult, case: EvalCase | None, criteria: Collecti
         for each in result.eval_metric_result_per_invocation
     ]
     if not turns:  # The agent raised, and only its session shows how far it got.
-        taken = EvaluationGenerator.convert_events_to_eval_invocations(events)
-        pairs = zip_longest(taken, (case and case.conversation) or ())
+        completed = EvaluationGenerator.convert_events_to_eval_invocations(events)
+        pairs = zip_longest(completed, (case and case.conversation) or ())
         turns = [_turn(actual, expected, authors) for actual, expected in pairs]
     kept = [structs.replace(t, tool_calls=t.tool_calls[:MAX_ITEMS]) for t in turns[:MAX_ITEMS]]
-    in_all, shown = (sum(1 + len(turn.tool_calls) for turn in each) for each in (turns, kept))
+    total, shown = (sum(1 + len(turn.tool_calls) for turn in each) for each in (turns, kept))
     judged = {each.metric_name: each for each in result.overall_eval_metric_results}
     metrics = [
         _metric(judged[name], result, case)
@@ -47,13 +48,14 @@ def answers_of(result: EvalCaseResult, case: EvalCase | None, criteria: Collecti
         else Metric(name=name, status="skipped")
         for name in (criteria if judged else ())
     ]
-    return Answers(turns=kept, metrics=metrics, left_out=in_all - shown)
+    return Answers(turns=kept, metrics=metrics, left_out=total - shown)
 
 
 def _turn(actual: Invocation | None, expected: Invocation | None, authors: dict[str, str]) -> Turn:
-    asked = actual or expected
+    """Build one turn. `authors` maps an invocation's id to the agent that answered it."""
+    either = actual or expected
     return Turn(
-        input=_text_of(asked.user_content if asked else None) or "",
+        input=_text_of(either.user_content if either else None) or "",
         expected_answer=_text_of(expected.final_response) if expected else None,
         expected_tool_calls=_tool_calls(expected)[:MAX_ITEMS],
         answer=(_text_of(actual.final_response) or "") if actual else None,
@@ -63,12 +65,14 @@ def _turn(actual: Invocation | None, expected: Invocation | None, authors: dict[
 
 
 def _text_of(content: types.Content | None) -> str | None:
+    """Return the content's text without thoughts, and with a placeholder for media."""
     parts = [part for part in (content.parts if content else None) or () if not part.thought]
     media = ("[media or a file]" if p.inline_data or p.file_data else "" for p in parts)
     return truncate("".join(p.text or other for p, other in zip(parts, media, strict=True))) or None
 
 
 def _tool_calls(turn: Invocation | None) -> list[ToolCall]:
+    """Return a turn's tool calls, each with the agent that made it and its result."""
     data = turn.intermediate_data if turn else None
     events = data.invocation_events if isinstance(data, InvocationEvents) else []
     authors = {
@@ -98,42 +102,43 @@ def _as_text(value: object) -> str:
 
 
 def _metric(overall: EvalMetricResult, result: EvalCaseResult, case: EvalCase | None) -> Metric:
+    """Summarize one metric's verdict on the whole case, with the rubrics that failed."""
     turns = result.eval_metric_result_per_invocation
     rubrics = [
         *(getattr(overall.criterion, "rubrics", None) or ()),
         *((case and case.rubrics) or ()),
     ]
     rubrics += [rubric for turn in turns for rubric in turn.actual_invocation.rubrics or ()]
-    wordings = {r.rubric_id: r.rubric_content.text_property for r in _as_adks(rubrics)}
-    of_its_turns = [
+    rubric_texts = {r.rubric_id: r.rubric_content.text_property for r in _valid_rubrics(rubrics)}
+    per_turn = [
         each
         for turn in turns
         for each in turn.eval_metric_results
         if each.metric_name == overall.metric_name
     ]
-    # The judge's own reasons are kept with the turns. The overall ones only say so.
-    scores = [s for each in of_its_turns for s in each.details.rubric_scores or ()]
+    # ADK keeps the judge's reasons with each turn. Its overall rubric scores have none.
+    scores = [s for each in per_turn for s in each.details.rubric_scores or ()]
     failed = [
         FailedRubric(
-            truncate(wordings.get(s.rubric_id) or s.rubric_id),
+            truncate(rubric_texts.get(s.rubric_id) or s.rubric_id),
             s.rationale and truncate(s.rationale),
         )
         for s in scores or overall.details.rubric_scores or ()
         if s.score is not None and s.score < 1
     ]
-    name = overall.eval_status.name
+    status = overall.eval_status.name
     threshold = overall.criterion.threshold if overall.criterion else overall.threshold
     return Metric(
         name=overall.metric_name,
-        status="passed" if name == "PASSED" else "failed" if name == "FAILED" else "no verdict",
+        status="passed" if status == "PASSED" else "failed" if status == "FAILED" else "no verdict",
         score=_finite(overall.score),
         threshold=_finite(threshold),
         failed_rubrics=failed[:MAX_ITEMS],
     )
 
 
-def _as_adks(rubrics: list[object]) -> Iterator[Rubric]:
-    """They may still be as the config's JSON gave them, and a custom metric's may be anything."""
+def _valid_rubrics(rubrics: list[object]) -> Iterator[Rubric]:
+    """Parse rubrics that may still be raw JSON, and skip a custom metric's that are not ADK's."""
     for each in rubrics:
         with suppress(ValueError):
             yield Rubric.model_validate(each)

@@ -1,4 +1,12 @@
-"""One try of one case: what its model calls did, and what came of it."""
+"""One attempt at one case: `CaseScope` collects what happens, and gives a frozen `CaseResult`.
+
+A sampler returns a bare score, and usually scores a failure as 0. The scope therefore encloses the
+sampler call, and is told of each model call, timeout and exception. Code that runs for the case
+finds the scope with `current_case()`.
+
+To add a kind of case error, add a row to `CaseError`, and call `CaseScope.record_error` with it
+where the failure is detected.
+"""
 
 from __future__ import annotations
 
@@ -6,96 +14,105 @@ import asyncio
 import math
 import traceback
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple, Self, cast
 
 from msgspec import Struct, structs, to_builtins
 
 from ..._budgets.root import bound_keys
-from ..._core.answers import Answers
+from ..._core.answers import Answers, truncate
 from ..._core.errors import SafeToQuoteError, causes
 from ..._core.faults import Fault, fault_of, likely_cause
 from ..._core.outcome import Outcome
 from ..._core.values import CallStatus, RunStatus
-from ..._runtime.batch import Batch, BatchAbandoned
+from ..._runtime.batch import Batch, BatchAbandoned, CallCounter
 from ..._runtime.inherited import inherited
 from ..._runtime.loops import on_asyncio
 from ..._runtime.run import Run
 from ..metering.agents import ADVISOR_STAGE, AGENT_STAGE
 from ..metering.steps import Step
 
-_BLOCKS = {"SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "IMAGE_SAFETY"}
+_BLOCK_CODES = {"SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "IMAGE_SAFETY"}
 
 
 class CaseError(StrEnum):
-    """Why a case has no true score. It is saved as 0."""
+    """Why a case has no real score. Each row has the stored value and the text that users read.
 
-    CALL_FAILED = "call_failed"
-    NO_VERDICT = "no_verdict"
-    PROVIDER_FAULT = "provider_fault"
-    AGENT_RAISED = "agent_raised"
-    BAD_SCORE = "bad_score"
-    CUT_OFF_BY_CAP = "cut_off_by_cap"
-    TIMED_OUT = "timed_out"
-    SIMULATED_USER_FAILED = "simulated_user_failed"
+    The rows are in order of precedence: a case that met several errors gets the first.
+    """
 
-    @property
-    def description(self) -> str:
-        return {
-            CaseError.NO_VERDICT: "no metric gave a verdict, as when a judge cannot be understood",
-            CaseError.CUT_OFF_BY_CAP: "an answer was cut off at our cap, so raise output_cap",
-            CaseError.TIMED_OUT: "a case ran past case_timeout, so raise that or find what hangs",
-            CaseError.SIMULATED_USER_FAILED: "the simulated user gave no message",
-            CaseError.AGENT_RAISED: "the agent raised an error, so check its tools and callbacks",
-            CaseError.BAD_SCORE: "the sampler gave no score, or one that is not finite",
-        }.get(self, "a model call failed")
+    TIMED_OUT = "timed_out", "a case ran past case_timeout, so raise that or find what hangs"
+    PROVIDER_FAULT = "provider_fault", "a model call failed"  # with a transient error
+    CALL_FAILED = "call_failed", "a model call failed"  # with any other error
+    CUT_OFF_BY_CAP = "cut_off_by_cap", "an answer was cut off at our cap, so raise output_cap"
+    SIMULATED_USER_FAILED = "simulated_user_failed", "the simulated user gave no message"
+    AGENT_RAISED = "agent_raised", "the agent raised an error, so check its tools and callbacks"
+    NO_VERDICT = "no_verdict", "no metric gave a verdict, as when a judge cannot be understood"
+    BAD_SCORE = "bad_score", "the sampler gave no score, or one that is not finite"
+
+    description: str
+
+    def __new__(cls, value: str, description: str) -> Self:
+        self = str.__new__(cls, value)
+        self._value_, self.description = value, description
+        return self
 
 
 class CaseResult(Struct, frozen=True, kw_only=True):
+    """The score of one case, with its cost and any error. The field names are stored keys."""
+
     score: float = 0.0
+    """It is saved as 0 if the case errored."""
     data: Any = None
     """The sampler's `data` for this case alone."""
     error: CaseError | None = None
     detail: str = ""
-    """Of a failed call: its stage, error type and code. Never a provider's own words."""
+    """If a model call failed: its stage, error type and code. It never quotes the provider."""
     failed_model: str | None = None
-    """The model of that call."""
+    """The model of the call that `detail` describes."""
     failure: str = ""
-    """The metrics that failed, and a block or a cut-off, in words that quote no answer."""
+    """Which metrics failed, and whether an answer was blocked or cut off. It quotes no answer."""
     lacks_a_verdict: bool = False
-    """Whether at least one metric gave none."""
+    """Whether at least one metric gave no verdict."""
     skipped_metrics: int = 0
-    """How many were not judged, since another had failed the case."""
+    """How many metrics were not evaluated, because another had already failed the case."""
     calls: int = 0
     tokens: int = 0
     agent_tokens: int | None = None
-    """Of the agent and its advisors alone. `None` unless each of their calls reported a total."""
+    """The tokens of the agent and its advisors alone. `None` unless each call reported a total."""
     reused_calls: int = 0
-    """What the verdicts that it reused would have cost."""
+    """With `reused_tokens`, what the judges' verdicts that the case reused would have cost."""
     reused_tokens: int = 0
     answered_by: tuple[str | None, ...] = ()
-    """The models that it is known to reach."""
+    """The models that answered the case's calls, or that gave a verdict which it reused."""
     steps: dict[str, list[Step]] = {}
-    """Each agent that took part. A target's steps are listed if the case's data was asked for."""
+    """Has a key for each agent that took part. Steps are listed only for the traced agents."""
     occurrence: int = 1
-    """The number at the end of its key in the saved work."""
+    """1 the first time that the job asks for this case with this candidate, then 2, and so on."""
 
     def as_saved(self) -> dict[str, Any]:
-        """The sampler's data may hold anything, and is left as it is."""
+        """Return the fields to store. `data` may hold anything, and is left as it is."""
         fields = structs.asdict(self) | {"steps": to_builtins(self.steps)}
-        del fields["occurrence"]
+        del fields["occurrence"]  # It is part of the key.
         return fields
 
     @property
-    def cause(self) -> str:
-        """Why it errored, in words."""
+    def has_a_failed_call(self) -> bool:
+        return bool(self.detail)
+
+    @property
+    def error_text(self) -> str:
+        """Why the case errored, in words."""
         return self.detail or (self.error.description if self.error else "")
 
     @property
     def why_it_failed(self) -> str:
-        return self.cause if self.error else self.failure
+        """Why the case errored or failed, in words. It is empty if neither is known."""
+        return self.error_text if self.error else self.failure
 
 
 class FailedCall(NamedTuple):
+    """A model call that failed, after any retries. `str()` describes it for users."""
+
     stage: str
     model: str | None
     fault: Fault
@@ -110,7 +127,7 @@ class FailedCall(NamedTuple):
 
 
 class EvaluationOutage(SafeToQuoteError):
-    """Cases cannot be evaluated for now. That must never become a score."""
+    """Cases cannot be evaluated for now. This fails the run, so that it never becomes a score."""
 
     def __init__(self, message: str, call: FailedCall | None = None) -> None:
         super().__init__(message)
@@ -118,173 +135,185 @@ class EvaluationOutage(SafeToQuoteError):
             self.error_code, self.__cause__ = call.outcome.error_code, call.outcome.cause
 
 
-class CountingBatch(Batch):
-    """Adds up the model calls that are made inside it."""
+class LocalEvalReport(Struct, frozen=True, kw_only=True):
+    """What a `LocalEvalSampler` knows about a case beyond its score. Other samplers give none."""
 
-    def __init__(self) -> None:
+    failed_metrics: list[str] | None
+    """`None` unless ADK marked the case as failed."""
+    skipped_metrics: int
+    lacks_a_verdict: bool
+    answers: Answers | None
+
+
+class CaseScope(Batch):
+    """The batch around one attempt at a case. Call the `record_` methods, and then `finish`."""
+
+    def __init__(
+        self, run: Run, case_id: str, *, every_metric: bool, answers: bool, reuse_verdicts: bool
+    ) -> None:
         super().__init__(bound_keys())
-        self.calls = 0
-        self.tokens = 0
-        self.was_cut_off_by_us = False
-        self.answered_by: set[str | None] = set()
-        self.failed_call: FailedCall | None = None
-        """The first that failed for good."""
-
-    def record_call(self, stage: str, model: str | None, outcome: Outcome) -> None:
-        self.calls += 1
-        self.tokens += outcome.charged_tokens
-        self.was_cut_off_by_us |= outcome.was_cut_off_by_us
-        if fault := fault_of(outcome):
-            self.failed_call = self.failed_call or FailedCall(stage, model, fault, outcome)
-        elif outcome.cause is None:
-            self.answered_by.add(model)
-
-
-class CaseScope(CountingBatch):
-    """The batch around one case. It hears what the sampler would swallow."""
-
-    def __init__(self, run: Run, case_id: str, *, may_reuse_verdicts: bool) -> None:
-        super().__init__()
-        self.case_id = case_id
-        self.may_reuse_verdicts = may_reuse_verdicts
-        self.reused_calls = self.reused_tokens = 0
-        self.reused_models: set[str | None] = set()
-        self.needs_every_metric = True
-        self.needs_answers = False
-        self.has_timed_out = False
-        # Only a `LocalEvalSampler` lets us see these eight.
-        self.answers: Answers | None = None
-        self.agents_error: str | None = None
-        self.failed_metrics: list[str] = []
-        self.simulated_user_failed = False
-        self.skipped_metrics = 0
-        self.agent_raised = False
-        self.has_no_verdict = False
-        self.lacks_a_verdict = False
+        self.case_id: Final = case_id
+        self.needs_every_metric: Final = every_metric
+        self.needs_answers: Final = answers
+        self.may_reuse_verdicts: Final = reuse_verdicts
         self._run = run
-        self._agents_calls: list[Outcome] = []
-        self._agents_tasks: set[asyncio.Task[Any]] = set()
-        self._waits: list[None] = []  # A list, as any thread may add to it.
-        self._why_unfinished = ""
+        self._spent = CallCounter()
+        self._reused = CallCounter()
+        self._errors: set[CaseError] = set()
+        self._failed_call: FailedCall | None = None  # the first one
+        self._agent_calls: list[Outcome] = []
+        self._agent_tasks: set[asyncio.Task[Any]] = set()
+        self._agent_error_message: str | None = None
+        self._why_incomplete = ""  # for the agent's first answer that was blocked or cut off
+        self._reports: list[LocalEvalReport] = []  # A wrapping sampler may run the case many times.
 
     def record_call(self, stage: str, model: str | None, outcome: Outcome) -> None:
-        super().record_call(stage, model, outcome)
+        self._spent.record_call(stage, model, outcome)
+        if outcome.was_cut_off_by_us:
+            self.record_error(CaseError.CUT_OFF_BY_CAP)
         if stage in (AGENT_STAGE, ADVISOR_STAGE):
-            self._agents_calls.append(outcome)
+            self._agent_calls.append(outcome)
         if stage == AGENT_STAGE and on_asyncio() and (task := asyncio.current_task()):
-            self._agents_tasks.add(task)
+            self._agent_tasks.add(task)
         if fault := fault_of(outcome):
-            if fault.is_fatal:
-                call = FailedCall(stage, model, fault, outcome)
-                self._run.record_error(EvaluationOutage(str(call), call))
+            self._record_failed_call(FailedCall(stage, model, fault, outcome))
         elif outcome.cause is None:
             if stage == AGENT_STAGE:
-                self._why_unfinished = self._why_unfinished or _why_unfinished(outcome)
-        elif self.has_timed_out and model not in self.answered_by:  # The model may be what hangs.
-            silent = FailedCall(stage, model, Fault.SERVER_ERROR, outcome)
-            self.failed_call = self.failed_call or silent
+                self._why_incomplete = self._why_incomplete or _why_incomplete(outcome)
+        elif CaseError.TIMED_OUT in self._errors and model not in self._spent.answered_by:
+            # The timeout interrupted a model that had never answered, which may be what hangs.
+            self._record_failed_call(FailedCall(stage, model, Fault.SERVER_ERROR, outcome))
 
-    def wait_began(self) -> None:
-        self._waits.append(None)
+    def _record_failed_call(self, call: FailedCall) -> None:
+        if self._failed_call is None:
+            self._failed_call = call
+            is_transient = call.fault.is_transient
+            self.record_error(CaseError.PROVIDER_FAULT if is_transient else CaseError.CALL_FAILED)
+        if call.fault.is_fatal:
+            self._run.record_error(EvaluationOutage(str(call), call))
 
-    def wait_ended(self) -> None:
-        self._waits.pop()
+    def record_error(self, error: CaseError) -> None:
+        """The case has met this error. `finish` picks one if there are several."""
+        self._errors.add(error)
+
+    def record_exception(self, exception: Exception) -> bool:
+        """The sampler has raised. Return whether an error of the case explains the exception."""
+        if _came_through_an_agent(exception):
+            self.record_error(CaseError.AGENT_RAISED)
+        return self._decide_error(score=None) not in (CaseError.NO_VERDICT, CaseError.BAD_SCORE)
+
+    def record_agent_error_message(self, message: str) -> None:
+        """Keep the text of what the agent raised, unless it is a provider's: it may quote a key."""
+        if self._failed_call is None:
+            self._agent_error_message = truncate(message)
+
+    def record_reused_verdict(
+        self, calls: int, tokens: int, models: tuple[str | None, ...]
+    ) -> None:
+        """The case has used a judge's saved verdict, whose vote had this cost and these models."""
+        self._reused.calls += calls
+        self._reused.tokens += tokens
+        self._reused.answered_by.update(models)
+
+    def record_local_eval(self, report: LocalEvalReport) -> None:
+        """A `LocalEvalSampler` has evaluated the case."""
+        self._reports.append(report)
 
     @property
-    def is_kept_waiting(self) -> bool:
-        """Whether it waits for the job: for a retry, a turn, room, or another case's vote."""
-        return bool(self._waits)
+    def is_abandoned(self) -> bool:
+        """Whether the attempt has failed, so that its further model calls are refused.
 
-    @property
-    def is_given_up(self) -> bool:
-        """Whether its further calls are refused. After a rejection it goes on, for its data."""
-        call = self.failed_call
-        return self.has_timed_out or (call is not None and call.fault is not Fault.BAD_REQUEST)
+        After a rejected request the case goes on, since the optimizer can learn from its data.
+        """
+        call = self._failed_call
+        has_failed = call is not None and call.fault is not Fault.BAD_REQUEST
+        return has_failed or CaseError.TIMED_OUT in self._errors
 
-    def discard(self, fault: Exception) -> None:
-        super().discard(fault)
-        if not isinstance(fault, BatchAbandoned):
-            self._run.record_error(fault)  # at once, so that no other case starts or waits
+    def discard(self, error: Exception) -> None:
+        super().discard(error)
+        if not isinstance(error, BatchAbandoned):
+            self._run.record_error(error)  # at once, so that no other case starts or waits
 
     def refusal(self) -> Exception | None:
         ending = self._run.ending
-        # After a cancel, a case in flight may finish within the grace.
-        if self.is_given_up or (ending is not None and ending.status is not RunStatus.CANCELLED):
+        # After a cancel, a case in flight may finish within the grace period.
+        if self.is_abandoned or (ending is not None and ending.status is not RunStatus.CANCELLED):
             return super().refusal() or BatchAbandoned("this case will not be scored")
         return super().refusal()
 
-    def result(self, score: float | None, data: Any) -> CaseResult:
-        """Put the sampler's answer together with what happened on the way to it."""
-        error, calls = self._error(score), self._agents_calls
-        failed = self.failed_metrics and f"failed {', '.join(self.failed_metrics)}"
-        is_known = calls and all(call.is_verified for call in calls)
-        return CaseResult(
+    def finish(
+        self, score: float | None, data: Any, steps: dict[str, list[Step]]
+    ) -> tuple[CaseResult, FailedCall | None, Answers | None]:
+        """Combine the sampler's score and data with all that was recorded."""
+        error, failed_call = self._decide_error(score), self._failed_call
+        result = CaseResult(
             score=0.0 if error or score is None else float(score),
             data=data,
             error=error,
-            detail=str(self.failed_call or ""),
-            failed_model=self.failed_call.model if self.failed_call else None,
-            failure="; ".join(each for each in (self._why_unfinished, failed) if each),
-            lacks_a_verdict=self.lacks_a_verdict,
-            skipped_metrics=self.skipped_metrics,
-            calls=self.calls,
-            tokens=self.tokens,
-            agent_tokens=sum(call.charged_tokens for call in calls) if is_known else None,
-            reused_calls=self.reused_calls,
-            reused_tokens=self.reused_tokens,
-            answered_by=tuple(self.answered_by | self.reused_models),
+            detail=str(failed_call or ""),
+            failed_model=failed_call.model if failed_call else None,
+            failure=self._describe_failure(),
+            lacks_a_verdict=any(report.lacks_a_verdict for report in self._reports),
+            skipped_metrics=sum(report.skipped_metrics for report in self._reports),
+            calls=self._spent.calls,
+            tokens=self._spent.tokens,
+            agent_tokens=_total_tokens(self._agent_calls),
+            reused_calls=self._reused.calls,
+            reused_tokens=self._reused.tokens,
+            answered_by=tuple(self._spent.answered_by | self._reused.answered_by),
+            steps=steps,
         )
+        return result, failed_call, self._answers()
 
-    def record_error(self, error: Exception) -> None:
-        """The sampler has raised this."""
-        self.agent_raised |= _came_through_an_agent(error)
-
-    @property
-    def has_gone_wrong(self) -> bool:
-        """If so, an error that the sampler raises is this case's own, and not the sampler's."""
-        return self._error_whatever_the_score() is not None or self.agent_raised
-
-    def _error_whatever_the_score(self) -> CaseError | None:
-        if self.has_timed_out:
-            return CaseError.TIMED_OUT
-        if call := self.failed_call:
-            return CaseError.PROVIDER_FAULT if call.fault.is_transient else CaseError.CALL_FAILED
-        if self.was_cut_off_by_us:
-            return CaseError.CUT_OFF_BY_CAP
-        if self.simulated_user_failed:
-            return CaseError.SIMULATED_USER_FAILED
+    def _decide_error(self, score: float | None) -> CaseError | None:
+        """Return the error that the case gets, or `None` if its score stands."""
+        errors = self._errors.copy()
+        if score is None or not math.isfinite(score):
+            errors.add(CaseError.BAD_SCORE)
+        elif self._why_incomplete:
+            # A blocked or cut-off answer counts against the prompt, as does what follows from it.
+            errors -= {CaseError.AGENT_RAISED, CaseError.NO_VERDICT}
         # A tool that awaits a cancelled task ends its agent's task, which nobody asked to cancel.
         # ADK takes that for the end of the turn.
-        if any(task.cancelled() and not task.cancelling() for task in self._agents_tasks):
-            return CaseError.AGENT_RAISED
-        return None
+        if any(task.cancelled() and not task.cancelling() for task in self._agent_tasks):
+            errors.add(CaseError.AGENT_RAISED)
+        return next((error for error in CaseError if error in errors), None)
 
-    def _error(self, score: float | None) -> CaseError | None:
-        if error := self._error_whatever_the_score():
-            return error
-        is_a_score = score is not None and math.isfinite(score)
-        if is_a_score and self._why_unfinished:  # That is the prompt's doing.
+    def _describe_failure(self) -> str:
+        failures = [r.failed_metrics for r in self._reports if r.failed_metrics is not None]
+        metrics = f"failed {', '.join(failures[-1])}" if failures and failures[-1] else ""
+        return "; ".join(filter(None, (self._why_incomplete, metrics)))
+
+    def _answers(self) -> Answers | None:
+        if not self._reports or (answers := self._reports[-1].answers) is None:
             return None
-        if self.agent_raised:
-            return CaseError.AGENT_RAISED
-        if self.has_no_verdict:
-            return CaseError.NO_VERDICT
-        return None if is_a_score else CaseError.BAD_SCORE
+        reused = bool(self._reused.calls or self._reused.answered_by)
+        message = self._agent_error_message
+        return structs.replace(answers, reused_a_verdict=reused, error_message=message)
 
 
 def current_case() -> CaseScope | None:
-    return next((b for b in reversed(inherited().batches) if isinstance(b, CaseScope)), None)
+    """Return the scope of the case that this task works for, if any."""
+    return cast(CaseScope | None, inherited().case)
 
 
-def _why_unfinished(answered: Outcome) -> str:
-    if "MAX_TOKENS" in (answered.finish_reason, answered.error_code):
+def _total_tokens(calls: list[Outcome]) -> int | None:
+    """Return `None` unless there were calls, and the provider reported a total for each."""
+    is_known = calls and all(call.is_verified for call in calls)
+    return sum(call.charged_tokens for call in calls) if is_known else None
+
+
+def _why_incomplete(answer: Outcome) -> str:
+    """Say why the model stopped short of a whole answer. The text is empty if it did not."""
+    if "MAX_TOKENS" in (answer.finish_reason, answer.error_code):
         return "the answer was cut off at the model's limit on output tokens"
-    if answered.error_code in _BLOCKS:
-        return f"the provider blocked the answer ({answered.error_code})"
-    return f"the model gave no whole answer ({answered.error_code})" if answered.error_code else ""
+    if answer.error_code in _BLOCK_CODES:
+        return f"the provider blocked the answer ({answer.error_code})"
+    return f"the model gave no whole answer ({answer.error_code})" if answer.error_code else ""
 
 
 def _came_through_an_agent(error: BaseException) -> bool:
+    """Whether the traceback of the error, or of a cause, passes through ADK's agents or runner."""
     frames = (frame for each in causes(error) for frame, _ in traceback.walk_tb(each.__traceback__))
     modules = (str(frame.f_globals.get("__name__")) for frame in frames)
     return any(name.startswith(("google.adk.agents.", "google.adk.runners")) for name in modules)

@@ -1,8 +1,8 @@
-"""Makes a `LocalEvalSampler` fit to be called once for each case.
+"""Adapts a `LocalEvalSampler` for a job, which calls it once for each case.
 
-ADK's own way has three faults there. It reads and filters the whole eval set on each call. It
-starts tasks that outlive a cancel. And its result hides why a case scored 0. So we replace the
-one method that runs cases. Scoring, and the data for reflection, stay ADK's.
+Called that way, ADK's sampler has three problems. It reads and filters the whole eval set on each
+call. It starts tasks that outlive a cancel. And its result hides why a case scored 0. So we replace
+the one method that runs cases. Scoring, and the data for reflection, stay ADK's.
 """
 
 from __future__ import annotations
@@ -23,9 +23,8 @@ from google.adk.evaluation.eval_set import EvalSet
 from google.adk.evaluation.eval_sets_manager import EvalSetsManager
 from google.adk.models.base_llm import BaseLlm
 from google.adk.tools.base_toolset import BaseToolset
-from msgspec import structs
 
-from ..._core.answers import Answers, truncate
+from ..._core.answers import Answers
 from ..._runtime.log import logger
 from ..._runtime.loops import in_a_task_of_its_own
 from .. import deriving
@@ -35,41 +34,59 @@ from ..metering.models import models_of
 from ..metering.requests import private_copy
 from ..metering.samplers import AnySampler, replace_local_evals
 from ..seams.evaluation import (
+    adapt_local_eval,
     eval_sets_of,
-    is_adks_way_to_run_cases,
+    is_overridden,
     local_eval_config,
-    local_eval_with,
-    metric_registry_of,
     run_case,
-    run_cases_with,
-    way_to_run_cases,
 )
+from ..seams.lookup import Step
 from ..tree import llm_agents_in
 from .answers import answers_of
-from .case_scope import current_case
+from .case_scope import CaseError, CaseScope, LocalEvalReport, current_case
 from .votes import Votes
 
-_SECONDS_TO_CLOSE = 10  # as in ADK's Runner
-_failed_cases_log = logging.getLogger("adk_runctx.cases")  # apart, since it quotes answers
+_CLOSE_TIMEOUT_SECONDS = 10  # as in ADK's Runner
+_failed_cases_log = logging.getLogger("adk_runctx.cases")  # a logger of its own: it quotes answers
 
 
 def case_by_case(sampler: AnySampler, votes: Votes, app: App | None) -> AnySampler:
-    """Return `sampler`, with each `LocalEvalSampler` in it replaced by a copy that runs so."""
+    """Return `sampler`, with each `LocalEvalSampler` in it adapted to run one case at a time."""
 
-    def replace(local: Any) -> Any:
-        cases = _CaseIndex(eval_sets_of(local))
-        registry = _VotingJudges(metric_registry_of(local), votes)
-        copy = local_eval_with(local, cases, registry)
-        run_cases_with(copy, _LocalEvalCases(copy, app).run_cases)
-        return copy
+    def adapt(local: Any) -> Any:
+        judge_models: dict[tuple[str, str], BaseLlm] = {}
 
-    return replace_local_evals(sampler, replace)
+        def prepare_evaluator(evaluator: Any, metric: Any) -> None:
+            _share_judge_models(evaluator, metric.metric_name, judge_models)
+            votes.attach_to(evaluator, metric)
+
+        return adapt_local_eval(
+            local,
+            eval_sets=_CachedEvalSets(eval_sets_of(local)),
+            prepare_evaluator=prepare_evaluator,
+            wrap_run_cases=lambda copy, method: _LocalEvalRunner(copy, method, app).run_cases,
+        )
+
+    return replace_local_evals(sampler, adapt)
 
 
-class _CaseIndex:
-    """Stands in for an eval sets manager, and reads each set once.
+def _share_judge_models(
+    evaluator: object, metric_name: str, shared: dict[tuple[str, str], BaseLlm]
+) -> None:
+    """Give one of ADK's evaluators the same model objects as the metric's first evaluator.
 
-    It hands out copies of the case being tried, since the agent's callbacks may write to it.
+    Each new Gemini client would block the loop to load certificates, and open a new connection.
+    """
+    if type(evaluator).__module__.startswith("google.adk."):
+        for name, llm in models_of(evaluator).items():
+            if uses_adk_client(llm):
+                setattr(evaluator, name, shared.setdefault((metric_name, name), llm))
+
+
+class _CachedEvalSets:
+    """Stands in for an `EvalSetsManager`, and reads each set once.
+
+    It hands out copies of the running case, since the agent's callbacks may write to it.
     """
 
     def __init__(self, manager: EvalSetsManager) -> None:
@@ -77,126 +94,102 @@ class _CaseIndex:
         self._sets: dict[str, tuple[EvalSet, dict[str, EvalCase]]] = {}
 
     def get_eval_set(self, app_name: str, eval_set_id: str) -> EvalSet:
-        whole, _ = self._read(app_name, eval_set_id)
-        tried = getattr(current_case(), "case_id", None)
-        cases = [private_copy(case) if case.eval_id == tried else case for case in whole.eval_cases]
-        return whole.model_copy(update={"eval_cases": cases})
+        eval_set, _ = self._read(app_name, eval_set_id)
+        running = getattr(current_case(), "case_id", None)
+        cases = [private_copy(c) if c.eval_id == running else c for c in eval_set.eval_cases]
+        return eval_set.model_copy(update={"eval_cases": cases})
 
     def get_eval_case(self, app_name: str, eval_set_id: str, eval_case_id: str) -> Any:
         _, by_id = self._read(app_name, eval_set_id)
         return private_copy(by_id.get(eval_case_id))
 
-    def as_written(self, eval_set_id: str, eval_case_id: str) -> EvalCase | None:
-        """This is no copy, so it is only to be read. A subclass may have cases of its own."""
+    def original_case(self, eval_set_id: str, eval_case_id: str) -> EvalCase | None:
+        """Return the cached case, which must not be changed. A subclass's own case gives `None`."""
         return self._sets[eval_set_id][1].get(eval_case_id) if eval_set_id in self._sets else None
 
     def _read(self, app_name: str, eval_set_id: str) -> tuple[EvalSet, dict[str, EvalCase]]:
         if eval_set_id not in self._sets:
-            whole = self._manager.get_eval_set(app_name=app_name, eval_set_id=eval_set_id)
-            assert whole is not None  # The sampler has taken its ids from it.
-            self._sets[eval_set_id] = whole, {case.eval_id: case for case in whole.eval_cases}
+            eval_set = self._manager.get_eval_set(app_name=app_name, eval_set_id=eval_set_id)
+            assert eval_set is not None  # The sampler has taken its ids from it.
+            self._sets[eval_set_id] = eval_set, {case.eval_id: case for case in eval_set.eval_cases}
         return self._sets[eval_set_id]
 
 
-class _VotingJudges:
-    """Wraps a metric registry, which builds a new evaluator for each use."""
+class _LocalEvalRunner:
+    """Runs a `LocalEvalSampler`'s cases, and reports what happened to the current `CaseScope`.
 
-    def __init__(self, registry: Any, votes: Votes) -> None:
-        self._registry = registry
-        self._votes = votes
-        self._models: dict[tuple[str, str], BaseLlm] = {}
+    `method` is the sampler's own way to run cases. It is used only if the user has overridden it.
+    """
 
-    def get_evaluator(self, eval_metric: Any) -> Any:
-        evaluator = self._registry.get_evaluator(eval_metric=eval_metric)
-        if type(evaluator).__module__.startswith("google.adk."):
-            self._share_models(evaluator, eval_metric.metric_name)
-        self._votes.take_over(evaluator, eval_metric)
-        return evaluator
-
-    def _share_models(self, evaluator: object, metric: str) -> None:
-        """Each new Gemini client blocks the loop to load certificates, and connects anew."""
-        for name, llm in models_of(evaluator).items():
-            if uses_adk_client(llm):
-                setattr(evaluator, name, self._models.setdefault((metric, name), llm))
-
-
-class _LocalEvalCases:
-    def __init__(self, sampler: Any, app: App | None) -> None:
+    def __init__(self, sampler: Any, method: Step, app: App | None) -> None:
         self._sampler = sampler
         self._app = app
-        method = way_to_run_cases(sampler)
-        self._evaluate_as_a_subclass_does = None if is_adks_way_to_run_cases(method) else method
+        self._override = method if is_overridden(method) else None
         self._toolsets = _SharedToolsets()
-        if app is not None and self._evaluate_as_a_subclass_does is not None:
+        if app is not None and self._override is not None:
             logger.warning("the app's plugins are not used: the sampler runs cases in its own way")
 
     async def run_cases(
         self, agent: LlmAgent, eval_set_id: str, eval_case_ids: list[str]
     ) -> list[EvalCaseResult]:
-        agent = metered_tree(agent)  # It may be a sampler's own tree, and not the candidate.
+        agent = metered_tree(agent)  # A wrapping sampler may pass its own, and not the candidate.
         async with self._toolsets.kept_open_for(agent):
             # ADK's Runner awaits as it cleans up, which a cancelled anyio scope would not allow.
             results = await in_a_task_of_its_own(self._run(agent, eval_set_id, eval_case_ids))
         for result in results:
-            self._note_verdicts(result, eval_set_id)
+            if case := current_case():
+                self._report_to(case, result, eval_set_id)
             _log_why_it_failed(result)
         return results
 
     async def _run(self, agent: LlmAgent, eval_set_id: str, ids: list[str]) -> list[Any]:
-        if self._evaluate_as_a_subclass_does is not None:
-            results: list[Any] = await self._evaluate_as_a_subclass_does(agent, eval_set_id, ids)
+        if self._override is not None:
+            results: list[Any] = await self._override(agent, eval_set_id, ids)
             return results
         case = current_case()
-        may_skip = case is not None and not case.needs_every_metric
         run = functools.partial(
             run_case,
             self._sampler,
             agent,
             eval_set_id,
             app=self._app,
-            until_one_fails=may_skip,
-            watch_user=_note_failures_of,
-            on_error=_note_the_agents_error,
+            stop_at_first_failure=case is not None and not case.needs_every_metric,
+            on_simulated_user=_watch_simulated_user,
+            on_agent_error=case.record_agent_error_message if case else lambda _: None,
         )
         return [result for case_id in ids if (result := await run(case_id))]
 
-    def _note_verdicts(self, result: EvalCaseResult, eval_set_id: str) -> None:
-        if (case := current_case()) is None:
-            return
+    def _report_to(self, case: CaseScope, result: EvalCaseResult, eval_set_id: str) -> None:
+        """Tell the case's scope what ADK's result says beyond the bare score."""
         criteria = local_eval_config(self._sampler).criteria
-        metrics = result.overall_eval_metric_results
-        if result.final_eval_status.name == "FAILED":
-            case.failed_metrics = [m.metric_name for m in metrics if m.eval_status.name == "FAILED"]
-        if case.needs_answers:
-            written = eval_sets_of(self._sampler).as_written(eval_set_id, result.eval_id)
-            try:
-                answers = answers_of(result, written, criteria)
-            except Exception as error:  # A tool may return anything, and the score still holds.
-                answers, kind = Answers(), type(error).__name__
-                logger.warning("the answers of case %r were not kept: %s", result.eval_id, kind)
-            case.answers = structs.replace(
-                answers,
-                reused_a_verdict=bool(case.reused_models or case.reused_calls),
-                error_message=case.agents_error,
-            )
-        case.agent_raised |= result.final_eval_status.name == "FAILED" and not metrics
-        if metrics and not case.needs_every_metric:
-            case.skipped_metrics += len(criteria.keys() - {each.metric_name for each in metrics})
-        case.has_no_verdict |= result.final_eval_status.name == "NOT_EVALUATED"
-        case.lacks_a_verdict |= any(
-            metric.metric_name in criteria and metric.eval_status.name == "NOT_EVALUATED"
-            for metric in metrics
+        status, metrics = result.final_eval_status.name, result.overall_eval_metric_results
+        failed = [each.metric_name for each in metrics if each.eval_status.name == "FAILED"]
+        undecided = {m.metric_name for m in metrics if m.eval_status.name == "NOT_EVALUATED"}
+        missing = criteria.keys() - {each.metric_name for each in metrics}
+        if status == "NOT_EVALUATED":
+            case.record_error(CaseError.NO_VERDICT)
+        elif status == "FAILED" and not metrics:  # ADK evaluates nothing after the agent raises.
+            case.record_error(CaseError.AGENT_RAISED)
+        report = LocalEvalReport(
+            failed_metrics=failed if status == "FAILED" else None,
+            skipped_metrics=len(missing) if metrics and not case.needs_every_metric else 0,
+            lacks_a_verdict=not undecided.isdisjoint(criteria),
+            answers=self._answers(result, eval_set_id) if case.needs_answers else None,
         )
+        case.record_local_eval(report)
+
+    def _answers(self, result: EvalCaseResult, eval_set_id: str) -> Answers:
+        original = eval_sets_of(self._sampler).original_case(eval_set_id, result.eval_id)
+        try:
+            return answers_of(result, original, local_eval_config(self._sampler).criteria)
+        except Exception as error:  # A tool may return anything, and the score still holds.
+            kind = type(error).__name__
+            logger.warning("the answers of case %r were not kept: %s", result.eval_id, kind)
+            return Answers()
 
 
-def _note_the_agents_error(message: str) -> None:
-    """A failed call's message is the provider's own, which may quote a key."""
-    if (case := current_case()) and case.failed_call is None:
-        case.agents_error = truncate(message)
-
-
-def _note_failures_of(simulated_user: Any) -> None:
-    """ADK reports them just as it reports the agent's."""
+def _watch_simulated_user(simulated_user: Any) -> None:
+    """Record an error of the simulated user, which ADK would report as an error of the agent."""
     next_message = simulated_user.get_next_user_message
 
     async def watched(*args: Any, **kwargs: Any) -> Any:
@@ -204,14 +197,14 @@ def _note_failures_of(simulated_user: Any) -> None:
             return await next_message(*args, **kwargs)
         except Exception:
             if case := current_case():
-                case.simulated_user_failed = True
+                case.record_error(CaseError.SIMULATED_USER_FAILED)
             raise
 
     simulated_user.get_next_user_message = watched
 
 
 def _log_why_it_failed(result: EvalCaseResult) -> None:
-    """A score of 0 does not tell the agent's author which metric failed, or on what answer."""
+    """Log which metrics failed in each turn, and on what answer, which a score of 0 hides."""
     if not _failed_cases_log.isEnabledFor(logging.INFO):
         return
     for number, turn in enumerate(result.eval_metric_result_per_invocation, 1):
@@ -221,9 +214,11 @@ def _log_why_it_failed(result: EvalCaseResult) -> None:
             if metric.eval_status.name == "FAILED" and metric.score is not None
         ]
         if failed and result.final_eval_status.name == "FAILED":
-            said = turn.actual_invocation
-            calls = [(call.name, call.args) for call in get_all_tool_calls(said.intermediate_data)]
-            parts = getattr(said.final_response, "parts", None) or ()
+            actual = turn.actual_invocation
+            calls = [
+                (call.name, call.args) for call in get_all_tool_calls(actual.intermediate_data)
+            ]
+            parts = getattr(actual.final_response, "parts", None) or ()
             answer = "".join(part.text or "" for part in parts if not part.thought)
             _failed_cases_log.info(
                 "case %r failed in turn %d: %s. The agent called %s, and answered %r",
@@ -234,8 +229,8 @@ def _log_why_it_failed(result: EvalCaseResult) -> None:
 class _SharedToolsets:
     """Closes a toolset when the last case that uses it ends.
 
-    Each case has a `Runner`, which closes the agent's toolsets. All cases share those, so the
-    first to end would cut the MCP connection on which the others are waiting for a tool.
+    Each case has a `Runner`, which closes the agent's toolsets. All cases share the toolsets, so
+    the first to end would cut the MCP connection on which the others are waiting for a tool.
     """
 
     def __init__(self) -> None:
@@ -243,35 +238,35 @@ class _SharedToolsets:
 
     @asynccontextmanager
     async def kept_open_for(self, agent: LlmAgent) -> AsyncIterator[None]:
-        """`agent` must be a copy of our own, as a metered tree is, since this writes to it."""
-        toolsets = list(_keep_toolsets_open(agent))
+        """Keep the tree's toolsets open in this block. This changes `agent`, so pass a copy."""
+        toolsets = list(_disable_closing(agent))
         self._users.update(toolsets)
         try:
             yield
         finally:
             self._users.subtract(toolsets)
             if unused := {toolset for toolset in toolsets if not self._users[toolset]}:
-                self._users = +self._users  # drops those with no user
+                self._users = +self._users  # Unary plus drops the counts of 0.
                 await in_a_task_of_its_own(_close(unused), interruptible=False)
 
 
-def _keep_toolsets_open(root: LlmAgent) -> Iterator[BaseToolset]:
+def _disable_closing(root: LlmAgent) -> Iterator[BaseToolset]:
     """Give the agents toolsets whose `close` does nothing, and yield the real ones."""
     for agent in llm_agents_in(root):
         agent.tools = list(agent.tools)
-        for place, tool in enumerate(agent.tools):
+        for index, tool in enumerate(agent.tools):
             if isinstance(tool, BaseToolset):
                 yield tool
-                agent.tools[place] = deriving.overlay(tool, {"close": _stay_open})
+                agent.tools[index] = deriving.overlay(tool, {"close": _do_not_close})
 
 
-async def _stay_open() -> None:
+async def _do_not_close() -> None:
     pass
 
 
 async def _close(toolsets: set[BaseToolset]) -> None:
     for toolset in toolsets:
         try:
-            await asyncio.wait_for(toolset.close(), timeout=_SECONDS_TO_CLOSE)
+            await asyncio.wait_for(toolset.close(), timeout=_CLOSE_TIMEOUT_SECONDS)
         except Exception:
             logger.exception("%s could not be closed", type(toolset).__name__)

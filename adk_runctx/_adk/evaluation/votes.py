@@ -1,14 +1,15 @@
-"""Asks a judge only until its majority is certain, and holds each distinct vote once.
+"""Saves judge calls: it stops a vote once the majority is certain, and reuses saved verdicts.
 
 Theory of operation. ADK's judge builds a request, takes `num_samples` samples of it, and
-aggregates them. We set that number to 1 and put a whole vote in the place of the one sample.
-The vote takes real samples with ADK's own method, in waves of those that are sure to be needed,
-and aggregates them with ADK's own method. Aggregating that one result again leaves it as it is.
+aggregates them. We call that a *vote*, and its result a *verdict*. We set `num_samples` to 1, and
+replace the method that takes a sample with one that holds a whole vote. That method takes real
+samples in rounds, each of only as many as are sure to be needed. It samples and aggregates with
+ADK's own methods. When ADK then aggregates the one result, the result stays as it is.
 """
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -16,20 +17,23 @@ import anyio
 from google.adk.models.llm_request import LlmRequest
 from msgspec import Struct, convert, structs
 
+from ..._budgets.root import bound_keys
 from ..._core.candidates import digest
-from ..._runtime.sampler_calls import internal_wait, sampler_call
+from ..._runtime.batch import Batch, CallCounter
+from ..._runtime.sampler_calls import internal_wait, listening, sampler_call
 from ..._runtime.saved import SavedWork
 from ..metering.requests import private_copy
 from ..seams.evaluation import default_retry_options
 from ..seams.judges import MajorityJudge, majority_judge
-from .case_scope import CaseScope, CountingBatch, current_case
+from .case_scope import CaseScope, current_case
 from .fingerprint import criterion_settings, settings_of
-from .majority import samples_surely_needed
 
 _VERDICT_FIELDS = {"score", "eval_status", "rubric_scores"}
 
 
 class _Verdict(Struct, frozen=True):
+    """The result of a vote, and what the vote cost. The field names are stored keys."""
+
     fields: dict[str, Any]
     calls: int
     tokens: int
@@ -37,7 +41,7 @@ class _Verdict(Struct, frozen=True):
 
 
 class Votes:
-    """All the votes of one job. They are held on one event loop."""
+    """Holds all the votes of one job, on one event loop, and counts the judge calls saved."""
 
     def __init__(self, saved: SavedWork) -> None:
         self.saved_by_stopping_early = 0
@@ -45,49 +49,47 @@ class Votes:
         self._saved = saved
         self._in_progress: dict[str, anyio.Event] = {}
 
-    def take_over(self, evaluator: Any, metric: Any) -> None:
-        """Have a newly built evaluator vote our way, if it decides by majority."""
+    def attach_to(self, evaluator: Any, metric: Any) -> None:
+        """Make a newly built evaluator hold its votes here, if it decides by majority."""
         if (judge := majority_judge(evaluator)) is None:
             return
         settings = criterion_settings(metric.criterion)
         limit = _parallelism_set_by_user(metric.criterion) or judge.num_samples
-        at_once = anyio.Semaphore(limit)  # for all the turns of the case together
+        slots = anyio.Semaphore(limit)  # shared by all the turns of the case
 
         async def vote(request: LlmRequest, *turn: Any) -> Any:
-            case, questions = current_case(), judge.questions(*turn)
-            hold = partial(self._take_vote, judge, _without_adks_retries(request), turn, at_once)
+            case, rubric_ids = current_case(), judge.rubric_ids(*turn)
+            hold_vote = partial(self._hold_vote, judge, _without_adk_retries(request), turn, slots)
             if case is None or not case.may_reuse_verdicts or judge.num_samples == 1:
-                return await hold()
-            asked = [settings_of(content) for content in request.contents]
-            key = f"verdict:{digest([metric.metric_name, settings, asked, questions])}"
-            verdict = await self._once(key, hold, case, judge.num_samples)
-            return judge.rebuild(verdict.fields, *turn)
+                return await hold_vote()
+            contents = [settings_of(content) for content in request.contents]
+            key = f"verdict:{digest([metric.metric_name, settings, contents, rubric_ids])}"
+            verdict = await self._reuse_or_hold(key, hold_vote, case, judge.num_samples)
+            return judge.restore_verdict(verdict.fields, *turn)
 
-        judge.sample_with(vote)
+        judge.replace_sampling(vote)
 
-    async def _once(
-        self, key: str, hold: Callable[[], Awaitable[Any]], case: CaseScope, num_samples: int
+    async def _reuse_or_hold(
+        self, key: str, hold_vote: Callable[[], Awaitable[Any]], case: CaseScope, num_samples: int
     ) -> _Verdict:
-        """Return this vote's verdict. Hold the vote only if no other case has or is doing so."""
-        while under_way := self._in_progress.get(key):
+        """Return the saved verdict, or hold the vote. Wait first if another case is holding it."""
+        while vote_ended := self._in_progress.get(key):
             with internal_wait():
-                await under_way.wait()
+                await vote_ended.wait()
         if (found := self._saved.get(key)) is not None:
             verdict = convert(found, _Verdict)
             self.saved_by_reuse += num_samples
-            case.reused_calls += verdict.calls
-            case.reused_tokens += verdict.tokens
-            case.reused_models.update(verdict.models)
+            case.record_reused_verdict(verdict.calls, verdict.tokens, verdict.models)
             return verdict
         self._in_progress[key] = anyio.Event()
         try:
-            with sampler_call(CountingBatch()) as cost:
-                result = await hold()
+            # The batch raises a budget's refusal even if the judge swallowed it.
+            with sampler_call(Batch(bound_keys())), listening(CallCounter()) as cost:
+                result = await hold_vote()
             fields = result.model_dump(mode="json", include=_VERDICT_FIELDS)
             verdict = _Verdict(fields, cost.calls, cost.tokens, tuple(cost.answered_by))
-            # These raise nothing, and would pass for a sample that cannot be read.
-            is_spoiled = cost.failed_call or cost.was_cut_off_by_us
-            if result.score is not None and not is_spoiled:
+            # A failed or cut-off call may raise nothing, and look like an unreadable sample.
+            if result.score is not None and not cost.saw_a_failure:
                 await self._save(key, verdict, case)
             return verdict
         finally:
@@ -97,31 +99,32 @@ class Votes:
         try:
             await self._saved.put(key, structs.asdict(verdict))
         except Exception as error:
-            case.discard(error)  # ADK would take it for a judge that gave no verdict.
+            case.discard(error)  # ADK would take the error for a judge that gave no verdict.
             raise
 
-    async def _take_vote(
+    async def _hold_vote(
         self,
         judge: MajorityJudge,
         request: LlmRequest,
         turn: tuple[Any, ...],
-        at_once: anyio.Semaphore,
+        slots: anyio.Semaphore,
     ) -> Any:
+        """Take samples until the majority is certain, and return ADK's aggregate of them."""
         samples: list[Any] = []
         errors: list[Exception] = []
 
         async def take_sample() -> None:
-            async with at_once:
+            async with slots:
                 try:
                     if not errors:
                         samples.append(await judge.sample(request, *turn))
-                except Exception as error:  # The others are paid for, so they may finish.
+                except Exception as error:  # The other samples are paid for, so let them finish.
                     errors.append(error)
 
-        questions = judge.questions(*turn)
-        while wave := _next_wave(samples, questions, judge.num_samples - len(samples)):
+        rubric_ids = judge.rubric_ids(*turn)
+        while count := _next_round_size(samples, rubric_ids, judge.num_samples - len(samples)):
             async with anyio.create_task_group() as tasks:
-                for _ in range(wave):
+                for _ in range(count):
                     tasks.start_soon(take_sample)
             if errors:
                 raise errors[0]
@@ -129,27 +132,42 @@ class Votes:
         return judge.aggregate(samples)
 
 
-def _next_wave(samples: list[Any], rubric_ids: list[str], left: int) -> int:
-    """A judge with rubrics holds a vote on each of them, in the same samples."""
+def _next_round_size(samples: list[Any], rubric_ids: list[str], remaining: int) -> int:
+    """Return how many more samples are sure to be needed. Each rubric needs its own majority."""
     if not rubric_ids:
-        return samples_surely_needed((sample.score for sample in samples), left)
+        return _fewest_samples_to_decide((sample.score for sample in samples), remaining)
     scores: dict[str, list[float | None]] = {rubric_id: [] for rubric_id in rubric_ids}
     for sample in samples:
         for rubric in sample.rubric_scores or ():
             scores.setdefault(rubric.rubric_id, []).append(rubric.score)
-    return max(samples_surely_needed(each, left) for each in scores.values())
+    return max(_fewest_samples_to_decide(each, remaining) for each in scores.values())
+
+
+def _fewest_samples_to_decide(scores: Iterable[float | None], remaining: int) -> int:
+    """Return the fewest further samples that could settle one majority, or 0 if it is settled.
+
+    ADK's judges count yes against no. A tie is a no, and an unreadable sample does not count.
+    """
+    votes = list(scores)
+    lead = votes.count(1.0) - votes.count(0.0)
+    for_yes = (remaining - lead) // 2 + 1  # so that yes wins even if all the rest say no
+    for_no = (remaining + lead + 1) // 2  # so that no at least ties even if all the rest say yes
+    return max(min(for_yes, for_no, remaining), 0)
 
 
 def _parallelism_set_by_user(criterion: Any) -> int | None:
-    """ADK's default is 1, and once its judge is built that cannot be told from a user's 1."""
+    """Return the criterion's `parallelism_limit`, if the user set one.
+
+    It is read from the criterion, since a built judge cannot tell ADK's default 1 from a user's 1.
+    """
     given = criterion.model_dump(exclude_unset=True, warnings=False)
     options = given.get("judge_model_options") or given.get("judgeModelOptions") or {}
     limit: int | None = options.get("parallelism_limit") or options.get("parallelismLimit")
     return limit and int(limit)
 
 
-def _without_adks_retries(request: LlmRequest) -> LlmRequest:
-    """The judge retries timeouts by these options itself, outside the call that we retry."""
+def _without_adk_retries(request: LlmRequest) -> LlmRequest:
+    """Remove ADK's default retry options, with which the judge would retry on top of the job."""
     options = request.config.http_options
     if options is None or options.retry_options != default_retry_options():
         return request

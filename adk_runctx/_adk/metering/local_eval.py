@@ -7,17 +7,17 @@ model for `LLMRegistry`, keeps every choice that ADK makes by that name.
 from __future__ import annotations
 
 import functools
-from typing import Any, TypeVar
+from typing import Any
 
 from google.adk.agents import LlmAgent
 
-from ..seams.evaluation import local_eval_config, local_eval_copy, run_cases_with, way_to_run_cases
+from ..seams.evaluation import adapt_local_eval, local_eval_config
+from ..seams.lookup import Step
 from .agents import MeteredCopy, metered_tree
 from .models import Meter, models_of, routed
 from .unseen import warn_unmetered
 
-T = TypeVar("T")
-
+# These run on a hosted service, whose model calls cannot be metered.
 HOSTED_METRICS = {
     "multi_turn_task_success_v1",
     "multi_turn_tool_use_quality_v1",
@@ -42,42 +42,35 @@ def with_metered_evaluation(sampler: Any) -> Any:
         config = config.model_copy(update={"user_simulator_config": simulator})
     elif type(simulator) is not _metered_simulator_config():
         warn_unmetered(f"the simulated user of {type(simulator).__name__}")
-    copy = local_eval_copy(sampler, config, _MeteredJudges)
-    # A sampler around this one may hand it a tree of its own, in the candidate's place.
-    run_cases = way_to_run_cases(copy)
+    return adapt_local_eval(
+        sampler,
+        eval_config=config,
+        prepare_evaluator=lambda evaluator, _: _meter_models_of(evaluator, "judge"),
+        wrap_run_cases=lambda _, run_cases: _with_metered_agent(run_cases),
+    )
+
+
+def _with_metered_agent(run_cases: Step) -> Step:
+    """Meter the agent that is run: a wrapping sampler may pass its own, and not the candidate."""
 
     @functools.wraps(run_cases)
     async def run_metered(agent: LlmAgent, *args: Any, **kwargs: Any) -> Any:
         return await run_cases(metered_tree(agent), *args, **kwargs)
 
-    run_cases_with(copy, run_metered)
-    return copy
+    return run_metered
 
 
-def _meter_models_of(owner: T, stage: str) -> T:
+def _meter_models_of(owner: object, stage: str) -> None:
+    """Replace the models and agents that an evaluator or a simulator holds with metered ones."""
     for name, llm in models_of(owner).items():
         setattr(owner, name, routed(llm, Meter(stage)))
     for name, metered in MeteredCopy(stage).changes(getattr(owner, "__dict__", {})).items():
         setattr(owner, name, metered)
-    return owner
-
-
-class _MeteredJudges:
-    """Wraps a metric registry, which builds a new evaluator for each use."""
-
-    def __init__(self, registry: Any) -> None:
-        self._registry = registry
-
-    def get_evaluator(self, eval_metric: Any) -> Any:
-        return _meter_models_of(self._registry.get_evaluator(eval_metric=eval_metric), "judge")
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(super().__getattribute__("_registry"), name)
 
 
 @functools.cache
 def _metered_simulator_config() -> type[Any]:
-    """Register a config class of our own, for which ADK builds a metered simulator."""
+    """Register and return a config class for which ADK builds a metered user simulator."""
     from google.adk.evaluation.simulation import llm_backed_user_simulator as backed
     from google.adk.evaluation.simulation.user_simulator import register_user_simulator
 

@@ -1,8 +1,8 @@
-"""Samplers that wrap another, and `metered_sampler`."""
+"""`metered_sampler`, and helpers that look inside samplers which wrap other samplers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from google.adk.agents import LlmAgent
@@ -14,7 +14,7 @@ from ..._runtime.batch import Batch
 from ..._runtime.log import logger
 from ..._runtime.sampler_calls import sampler_call
 from .. import deriving
-from ..seams.evaluation import is_local_eval
+from ..seams.evaluation import is_local_eval, local_eval_set
 from .agents import metered_tree
 from .local_eval import with_metered_evaluation
 from .quiet import keep_refusals_out_of_the_log
@@ -23,7 +23,7 @@ AnySampler = Sampler[Any]
 
 
 class SamplerWrapper(Sampler[SamplingResultT]):
-    """Passes on everything but `sample_and_score`."""
+    """Base of our wrapping samplers. It delegates all but `sample_and_score` to `inner`."""
 
     def __init__(self, inner: Sampler[SamplingResultT]) -> None:
         self._inner = inner
@@ -39,11 +39,13 @@ class SamplerWrapper(Sampler[SamplingResultT]):
 
 
 def ids_in(sampler: AnySampler, example_set: str) -> list[str]:
+    """Return the ids of the sampler's train or validation examples."""
     is_train = example_set == "train"
     return sampler.get_train_example_ids() if is_train else sampler.get_validation_example_ids()
 
 
 def _inner_samplers(sampler: object, outer: tuple[object, ...]) -> dict[str, Any]:
+    """Return the attributes that are samplers. Those in `outer` are skipped, to avoid cycles."""
     names = getattr(sampler, "__dict__", ())
     held = {name: getattr(sampler, name, None) for name in names}
     return {
@@ -63,6 +65,13 @@ def _layers_of(sampler: object, outer: tuple[object, ...] = ()) -> Iterator[Any]
 def local_evals_in(sampler: object) -> list[Any]:
     """Return each `LocalEvalSampler` that this one is or wraps. They work on asyncio only."""
     return [layer for layer in _layers_of(sampler) if is_local_eval(layer)]
+
+
+def local_eval_cases(sampler: object, example_set: str, ids: Iterable[str]) -> list[Any]:
+    """Return the `EvalCase`s with these ids. Only a `LocalEvalSampler`'s cases can be seen."""
+    wanted = set(ids)
+    eval_sets = (local_eval_set(local, example_set) for local in local_evals_in(sampler))
+    return [case for each in eval_sets for case in each.eval_cases if case.eval_id in wanted]
 
 
 def scores_pass_or_fail(sampler: object) -> bool:
@@ -93,16 +102,18 @@ def replace_local_evals(
 
 
 class _MeteredSampler(SamplerWrapper[SamplingResultT]):
-    _checked = False
+    """Meters each candidate, and warns if the first batch under a root shows no model call."""
+
+    _has_checked = False
 
     async def sample_and_score(
         self, candidate: LlmAgent, *args: Any, **kwargs: Any
     ) -> SamplingResultT:
-        with sampler_call(Batch(bound_keys())) as this:
+        with sampler_call(Batch(bound_keys())) as batch:
             result = await self._inner.sample_and_score(metered_tree(candidate), *args, **kwargs)
-        if this.root_keys and not self._checked:
-            self._checked = True
-            if not this.saw_a_call:
+        if batch.root_keys and not self._has_checked:
+            self._has_checked = True
+            if not batch.saw_a_call:
                 logger.warning(
                     "a metered sampler's first batch made no call that the root budget could see: "
                     "run the candidate that it is given, in the caller's context variables"

@@ -1,4 +1,8 @@
-"""The insides of a `LocalEvalSampler`, and of the service that runs its cases."""
+"""The private parts of ADK's `LocalEvalSampler`, and of the service that runs its cases.
+
+`adapt_local_eval` is the one place that changes a sampler. Metering uses it, and a job uses it
+again on the metered copy, to run one case at a time.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from google.genai import types
 
 from .lookup import Step, adk_module, is_adk_instance, require_attribute
 
-_METRICS_WITH_NO_MODEL = ("tool_trajectory_avg_score", "response_match_score")
+_METRICS_WITHOUT_A_JUDGE = ("tool_trajectory_avg_score", "response_match_score")
 
 
 def is_local_eval(sampler: object) -> bool:
@@ -28,66 +32,84 @@ def local_eval_config(sampler: object) -> Any:
 
 def local_eval_set(sampler: object, example_set: str) -> Any:
     """Return the eval set from which a `LocalEvalSampler` takes these examples."""
-    return require_attribute(sampler, "_eval_sets_manager").get_eval_set(
+    return eval_sets_of(sampler).get_eval_set(
         app_name=require_attribute(sampler, "_config").app_name,
         eval_set_id=require_attribute(sampler, "_get_selected_example_set_id")(example_set),
     )
 
 
-def local_eval_copy(sampler: Any, eval_config: object, wrap_registry: Callable[[Any], Any]) -> Any:
-    """Copy a `LocalEvalSampler`, with another eval config and a wrapped metric registry."""
-    clone = copy.copy(sampler)
-    clone._config = require_attribute(sampler, "_config").model_copy(
-        update={"eval_config": eval_config}
-    )
-    clone._metric_evaluator_registry = wrap_registry(
-        require_attribute(sampler, "_metric_evaluator_registry")
-    )
-    return clone
-
-
 def default_retry_options() -> types.HttpRetryOptions:
-    """What ADK's evaluation puts on a request that has no retry options."""
+    """Return the retry options that ADK's evaluation puts on a request that has none."""
     module = adk_module("evaluation._retry_options_utils")
     options: types.HttpRetryOptions = require_attribute(module, "_DEFAULT_HTTP_RETRY_OPTIONS")
     return options
 
 
 def eval_sets_of(sampler: object) -> Any:
+    """Return the `EvalSetsManager` of a `LocalEvalSampler`."""
     return require_attribute(sampler, "_eval_sets_manager")
 
 
-def metric_registry_of(sampler: object) -> Any:
-    return require_attribute(sampler, "_metric_evaluator_registry")
-
-
 def evaluator_class(registry: object, metric_name: str) -> Any:
+    """Return the class that a metric registry has for this metric."""
     return require_attribute(registry, "_registry")[metric_name][0]
 
 
-def local_eval_with(sampler: Any, eval_sets: object, registry: object) -> Any:
-    """Copy a `LocalEvalSampler`, with another eval sets manager and metric registry."""
+def adapt_local_eval(
+    sampler: Any,
+    *,
+    prepare_evaluator: Callable[[Any, Any], object],
+    wrap_run_cases: Callable[[Any, Step], Step],
+    eval_config: object = None,
+    eval_sets: object = None,
+) -> Any:
+    """Return a changed copy of a `LocalEvalSampler`.
+
+    `prepare_evaluator` gets each new evaluator and its metric, after any earlier adaptation has.
+    `wrap_run_cases` gets the copy and its method that runs cases, and returns the method to use.
+    That takes the place of an earlier wrapper, which must have used `functools.wraps`.
+    """
     clone = copy.copy(sampler)
-    clone._eval_sets_manager, clone._metric_evaluator_registry = eval_sets, registry
+    if eval_config is not None:
+        config = require_attribute(sampler, "_config")
+        clone._config = config.model_copy(update={"eval_config": eval_config})
+    if eval_sets is not None:
+        clone._eval_sets_manager = eval_sets
+    registry = require_attribute(sampler, "_metric_evaluator_registry")
+    clone._metric_evaluator_registry = _PreparingRegistry(registry, prepare_evaluator)
+    clone._evaluate_agent = wrap_run_cases(clone, _unwrapped_run_cases(clone))
     return clone
 
 
-def way_to_run_cases(sampler: Any) -> Step:
+class _PreparingRegistry:
+    """Wraps a metric registry, which builds a new evaluator for each use, to prepare each one."""
+
+    def __init__(self, registry: Any, prepare: Callable[[Any, Any], object]) -> None:
+        self._inner = registry
+        self._prepare = prepare
+
+    def get_evaluator(self, eval_metric: Any) -> Any:
+        evaluator = self._inner.get_evaluator(eval_metric=eval_metric)
+        self._prepare(evaluator, eval_metric)
+        return evaluator
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(super().__getattribute__("_inner"), name)
+
+
+def _unwrapped_run_cases(sampler: Any) -> Step:
     """Return the method that runs cases, without our wrapper and bound to this very copy."""
     method: Any = require_attribute(sampler, "_evaluate_agent")
     method = method if inspect.ismethod(method) else getattr(method, "__wrapped__", method)
-    is_the_classes = getattr(method, "__func__", None) is type(sampler)._evaluate_agent
-    bound: Step = MethodType(method.__func__, sampler) if is_the_classes else method
+    is_from_class = getattr(method, "__func__", None) is type(sampler)._evaluate_agent
+    bound: Step = MethodType(method.__func__, sampler) if is_from_class else method
     return bound
 
 
-def is_adks_way_to_run_cases(method: Step) -> bool:
-    adks = adk_module("optimization.local_eval_sampler").LocalEvalSampler._evaluate_agent
-    return getattr(method, "__func__", None) is adks
-
-
-def run_cases_with(sampler: Any, run_cases: Step) -> None:
-    sampler._evaluate_agent = run_cases
+def is_overridden(run_cases: Step) -> bool:
+    """Whether a sampler's method that runs cases is the user's, and not ADK's."""
+    original = adk_module("optimization.local_eval_sampler").LocalEvalSampler._evaluate_agent
+    return getattr(run_cases, "__func__", None) is not original
 
 
 async def run_case(
@@ -97,46 +119,44 @@ async def run_case(
     case_id: str,
     *,
     app: App | None,
-    until_one_fails: bool,
-    watch_user: Callable[[Any], object],
-    on_error: Callable[[str], object],
+    stop_at_first_failure: bool,
+    on_simulated_user: Callable[[Any], object],
+    on_agent_error: Callable[[str], object],
 ) -> Any:
-    """Take ADK's two steps for one case, in this task. Return `None` if there is no such case.
+    """Run and evaluate one case in this task, as ADK does. Return `None` if it does not exist.
 
-    `watch_user` is given the case's simulated user, before its first message. `on_error` is given
-    the message of what the agent raised, which ADK's result leaves out.
+    `on_simulated_user` gets the case's simulated user, before its first message. `on_agent_error`
+    gets the message of what the agent raised, which ADK's result leaves out.
     """
-    adk, config = (
-        adk_module("optimization.local_eval_sampler"),
-        require_attribute(sampler, "_config"),
-    )
+    adk = adk_module("optimization.local_eval_sampler")
+    config = require_attribute(sampler, "_config")
     case = eval_sets_of(sampler).get_eval_case(config.app_name, eval_set_id, case_id)
     if case is None:
         return None
     users = adk.UserSimulatorProvider(config.eval_config.user_simulator_config)
     provide = users.provide
 
-    def provide_watched(case: Any) -> Any:
-        watch_user(user := provide(case))
+    def provide_and_report(case: Any) -> Any:
+        on_simulated_user(user := provide(case))
         return user
 
-    users.provide = provide_watched
+    users.provide = provide_and_report
     service = adk.LocalEvalService(
         root_agent=agent,
         eval_sets_manager=eval_sets_of(sampler),
-        metric_evaluator_registry=metric_registry_of(sampler),
+        metric_evaluator_registry=require_attribute(sampler, "_metric_evaluator_registry"),
         user_simulator_provider=users,
         app=app,
     )
-    how = adk.InferenceConfig()
+    defaults = adk.InferenceConfig()
     inference = await require_attribute(service, "_perform_inference_single_eval_item")(
-        config.app_name, eval_set_id, case, agent, how.use_live, how.live_timeout_seconds
+        config.app_name, eval_set_id, case, agent, defaults.use_live, defaults.live_timeout_seconds
     )
     if inference.error_message:
-        on_error(inference.error_message)
+        on_agent_error(inference.error_message)
     metrics = adk.get_eval_metrics_from_config(config.eval_config)
-    if until_one_fails:
-        metrics.sort(key=lambda metric: metric.metric_name not in _METRICS_WITH_NO_MODEL)
+    if stop_at_first_failure:  # The metrics that cost nothing go first.
+        metrics.sort(key=lambda metric: metric.metric_name not in _METRICS_WITHOUT_A_JUDGE)
         service._evaluate_metric_for_eval_case = functools.partial(
             _unless_failed, require_attribute(service, "_evaluate_metric_for_eval_case")
         )
@@ -145,7 +165,7 @@ async def run_case(
     return result
 
 
-async def _unless_failed(judge: Step, *arguments: Any) -> None:
-    """The last argument has the results of the metrics so far. One failure fails the case."""
+async def _unless_failed(evaluate_metric: Step, *arguments: Any) -> None:
+    """Evaluate a metric, unless one has failed the case. The last argument lists their results."""
     if not any(result.eval_status.name == "FAILED" for result in arguments[-1]):
-        await judge(*arguments)
+        await evaluate_metric(*arguments)

@@ -1,4 +1,4 @@
-"""The judges that decide by majority."""
+"""The private parts of ADK's judges that take several samples and decide by majority."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from .lookup import Step, adk_module, require_attribute
 
 
 class MajorityJudge:
-    """One of ADK's match or rubric judges. A *turn* is an actual and an expected invocation."""
+    """Gives access to the sampling of one of ADK's match or rubric evaluators.
+
+    `turn` is what ADK passes beside the request: the actual and the expected invocation.
+    """
 
     _options_name = "_judge_model_options"
     _sample_name = "_evaluate_single_sample"
@@ -20,13 +23,13 @@ class MajorityJudge:
         self.num_samples: int = self._options.num_samples
         self.sample: Step = require_attribute(evaluator, self._sample_name)
 
-    def sample_with(self, vote: Step) -> None:
-        """Have the judge take one sample for each turn, all turns at once, by calling `vote`."""
+    def replace_sampling(self, vote: Step) -> None:
+        """Make the evaluator call `vote` once for each turn, for all turns at once."""
         update = {"num_samples": 1, "parallelism_limit": sys.maxsize}
         setattr(self._evaluator, self._options_name, self._options.model_copy(update=update))
         setattr(self._evaluator, self._sample_name, vote)
 
-    def questions(self, *turn: Any) -> list[str]:
+    def rubric_ids(self, *turn: Any) -> list[str]:
         """Return the ids of the turn's rubrics, if the judge has rubrics."""
         if not hasattr(self._evaluator, "create_effective_rubrics_list"):
             return []
@@ -34,16 +37,17 @@ class MajorityJudge:
         return [rubric.rubric_id for rubric in self._evaluator.get_effective_rubrics_list()]
 
     def aggregate(self, samples: list[Any]) -> Any:
+        """Combine samples into one verdict, with ADK's own method."""
         return self._evaluator.aggregate_per_invocation_samples(samples)
 
-    def rebuild(self, fields: dict[str, Any], *turn: Any) -> Any:
-        """Make a sample of a verdict's saved fields."""
+    def restore_verdict(self, fields: dict[str, Any], *turn: Any) -> Any:
+        """Build ADK's result for this turn from a verdict's saved fields."""
         result_class = adk_module("evaluation.evaluator").PerInvocationResult
         return result_class(actual_invocation=turn[0], expected_invocation=turn[1], **fields)
 
 
-class _SimulatedUsersJudge(MajorityJudge):
-    """Its samples are bare scores, which know nothing of their turn."""
+class _UserSimulatorJudge(MajorityJudge):
+    """The judge of a simulated user's quality. Its samples are bare scores, with no turn."""
 
     _options_name = "_llm_options"
     _sample_name = "_sample_llm"
@@ -51,24 +55,26 @@ class _SimulatedUsersJudge(MajorityJudge):
     def aggregate(self, samples: list[Any]) -> Any:
         return require_attribute(self._evaluator, "_aggregate_samples")(samples)
 
-    def rebuild(self, fields: dict[str, Any], *turn: Any) -> Any:
+    def restore_verdict(self, fields: dict[str, Any], *turn: Any) -> Any:
         return adk_module("evaluation.llm_as_judge").AutoRaterScore(**fields)
 
 
 def majority_judge(evaluator: Any) -> MajorityJudge | None:
-    """Return `None` for a metric that does not vote, or that a subclass has vote differently."""
+    """Wrap an evaluator. Return `None` if it does not vote, or a subclass changes how it votes."""
 
-    def is_adks(method_name: str, class_name: str) -> bool:
+    def is_from_adk(method_name: str, class_name: str) -> bool:
         method = getattr(evaluator, method_name, None)
-        is_shipped = getattr(method, "__module__", "").startswith("google.adk.")
-        return is_shipped and getattr(method, "__qualname__", "").startswith(f"{class_name}.")
+        is_in_adk = getattr(method, "__module__", "").startswith("google.adk.")
+        return is_in_adk and getattr(method, "__qualname__", "").startswith(f"{class_name}.")
 
     per_turn, aggregate = "PerTurnUserSimulatorQualityV1", "aggregate_per_invocation_samples"
-    if is_adks("_aggregate_samples", per_turn) and is_adks("_evaluate_intermediate_turn", per_turn):
-        return _SimulatedUsersJudge(evaluator)
+    if is_from_adk("_aggregate_samples", per_turn) and is_from_adk(
+        "_evaluate_intermediate_turn", per_turn
+    ):
+        return _UserSimulatorJudge(evaluator)
     aggregator = type(getattr(evaluator, "_per_invocation_results_aggregator", None)).__name__
-    by_majority = is_adks(aggregate, "FinalResponseMatchV2Evaluator") or (
-        is_adks(aggregate, "RubricBasedEvaluator")
+    by_majority = is_from_adk(aggregate, "FinalResponseMatchV2Evaluator") or (
+        is_from_adk(aggregate, "RubricBasedEvaluator")
         and aggregator == "MajorityVotePerInvocationResultsAggregator"
     )
     return MajorityJudge(evaluator) if by_majority else None

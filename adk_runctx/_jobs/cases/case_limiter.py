@@ -1,8 +1,8 @@
 """Decides how many cases are in flight.
 
-A stop wastes all that the unfinished cases have spent. So under a limit, a case starts beside
-others only if what is left is likely to finish them all. One case may always run, so that it is
-the budget that ends the run, and not our guess.
+A budget stop wastes all that the unfinished cases have spent. So under a limit, a case starts
+beside others only if the remaining budget is likely to finish them all. One case may always run,
+so that the run is ended by the budget, and not by this estimate.
 """
 
 from __future__ import annotations
@@ -14,80 +14,86 @@ from functools import cached_property
 
 import anyio
 
-from ..._adk.evaluation.case_scope import CaseResult, CountingBatch
+from ..._adk.evaluation.case_scope import CaseResult
 from ..._budgets.root import Root, bound_chain
 from ..._core.observer_events import CallSettled, CallStarted
-from ..._runtime.inherited import inherited, inheriting
+from ..._runtime.batch import CallCounter
+from ..._runtime.sampler_calls import listening
 from ..receipt import Cost
 from ..record import mean
 
-_PLACES_WHILE_THE_COST_IS_UNKNOWN = 4
-_RECENT_CASES = 32
-_MARGIN = 1.25  # Cases differ, and the first to end are the cheap ones.
+_CONCURRENCY_WHILE_COST_IS_UNKNOWN = 4
+_COST_WINDOW = 32  # The cost of a case is estimated from this many recent ones.
+_COST_MARGIN = 1.25  # Cases differ, and the first to end are the cheap ones.
 
 
 class CaseLimiter:
+    """Gives cases up to `concurrency` slots, and fewer when a budget is nearly spent."""
+
     def __init__(self, concurrency: int) -> None:
         self.concurrency = concurrency
-        self._taken: list[CountingBatch] = []  # each with what its case has spent so far
-        self._costs: deque[Cost] = deque(maxlen=_RECENT_CASES)
+        self._in_flight: list[CallCounter] = []  # what each running case has spent so far
+        self._recent_costs: deque[Cost] = deque(maxlen=_COST_WINDOW)
         self._reserved_by_call: dict[int | None, int] = {}
         self._largest_reservation = 0
-        self._one_was_freed: anyio.Event | None = None
+        self._slot_freed: anyio.Event | None = None
 
     @cached_property
-    def _line(self) -> anyio.Lock:
-        """An optimizer may score batches side by side. Built on the loop that runs the cases."""
+    def _queue(self) -> anyio.Lock:
+        """Lets one case at a time wait for a slot. Built lazily, on the loop that runs cases."""
         return anyio.Lock(fast_acquire=True)
 
-    def record_attempt(self, case: CaseResult) -> None:
-        if case.error is None:  # The next case may find no verdict to reuse.
-            self._costs.append(
-                Cost(case.calls + case.reused_calls, case.tokens + case.reused_tokens)
-            )
+    def record_attempt(self, result: CaseResult) -> None:
+        """Learn what a case costs. Reused verdicts count, as the next case may find none."""
+        if result.error is None:
+            cost = Cost(result.calls + result.reused_calls, result.tokens + result.reused_tokens)
+            self._recent_costs.append(cost)
 
-    def observe(self, record: object) -> None:
-        if isinstance(record, CallSettled):
-            self._reserved_by_call.pop(record.call_id, None)
-        elif isinstance(record, CallStarted) and not record.in_ledger:
-            self._reserved_by_call[record.call_id] = record.reserved_tokens
-            self._largest_reservation = max(self._largest_reservation, record.reserved_tokens)
+    def observe(self, event: object) -> None:
+        """As an observer of the job's budget, track the tokens that evaluation calls reserve."""
+        if isinstance(event, CallSettled):
+            self._reserved_by_call.pop(event.call_id, None)
+        elif isinstance(event, CallStarted) and not event.in_ledger:
+            self._reserved_by_call[event.call_id] = event.reserved_tokens
+            self._largest_reservation = max(self._largest_reservation, event.reserved_tokens)
 
     @asynccontextmanager
-    async def taken(self) -> AsyncIterator[None]:
-        """Wait for a place, and hold it for one case."""
-        async with self._line:
+    async def slot(self) -> AsyncIterator[None]:
+        """Wait for a slot, and hold it while one case runs."""
+        async with self._queue:
             while True:
-                self._one_was_freed = one_was_freed = anyio.Event()
-                if not self._taken or await self._has_room():
+                self._slot_freed = slot_freed = anyio.Event()
+                if not self._in_flight or await self._may_start_another():
                     break
-                await one_was_freed.wait()
-            self._taken.append(place := CountingBatch())
+                await slot_freed.wait()
+            self._in_flight.append(spent := CallCounter())
         try:
-            with inheriting(batches=(*inherited().batches, place)):
+            with listening(spent):
                 yield
         finally:
-            self._taken.remove(place)
-            self._one_was_freed.set()
+            self._in_flight.remove(spent)
+            self._slot_freed.set()
 
-    async def _has_room(self) -> bool:
-        if len(self._taken) >= self.concurrency:
+    async def _may_start_another(self) -> bool:
+        if len(self._in_flight) >= self.concurrency:
             return False
         limited = [root for root in bound_chain() if root.counter.terms.has_a_limit]
-        if limited and not self._costs:
-            return len(self._taken) < _PLACES_WHILE_THE_COST_IS_UNKNOWN
+        if limited and not self._recent_costs:
+            return len(self._in_flight) < _CONCURRENCY_WHILE_COST_IS_UNKNOWN
         for root in limited:
-            if not await self._can_pay_for_one_more(root):
+            if not await self._can_afford_another(root):
                 return False
         return True
 
-    async def _can_pay_for_one_more(self, root: Root) -> bool:
+    async def _can_afford_another(self, root: Root) -> bool:
+        """Whether this budget is likely to cover a new case, and the rest of those in flight."""
         usage, terms = await root.counter.usage(), root.counter.terms
-        calls = mean([each.calls for each in self._costs]) * _MARGIN
-        tokens = mean([each.tokens for each in self._costs]) * _MARGIN
-        calls += sum(max(calls - place.calls, 0) for place in self._taken)
-        tokens += sum(max(tokens - place.tokens, 0) for place in self._taken)
-        if root.is_hard:  # Our reservations come back, but the last request needs room for one.
+        calls = mean([cost.calls for cost in self._recent_costs]) * _COST_MARGIN
+        tokens = mean([cost.tokens for cost in self._recent_costs]) * _COST_MARGIN
+        calls += sum(max(calls - spent.calls, 0) for spent in self._in_flight)
+        tokens += sum(max(tokens - spent.tokens, 0) for spent in self._in_flight)
+        if root.is_hard:
+            # This job's reservations will be released, but its last request needs room for one.
             ours = sum(self._reserved_by_call.copy().values())  # Any thread may observe a call.
             tokens += max(usage.reserved_tokens - ours, 0) + self._largest_reservation
         has_calls = terms.max_calls is None or usage.started_calls + calls <= terms.max_calls

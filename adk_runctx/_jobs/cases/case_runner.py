@@ -1,4 +1,4 @@
-"""Runs one try of one case, and keeps its time."""
+"""Makes one attempt at one case, by calling the sampler with that case alone."""
 
 from __future__ import annotations
 
@@ -6,18 +6,18 @@ import asyncio
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
-import anyio
 import anyio.lowlevel
 from google.adk.agents import LlmAgent
 from google.adk.workflow import BaseNode
-from msgspec import Struct, structs
+from msgspec import Struct
 
-from ..._adk.evaluation.case_scope import CaseResult, CaseScope, FailedCall
+from ..._adk.evaluation.case_scope import CaseError, CaseResult, CaseScope, FailedCall
 from ..._adk.metering.samplers import AnySampler
 from ..._adk.metering.steps import StepLog
 from ..._core.answers import Answers
 from ..._core.candidates import ExampleSet, case_key
 from ..._runtime.batch import BatchAbandoned
+from ..._runtime.inherited import inheriting
 from ..._runtime.run import Run
 from ..._runtime.sampler_calls import sampler_call
 from ..settings import Settings
@@ -25,25 +25,27 @@ from .case_timer import CaseTimer
 
 
 class CaptureOptions(Struct, frozen=True):
-    """What is asked of a case beside its score."""
+    """What to collect from a case besides its score."""
 
     data: bool = False
-    """Whether the sampler is asked for its full data."""
+    """Whether to ask the sampler for its full evaluation data."""
     every_metric: bool = True
-    """If not, it is judged only until one metric has failed it."""
+    """If false, evaluation stops at the first metric that fails the case."""
     steps_of: Mapping[str, str] = {}
-    """The agents whose steps are noted, each with its instruction as it is written."""
+    """The agents whose steps are logged, by name, each with its instruction template."""
     answers: bool = True
-    """Whether what is behind its score is saved."""
+    """Whether to save the case's answers, tool calls and verdicts."""
 
 
 class Case(Struct, frozen=True):
+    """One example, to be run with one candidate."""
+
     candidate: BaseNode
     example_set: ExampleSet
     id: str
-    wanted: CaptureOptions
+    capture: CaptureOptions
     batch_key: str
-    """Stands for the candidate and the set, in the keys of saved work."""
+    """Identifies the candidate and the example set, in the keys of saved work."""
 
     @property
     def key(self) -> str:
@@ -51,6 +53,8 @@ class Case(Struct, frozen=True):
 
 
 class CaseAttempt(NamedTuple):
+    """A case and what came of running it. A replayed case has no `failed_call` or `answers`."""
+
     case: Case
     result: CaseResult
     failed_call: FailedCall | None = None
@@ -58,7 +62,10 @@ class CaseAttempt(NamedTuple):
 
 
 class CaseRunner:
-    """`on_slow` gets the id and the seconds of a case that takes far longer than the others."""
+    """Runs single cases, each in a `CaseScope` and under the case timeout.
+
+    `on_slow` is called with the id and the seconds of a case that takes far longer than the others.
+    """
 
     def __init__(
         self,
@@ -74,41 +81,48 @@ class CaseRunner:
         self._reuse_verdicts = settings.reuse_verdicts
         self._timer = CaseTimer(settings.case_timeout, on_slow if settings.progress else None)
 
-    async def run(self, case: Case, *, is_a_control: bool = False) -> CaseAttempt | None:
-        """Return `None` if a stop may have spoiled the case. A control asks every judge anew."""
-        may_reuse = self._reuse_verdicts and not is_a_control
-        this = CaseScope(self._run, case.id, may_reuse_verdicts=may_reuse)
-        this.needs_every_metric = case.wanted.every_metric or is_a_control
-        this.needs_answers = case.wanted.answers and not is_a_control
-        log, score, data = StepLog(case.wanted.steps_of), None, None
-        unfinished = [] if is_a_control else self.unfinished
+    async def run(self, case: Case, *, is_control: bool = False) -> CaseAttempt | None:
+        """Attempt the case. Return `None` if it errored during a stop, which may be the cause.
+
+        A control has to reach every judge, so it skips no metric and reuses no verdict.
+        """
+        scope = CaseScope(
+            self._run,
+            case.id,
+            every_metric=case.capture.every_metric or is_control,
+            answers=case.capture.answers and not is_control,
+            reuse_verdicts=self._reuse_verdicts and not is_control,
+        )
+        step_log, score, data = StepLog(case.capture.steps_of), None, None
+        unfinished = [] if is_control else self.unfinished
         unfinished.append(case.id)
-        async with self._timer.timing(this):
+        async with self._timer.timing(scope):
             try:
-                with sampler_call(this), sampler_call(log):
-                    score, data = await self._sample(case, this)
+                with sampler_call(scope), inheriting(case=scope, step_log=step_log):
+                    score, data = await self._sample(case, scope)
             except BatchAbandoned:
-                if not this.is_given_up:
+                if not scope.is_abandoned:
                     raise
-        result = structs.replace(this.result(score, data), steps=log.steps)
-        if result.error and self._run.is_stopping:
+        attempt = CaseAttempt(case, *scope.finish(score, data, step_log.steps))
+        if attempt.result.error and self._run.is_stopping:
             return None
         unfinished.remove(case.id)
-        return CaseAttempt(case, result, this.failed_call, this.answers)
+        return attempt
 
-    async def _sample(self, case: Case, this: CaseScope) -> tuple[float | None, Any]:
+    async def _sample(self, case: Case, scope: CaseScope) -> tuple[float | None, Any]:
+        """Return the sampler's score and data. Raise its exception unless the case explains it."""
         score = data = None
         try:
             answer = await self._sampler.sample_and_score(
-                cast(LlmAgent, case.candidate), case.example_set, [case.id], case.wanted.data
+                cast(LlmAgent, case.candidate), case.example_set, [case.id], case.capture.data
             )
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) is None or task.cancelling():
                 raise
-            this.agent_raised = True  # Nobody cancelled us: it has awaited a cancelled task.
+            # Nobody cancelled this task, so the agent must have awaited a cancelled one.
+            scope.record_error(CaseError.AGENT_RAISED)
         except Exception as error:
-            this.record_error(error)
-            if not this.has_gone_wrong:
+            if not scope.record_exception(error):
                 raise
         else:
             score, data = answer.scores.get(case.id), answer.data

@@ -1,18 +1,21 @@
-"""Tells the provider's trouble from a case's own, by running a control.
+"""Tells an outage from an error of the case, by running control cases.
 
-Theory of operation. No status and no message says whose fault an error is: a 400 can be a spent
-account, and a 429 one oversized request. So we run a *control*: a case, under a candidate for which
-it is known to work. If that succeeds now, and the model that failed answers it, the errors are the
-cases' own. If not, the run fails and they are not saved. A control is paid for, but never scored.
+Theory of operation. Neither a status code nor a message says what is to blame for an error: a 400
+can be a spent account, and a 429 one oversized request. So each error has a *suspect*, which is the
+dependency that may be down. To test the suspect we run a *control*: a case that has worked before,
+with the candidate that it worked with. A control that succeeds, and uses the suspect, *clears* it:
+the errors are then the cases' errors, and can be saved. Otherwise the run fails with an
+`EvaluationOutage`, and the errors are not saved. A control is paid for, but never scored.
 
-Only where no other case reaches the model do we go by the status.
+The status code decides only if no other case uses the model that failed.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
+from typing import Literal, NamedTuple
 
 from msgspec import structs
 
@@ -23,162 +26,216 @@ from ..._runtime.run import Run
 from .case_limiter import CaseLimiter
 from .case_runner import Case, CaseAttempt, CaseRunner
 
-_CONTROLS = 3
-# After so many errors with no success between them, a control does not wait for the batch's end.
-_QUICK_ERRORS_BEFORE_A_LOOK = 25
-_SLOW_ERRORS_BEFORE_A_LOOK = 3
+_MAX_CONTROLS = 3  # for one check of one suspect
+# After this many errors with no success between them, a suspect is checked in mid-batch.
+_QUICK_ERRORS_BEFORE_CHECK = 25
+_SLOW_ERRORS_BEFORE_CHECK = 3
+_SLOW_ERRORS = (CaseError.PROVIDER_FAULT, CaseError.TIMED_OUT)  # Each costs retries or a timeout.
 
 
-class _Suspect(NamedTuple):
-    """What a control clears: the model of a failed call or, if none failed, the whole set-up."""
+class Confirmation(Enum):
+    """What `Controls.confirm_case_errors` found, if it was not an outage."""
 
-    is_a_model: bool = False
-    model: str | None = None
+    CONFIRMED = auto()
+    AFTER_A_FAILED_CONTROL = auto()
+    """Confirmed, but a model call of a control failed too, so an outage may have just ended."""
+    INTERRUPTED = auto()
+    """The run began to stop before the errors could be confirmed."""
+
+
+class _Dependency(NamedTuple):
+    """Something that cases need in order to work: one model, or the setup as a whole."""
+
+    kind: Literal["model", "setup"]
+    name: str | None = None
 
     @classmethod
-    def of(cls, error: CaseAttempt) -> _Suspect:
-        return cls(True, error.failed_call.model) if error.failed_call else cls()
+    def suspect_of(cls, error: CaseAttempt) -> _Dependency:
+        """Return the dependency that may have caused this error."""
+        return cls("model", error.failed_call.model) if error.failed_call else cls("setup")
 
-    def is_cleared_by(self, result: CaseResult) -> bool:
-        return result.error is None and (not self.is_a_model or self.model in result.answered_by)
+    def worked_in(self, result: CaseResult) -> bool:
+        """Whether the case used this dependency, and ended without an error."""
+        return result.error is None and (self.kind == "setup" or self.name in result.answered_by)
+
+    def failed_in(self, result: CaseResult) -> bool:
+        """Whether the case's error came from this very dependency."""
+        is_same_model = self.kind == "model" and self.name == result.failed_model
+        return is_same_model and result.has_a_failed_call
+
+    def is_cleared_by(self, controls: Iterable[CaseResult]) -> bool:
+        return any(map(self.worked_in, controls))
 
 
 class Controls:
+    """Remembers which cases have worked in a run, and runs them as controls when others error."""
+
     def __init__(
         self,
         runner: CaseRunner,
-        places: CaseLimiter,
+        limiter: CaseLimiter,
         run: Run,
         ids_in: Callable[[ExampleSet], list[str]],
         *,
         earlier_runs: int,
     ) -> None:
-        self.met_trouble = False
-        """Whether a control had to be passed over when errors were last cleared."""
-        self._ids_in = ids_in
         self._runner = runner
-        self._places = places
+        self._limiter = limiter
         self._run = run
+        self._ids_in = ids_in
         self._earlier_runs = earlier_runs
-        # By the case's set and id, and the models that it reached. The latest is last.
-        self._working: dict[object, CaseAttempt] = {}
-        self._have_answered: set[str | None] = set()
-        self._ids_that_failed_on: defaultdict[str | None, set[str]] = defaultdict(set)
-        self._errors_since_a_success: dict[_Suspect, list[CaseAttempt]] = {}
-        self._looks: Counter[_Suspect] = Counter()
+        # Attempts with no error, latest last. The key is the set, the id and the models used.
+        self._known_good: dict[object, CaseAttempt] = {}
+        self._models_that_answered: set[str | None] = set()
+        self._failed_ids_by_model: defaultdict[str | None, set[str]] = defaultdict(set)
+        # For each suspect: its errors since it last worked, and its checks in this batch.
+        self._error_streaks: defaultdict[_Dependency, list[CaseAttempt]] = defaultdict(list)
+        self._checks_made: Counter[_Dependency] = Counter()
 
-    def record_attempt(self, tried: CaseAttempt) -> None:
-        """Hear of a case that was run or replayed."""
-        case, result = tried.case, tried.result
-        self._have_answered.update(result.answered_by)
-        if result.detail:
-            self._ids_that_failed_on[result.failed_model].add(case.id)
+    def record_attempt(self, attempt: CaseAttempt) -> None:
+        """Learn what works from a case that was run or replayed, or from a control."""
+        case, result = attempt.case, attempt.result
+        self._models_that_answered.update(result.answered_by)
+        if result.has_a_failed_call:
+            self._failed_ids_by_model[result.failed_model].add(case.id)
         if result.error is None:
             key = case.example_set, case.id, frozenset(result.answered_by)
-            self._working.pop(key, None)
-            self._working[key] = tried
-            for suspect in [s for s in self._errors_since_a_success if s.is_cleared_by(result)]:
-                del self._errors_since_a_success[suspect]
+            self._known_good.pop(key, None)  # so that it moves to the end
+            self._known_good[key] = attempt
+            for suspect in [each for each in self._error_streaks if each.worked_in(result)]:
+                del self._error_streaks[suspect]
 
-    def suspect(self, error: CaseAttempt) -> None:
-        self._errors_since_a_success.setdefault(_Suspect.of(error), []).append(error)
+    def record_unconfirmed_error(self, error: CaseAttempt) -> None:
+        """Count a new error towards the next `check_for_outage`."""
+        self._error_streaks[_Dependency.suspect_of(error)].append(error)
 
-    async def confirm_case_errors(self, errors: list[CaseAttempt]) -> bool:
-        """Raise an `EvaluationOutage` if any of them may not be. After a stop, return False."""
-        self._errors_since_a_success.clear()
-        self._looks.clear()
-        controls: list[CaseResult] = []  # One may clear several suspects.
-        for suspect, error in {_Suspect.of(each): each for each in errors}.items():
-            if not any(map(suspect.is_cleared_by, controls)):
-                controls += await self._run_until_cleared(suspect, self._to_try(error))
-            if any(map(suspect.is_cleared_by, controls)):
-                continue
-            if self._run.is_stopping:
-                return False
-            failed_there_too = any(c.detail and c.failed_model == suspect.model for c in controls)
-            is_down = failed_there_too or self._has_a_control(suspect)
-            for each in (each for each in errors if _Suspect.of(each) == suspect):
-                if is_down or not self._is_its_own_by_status(each):
-                    raise self._outage(each)
-        self.met_trouble = any(each.detail for each in controls)
-        return True
+    async def confirm_case_errors(self, errors: list[CaseAttempt]) -> Confirmation:
+        """At the end of a batch, raise an `EvaluationOutage` unless the cases are to blame."""
+        self._error_streaks.clear()
+        self._checks_made.clear()
+        by_suspect: defaultdict[_Dependency, list[CaseAttempt]] = defaultdict(list)
+        for error in errors:
+            by_suspect[_Dependency.suspect_of(error)].append(error)
+        controls: list[CaseResult] = []  # One control may clear several suspects.
+        for suspect, its_errors in by_suspect.items():
+            if not suspect.is_cleared_by(controls):
+                controls += await self._run_controls(suspect, self._pick_controls(its_errors[-1]))
+            if not suspect.is_cleared_by(controls):
+                if self._run.is_stopping:
+                    return Confirmation.INTERRUPTED
+                self._raise_unless_status_blames_cases(suspect, its_errors, controls)
+        if any(control.has_a_failed_call for control in controls):
+            return Confirmation.AFTER_A_FAILED_CONTROL
+        return Confirmation.CONFIRMED
 
-    async def look_out_for_an_outage(self, untried: Callable[[], list[Case]]) -> None:
-        """Raise an `EvaluationOutage` in mid-batch, so that not every case has to meet it."""
-        for suspect, errors in list(self._errors_since_a_success.items()):
-            error = errors[-1]
-            is_slow = error.result.error in (CaseError.PROVIDER_FAULT, CaseError.TIMED_OUT)
-            enough = _SLOW_ERRORS_BEFORE_A_LOOK if is_slow else _QUICK_ERRORS_BEFORE_A_LOOK
-            if len(errors) < enough * 2 ** self._looks[suspect]:
-                continue
-            self._looks[suspect] += 1
-            if self._has_a_control(suspect):
-                results = await self._run_until_cleared(suspect, self._known_to_work(error))
-                is_down = not any(map(suspect.is_cleared_by, results))
-            elif suspect.is_a_model and not self._is_its_own_by_status(error):
-                # Nothing is known to work yet, but the batch may merely begin with its bad cases.
-                cases = [case for case in untried() if case.candidate is error.case.candidate]
-                results = await self._run_until_cleared(suspect, cases[::-1])
-                failed = [each for each in results if each.detail]
-                is_down = len(failed) == _CONTROLS
-            else:
-                continue
-            if is_down and not self._run.is_stopping:
+    def _raise_unless_status_blames_cases(
+        self, suspect: _Dependency, errors: list[CaseAttempt], controls: list[CaseResult]
+    ) -> None:
+        """Decide on a suspect that no control cleared. If no case has used it, go by status."""
+        is_down = self._has_worked(suspect) or any(map(suspect.failed_in, controls))
+        for error in errors:
+            if is_down or not self._status_blames_case(error):
                 raise self._outage(error)
 
-    def _has_a_control(self, suspect: _Suspect) -> bool:
-        return any(suspect.is_cleared_by(each.result) for each in self._working.values())
+    async def check_for_outage(self, waiting: Callable[[], list[Case]]) -> None:
+        """In mid-batch, raise an `EvaluationOutage` before the `waiting` cases all meet it."""
+        for suspect, streak in list(self._error_streaks.items()):
+            latest = streak[-1]
+            is_slow = latest.result.error in _SLOW_ERRORS
+            threshold = _SLOW_ERRORS_BEFORE_CHECK if is_slow else _QUICK_ERRORS_BEFORE_CHECK
+            if len(streak) >= threshold * 2 ** self._checks_made[suspect]:  # Each check doubles it.
+                self._checks_made[suspect] += 1
+                if await self._is_down(suspect, latest, waiting) and not self._run.is_stopping:
+                    raise self._outage(latest)
 
-    def _to_try(self, error: CaseAttempt) -> list[Case]:
-        """Before a quick refusal fails the run, look among the cases that have not been run."""
-        call, known = error.failed_call, self._known_to_work(error)
-        if known or call is None or call.fault.is_transient or self._is_its_own_by_status(error):
-            return known
-        have_run = {each.case.id for each in self._working.values()}
-        have_run |= self._ids_that_failed_on[call.model]
-        ids = (each for each in self._ids_in(error.case.example_set) if each not in have_run)
-        return [structs.replace(error.case, id=each) for each in ids]
+    async def _is_down(
+        self, suspect: _Dependency, error: CaseAttempt, waiting: Callable[[], list[Case]]
+    ) -> bool:
+        """Run controls in mid-batch. If they prove nothing, the end of the batch decides."""
+        if self._has_worked(suspect):
+            controls = await self._run_controls(suspect, self._known_good_cases(error))
+            return not suspect.is_cleared_by(controls)
+        if suspect.kind == "setup" or self._status_blames_case(error):
+            return False
+        # No case is known to work yet, but the batch may merely begin with its bad cases.
+        # So try those at its end.
+        cases = [case for case in waiting() if case.candidate is error.case.candidate]
+        controls = await self._run_controls(suspect, cases[::-1])
+        return sum(control.has_a_failed_call for control in controls) == _MAX_CONTROLS
 
-    def _known_to_work(self, error: CaseAttempt) -> list[Case]:
-        """Those that are most like the error come first, and then the latest."""
-        suspect, reached = _Suspect.of(error), set(error.result.answered_by)
-        working = list(reversed(self._working.values()))
-        found = [each for each in working if suspect.is_cleared_by(each.result)]
-        # A judge that was skipped may be the model that we look for.
-        found = found or [each for each in working if each.result.skipped_metrics]
-        found.sort(key=lambda each: len(reached.difference(each.result.answered_by)))
+    def _has_worked(self, suspect: _Dependency) -> bool:
+        return any(suspect.worked_in(each.result) for each in self._known_good.values())
+
+    def _pick_controls(self, error: CaseAttempt) -> list[Case]:
+        """Pick control cases for this error: known good ones, or else cases not yet run.
+
+        Cases not yet run are a last resort, before an error that is not transient fails the run.
+        """
+        call, known_good = error.failed_call, self._known_good_cases(error)
+        if known_good or call is None or call.fault.is_transient or self._status_blames_case(error):
+            return known_good
+        already_run = {each.case.id for each in self._known_good.values()}
+        already_run |= self._failed_ids_by_model[call.model]
+        ids = (each for each in self._ids_in(error.case.example_set) if each not in already_run)
+        return [structs.replace(error.case, id=case_id) for case_id in ids]
+
+    def _known_good_cases(self, error: CaseAttempt) -> list[Case]:
+        """Return the cases that worked with this error's suspect.
+
+        Cases that used most of the same models come first, and among equals the latest.
+        """
+        suspect, models_used = _Dependency.suspect_of(error), set(error.result.answered_by)
+        latest_first = list(reversed(self._known_good.values()))
+        found = [each for each in latest_first if suspect.worked_in(each.result)]
+        # The suspect may be the judge of a metric that was skipped. A control skips none.
+        found = found or [each for each in latest_first if each.result.skipped_metrics]
+        found.sort(key=lambda each: len(models_used.difference(each.result.answered_by)))
         return [each.case for each in found]
 
-    async def _run_until_cleared(self, suspect: _Suspect, cases: list[Case]) -> list[CaseResult]:
-        different: dict[object, Case] = {}
-        for case in cases:
-            different.setdefault((case.example_set, case.id), case)
-        cases, results = list(different.values()), []
-        # Each run has other second choices, since controls can go bad too.
-        skip = 1 + (_CONTROLS - 1) * self._earlier_runs % max(len(cases) - 1, 1)
-        for case in [*cases[:1], *cases[skip:], *cases[1:skip]][:_CONTROLS]:
-            async with self._places.taken():
+    async def _run_controls(self, suspect: _Dependency, cases: list[Case]) -> list[CaseResult]:
+        """Run a few of these cases, one at a time, until one clears the suspect."""
+        results = []
+        for case in self._shortlist(cases):
+            async with self._limiter.slot():
                 if self._run.is_stopping:
                     break
-                tried = await self._runner.run(case, is_a_control=True)
-            if tried is not None:
-                self.record_attempt(tried)
-                results.append(tried.result)
-                if suspect.is_cleared_by(tried.result):
+                attempt = await self._runner.run(case, is_control=True)
+            if attempt is not None:
+                self.record_attempt(attempt)
+                results.append(attempt.result)
+                if suspect.worked_in(attempt.result):
                     break
         return results
 
-    def _is_its_own_by_status(self, error: CaseAttempt) -> bool:
+    def _shortlist(self, cases: list[Case]) -> list[Case]:
+        """Return the first case, and then others that change with each resume of the job.
+
+        A control can itself go bad, and must not fail every run.
+        """
+        distinct: dict[object, Case] = {}
+        for case in cases:
+            distinct.setdefault((case.example_set, case.id), case)
+        cases = list(distinct.values())
+        first, others = cases[:1], cases[1:]
+        start = (_MAX_CONTROLS - 1) * self._earlier_runs % max(len(others), 1)
+        return [*first, *others[start:], *others[:start]][:_MAX_CONTROLS]
+
+    def _status_blames_case(self, error: CaseAttempt) -> bool:
+        """Whether the error is a rejected request, such as a 400, that points at the case.
+
+        It does not if the model has rejected two different cases, and has never answered.
+        """
         if (call := error.failed_call) is None or call.fault is not Fault.BAD_REQUEST:
             return False
-        return call.model in self._have_answered or len(self._ids_that_failed_on[call.model]) < 2
+        has_answered = call.model in self._models_that_answered
+        return has_answered or len(self._failed_ids_by_model[call.model]) < 2
 
     def _outage(self, error: CaseAttempt) -> EvaluationOutage:
-        if self._has_a_control(_Suspect.of(error)):
+        if self._has_worked(_Dependency.suspect_of(error)):
             evidence = "Cases that worked before fail now too"
         elif call := error.failed_call:
             evidence = f"No case has worked on the model {call.model!r}"
         else:
             evidence = "No case has worked yet"
-        message = f"{error.result.cause}. {evidence}, so case {error.case.id!r} was not scored"
+        message = f"{error.result.error_text}. {evidence}, so case {error.case.id!r} was not scored"
         return EvaluationOutage(message, error.failed_call)

@@ -6,56 +6,64 @@ given, as `CaseLimiter` lets them, and each result is saved before it is used. T
 deterministic given the same answers, so a resumed run asks for the same keys in the same order,
 until it reaches new work.
 
-A case that errors gets a second try, after the rest of its batch. If it errors again, it is saved
-only once `Controls` has found that the fault is its own. After a stop no case starts, and the batch
-is handed over only if it is whole.
+A case that errors gets a second attempt, after the rest of its batch. If it errors again, the error
+is saved only once `Controls` has ruled out an outage. After a stop no case starts, and a batch is
+returned only if all of its cases are saved.
 """
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 import anyio
-from msgspec import convert, structs
+from msgspec import Struct, convert, structs
 
 from ..._adk.evaluation.case_scope import CaseResult, EvaluationOutage
 from ..._adk.metering.samplers import AnySampler, ids_in, local_evals_in
 from ..._runtime.asyncio_host import AsyncioHost
 from ..._runtime.run import Run
-from ..._runtime.saved import Occurrences
 from ..record import score_of_an_error
 from ..storage.folder import JobStorage
 from .case_limiter import CaseLimiter
 from .case_runner import Case, CaseAttempt, CaseRunner
-from .controls import Controls
+from .controls import Confirmation, Controls
 
 
 class _Task(NamedTuple):
+    """One occurrence of a case. Asking for the same case again is new work, with its own key."""
+
     case: Case
+    occurrence: int
     key: str
 
-    def numbered(self, result: CaseResult) -> CaseResult:
-        return structs.replace(result, occurrence=int(self.key.rpartition(":")[2]))
 
+class _BatchState(Struct, frozen=True):
+    """The progress of one `Evaluator.evaluate` call. Both dicts are keyed by `_Task.key`."""
 
-@dataclass
-class _Batch:
     tasks: list[_Task]
-    saved: dict[str, CaseResult] = field(default_factory=dict)
-    errors: dict[str, CaseAttempt] = field(default_factory=dict)
-    """The last try of each case that has only errored. Like `saved`, it is by the task's key."""
+    is_first: bool
+    """Whether these are the first cases of the run."""
+    saved: dict[str, CaseResult] = {}
+    errors: dict[str, CaseAttempt] = {}
+    """The latest attempt that errored, for each task that has had one."""
 
     @property
     def unsaved(self) -> list[_Task]:
         return [task for task in self.tasks if task.key not in self.saved]
 
+    @property
+    def unsaved_errors(self) -> list[CaseAttempt]:
+        return [self.errors[task.key] for task in self.unsaved]
+
 
 class Evaluator:
-    """`on_case` gets each case with its result as saved, and whether it was replayed."""
+    """Evaluates the batches of one run.
+
+    `on_case` is called with each case, its result as saved, and whether it was replayed.
+    """
 
     def __init__(
         self,
@@ -63,20 +71,19 @@ class Evaluator:
         runner: CaseRunner,
         run: Run,
         storage: JobStorage,
-        places: CaseLimiter,
+        limiter: CaseLimiter,
         on_case: Callable[[Case, CaseResult, bool], object],
     ) -> None:
         self._runner = runner
         self._run = run
         self._saved = storage.saved
-        self._places = places
+        self._limiter = limiter
         ids, runs = partial(ids_in, sampler), storage.history.runs
-        self._controls = Controls(runner, places, run, ids, earlier_runs=runs)
+        self._controls = Controls(runner, limiter, run, ids, earlier_runs=runs)
         self._on_case = on_case
-        self._occurrences = Occurrences()
+        self._occurrences: Counter[str] = Counter()
         self._has_a_record = bool(storage.record and storage.record.evaluations)
-        self._is_first_batch = True
-        self._score_of_an_error = 0.0
+        self._error_score = 0.0
         self._needs_asyncio = bool(local_evals_in(sampler))
         self._asyncio_host = AsyncioHost()
 
@@ -84,98 +91,113 @@ class Evaluator:
         await self._asyncio_host.aclose()
 
     async def evaluate(self, cases: list[Case]) -> list[CaseResult]:
-        """Return each case's result, or raise the run's stop error."""
-        tasks = [_Task(case, self._occurrences.next(case.key)) for case in cases]
-        score = partial(self._score, _Batch(tasks))
-        results = await (self._asyncio_host.run(score) if self._needs_asyncio else score())
-        lowest = score_of_an_error([self._score_of_an_error, *(each.score for each in results)])
-        self._score_of_an_error = lowest
+        """Return each case's result, or raise the run's stop error.
+
+        An errored case gets the lowest score of the run so far, or 0 if none was negative.
+        """
+        is_first = bool(cases) and not self._occurrences
+        work = partial(self._evaluate, _BatchState([self._new_task(c) for c in cases], is_first))
+        results = await (self._asyncio_host.run(work) if self._needs_asyncio else work())
+        lowest = score_of_an_error([self._error_score, *(each.score for each in results)])
+        self._error_score = lowest
         return [structs.replace(each, score=lowest) if each.error else each for each in results]
 
-    async def _score(self, batch: _Batch) -> list[CaseResult]:
-        is_first = self._is_first_batch and bool(batch.tasks)
-        self._is_first_batch &= not is_first
-        await self._replay(batch, is_first)
-        for is_first_try in (True, False):
-            await self._run_unsaved(batch, is_first_try)
+    def _new_task(self, case: Case) -> _Task:
+        self._occurrences[case.key] += 1
+        occurrence = self._occurrences[case.key]
+        return _Task(case, occurrence, f"{case.key}:{occurrence}")
+
+    async def _evaluate(self, batch: _BatchState) -> list[CaseResult]:
+        await self._replay_saved(batch)
+        await self._attempt_unsaved(batch, first_round=True)
+        await self._attempt_unsaved(batch)  # the second attempt of those that errored
         if not self._run.is_stopping:
-            if is_first and all(each.error for each in batch.saved.values()):
-                raise _nothing_works(batch)
-            await self._save_errors(batch)
+            if batch.is_first and all(result.error for result in batch.saved.values()):
+                raise _every_case_errored(batch)
+            await self._confirm_and_save_errors(batch)
         if batch.unsaved or self._run.ending is not None:
             self._run.raise_if_stopped()
         return [batch.saved[task.key] for task in batch.tasks]
 
-    async def _replay(self, batch: _Batch, is_first: bool) -> None:
+    async def _replay_saved(self, batch: _BatchState) -> None:
         found = await self._saved.cases([task.key for task in batch.tasks])
-        saved = (task for task in batch.tasks if task.key in found)
-        results = [(task, task.numbered(convert(found[task.key], CaseResult))) for task in saved]
-        # An older folder can hold nothing but errors, which would fail each of its runs.
-        is_stuck = is_first and not self._has_a_record and len(results) == len(batch.tasks)
-        if is_stuck and all(result.error for _, result in results):
-            return
+        results = [(t, convert(found[t.key], CaseResult)) for t in batch.tasks if t.key in found]
+        only_errors = sum(bool(result.error) for _, result in results) == len(batch.tasks)
+        if only_errors and batch.is_first and not self._has_a_record:
+            return  # An older folder can hold such a batch. Replaying it would fail every run.
         for task, result in results:
-            batch.saved[task.key] = result
             self._record_attempt(CaseAttempt(task.case, result))
-            self._on_case(task.case, result, True)
+            self._add_result(batch, task, result, is_replayed=True)
 
-    async def _run_unsaved(self, batch: _Batch, is_first_try: bool) -> None:
-        queue, looking = deque(batch.unsaved), anyio.Lock(fast_acquire=True)
+    async def _attempt_unsaved(self, batch: _BatchState, *, first_round: bool = False) -> None:
+        """Make one attempt at each unsaved case, in order, with several in flight.
 
-        async def work() -> None:
+        In the first round, a run of errors is checked for an outage before the next case starts.
+        """
+        queue, checking = deque(batch.unsaved), anyio.Lock(fast_acquire=True)
+
+        def waiting() -> list[Case]:
+            return [task.case for task in queue]
+
+        async def worker() -> None:
             try:
                 while queue and not self._run.is_stopping:
-                    async with looking:  # The other workers start no case meanwhile.
-                        if queue and is_first_try:
-                            await self._controls.look_out_for_an_outage(
-                                lambda: [t.case for t in queue]
-                            )
-                    async with self._places.taken():
+                    async with checking:  # The other workers start no case during a check.
+                        if queue and first_round:
+                            await self._controls.check_for_outage(waiting)
+                    async with self._limiter.slot():
                         if queue and not self._run.is_stopping:
-                            await self._try(queue.popleft(), batch)
-            except Exception as error:  # The other cases are paid for, so they may finish.
+                            await self._attempt(batch, queue.popleft())
+            except Exception as error:  # The other cases are paid for, so let them finish.
                 self._run.record_error(error)
 
         async with anyio.create_task_group() as workers:
-            for _ in range(min(self._places.concurrency, len(queue))):
-                workers.start_soon(work)
+            for _ in range(min(self._limiter.concurrency, len(queue))):
+                workers.start_soon(worker)
 
-    async def _try(self, task: _Task, batch: _Batch) -> None:
-        if (tried := await self._runner.run(task.case)) is None:
+    async def _attempt(self, batch: _BatchState, task: _Task) -> None:
+        """Run one case. Save its result, or hold its error back until that is confirmed."""
+        if (attempt := await self._runner.run(task.case)) is None:
             return
-        self._record_attempt(tried)
-        if tried.result.error:
-            batch.errors[task.key] = tried
-            self._controls.suspect(tried)
+        self._record_attempt(attempt)
+        if attempt.result.error:
+            batch.errors[task.key] = attempt
+            self._controls.record_unconfirmed_error(attempt)
         else:
-            await self._save(task, tried, batch)
+            await self._save(batch, task, attempt)
 
-    async def _save_errors(self, batch: _Batch, may_try_again: bool = True) -> None:
-        if not await self._controls.confirm_case_errors(
-            [batch.errors[t.key] for t in batch.unsaved]
-        ):
-            return
-        if self._controls.met_trouble and may_try_again:  # An outage may have just ended.
-            await self._run_unsaved(batch, is_first_try=False)
-            if not self._run.is_stopping:
-                await self._save_errors(batch, may_try_again=False)
-            return
-        for task in batch.unsaved:
-            await self._save(task, batch.errors[task.key], batch)
+    async def _confirm_and_save_errors(self, batch: _BatchState) -> None:
+        """Save the errors that are left, unless the controls find an outage or the run stops."""
+        confirmation = await self._controls.confirm_case_errors(batch.unsaved_errors)
+        if confirmation is Confirmation.AFTER_A_FAILED_CONTROL:
+            # An outage may have just ended, so the cases get one more attempt.
+            await self._attempt_unsaved(batch)
+            if self._run.is_stopping:
+                return
+            confirmation = await self._controls.confirm_case_errors(batch.unsaved_errors)
+        if confirmation is not Confirmation.INTERRUPTED:
+            for task in batch.unsaved:
+                await self._save(batch, task, batch.errors[task.key])
 
-    async def _save(self, task: _Task, tried: CaseAttempt, batch: _Batch) -> None:
-        await self._saved.put_case(task.key, tried.result.as_saved(), tried.answers)
-        batch.saved[task.key] = result = task.numbered(tried.result)
-        self._on_case(task.case, result, False)
+    async def _save(self, batch: _BatchState, task: _Task, attempt: CaseAttempt) -> None:
+        await self._saved.put_case(task.key, attempt.result.as_saved(), attempt.answers)
+        self._add_result(batch, task, attempt.result, is_replayed=False)
 
-    def _record_attempt(self, tried: CaseAttempt) -> None:
-        self._controls.record_attempt(tried)
-        self._places.record_attempt(tried.result)
+    def _add_result(
+        self, batch: _BatchState, task: _Task, result: CaseResult, *, is_replayed: bool
+    ) -> None:
+        batch.saved[task.key] = result = structs.replace(result, occurrence=task.occurrence)
+        self._on_case(task.case, result, is_replayed)
+
+    def _record_attempt(self, attempt: CaseAttempt) -> None:
+        self._controls.record_attempt(attempt)
+        self._limiter.record_attempt(attempt.result)
 
 
-def _nothing_works(batch: _Batch) -> EvaluationOutage:
-    case, key = batch.tasks[-1]
+def _every_case_errored(batch: _BatchState) -> EvaluationOutage:
+    """Build the error for a first batch in which no case got a score."""
+    case, _, key = batch.tasks[-1]
     last = batch.errors.get(key) or CaseAttempt(case, batch.saved[key])
     whose = "the seed's" if all(t.case.candidate is case.candidate for t in batch.tasks) else "the"
-    message = f"none of {whose} {len(batch.tasks)} cases could be evaluated: {last.result.cause}"
-    return EvaluationOutage(message, last.failed_call)
+    message = f"none of {whose} {len(batch.tasks)} cases could be evaluated"
+    return EvaluationOutage(f"{message}: {last.result.error_text}", last.failed_call)

@@ -11,13 +11,14 @@ from ..._adk.evaluation.case_scope import CaseResult
 from ..._adk.metering.samplers import AnySampler, SamplerWrapper, ids_in
 from ..._core.candidates import ExampleSet
 
-Score = Callable[[LlmAgent, ExampleSet, list[str], bool], Awaitable[dict[str, CaseResult]]]
+# Takes the arguments of `sample_and_score`, and returns each case's result by its id.
+ScoreCases = Callable[[LlmAgent, ExampleSet, list[str], bool], Awaitable[dict[str, CaseResult]]]
 
 
 class JobSampler(SamplerWrapper[UnstructuredSamplingResult]):
-    """Looks like `inner`, but has `score` run the cases."""
+    """Has the ids and attributes of the user's sampler, `inner`, but runs cases with `score`."""
 
-    def __init__(self, inner: AnySampler, score: Score) -> None:
+    def __init__(self, inner: AnySampler, score: ScoreCases) -> None:
         super().__init__(inner)
         self._score = score
 
