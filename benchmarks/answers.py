@@ -1,4 +1,4 @@
-"""What it costs to keep what is behind the scores, and to show it."""
+"""What it costs to save each case's answers, and to show them on the report page."""
 
 import gc
 import logging
@@ -18,13 +18,16 @@ from . import judged_task as task
 from .harness import figure, interleaved, ratio
 from .jobs import spend
 
-LONG = 20_000
-NEVER = property(lambda _: False, lambda *_: None)
+ANSWER_LENGTH = 20_000
+# Put on a class, this makes an attribute read as false whatever is assigned to it.
+ALWAYS_FALSE = property(lambda _: False, lambda *_: None)
 
 
 def saving():
+    """Compare a job's time with and without collecting answers."""
+
     def seconds(saves):
-        switch = {"unused": None} if saves else {"needs_answers": NEVER}
+        switch = {"unused": None} if saves else {"needs_answers": ALWAYS_FALSE}
         with TemporaryDirectory() as folder, mock.patch.multiple(CaseScope, create=True, **switch):
             return spend(task.job(folder=folder).run()).seconds
 
@@ -33,13 +36,13 @@ def saving():
 
 
 def memory():
-    """What is left is in GEPA's own result, which keeps the best answers to each case."""
+    """Measure the memory held for each candidate. GEPA's result keeps each case's best answers."""
 
     def held_at_the_end(max_metric_calls):
         with TemporaryDirectory() as folder:
             job = task.job(folder=folder, max_metric_calls=max_metric_calls)
             tracemalloc.start()
-            spent = spend(job.run(), latency=0, free_text=True, padding=LONG)
+            spent = spend(job.run(), latency=0, free_text=True, padding=ANSWER_LENGTH)
             task.World.reset()  # The simulated judge remembers every answer.
             gc.collect()
             held, _ = tracemalloc.get_traced_memory()
@@ -47,20 +50,21 @@ def memory():
         return held, len(spent.outcome.receipt.candidates)
 
     (little, few), (much, many) = held_at_the_end(100), held_at_the_end(330)
-    share = (much - little) / ((many - few) * 30 * LONG)
+    share = (much - little) / ((many - few) * 30 * ANSWER_LENGTH)
     yield figure(
         f"memory for candidates {few} to {many} / their answers", "x", [share], at_most=0.75
     )
 
 
 def large_page(size=3000):
+    """Measure the time and the size of a page for a comparison with many long answers."""
     knows_all = task.seed(knowing=task.QUEUES)
     with TemporaryDirectory() as folder:
         sampler, page = task.sampler(size), Path(folder, "page.html")
         spend(
             Comparison(knows_all, task.seed(), sampler, folder=folder).run(),
             latency=0,
-            padding=LONG,
+            padding=ANSWER_LENGTH,
         )
         command = [
             sys.executable,

@@ -1,4 +1,4 @@
-"""What a limit costs a job, in calls when it stops it and in time when it does not.
+"""What a call limit costs a job: extra calls if the job is stopped, and extra time if it is not.
 
 The task is the judged one, with 64 validation cases of three turns each, on a simulated clock.
 """
@@ -14,7 +14,7 @@ from .harness import figure
 
 CONCURRENCIES = (4, 32, 64)
 CASES, TURNS, CALLS_IN_A_RUN = 64, 3, 250
-# The seed alone, and a search that validates four more candidates.
+# Values of `max_metric_calls`: for the seed alone, and for validating four more candidates.
 SEED, SEARCH = CASES, 5 * CASES
 
 
@@ -29,6 +29,7 @@ def new_job(max_metric_calls, **arguments):
 
 
 def calls_until_it_completes(calls_in_a_run, concurrency):
+    """Resume a job under a fresh limit until it completes, and return all the calls made."""
     job = new_job(concurrency=concurrency, max_metric_calls=SEED)
     for _ in range(20):
         with RootBudget(max_model_calls=calls_in_a_run).bind():
@@ -50,7 +51,7 @@ def measure():
             calls = calls_until_it_completes(CALLS_IN_A_RUN, concurrency)
             name = f"stopped every {CALLS_IN_A_RUN} calls / unstopped, {concurrency} at once"
             yield figure(name, "x", [calls / unstopped], at_most=1.15)
-        # The first four cases go alone, which costs a run the time of one case at the most.
+        # Under a limit, four cases run alone until a cost is known. That adds one case's time.
         for label, size, most in (("a search", SEARCH, 1.1), ("the seed alone", SEED, None)):
             for concurrency in CONCURRENCIES:
                 same = {"concurrency": concurrency, "max_metric_calls": size}

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -35,7 +36,7 @@ RUBRIC_SAMPLES = [rubric_sample(*pair) for pair in itertools.product(["yes", "no
 
 
 async def judge(name, script, *, early, **options):
-    """Return the verdict, and how many samples it took."""
+    """Hold one vote with these simulated samples: ours if `early`, or else ADK's full vote."""
     criterion = {"threshold": 0.5, "judge_model_options": {"num_samples": len(script), **options}}
     if name == RUBRICS:
         criterion["rubrics"] = [
@@ -52,7 +53,11 @@ async def judge(name, script, *, early, **options):
         Votes(SavedWork()).attach_to(evaluator, metric)
     result = await evaluator.evaluate_invocations([TURN], [TURN])
     rubrics = {each.rubric_id: each.score for each in result.overall_rubric_scores or ()}
-    return (result.overall_score, result.overall_eval_status, rubrics), len(llm.requests)
+    return SimpleNamespace(
+        score=result.overall_score,
+        verdict=(result.overall_score, result.overall_eval_status, rubrics),
+        samples_taken=len(llm.requests),
+    )
 
 
 @pytest.mark.parametrize(
@@ -60,14 +65,17 @@ async def judge(name, script, *, early, **options):
     [(MATCH, MATCH_SAMPLES, (1, 2, 3, 4, 5)), (RUBRICS, RUBRIC_SAMPLES, (2, 3, 4))],
     ids=["match", "rubrics"],
 )
-async def test_the_early_verdict_is_the_full_votes_in_every_order(name, samples, sizes):
-    verdicts = set()
+async def test_stopping_early_gives_the_full_votes_verdict_for_every_order_of_samples(
+    name, samples, sizes
+):
+    scores_seen = set()
     for size in sizes:
         for script in itertools.product([*samples, "unreadable"], repeat=size):
-            full, _ = await judge(name, script, early=False)
-            assert (await judge(name, script, early=True))[0] == full, script
-            verdicts.add(full[0])
-    assert verdicts == ({None, 0, 1} if name == MATCH else {None, 0, 0.5, 1})
+            full = await judge(name, script, early=False)
+            early = await judge(name, script, early=True)
+            assert early.verdict == full.verdict, script
+            scores_seen.add(full.score)
+    assert scores_seen == ({None, 0, 1} if name == MATCH else {None, 0, 0.5, 1})
 
 
 @pytest.mark.parametrize(
@@ -75,16 +83,19 @@ async def test_the_early_verdict_is_the_full_votes_in_every_order(name, samples,
 )
 async def test_no_sample_is_taken_once_the_majority_is_certain(votes, asked):
     script = [MATCH_SAMPLES[vote == "n"] for vote in votes]
-    assert (await judge(MATCH, script, early=True))[1] == asked
+    assert (await judge(MATCH, script, early=True)).samples_taken == asked
 
 
 @pytest.mark.parametrize(("options", "together"), [({}, 3), ({"parallelism_limit": 1}, 1)])
-async def test_sure_samples_go_out_together_unless_the_user_set_a_limit(options, together):
+async def test_needed_samples_are_sent_together_unless_the_user_set_a_limit(options, together):
     in_flight, most = [], []
 
     async def sample(_):
         in_flight.append(1)
-        await anyio.wait_all_tasks_blocked() if together == 1 else await anyio.lowlevel.checkpoint()
+        if together == 1:
+            await anyio.wait_all_tasks_blocked()
+        else:
+            await anyio.lowlevel.checkpoint()
         most.append(len(in_flight))
         in_flight.pop()
         return MATCH_SAMPLES[0]
@@ -98,16 +109,17 @@ def judge_requests(provider):
 
 
 @pytest.mark.parametrize(
-    ("samples", "reuse", "each_asked"), [(3, True, {2}), (3, False, {2, 4}), (1, True, {1, 2})]
+    ("samples", "reuse", "repeats_of_a_request"),
+    [(3, True, {2}), (3, False, {2, 4}), (1, True, {1, 2})],
 )
-async def test_only_a_whole_vote_is_reused_and_never_an_answer(
-    provider, samples, reuse, each_asked
+async def test_only_votes_of_several_samples_are_reused_and_the_agent_is_always_run(
+    provider, samples, reuse, repeats_of_a_request
 ):
     provider.answer = healthy
     sampler = ticket_sampler(samples=samples)
     await ticket_job(sampler=sampler, reuse_verdicts=reuse, max_metric_calls=12).run()
     asked = judge_requests(provider)
-    assert {asked.count(each) for each in asked} == each_asked
+    assert {asked.count(each) for each in asked} == repeats_of_a_request
     assert provider.tally("gemini-agent")[0] == 12
 
 
@@ -127,4 +139,6 @@ async def test_a_vote_with_no_verdict_is_held_again(provider):
 
     provider.answer = answer
     receipt = (await ticket_job(max_metric_calls=4, concurrency=1).run()).receipt
-    assert (receipt.errored_cases.baseline, len(judge_requests(provider))) == (0, 3 + 4 * 2)
+    assert receipt.errored_cases.baseline == 0
+    # Three unreadable samples, and then two samples for each of the four cases.
+    assert len(judge_requests(provider)) == 3 + 4 * 2
