@@ -58,14 +58,14 @@ async def test_the_examples_run(page, provider, monkeypatch, request, tmp_path):
     assert used != []
 
 
-def test_the_readmes_program_runs_as_it_is(tmp_path):
+def test_the_readmes_program_runs_as_it_is(tmp_path, warm):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    command = [sys.executable, "-c", blocks("README.md", "python")[0]]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    done = warm.run("-c", blocks("README.md", "python")[0], cwd=tmp_path)
     assert (done.returncode, "\n0.0 -> 1.0\n" in done.stdout) == (0, True), done.stderr
 
 
 def test_the_readme_shows_the_commands_real_output(tmp_path):
+    """Uses a new interpreter, so that the command has to make all of its imports itself."""
     (session,) = blocks("README.md", "console")
     command, expected = session.replace("\\\n", "").split("\n", 1)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

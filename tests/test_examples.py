@@ -17,10 +17,9 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def output_of(warm, *command):
-    with warm.start(*command, capture=["stdout"]) as process:
-        out, _ = process.communicate()
-    assert process.returncode == 0
-    return out
+    done = warm.run(*command)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def test_the_main_job_raises_the_score_and_stops_at_its_budget(warm):
@@ -71,11 +70,11 @@ def ending(client, run):
 
 
 @pytest.mark.parametrize("store", ["memory", "redis"])
-def test_the_service_holds_each_tenant_to_its_budget(tmp_path, store, request):
+def test_the_service_holds_each_tenant_to_its_budget(tmp_path, store, request, warm):
     flags = ["--tenant-calls", "50"]
     if store == "redis":
         flags += ["--redis-url", f"unix://{request.getfixturevalue('redis_server').socket}"]
-    with service(tmp_path, *flags) as (_, client):
+    with service(tmp_path, *flags, warm=warm) as (_, client):
         greedy, modest = (
             [start(client, "a") for _ in range(2)],
             start(client, "b", max_model_calls=1),
@@ -127,9 +126,9 @@ def test_the_service_survives_a_disconnect_and_drains_on_sigterm(tmp_path, provi
     assert len(provider.exchanges) == sent
 
 
-def test_the_readmes_first_command_runs_a_job_and_shows_what_was_saved():
+def test_the_readmes_first_command_runs_a_job_and_shows_what_was_saved(warm):
     assert "python examples/run_job.py" in (EXAMPLES.parent / "README.md").read_text()
-    out = subprocess.check_output([sys.executable, EXAMPLES / "run_job.py"], text=True)
+    out = output_of(warm, EXAMPLES / "run_job.py")
     assert "Score: 0.00 -> 1.00, as a prompt passed every validation case" in out
     calls = {stage: int(count) for stage, count in re.findall(r"^(\w+) +(\d+) calls", out, re.M)}
     early, reused = map(int, re.search(r"saved: (\d+) by .* (\d+) by", out).groups())

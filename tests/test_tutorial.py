@@ -2,8 +2,6 @@
 
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 from support.provider import Answer
@@ -50,22 +48,21 @@ def without_counts(text):
     return re.sub(r" +\d[\d,]*(?![\d.])", " N", text)
 
 
-def test_the_tutorials_program_finds_the_same_prompt(tmp_path, provider):
+def test_the_tutorials_program_finds_the_same_prompt(tmp_path, provider, warm):
     provider.answer = simulated
     write_the_project(tmp_path)
-    command = [sys.executable, "optimize.py"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    done = warm.run(tmp_path / "optimize.py", cwd=tmp_path)
     assert done.stdout.splitlines() == [SEED, *RULES.values()], done.stderr
 
 
-def test_the_tutorial_goes_as_it_says(tmp_path, provider):
+def test_the_tutorial_goes_as_it_says(tmp_path, provider, warm):
     provider.answer = simulated
     write_the_project(tmp_path)
     statuses = []
     for kind, block in re.findall(r"^```(console|sh)\n(.*?)^```$", PAGE, re.DOTALL | re.MULTILINE):
         command, shown = block.replace("\\\n", "").removeprefix("$ ").split("\n", 1)
-        arguments = [sys.executable, "-m", "adk_runctx", *shlex.split(command)[1:]]
-        done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)
+        arguments = shlex.split(command)[1:]
+        done = warm.run("-m", "adk_runctx", *arguments, cwd=tmp_path)
         statuses.append(done.returncode)
         if "optimize" in arguments:
             calls, tokens = provider.tally()

@@ -4,10 +4,16 @@ import pytest
 
 from adk_runctx import OptimizationBudgetExceeded
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
-from support import context, statuses
+from support import both_backends, context, each_driver, statuses
 from support.optimizers import MODEL_CALLS, SEED, optimize, prompts, scored, skilled_agent
 
 pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    """Tests that depend on the backend are marked `both_backends`."""
+    return "asyncio"
 
 
 async def test_a_run_that_needs_exactly_its_limits_completes(kind):
@@ -21,6 +27,7 @@ async def test_a_run_that_needs_exactly_its_limits_completes(kind):
 
 
 @pytest.mark.parametrize("limit", [0, 1, 2])
+@both_backends
 async def test_the_call_limit_is_exact(kind, limit):
     run, model = context(max_model_calls=limit), ScriptedModel()
     with pytest.raises(OptimizationBudgetExceeded) as stop:
@@ -66,6 +73,7 @@ async def test_a_rejected_candidate_is_not_the_partial_result(kind):
     assert prompts(result)[-1] == "Draft 5"
 
 
+@each_driver
 async def test_missing_usage_is_indeterminate_or_fails_closed(kind):
     script = [reply("Draft 1", tokens=None)]
     run = context(max_provider_reported_tokens=100)
@@ -77,6 +85,7 @@ async def test_missing_usage_is_indeterminate_or_fails_closed(kind):
     assert statuses(run) == ["completed"]
 
 
+@each_driver
 async def test_the_last_usage_report_of_a_stream_counts(kind):
     chunks = [reply("Draft 1", tokens=tokens) for tokens in (11, 18, None, 0)]
     chunks[0].model_version = "scripted-001"

@@ -25,6 +25,12 @@ from support.optimizers import (
 pytestmark = pytest.mark.anyio
 
 
+@pytest.fixture(params=["simple", "gepa-prompt"])
+def kind(request):
+    """One optimizer for each driver. `test_sweep.py` cancels gepa-root as well."""
+    return request.param
+
+
 async def cancelled(run, optimization, reason="requested"):
     with pytest.raises(OptimizationCancelledError) as stop:
         await optimization
@@ -88,6 +94,7 @@ async def test_the_earliest_grace_interrupts_the_call_in_flight(kind, cancel_gra
     assert (statuses(run), run.snapshot().verified_total_tokens) == (["cancelled"], 7)
 
 
+@pytest.mark.parametrize("kind", ["simple", "gepa-prompt", "gepa-root"])
 async def test_a_grace_from_another_thread_interrupts_the_final_validation(kind):
     run, gate = context(), Gate()
 

@@ -12,10 +12,16 @@ from gepa.core.state import GEPAState
 from adk_runctx import OptimizationCancelledError, OptimizationFailedError, OptimizationStopped
 from adk_runctx._runtime.files import folder_lock
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
-from support import context
+from support import both_backends, context
 from support.optimizers import SEED, Gate, at_call, optimize, prompts, raising, scored, seed_agent
 
 pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    """Tests that depend on the backend are marked `both_backends`."""
+    return "asyncio"
 
 
 @pytest.mark.parametrize("stop", ["budget", "provider", "sampler"])
@@ -50,22 +56,24 @@ async def test_a_checkpoint_for_another_seed_is_refused_untouched(gepa_kind, tmp
     assert prompts(stop.value.partial_result) == ["Be brief."]
 
 
-async def test_the_stop_file_cancels_and_a_stale_one_costs_nothing(gepa_kind, tmp_path):
+@both_backends
+async def test_the_stop_file_cancels_and_a_stale_one_costs_nothing(tmp_path):
     sampler = ScriptedSampler(on_call=at_call(3, (tmp_path / "gepa.stop").touch))
     for _ in range(2):
         with pytest.raises(OptimizationCancelledError, match="stop_file") as stop:
-            await optimize(gepa_kind, context(), sampler=sampler, run_dir=str(tmp_path))
+            await optimize("gepa-prompt", context(), sampler=sampler, run_dir=str(tmp_path))
         assert (len(sampler.calls), prompts(stop.value.partial_result)) == (4, [SEED, "Draft 1"])
 
 
-async def test_a_stop_file_that_only_gepa_saw_cancels_too(gepa_kind, tmp_path, monkeypatch):
+async def test_a_stop_file_that_only_gepa_saw_cancels_too(tmp_path, monkeypatch):
     from gepa.utils import FileStopper
 
     monkeypatch.setattr(FileStopper, "__call__", lambda self, state: True)
     with pytest.raises(OptimizationCancelledError, match="stop_file"):
-        await optimize(gepa_kind, context(), run_dir=str(tmp_path))
+        await optimize("gepa-prompt", context(), run_dir=str(tmp_path))
 
 
+@both_backends
 async def test_the_log_goes_to_logging_and_the_run_dir_alone(gepa_kind, tmp_path, capfd, caplog):
     caplog.set_level(logging.INFO, "adk_runctx.gepa")
     stdout, seen = sys.stdout, set()
@@ -83,12 +91,12 @@ async def test_the_log_goes_to_logging_and_the_run_dir_alone(gepa_kind, tmp_path
     assert caplog.text.count("Base program full valset score") == 3
 
 
-async def test_a_checkpoint_for_other_validation_ids_is_refused(gepa_kind, tmp_path):
-    await optimize(gepa_kind, context(), run_dir=str(tmp_path))
+async def test_a_checkpoint_for_other_validation_ids_is_refused(tmp_path):
+    await optimize("gepa-prompt", context(), run_dir=str(tmp_path))
     for ids in (["v1", "v3"], ["v2", "v1"], ["v1"]):
         sampler = ScriptedSampler(validation=ids)
         with pytest.raises(OptimizationFailedError, match="other validation cases"):
-            await optimize(gepa_kind, context(), sampler=sampler, run_dir=str(tmp_path))
+            await optimize("gepa-prompt", context(), sampler=sampler, run_dir=str(tmp_path))
         assert sampler.calls == []
 
 
@@ -108,9 +116,10 @@ async def test_a_checkpoint_that_does_not_name_its_cases_resumes_with_a_warning(
         assert prompts(result) == [SEED, "Draft 1", "Draft 2", "Draft 3"]
 
 
-async def test_a_run_dir_in_use_is_refused_at_once_and_free_afterwards(gepa_kind, tmp_path):
+@both_backends
+async def test_a_run_dir_in_use_is_refused_at_once_and_free_afterwards(tmp_path):
     gate, second = Gate(), ScriptedSampler()
-    run = partial(optimize, gepa_kind, run_dir=str(tmp_path))
+    run = partial(optimize, "gepa-prompt", run_dir=str(tmp_path))
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(run, context(), None, ScriptedSampler(on_call=at_call(2, gate)))
         await gate.reached.wait()
@@ -145,7 +154,7 @@ def test_a_folder_is_held_against_other_processes_until_its_holder_is_killed(tmp
     ],
 )
 async def test_a_file_that_cannot_be_written_costs_no_validated_candidate(
-    gepa_kind, name, call, kept, tmp_path
+    name, call, kept, tmp_path
 ):
     def block():
         (tmp_path / name).unlink(missing_ok=True)
@@ -153,24 +162,24 @@ async def test_a_file_that_cannot_be_written_costs_no_validated_candidate(
 
     sampler = ScriptedSampler(on_call=at_call(call, block))
     with pytest.raises(OptimizationFailedError) as stop:
-        await optimize(gepa_kind, context(), sampler=sampler, run_dir=str(tmp_path))
+        await optimize("gepa-prompt", context(), sampler=sampler, run_dir=str(tmp_path))
     assert scored(stop.value.partial_result) == list(zip(kept, [0, 0.5], strict=False))
     assert (len(sampler.calls), type(stop.value.__cause__)) == (call, IsADirectoryError)
 
 
-async def test_a_damaged_record_of_the_cases_is_named(gepa_kind, tmp_path):
-    await optimize(gepa_kind, context(), run_dir=str(tmp_path))
+async def test_a_damaged_record_of_the_cases_is_named(tmp_path):
+    await optimize("gepa-prompt", context(), run_dir=str(tmp_path))
     (tmp_path / "adk_runctx.json").write_text('{"format_version": 2}')
     with pytest.raises(
         OptimizationFailedError, match=r"adk_runctx\.json is damaged, or from a later"
     ):
-        await optimize(gepa_kind, context(), run_dir=str(tmp_path))
+        await optimize("gepa-prompt", context(), run_dir=str(tmp_path))
 
 
-async def test_a_run_dir_that_cannot_be_locked_still_gives_its_candidates(gepa_kind, tmp_path):
-    finished = await optimize(gepa_kind, context(), run_dir=str(tmp_path))
+async def test_a_run_dir_that_cannot_be_locked_still_gives_its_candidates(tmp_path):
+    finished = await optimize("gepa-prompt", context(), run_dir=str(tmp_path))
     (tmp_path / "adk_runctx.lock").unlink()
     (tmp_path / "adk_runctx.lock").mkdir()
     with pytest.raises(OptimizationFailedError, match="cannot write to run_dir") as stop:
-        await optimize(gepa_kind, context(), run_dir=str(tmp_path))
+        await optimize("gepa-prompt", context(), run_dir=str(tmp_path))
     assert scored(stop.value.partial_result) == scored(finished)

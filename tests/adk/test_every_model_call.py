@@ -12,13 +12,15 @@ import google.adk
 
 ADK = Path(google.adk.__file__).parent
 
-MODEL_CALL = re.compile(
-    r"(^|\.)(generate_content\w*|generate_(images|videos)|embed_contents?(_async)?|new_llm"
+METHODS = (
+    r"generate_content\w*|generate_(images|videos)|embed_contents?(_async)?|new_llm"
     r"|(llm_registry|LLMRegistry(\(\))?)\.resolve|(caches|interactions|completions)\.create"
-    r"|(llm|live)\.connect|evals\.\w+|acompletion)$"
+    r"|(llm|live)\.connect|evals\.\w+|acompletion"
 )
+MODEL_CALL = re.compile(rf"(^|\.)({METHODS})$")
 # A class of these kinds can reach a model over its own connection, with none of the calls above.
 BASES = {"BaseAgent", "BaseClassifier", "BaseArgMatcher", "UserSimulator"}
+ANY_MENTION = re.compile("|".join([METHODS, *BASES]))
 
 PLACES = {
     "the clients themselves, inside a counted call": """
@@ -51,6 +53,8 @@ KNOWN = tuple(prefix for prefixes in PLACES.values() for prefix in prefixes.spli
 
 
 def reaches_a_model(source):
+    if not ANY_MENTION.search("".join(source.split())):  # Parsing all of ADK takes seconds.
+        return False
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Call) and MODEL_CALL.search(ast.unparse(node.func)):
             return True
@@ -63,11 +67,12 @@ def test_the_search_finds_each_kind_of_place():
     assert reaches_a_model("self._llm.generate_content_async(request)")
     assert reaches_a_model("LLMRegistry().resolve(name)(model=name)")
     assert reaches_a_model("class Hosted(BaseAgent): ...")
+    assert reaches_a_model("(client.caches\n    .create())")
     assert not reaches_a_model("path.resolve()  # generate_content(")
 
 
 def test_each_place_in_adk_is_counted_or_warned_about():
     files = {path.relative_to(ADK).as_posix(): path for path in ADK.rglob("*.py")}
-    found = {name for name, path in files.items() if reaches_a_model(path.read_bytes())}
+    found = {name for name, path in files.items() if reaches_a_model(path.read_text("utf-8"))}
     assert "flows/llm_flows/core/_model_call.py" in found
     assert sorted(name for name in found if not name.startswith(KNOWN)) == []

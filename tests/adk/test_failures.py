@@ -14,7 +14,7 @@ from adk_runctx import (
     OptimizationProviderError,
 )
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
-from support import context, statuses
+from support import both_backends, context, each_driver, statuses
 from support.optimizers import (
     SAMPLER_CALLS,
     SEED,
@@ -30,6 +30,12 @@ from support.optimizers import (
 )
 
 pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    """Tests that depend on the backend are marked `both_backends`."""
+    return "asyncio"
 
 
 def error_with(**attributes):
@@ -51,6 +57,7 @@ async def fails(run, optimization, cause):
 
 
 @pytest.mark.parametrize("mode", ["raise", "return_partial"])
+@both_backends
 async def test_a_provider_exception_ends_the_run_and_keeps_the_usage_seen(kind, mode):
     error = error_with(status_code=429)
     model = ScriptedModel(script=["Draft 1", [reply("Dra", tokens=7, partial=True), error]])
@@ -74,12 +81,14 @@ async def test_a_provider_exception_ends_the_run_and_keeps_the_usage_seen(kind, 
         ({"code": "x" * 9999}, "unrecognized"),
     ],
 )
+@each_driver
 async def test_a_raised_errors_code_is_its_first_usable_one(kind, attributes, code):
     with pytest.raises(OptimizationProviderError) as stop:
         await optimize(kind, context(), ScriptedModel(script=[error_with(**attributes)]))
     assert stop.value.error_code == code
 
 
+@each_driver
 async def test_an_error_code_late_in_a_stream_outranks_its_overshoot(kind):
     chunks = ["Draft 1", reply(error_code="SAFETY", tokens=None), reply(tokens=500)]
     run = context(max_provider_reported_tokens=100, on_budget_exceeded="return_partial")
@@ -89,6 +98,7 @@ async def test_an_error_code_late_in_a_stream_outranks_its_overshoot(kind):
     assert (snapshot.verified_total_tokens, snapshot.token_budget_status) == (500, "exceeded")
 
 
+@both_backends
 async def test_a_sampler_error_in_any_call_fails_the_run(kind):
     for number in range(1, SAMPLER_CALLS[kind] + 1):
         run, sampler = (
@@ -103,6 +113,8 @@ async def test_a_sampler_error_in_any_call_fails_the_run(kind):
     )
 
 
+@both_backends
+@each_driver
 async def test_a_samplers_task_group_error_arrives_bare(kind):
     async def broken():
         raise KeyError
@@ -117,12 +129,15 @@ async def test_a_samplers_task_group_error_arrives_bare(kind):
     )
 
 
+@both_backends
+@each_driver
 async def test_another_runs_stop_is_this_runs_failure(kind):
     inner = ScriptedSampler(on_call=lambda _: optimize("simple", context(max_model_calls=0)))
     run = context(on_budget_exceeded="return_partial")
     await fails(run, optimize(kind, run, sampler=inner), Exception)
 
 
+@each_driver
 async def test_broken_sampler_discovery_fails_the_run(kind):
     run, sampler = context(), ScriptedSampler()
     sampler.get_train_example_ids = raising(OSError())
@@ -152,16 +167,17 @@ async def test_an_instruction_that_is_not_text_fails_the_run(gepa_kind):
     )
 
 
-async def test_a_run_dir_that_cannot_be_made_fails_the_run(gepa_kind, tmp_path):
+async def test_a_run_dir_that_cannot_be_made_fails_the_run(tmp_path):
     (tmp_path / "file").touch()
     run = context()
-    await fails(run, optimize(gepa_kind, run, run_dir=str(tmp_path / "file")), OSError)
+    await fails(run, optimize("gepa-prompt", run, run_dir=str(tmp_path / "file")), OSError)
 
 
-async def test_a_thread_that_cannot_start_fails_the_run(gepa_kind, monkeypatch):
+@both_backends
+async def test_a_thread_that_cannot_start_fails_the_run(monkeypatch):
     run = context()
     monkeypatch.setattr(threading.Thread, "start", raising(RuntimeError("can't start new thread")))
-    await fails(run, optimize(gepa_kind, run), RuntimeError)
+    await fails(run, optimize("gepa-prompt", run), RuntimeError)
 
 
 async def test_a_result_that_cannot_be_built_fails_the_run(gepa_kind, monkeypatch):
@@ -213,6 +229,7 @@ async def test_a_reply_that_gepa_cannot_parse_is_not_swallowed(gepa_kind, monkey
     assert statuses(run) == ["completed"]
 
 
+@both_backends
 async def test_an_exit_is_raised_as_itself_and_still_ends_the_run(kind):
     class Exit(BaseException):
         pass
@@ -241,6 +258,7 @@ async def test_a_missing_private_name_is_reported_before_any_spend(kind, owner, 
     assert (sampler.calls, statuses(run)) == ([], [])
 
 
+@each_driver
 async def test_a_used_context_is_refused_and_keeps_its_snapshot(kind):
     run = context()
     await optimize(kind, run)

@@ -1,8 +1,6 @@
 """Models that ADK's parts hold out of sight, or build for themselves, against the tally."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -185,7 +183,8 @@ async def test_a_hosted_classifier_and_a_tool_that_embeds_are_warned_about():
 
 
 REFUSALS = """
-import asyncio, contextlib, sys
+import asyncio, contextlib, sys, warnings
+warnings.simplefilter("ignore")
 from google.adk.agents import LlmAgent
 from adk_runctx import *
 from adk_runctx.testing import ScriptedModel
@@ -207,10 +206,9 @@ asyncio.run(main())
 """
 
 
-async def test_a_refusal_prints_nothing_and_another_error_is_logged_as_before(provider):
-    command = [sys.executable, "-W", "ignore", "-c", REFUSALS]
-    folder = Path(__file__).parents[1]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)  # noqa: ASYNC221
+async def test_a_refusal_prints_nothing_and_another_error_is_logged_as_before(provider, warm):
+    done = warm.run("-c", REFUSALS, cwd=Path(__file__).parents[1])
+    assert done.returncode == 0, done.stderr
     refusals, error = done.stderr.split("a real error follows")
     assert (len(provider.exchanges), refusals) == (50, "")
     assert "Traceback" in error

@@ -70,7 +70,15 @@ async def test_the_root_equals_the_tally_stage_by_stage(provider):
 
 # Calls 1-6 evaluate the seed, 7-12 a minibatch, 13 reflects, 14-17 try the draft, 18-21 validate.
 @pytest.mark.parametrize(
-    "limit", [3, 8, 11, 12, 18], ids=["seed", "minibatch", "judge", "reflection", "validation"]
+    ("anyio_backend", "limit"),
+    [
+        pytest.param("asyncio", 3, id="seed"),
+        pytest.param("asyncio", 8, id="minibatch"),
+        pytest.param("asyncio", 11, id="judge"),
+        pytest.param("asyncio", 12, id="reflection"),
+        pytest.param("asyncio", 18, id="validation"),
+        pytest.param("trio", 11, id="judge, through the asyncio host"),
+    ],
 )
 async def test_a_root_limit_is_exact_wherever_it_falls(provider, limit, tmp_path):
     provider.answer = answer

@@ -22,11 +22,17 @@ from adk_runctx import (
 )
 from adk_runctx._budgets.root import root_of
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
-from support import asyncio_only, context, statuses
+from support import both_backends, context, each_driver, statuses
 from support.agents import SwallowingSampler, Wrapper, by_stage
 from support.optimizers import SEED, Gate, ask, optimize, request, scored, seed_agent
 
 pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    """Tests that depend on the backend are marked `both_backends`."""
+    return "asyncio"
 
 
 def metered(*script, stage="agent"):
@@ -82,6 +88,7 @@ async def test_an_inner_binding_replaces_the_outer_one():
     assert (await by_stage(inner), await by_stage(outer)) == ({"agent": (1, 1)}, {"agent": (1, 2)})
 
 
+@both_backends
 async def test_a_call_charges_the_root_that_admitted_it():
     first, second = RootBudget(), RootBudget()
     stream = metered([reply(partial=True), reply(tokens=18)]).generate_content_async(
@@ -94,6 +101,7 @@ async def test_a_call_charges_the_root_that_admitted_it():
     assert (await by_stage(first), await by_stage(second)) == ({"agent": (1, 18)}, {})
 
 
+@both_backends
 async def test_a_whole_answer_is_charged_before_the_consumer_sees_it():
     root = RootBudget()
     with root.bind():
@@ -103,6 +111,7 @@ async def test_a_whole_answer_is_charged_before_the_consumer_sees_it():
     await stream.aclose()
 
 
+@both_backends
 async def test_responses_before_an_error_still_arrive():
     with RootBudget().bind():
         stream = metered(["first", OSError()]).generate_content_async(request())
@@ -111,6 +120,7 @@ async def test_responses_before_an_error_still_arrive():
             await anext(stream)
 
 
+@both_backends
 async def test_one_call_is_charged_once_through_any_wrappers():
     root = RootBudget(max_model_calls=3)
     llm = metered_model(Wrapper(inner=metered_model(metered(), stage="inner")), stage="outer")
@@ -151,6 +161,7 @@ async def test_a_roots_memory_does_not_grow_with_its_calls():
     assert after - before < 4000
 
 
+@both_backends
 async def test_a_governed_run_charges_the_root_and_keeps_its_own_ledger(kind):
     run, root = context(), RootBudget()
     with root.bind():
@@ -162,6 +173,7 @@ async def test_a_governed_run_charges_the_root_and_keeps_its_own_ledger(kind):
     assert run.snapshot().verified_total_tokens == 30
 
 
+@each_driver
 async def test_a_refusal_by_either_budget_is_counted_by_neither(kind):
     for run, root, limit in (
         (context(max_model_calls=1), RootBudget(), "max_model_calls"),
@@ -174,6 +186,8 @@ async def test_a_refusal_by_either_budget_is_counted_by_neither(kind):
 
 
 @pytest.mark.parametrize("wrap", [metered_sampler, lambda sampler: sampler])
+@both_backends
+@each_driver
 async def test_a_swallowed_refusal_discards_the_batch(kind, wrap):
     run, agent = context(on_budget_exceeded="return_partial"), seed_agent(model=metered())
     with RootBudget(max_model_calls=1).bind():
@@ -181,6 +195,7 @@ async def test_a_swallowed_refusal_discards_the_batch(kind, wrap):
     assert (scored(result), run.snapshot().exceeded_limit) == ([(SEED, None)], "root_budget")
 
 
+@each_driver
 async def test_a_run_that_spends_the_root_exactly_completes(kind):
     calls = {"simple": 3 + 3 * (1 + 3) + 2}.get(kind, 26 + 3)
     run, root = context(), RootBudget(max_model_calls=calls)
@@ -190,6 +205,7 @@ async def test_a_run_that_spends_the_root_exactly_completes(kind):
     assert (run.snapshot().run_status, (await root.usage()).exhausted) == ("completed", True)
 
 
+@both_backends
 async def test_another_batchs_refusal_discards_nothing():
     gate, results = Gate(), []
     slow = seed_agent(model=ScriptedModel(script=[[gate, "ok"]]))
@@ -208,7 +224,6 @@ async def test_another_batchs_refusal_discards_nothing():
     assert [result.scores for result in results] == [{"t1": 1.0}]
 
 
-@asyncio_only
 async def test_an_ungoverned_optimizer_is_limited_through_its_sampler(kind):
     root, agent = RootBudget(max_model_calls=7), seed_agent(model=ScriptedModel())
     with root.bind(), pytest.raises(RootBudgetExceeded):
@@ -217,6 +232,7 @@ async def test_an_ungoverned_optimizer_is_limited_through_its_sampler(kind):
 
 
 @pytest.mark.parametrize("rebinds", [False, True])
+@both_backends
 async def test_only_a_job_that_binds_the_root_outlives_an_interrupted_batch(rebinds):
     root, gate, go, outcome = RootBudget(), Gate(), anyio.Event(), []
 
@@ -272,6 +288,7 @@ async def test_a_bounded_call_needs_a_cap_and_does_not_advise_going_without(cap)
         await bounded_call(ScriptedModel(), system="", prompt="", stage="s", max_output_tokens=cap)
 
 
+@both_backends
 async def test_a_bounded_call_that_times_out_is_charged():
     root = RootBudget()
     with root.bind(), pytest.raises(TimeoutError, match="advisor"):
@@ -301,6 +318,7 @@ async def test_each_further_call_of_an_ensemble_is_counted_and_a_fallback_is_not
     assert (run.snapshot().exceeded_limit, statuses(run)) == ("root_budget", ["aborted"])
 
 
+@each_driver
 async def test_another_roots_refusal_does_not_spoil_the_batch(kind):
     async def try_an_advisor(_):
         with RootBudget(max_model_calls=0).bind(), suppress(RootBudgetExceeded):
@@ -347,6 +365,7 @@ async def test_a_metered_candidate_can_be_pickled_and_its_model_changed():
     assert await by_stage(root) == {"agent": (2, 20)}
 
 
+@each_driver
 async def test_a_refusal_is_found_inside_groups_and_causes_even_in_a_cycle(kind):
     async def refused_deep_down(_):
         with (
@@ -373,6 +392,7 @@ async def test_a_refusal_is_found_inside_groups_and_causes_even_in_a_cycle(kind)
         (True, KeyboardInterrupt, KeyboardInterrupt),
     ],
 )
+@both_backends
 async def test_a_refusal_replaces_a_samplers_error_but_not_its_interruption(refused, error, raised):
     async def stumble(_):
         with suppress(RootBudgetExceeded):
@@ -383,6 +403,7 @@ async def test_a_refusal_replaces_a_samplers_error_but_not_its_interruption(refu
         await metered_sampler(ScriptedSampler(on_call=stumble)).sample_and_score(seed_agent())
 
 
+@both_backends
 async def test_a_sampler_call_and_a_binding_leave_the_callers_variables_as_they_were():
     before = dict(copy_context())
     await metered_sampler(ScriptedSampler()).sample_and_score(seed_agent())
@@ -391,6 +412,7 @@ async def test_a_sampler_call_and_a_binding_leave_the_callers_variables_as_they_
     assert dict(copy_context()) == before
 
 
+@both_backends
 async def test_an_admission_that_the_run_then_refuses_is_given_back():
     run, root = context(), RootBudget(max_model_calls=1)
     store = root_of(root).store
@@ -412,6 +434,7 @@ async def test_an_admission_that_the_run_then_refuses_is_given_back():
         (3000, False, metered, 0),
     ],
 )
+@each_driver
 async def test_a_limit_that_cannot_see_the_sampler_is_warned_about(
     kind, limit, wrap, agents_model, warnings, recwarn
 ):

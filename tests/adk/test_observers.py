@@ -13,17 +13,24 @@ from adk_runctx import (
     metered_sampler,
 )
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
-from support import context
+from support import both_backends, context, each_driver
 from support.agents import SwallowingSampler
 from support.optimizers import SAMPLER_CALLS, optimize, raising, seed_agent
 
 pytestmark = pytest.mark.anyio
 
 
+@pytest.fixture
+def anyio_backend():
+    """Tests that depend on the backend are marked `both_backends`."""
+    return "asyncio"
+
+
 def only(kind, records):
     return [record for record in records if isinstance(record, kind)]
 
 
+@both_backends
 async def test_a_run_reports_everything_in_order(kind):
     records = []
     run = context(observers=[records.append])
@@ -39,6 +46,7 @@ async def test_a_run_reports_everything_in_order(kind):
     assert b"Draft" not in msgspec.json.encode(records)
 
 
+@each_driver
 async def test_a_root_reports_every_call_with_its_run(kind):
     records, run = [], context()
     root = RootBudget(observers=[records.append])
@@ -55,6 +63,7 @@ async def test_a_root_reports_every_call_with_its_run(kind):
     }
 
 
+@each_driver
 async def test_an_observer_that_raises_is_logged_and_changes_nothing(kind, caplog):
     records = []
     observers = [raising(KeyError()), records.append]

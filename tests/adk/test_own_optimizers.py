@@ -14,7 +14,7 @@ from adk_runctx import (
     run_optimizer,
 )
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
-from support import context, statuses
+from support import asyncio_only, context, statuses
 from support.optimizers import Gate, ask, optimizer_for, raising, seed_agent
 
 pytestmark = pytest.mark.anyio
@@ -33,6 +33,7 @@ class Declaring:
         return run_context
 
 
+@asyncio_only
 async def test_an_old_optimizer_runs_but_is_refused_a_context(kind):
     assert capabilities_of(Old()) == OptimizerCapabilities()
     assert await run_optimizer(Old(), None, None) == "old"
@@ -44,6 +45,7 @@ async def test_an_old_optimizer_runs_but_is_refused_a_context(kind):
     assert run.snapshot().run_status == "completed"
 
 
+@asyncio_only
 async def test_an_inherited_declaration_does_not_cover_an_old_override():
     class Overriding(Old, Declaring):
         pass
@@ -62,6 +64,7 @@ async def test_an_inherited_declaration_does_not_cover_an_old_override():
         ("cancel_grace", 0, "cooperative_cancellation"),
     ],
 )
+@asyncio_only
 async def test_a_limit_that_would_not_be_enforced_is_refused(setting, value, flag):
     run = context(**{setting: value})
     with pytest.raises(UnsupportedOptimizationContextError, match=f"does not enforce {setting}"):
@@ -148,6 +151,7 @@ async def test_a_governed_sampler_observes_a_cancel_after_its_call():
     assert after == []
 
 
+@asyncio_only
 async def test_a_model_governed_twice_is_one_call():
     run = context()
     await govern(run, lambda r: ask(r.model(r.model(ScriptedModel(), stage="a"), stage="b")))

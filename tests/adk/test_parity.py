@@ -13,7 +13,7 @@ from google.adk.models.registry import LLMRegistry
 from google.genai import types
 
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
-from support import asyncio_only, context
+from support import asyncio_only, context, each_driver
 from support.optimizers import (
     STOCK,
     config_for,
@@ -102,6 +102,7 @@ async def test_a_given_model_is_used_with_no_context_and_names_the_request(kind)
     assert [each.model for each in model.requests] == ["scripted"] * 3
 
 
+@asyncio_only
 async def test_a_run_changes_nothing_that_it_does_not_own(kind):
     def scribble(request):
         request.config.http_options.headers["added"] = "by the client"
@@ -124,6 +125,7 @@ async def test_a_run_changes_nothing_that_it_does_not_own(kind):
     assert (repr(config), repr(vars(optimizer)["_config"]), vars(optimizer), vars(agent)) == before
 
 
+@each_driver
 async def test_one_optimizer_serves_many_runs_each_in_its_callers_context(kind):
     tenant = ContextVar("tenant")
     seen = {number: [] for number in range(45)}  # more than anyio's 40 worker threads
@@ -150,6 +152,7 @@ async def test_one_optimizer_serves_many_runs_each_in_its_callers_context(kind):
             tasks.start_soon(one, number)
 
 
+@each_driver
 async def test_a_sampler_can_start_a_loop_of_its_own_in_a_thread(kind):
     ran = []
 
@@ -164,6 +167,7 @@ async def test_a_sampler_can_start_a_loop_of_its_own_in_a_thread(kind):
     assert len(ran) == len(sampler.calls)
 
 
+@asyncio_only
 async def test_a_model_gets_the_arguments_that_adk_passes(kind):
     class Narrow(ScriptedModel):
         def generate_content_async(self, llm_request):

@@ -10,7 +10,7 @@ from adk_runctx import (
     OptimizationProviderError,
 )
 from adk_runctx.testing import ScriptedSampler
-from support import context, statuses
+from support import asyncio_only, context, each_driver, statuses
 from support.agents import Wrapper
 from support.optimizers import optimizer_for, our_threads, scored, seed_agent
 from support.provider import CLIENTS, Answer
@@ -41,12 +41,15 @@ async def test_the_ledger_equals_the_servers_tally(kind, client, provider):
     )
 
 
+@each_driver
+@asyncio_only
 async def test_the_server_sees_exactly_the_call_limit(kind, client, provider):
     with pytest.raises(OptimizationBudgetExceeded):
         await optimize(kind, client, context(max_model_calls=2))
     assert len(provider.exchanges) == 2
 
 
+@each_driver
 async def test_a_403_ends_the_run_after_one_call(kind, client, provider):
     provider.answer = lambda _: Answer(status=403)
     run = context()
@@ -58,6 +61,8 @@ async def test_a_403_ends_the_run_after_one_call(kind, client, provider):
     assert "secret" not in str(stop.value) + repr(run.snapshot())
 
 
+@each_driver
+@asyncio_only
 async def test_missing_usage_is_indeterminate(kind, client, provider):
     provider.answer = lambda exchange: Answer(f"Draft {exchange.number}", report_usage=False)
     run = context(max_provider_reported_tokens=10**6)
@@ -70,6 +75,7 @@ async def test_missing_usage_is_indeterminate(kind, client, provider):
 
 
 @pytest.mark.parametrize("native", [False, True])
+@each_driver
 async def test_a_cancel_reaches_a_request_that_hangs(kind, client, provider, native):
     arrived, release = threading.Event(), threading.Event()
     provider.answer = lambda _: (arrived.set(), release.wait(), Answer())[-1]

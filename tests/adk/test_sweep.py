@@ -1,6 +1,7 @@
 """Every kind of stop at every step of a run, against the same invariants."""
 
 import asyncio
+from itertools import product
 
 import anyio
 import pytest
@@ -8,7 +9,7 @@ from gepa.core.state import GEPAState
 
 from adk_runctx import OptimizationStopped, RootBudget, RunEnded, metered_sampler
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
-from support import context
+from support import asyncio_only, context, each_driver
 from support.agents import SwallowingSampler
 from support.optimizers import (
     MODEL_CALLS,
@@ -20,6 +21,12 @@ from support.optimizers import (
 )
 
 pytestmark = pytest.mark.anyio
+
+# gepa-root shares gepa-prompt's driver, so one backend is enough to test its adapter.
+DRIVERS = ["simple", "gepa-prompt"]
+each_driver_and_adapter = pytest.mark.parametrize(
+    ("anyio_backend", "kind"), [*product(["asyncio", "trio"], DRIVERS), ("asyncio", "gepa-root")]
+)
 
 
 class Trial:
@@ -118,8 +125,12 @@ CANCELS = {
 
 
 @pytest.mark.parametrize(
-    ("anyio_backend", "cancel"),
-    [("asyncio", name) for name in CANCELS] + [("trio", n) for n in CANCELS if "task" not in n],
+    ("anyio_backend", "kind", "cancel"),
+    [
+        *product(["asyncio"], DRIVERS, CANCELS),
+        *product(["trio"], DRIVERS, ["request", "expired grace", "scope"]),
+        ("asyncio", "gepa-root", "request"),
+    ],
 )
 async def test_a_cancel_in_any_step_or_in_the_turns_after_it(kind, cancel, anyio_backend, tmp_path):
     async def attempt(step, turns):
@@ -157,6 +168,7 @@ async def test_a_cancel_in_any_step_or_in_the_turns_after_it(kind, cancel, anyio
             await attempt(step, turns)
 
 
+@each_driver_and_adapter
 async def test_an_error_in_any_step(kind, tmp_path):
     for step in step_numbers(kind):
         trial = Trial(kind, tmp_path / str(step))
@@ -177,6 +189,7 @@ async def test_an_error_in_any_step(kind, tmp_path):
 @pytest.mark.parametrize(
     "budget", ["max_model_calls", "max_provider_reported_tokens", "require_verified_usage"]
 )
+@each_driver_and_adapter
 async def test_each_budget_at_each_call(kind, budget, tmp_path):
     for calls in range(MODEL_CALLS):
         limit = {"max_model_calls": calls, "max_provider_reported_tokens": 10 * calls + 9}
@@ -191,6 +204,8 @@ async def test_each_budget_at_each_call(kind, budget, tmp_path):
 
 
 @pytest.mark.parametrize(("limit", "unit"), [("max_model_calls", 1), ("max_total_tokens", 10)])
+@each_driver
+@asyncio_only
 async def test_a_roots_refusal_of_any_call(kind, limit, unit, tmp_path):
     for calls in range(17 if kind == "simple" else 29):
         trial = Trial(kind, tmp_path / str(calls), RootBudget(**{limit: calls * unit}))

@@ -21,7 +21,7 @@ from adk_runctx import (
 )
 from adk_runctx.redis import RedisStore
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
-from support import asyncio_only, context
+from support import asyncio_only, context, each_driver
 from support.agents import SwallowingSampler, by_stage, calling, chat
 from support.optimizers import Gate, ask, optimize, seed_agent
 from support.races import race
@@ -118,6 +118,8 @@ def test_threads_under_two_tenants_never_see_half_an_admission(anyio_backend):
     assert started[0] == sum(started[1:]) == 5
 
 
+@asyncio_only
+@each_driver
 async def test_a_parents_refusal_ends_a_run_whose_sampler_swallows_it(kind):
     run, agent = context(), seed_agent(model=ScriptedModel())
     with (
@@ -129,6 +131,7 @@ async def test_a_parents_refusal_ends_a_run_whose_sampler_swallows_it(kind):
 
 
 @pytest.mark.parametrize(("tight", "discarded"), [("outer", True), ("inner", False)])
+@asyncio_only
 async def test_under_an_inner_child_only_the_batchs_own_roots_discard_it(tight, discarded):
     outer = RootBudget(max_model_calls=0 if tight == "outer" else None)
     inner = RootBudget(max_model_calls=0 if tight == "inner" else None, parent=outer)

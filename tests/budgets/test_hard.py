@@ -27,7 +27,7 @@ from adk_runctx._budgets import memory
 from adk_runctx._redis import store as redis_store
 from adk_runctx.redis import RedisStore
 from adk_runctx.testing import ScriptedModel, reply
-from support import asyncio_only, context
+from support import asyncio_only, context, each_driver
 from support.agents import SwallowingSampler, Wrapper, calling, chat
 from support.optimizers import Gate, ask, optimize, request, seed_agent
 from support.provider import CLIENTS, Answer
@@ -125,7 +125,7 @@ class Failed(Exception):
         self.code = code
 
 
-@each_store
+@on_asyncio
 @pytest.mark.parametrize(
     ("steps", "expected"),
     [
@@ -146,14 +146,14 @@ async def test_what_was_not_reported_stays_reserved(hard, steps, expected):
     assert await counts(root) == expected
 
 
-@each_store
+@on_asyncio
 async def test_a_report_above_the_reservation_is_charged_in_full_and_warned_of(hard, caplog):
     with hard(ONE).bind() as root:
         await ask(metered(reply(tokens=20_000)))
     assert (await counts(root), f"more than the {ONE}" in caplog.text) == ((20_000, 0), True)
 
 
-@each_store
+@on_asyncio
 async def test_a_call_that_can_never_fit_is_refused_with_the_remedy(hard):
     llm = metered()
     with hard(ONE - 1).bind():
@@ -268,6 +268,7 @@ async def test_under_the_plugin_the_last_round_must_fit_too(hard, room, texts):
     ],
     ids=str,
 )
+@asyncio_only
 async def test_a_request_with_no_cap_is_given_one(config, cap, caplog):
     llm = metered(reply(finish_reason="MAX_TOKENS"))
     with RootBudget(max_total_tokens=10**6, hard=True).bind():
@@ -301,6 +302,7 @@ UNBOUNDED = {
 
 
 @pytest.mark.parametrize("cause", UNBOUNDED)
+@asyncio_only
 async def test_a_request_of_unknown_size_is_not_sent(cause):
     llm = metered()
     with (
@@ -311,6 +313,8 @@ async def test_a_request_of_unknown_size_is_not_sent(cause):
     assert (llm.requests, (await root.usage()).started_calls) == ([], 0)
 
 
+@asyncio_only
+@each_driver
 async def test_such_a_request_fails_a_run_whose_sampler_swallows_it(kind):
     agent = seed_agent(model=LiteLlm(CLIENTS["LiteLlm"], extra_body={"max_tokens": 10**6}))
     with (
@@ -320,6 +324,7 @@ async def test_such_a_request_fails_a_run_whose_sampler_swallows_it(kind):
         await optimize(kind, context(), sampler=metered_sampler(SwallowingSampler()), agent=agent)
 
 
+@asyncio_only
 async def test_a_hard_budget_needs_a_token_limit():
     with pytest.raises(ValueError, match="needs max_total_tokens"):
         RootBudget(hard=True)
@@ -390,7 +395,7 @@ async def test_the_reader_of_a_stream_does_not_wait_for_that_stream(hard):
         assert (await guard()).usage.total_tokens == 10
 
 
-@each_store
+@on_asyncio
 async def test_a_503_in_the_middle_of_an_answer_gives_nothing_back(hard):
     class Overloaded(Exception):
         code = 503

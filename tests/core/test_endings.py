@@ -9,7 +9,7 @@ from adk_runctx import (
     OptimizationProviderError,
     RunContextMisuseError,
 )
-from support import attached, context, statuses, usage
+from support import attached, both_backends, context, statuses, usage
 
 pytestmark = pytest.mark.anyio
 
@@ -176,6 +176,7 @@ async def test_a_cancel_before_attachment_refuses_the_first_call():
         run.begin_model_call("s")
 
 
+@both_backends
 async def test_the_timeout_holds_for_an_optimizer_that_drives_the_context_by_hand():
     assert not context(timeout=0).cancel_requested
     assert not attached(timeout=999).cancel_requested

@@ -15,7 +15,7 @@ from adk_runctx import (
     OptimizationStopped,
     RunContextMisuseError,
 )
-from support import attached, context, usage
+from support import attached, both_backends, context, usage
 
 pytestmark = pytest.mark.anyio
 
@@ -116,6 +116,7 @@ async def test_a_foreign_or_settled_handle_changes_nothing(settle):
 
 
 @pytest.mark.parametrize("owner", [None, object()])
+@both_backends
 async def test_a_context_attaches_once(owner):
     run = context()
     run.attach(owner)
@@ -139,6 +140,7 @@ def test_a_context_is_built_without_a_loop_but_attached_in_one():
     assert run.snapshot().started_calls == 1
 
 
+@both_backends
 async def test_snapshots_share_their_events_and_are_immutable():
     run = attached()
     run.end_model_call(run.begin_model_call("s"))

@@ -11,7 +11,7 @@ import pytest
 from adk_runctx import ModelCallHandle, OptimizationStopped, RootBudget
 from adk_runctx._budgets.root import root_of
 from adk_runctx._runtime.context import run_of
-from support import attached, context, usage
+from support import attached, both_backends, context, usage
 from support.races import on_each_line, race
 
 pytestmark = pytest.mark.anyio
@@ -21,6 +21,7 @@ def kinds(outcomes):
     return Counter(type(outcome).__name__ for outcome in outcomes)
 
 
+@both_backends
 def test_one_of_racing_attachments_wins(anyio_backend):
     run = context(max_model_calls=1)
 
@@ -73,6 +74,7 @@ def test_racing_root_admissions_take_exactly_the_slots():
     assert kinds(outcomes)["Refused"] == 7
 
 
+@both_backends
 async def test_a_signal_handler_can_cancel_at_every_line_even_under_the_lock():
     endings = set()
     for line in itertools.count():
@@ -105,6 +107,7 @@ async def test_a_signal_handler_can_cancel_at_every_line_even_under_the_lock():
     assert endings == {("cancelled", "signal"), ("completed", None)}
 
 
+@both_backends
 async def test_ctrl_c_while_waiting_for_the_lock_is_raised_as_itself(monkeypatch):
     run, held, let_go = attached(), threading.Event(), threading.Event()
     handle = run.begin_model_call("s")

@@ -14,12 +14,18 @@ from opentelemetry.trace import SpanKind, StatusCode
 from adk_runctx import OptimizationProviderError, RootBudget, metered_sampler
 from adk_runctx.otel import OpenTelemetryObserver
 from adk_runctx.testing import ScriptedModel, reply
-from support import attached, context, usage
+from support import attached, both_backends, context, each_driver, usage
 from support.agents import SwallowingSampler
 from support.jobs import World
 from support.optimizers import SEED, optimize, seed_agent
 
 pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    """Tests that depend on the backend are marked `both_backends`."""
+    return "asyncio"
 
 
 @pytest.fixture
@@ -42,6 +48,8 @@ def sdk():
     )
 
 
+@both_backends
+@each_driver
 async def test_a_run_and_its_root_give_one_span_for_each_call(kind, sdk):
     run, root = context(observers=sdk.observers), RootBudget(observers=sdk.observers)
     model = ScriptedModel(script=[reply("Draft 1", tokens=9, finish_reason="STOP")])
@@ -76,6 +84,7 @@ async def test_a_run_and_its_root_give_one_span_for_each_call(kind, sdk):
 
 
 @pytest.mark.parametrize("context_is_observed_too", [False, True])
+@each_driver
 async def test_a_job_gives_one_span_for_each_call(kind, sdk, context_is_observed_too, caplog):
     run = context(observers=sdk.observers if context_is_observed_too else ())
     done = await World(kind).job(observers=sdk.observers).run(run)

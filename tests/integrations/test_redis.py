@@ -21,7 +21,7 @@ from adk_runctx import (
 )
 from adk_runctx.redis import RedisStore
 from adk_runctx.testing import ScriptedModel, reply
-from support import asyncio_only, context, statuses
+from support import asyncio_only, context, each_driver, statuses
 from support.agents import SwallowingSampler
 from support.optimizers import ask, optimize, seed_agent
 from support.provider import Answer
@@ -234,6 +234,7 @@ async def test_a_stored_root_of_format_1_opens_and_a_newer_one_is_refused(redis_
         await spend(root)
 
 
+@each_driver
 async def test_a_store_failure_fails_a_run_whose_sampler_swallows_it(
     kind, redis_server, redis_client
 ):
@@ -245,6 +246,7 @@ async def test_a_store_failure_fails_a_run_whose_sampler_swallows_it(
     assert stop.value.partial_result.optimized_agents[0].overall_score is None
 
 
+@each_driver
 async def test_a_run_cancelled_while_the_root_admits_leaves_no_count(kind, redis_client):
     run, root, send = context(), root_in(redis_client), redis_client.evalsha
     redis_client.evalsha = lambda *arguments: (run.request_cancel(), send(*arguments))[1]

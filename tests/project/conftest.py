@@ -42,6 +42,12 @@ class Folder:
 
 
 @pytest.fixture
+def anyio_backend():
+    """Only `get_agent_async` makes loading depend on the backend."""
+    return "asyncio"
+
+
+@pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))

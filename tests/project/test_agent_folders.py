@@ -6,8 +6,6 @@ import sys
 
 import pytest
 
-from support import asyncio_only
-
 pytestmark = pytest.mark.anyio
 
 INIT = {"__init__.py": "from . import agent"}
@@ -41,7 +39,9 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("name", ["shop", "my-shop", "shop.v2", "json", "agent"])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("anyio_backend", "layout"), [*(("asyncio", layout) for layout in LAYOUTS), ("trio", "async")]
+)
 async def test_a_folder_loads_and_its_code_runs_once(folder, layout, name):
     files = dict(LAYOUTS[layout])
     if (layout, name) == ("flat init", "agent"):
@@ -55,7 +55,6 @@ async def test_a_folder_loads_and_its_code_runs_once(folder, layout, name):
     assert sys.modules["json"] is json
 
 
-@asyncio_only
 @pytest.mark.parametrize(
     ("module", "file"),
     [("shop.sub", "sub.py"), (".sub", "sub.py"), ("sub", "sub.py"), ("beside", "../beside.py")],
@@ -68,14 +67,12 @@ async def test_each_load_gives_new_agents_from_its_own_folder(folder, module, fi
     assert len(set(map(id, subs))) == 4
 
 
-@asyncio_only
 async def test_a_folder_that_another_imports_is_not_shared_with_an_earlier_load(folder):
     inner = await folder({"agent.py": SUB_AGENT.format("sub") + "\nroot_agent = sub"}).load()
     outer = await folder({"agent.py": WITH_SUB_AGENT.format("shop.agent")}, "mall").load()
     assert (outer.agent.sub_agents[0].instruction, inner.agent.parent_agent) == ("sub", None)
 
 
-@asyncio_only
 @pytest.mark.parametrize(
     ("name", "line", "expected"),
     [
@@ -91,7 +88,6 @@ async def test_a_folder_may_be_named_like_a_library(folder, tmp_path, name, line
     assert [(await made.load()).agent.instruction for _ in "12"] == [expected] * 2
 
 
-@asyncio_only
 @pytest.mark.parametrize("init", ["", "from .agent import root_agent", "from .agent import app"])
 async def test_an_app_comes_with_its_root(folder, init):
     code = "from google.adk.apps import App\nfrom .root import root_agent\n"
@@ -101,7 +97,6 @@ async def test_an_app_comes_with_its_root(folder, init):
     assert (project.app.name, project.app.root_agent) == ("shop", project.agent)
 
 
-@asyncio_only
 @pytest.mark.parametrize(
     ("root", "kind"),
     [
@@ -119,7 +114,6 @@ async def test_the_root_may_be_of_any_kind(folder, root, kind):
     assert type(project.agent).__name__ == kind
 
 
-@asyncio_only
 @pytest.mark.parametrize("module", ["agent.agent", "shop.agent", "agent.metrics", "metrics"])
 async def test_a_metric_is_that_of_the_folder_just_loaded(folder, module):
     for at in "ab":
@@ -135,7 +129,6 @@ async def test_a_metric_is_that_of_the_folder_just_loaded(folder, module):
     assert os.environ["RUNS"] == "xx"
 
 
-@asyncio_only
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 async def test_each_folder_gets_its_own_dotenv_and_set_variables_win(folder, encoding):
     os.environ["SET"] = "shell"
@@ -145,7 +138,6 @@ async def test_each_folder_gets_its_own_dotenv_and_set_variables_win(folder, enc
         assert (await made.load()).agent.instruction == f"{at}éshell"
 
 
-@asyncio_only
 @pytest.mark.parametrize(
     ("files", "expected"),
     [

@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 
 from adk_runctx import Project, load_project
-from support import asyncio_only
 
-pytestmark = [pytest.mark.anyio, asyncio_only]
+pytestmark = pytest.mark.anyio
 
 
 def eval_set(*parts):
@@ -116,7 +115,8 @@ async def test_a_turn_with_no_input_is_warned_of(folder, caplog, parts, is_blank
     assert caplog.messages == ["eval set 'train': case 'odd' has no input in turn 2"] * is_blank
 
 
-def test_nothing_is_printed(folder, anyio_backend):
+def test_nothing_is_printed(folder):
+    """Uses a new interpreter, since an import may print too."""
     made = folder({"root_agent.yaml": "name: root\nmodel: gemini-2.5-flash\ninstruction: seed\n"})
     judged = {"criteria": {"final_response_match_v2": {"threshold": 1}}}
     made.write("sampler.json", made.config | {"owner": "us", "eval_config": judged})

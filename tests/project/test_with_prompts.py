@@ -7,7 +7,7 @@ from google.adk.agents import LlmAgent
 
 from adk_runctx import with_prompts
 from adk_runctx._adk.prompts import prompts_of
-from support import asyncio_only, saved_jobs
+from support import saved_jobs
 from support.trees import TREES, Desk, desk_job, two_specialists
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -43,7 +43,6 @@ def test_the_copy_can_be_changed_and_its_callbacks_are_its_own():
 
 
 @pytest.mark.anyio
-@asyncio_only
 async def test_a_jobs_folder_means_its_whole_best_candidate_with_any_edit(tmp_path, caplog):
     root = two_specialists(llm := Desk())
     await desk_job(llm, root, targets=["billing"], folder=tmp_path / "1").run()
@@ -96,7 +95,6 @@ def test_prompts_that_have_no_place_are_refused(tmp_path, tree, files, path, wor
 
 
 @pytest.mark.anyio
-@asyncio_only
 async def test_a_functions_name_never_becomes_an_instruction(tmp_path):
     def computed(_):
         return "ROLE_front."

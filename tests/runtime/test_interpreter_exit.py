@@ -1,8 +1,6 @@
 """Real signals and real exits, each in a process of its own."""
 
 import signal
-import subprocess
-import sys
 
 import pytest
 
@@ -81,7 +79,7 @@ def test_ctrl_c_ends_the_run_and_leaves_no_thread(optimizer, anyio_backend, warm
 
 
 @pytest.mark.parametrize("way", ["run", "run_until_complete"])
-def test_a_worker_that_blocks_forever_does_not_block_the_exit(way):
-    command = [sys.executable, "-c", PROGRAM + ABANDON, "gepa", way]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
+def test_a_worker_that_blocks_forever_does_not_block_the_exit(way, warm):
+    done = warm.run("-c", PROGRAM + ABANDON, "gepa", way)
+    assert done.returncode == 0, done.stderr
     assert done.stdout == "1 native\n"

@@ -7,8 +7,16 @@ import sniffio
 
 from adk_runctx import OptimizationBudgets, OptimizationRunContext
 
-# For what needs ADK's Runner, ungoverned GEPA, Redis or asyncio's own cancellation.
+# For a test that needs asyncio (ADK's Runner, ungoverned GEPA, Redis, `Task.cancel`), or whose
+# subject does not depend on the backend.
 asyncio_only = pytest.mark.parametrize("anyio_backend", ["asyncio"])
+
+# For a test of our concurrency, in a module or folder whose `anyio_backend` is asyncio alone.
+both_backends = pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+
+# The two GEPA optimizers share one driver. They differ only in ADK's adapter, which builds the
+# candidates and asks for the proposals.
+each_driver = pytest.mark.parametrize("kind", ["simple", "gepa-prompt"])
 
 
 def context(*, timeout=None, cancel_grace=None, observers=(), **budgets):

@@ -18,9 +18,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 IMPORTS = """
-    adk_runctx.redis adk_runctx.testing aiohttp fastapi gepa.api google.adk.models.google_llm
+    adk_runctx.redis adk_runctx.testing aiohttp anyio._backends._asyncio fastapi gepa.api
+    google.adk.flows.llm_flows.auto_flow google.adk.models.google_llm
     google.adk.optimization.local_eval_sampler google.adk.runners google.adk.workflow._workflow
-    uvicorn"""
+    httpcore jinja2 uvicorn"""
 
 
 class WarmParent:
@@ -35,7 +36,7 @@ class WarmParent:
         self.requests.close()
         self.process.wait()
 
-    def start(self, *arguments, capture=()):
+    def start(self, *arguments, capture=(), cwd="."):
         """Run `python *arguments`: a script, -c or -m. `capture` names the streams to pipe."""
         pipes = {name: os.pipe() for name in capture}
         out, err = (pipes[n][1] if n in pipes else fd for n, fd in (("stdout", 1), ("stderr", 2)))
@@ -45,9 +46,15 @@ class WarmParent:
             theirs.close()
             for _, writing in pipes.values():
                 os.close(writing)
-            request = [list(map(str, arguments)), dict(os.environ), os.getcwd()]
+            request = [list(map(str, arguments)), dict(os.environ), os.path.abspath(cwd)]
             ours.sendall(json.dumps(request).encode() + b"\n")
             return Child(ours.makefile(), **{name: ends[0] for name, ends in pipes.items()})
+
+    def run(self, *arguments, cwd="."):
+        """Like `subprocess.run` of `python *arguments`, with both streams captured as text."""
+        with self.start(*arguments, capture=["stdout", "stderr"], cwd=cwd) as child:
+            stdout, stderr = child.communicate()
+        return subprocess.CompletedProcess(arguments, child.returncode, stdout, stderr)
 
 
 class Child:
