@@ -61,7 +61,8 @@ async def test_the_examples_run(page, provider, monkeypatch, request, tmp_path):
 def test_the_readmes_program_runs_as_it_is(tmp_path, warm):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     done = warm.run("-c", blocks("README.md", "python")[0], cwd=tmp_path)
-    assert (done.returncode, "\n0.0 -> 1.0\n" in done.stdout) == (0, True), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "\n0.0 -> 1.0\n" in done.stdout, done.stderr
 
 
 def test_the_readme_shows_the_commands_real_output(tmp_path):
@@ -71,7 +72,8 @@ def test_the_readme_shows_the_commands_real_output(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     arguments = [sys.executable, "-m", "adk_runctx", *shlex.split(command)[2:]]
     done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (3, expected)
+    assert done.returncode == 3
+    assert done.stdout == expected
 
 
 def test_ci_runs_the_readmes_test_command():

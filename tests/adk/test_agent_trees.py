@@ -45,9 +45,12 @@ async def test_the_whole_tree_is_metered_and_the_original_is_not():
     agent = LlmAgent(name="top", model=llm, tools=[tool], sub_agents=[steps, single])
 
     texts, stages = await sampled(agent)
-    assert (texts[-2:], stages) == (["inherited", "custom"], {"agent": (7, 70)})
+    assert texts[-2:] == ["inherited", "custom"]
+    assert stages == {"agent": (7, 70)}
     assert agent.model is tool.agent.model is custom.helper.model is llm
-    assert (agent.tools[0], steps.parent_agent, type(agent)) == (tool, agent, LlmAgent)
+    assert agent.tools[0] == tool
+    assert steps.parent_agent == agent
+    assert type(agent) is LlmAgent
 
 
 @asyncio_only
@@ -91,8 +94,11 @@ async def test_models_in_tools_toolsets_and_workflows_are_metered(way):
         name="top", model=ScriptedModel(script=script), tools=[advising, MakingTools(), flow]
     )
     texts, stages = await way(agent)
-    assert (texts[-1], stages) == ("done", {"agent": (6, 60), "advisor": (1, 10)})
-    assert (advising.uses, type(advising.llm), len(node.model.requests)) == (1, ScriptedModel, 1)
+    assert texts[-1] == "done"
+    assert stages == {"agent": (6, 60), "advisor": (1, 10)}
+    assert advising.uses == 1
+    assert type(advising.llm) is ScriptedModel
+    assert len(node.model.requests) == 1
 
 
 @asyncio_only
@@ -130,7 +136,8 @@ async def test_requests_are_the_same_with_and_without_metering(client, way, prov
                 await by_stage(root),
             )
     bodies = [exchange.raw for exchange in provider.exchanges]
-    assert (bodies[2:], texts) == (bodies[:2], plain)
+    assert bodies[2:] == bodies[:2]
+    assert texts == plain
     assert stages == {"agent": (2, provider.tally()[1] // 2)}
 
 
@@ -139,8 +146,10 @@ async def test_a_bounded_call_works_with_the_real_clients(client, provider):
     provider.answer = lambda _: Answer("Cut sho", cut_off=True)
     llm = LLMRegistry.new_llm(CLIENTS[client])
     result = await bounded_call(llm, system="s", prompt="p", stage="advisor")
-    assert (result.text, result.finish_reason) == ("Cut sho", "MAX_TOKENS")
-    assert ((1, result.usage.total_tokens), our_threads()) == (provider.tally(), [])
+    assert result.text == "Cut sho"
+    assert result.finish_reason == "MAX_TOKENS"
+    assert (1, result.usage.total_tokens) == provider.tally()
+    assert our_threads() == []
 
 
 @asyncio_only

@@ -21,7 +21,8 @@ async def test_a_run_that_needs_exactly_its_limits_completes(kind):
     result = await optimize(kind, run)
     snapshot = run.snapshot()
     assert scored(result)[-1] == ("Draft 3", 0.75)
-    assert (snapshot.run_status, snapshot.token_budget_status) == ("completed", "within_limit")
+    assert snapshot.run_status == "completed"
+    assert snapshot.token_budget_status == "within_limit"
     stage = "candidate_generation" if kind == "simple" else "reflection"
     assert [(e.stage, e.requested_model) for e in snapshot.events] == [(stage, "scripted")] * 3
 
@@ -43,8 +44,10 @@ async def test_nothing_follows_the_call_that_crosses_the_token_limit(kind):
     run = context(max_provider_reported_tokens=19)
     with pytest.raises(OptimizationBudgetExceeded) as stop:
         await optimize(kind, run, model, sampler)
-    assert (statuses(run), run.snapshot().terminal_sequence) == (["completed"] * 2, 2)
-    assert (sampler.calls, len(model.requests)) == (seen, 2)
+    assert statuses(run) == ["completed"] * 2
+    assert run.snapshot().terminal_sequence == 2
+    assert sampler.calls == seen
+    assert len(model.requests) == 2
     assert prompts(stop.value.partial_result)[-1] == "Draft 1"
 
 
@@ -57,14 +60,16 @@ async def test_return_partial_gives_what_raising_carries_in_adks_own_type(kind):
         ScriptedSampler(),
     )
     result = await optimize(kind, run, sampler=sampler)
-    assert (type(result), run.snapshot().run_status) == (type(whole), "budget_exceeded")
+    assert type(result) is type(whole)
+    assert run.snapshot().run_status == "budget_exceeded"
     assert scored(result) == scored(stop.value.partial_result)
     if kind == "simple":
         assert scored(result) == [("Draft 1", None)]
         assert "validation" not in [call.example_set for call in sampler.calls]
     else:
         assert scored(result) == [(SEED, 0.0), ("Draft 1", 0.5)]
-        assert (result.gepa_result["best_idx"], result.gepa_result["total_metric_calls"]) == (1, 10)
+        assert result.gepa_result["best_idx"] == 1
+        assert result.gepa_result["total_metric_calls"] == 10
 
 
 async def test_a_rejected_candidate_is_not_the_partial_result(kind):
@@ -92,7 +97,8 @@ async def test_the_last_usage_report_of_a_stream_counts(kind):
     run = context()
     await optimize(kind, run, ScriptedModel(script=[chunks]))
     event = run.snapshot().events[0]
-    assert (event.total_tokens, event.returned_model_version) == (18, "scripted-001")
+    assert event.total_tokens == 18
+    assert event.returned_model_version == "scripted-001"
 
 
 async def test_a_limit_that_falls_between_a_skills_calls_commits_no_half_proposal(monkeypatch):

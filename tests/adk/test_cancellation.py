@@ -36,7 +36,8 @@ async def cancelled(run, optimization, reason="requested"):
         await optimization
     snapshot = run.snapshot()
     assert stop.value.snapshot == snapshot
-    assert (snapshot.run_status, snapshot.cancel_reason) == ("cancelled", reason)
+    assert snapshot.run_status == "cancelled"
+    assert snapshot.cancel_reason == reason
     assert snapshot.started_calls == snapshot.settled_calls
     return stop.value.partial_result
 
@@ -64,7 +65,8 @@ async def test_a_cancel_in_any_sampler_call_lets_nothing_else_start(kind):
         sampler = ScriptedSampler(on_call=at_call(number, cancel))
         async with nothing_left_running():
             partial = await cancelled(run, optimize(kind, run, model, sampler))
-        assert (len(sampler.calls), model.requests) == (number, spent)
+        assert len(sampler.calls) == number
+        assert model.requests == spent
     # The last cancel came during the final validation, which finished and is kept.
     assert scored(partial)[-1] == ("Draft 3", 0.75)
 
@@ -77,7 +79,8 @@ async def test_by_default_the_call_in_flight_finishes(kind):
         await anyio.to_thread.run_sync(run.request_cancel)
         await anyio.wait_all_tasks_blocked()
         gate.opened.set()
-    assert (statuses(run), run.snapshot().verified_total_tokens) == (["completed"], 9)
+    assert statuses(run) == ["completed"]
+    assert run.snapshot().verified_total_tokens == 9
 
 
 @pytest.mark.parametrize(
@@ -91,7 +94,8 @@ async def test_the_earliest_grace_interrupts_the_call_in_flight(kind, cancel_gra
         for grace in graces:
             run.request_cancel(grace=grace)
     assert gate.interrupted
-    assert (statuses(run), run.snapshot().verified_total_tokens) == (["cancelled"], 7)
+    assert statuses(run) == ["cancelled"]
+    assert run.snapshot().verified_total_tokens == 7
 
 
 @pytest.mark.parametrize("kind", ["simple", "gepa-prompt", "gepa-root"])
@@ -152,13 +156,15 @@ async def test_a_cancel_racing_success_gives_one_ending_or_the_other(kind):
 async def test_a_cancel_after_the_ending_changes_nothing(kind):
     run = context(observers=[lambda record: isinstance(record, RunEnded) and run.request_cancel()])
     await optimize(kind, run)
-    assert (run.snapshot().run_status, run.cancel_requested) == ("completed", False)
+    assert run.snapshot().run_status == "completed"
+    assert not run.cancel_requested
 
 
 def assert_drained(kind, run, gate):
     """Simple's call is interrupted at once. GEPA's is left to finish."""
     snapshot = run.snapshot()
-    assert (snapshot.run_status, snapshot.cancel_reason) == ("cancelled", "native")
+    assert snapshot.run_status == "cancelled"
+    assert snapshot.cancel_reason == "native"
     assert (gate.interrupted, statuses(run), snapshot.verified_total_tokens) == (
         (True, ["cancelled"], 7) if kind == "simple" else (False, ["completed"], 9)
     )
@@ -187,7 +193,8 @@ async def test_the_grace_bounds_the_drain_after_a_native_cancel(kind):
         tasks.start_soon(optimize, kind, run, stalling(gate))
         await gate.reached.wait()
         tasks.cancel_scope.cancel()
-    assert (statuses(run), run.snapshot().cancel_reason) == (["cancelled"], "native")
+    assert statuses(run) == ["cancelled"]
+    assert run.snapshot().cancel_reason == "native"
 
 
 async def test_a_scope_cancelled_beforehand_lets_nothing_start(kind):
@@ -195,7 +202,8 @@ async def test_a_scope_cancelled_beforehand_lets_nothing_start(kind):
     with anyio.CancelScope() as scope:
         scope.cancel()
         await optimize(kind, run, sampler=sampler)
-    assert (scope.cancelled_caught, sampler.calls) == (True, [])
+    assert scope.cancelled_caught
+    assert sampler.calls == []
     assert run.snapshot().run_status == "cancelled"
 
 
@@ -230,7 +238,8 @@ async def test_asyncio_timeout_sees_its_own_cancellation(kind):
     with pytest.raises(TimeoutError):
         async with asyncio.timeout(None) as limit:
             await optimize(kind, run, stalling(expire_and_stall))
-    assert (statuses(run), asyncio.current_task().cancelling()) == (["cancelled"], 0)
+    assert statuses(run) == ["cancelled"]
+    assert asyncio.current_task().cancelling() == 0
 
 
 @asyncio_only
@@ -253,8 +262,10 @@ async def test_a_keyboard_interrupt_in_a_call_cancels_the_run(kind):
     async with nothing_left_running():
         with pytest.raises(KeyboardInterrupt):
             await optimize(kind, run, model)
-    assert (statuses(run), run.snapshot().verified_total_tokens) == (["cancelled"], 7)
-    assert (run.snapshot().run_status, run.snapshot().cancel_reason) == ("cancelled", "native")
+    assert statuses(run) == ["cancelled"]
+    assert run.snapshot().verified_total_tokens == 7
+    assert run.snapshot().run_status == "cancelled"
+    assert run.snapshot().cancel_reason == "native"
 
 
 async def test_a_batch_that_hides_its_cancellation_is_not_scored(kind):
@@ -286,7 +297,9 @@ async def test_a_task_cancel_survives_a_sampler_that_swallows_or_replaces_it(ins
     sampler = ScriptedSampler(on_call=at_call(1, cancel_and_swallow))
     task = asyncio.create_task(optimize("simple", run, model, sampler))
     await asyncio.wait([task])
-    assert (task.cancelled(), model.requests, cleaned_up) == (True, [], ["with an await"])
+    assert task.cancelled()
+    assert model.requests == []
+    assert cleaned_up == ["with an await"]
     assert run.snapshot().run_status == "cancelled"
 
 

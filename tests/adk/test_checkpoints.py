@@ -52,7 +52,8 @@ async def test_a_checkpoint_for_another_seed_is_refused_untouched(gepa_kind, tmp
     other = seed_agent(instruction="Be brief.")
     with pytest.raises(OptimizationFailedError, match="another seed prompt") as stop:
         await optimize(gepa_kind, context(), None, sampler, other, run_dir=str(tmp_path))
-    assert (sampler.calls, (tmp_path / "gepa_state.bin").read_bytes()) == ([], saved)
+    assert sampler.calls == []
+    assert (tmp_path / "gepa_state.bin").read_bytes() == saved
     assert prompts(stop.value.partial_result) == ["Be brief."]
 
 
@@ -62,7 +63,8 @@ async def test_the_stop_file_cancels_and_a_stale_one_costs_nothing(tmp_path):
     for _ in range(2):
         with pytest.raises(OptimizationCancelledError, match="stop_file") as stop:
             await optimize("gepa-prompt", context(), sampler=sampler, run_dir=str(tmp_path))
-        assert (len(sampler.calls), prompts(stop.value.partial_result)) == (4, [SEED, "Draft 1"])
+        assert len(sampler.calls) == 4
+        assert prompts(stop.value.partial_result) == [SEED, "Draft 1"]
 
 
 async def test_a_stop_file_that_only_gepa_saw_cancels_too(tmp_path, monkeypatch):
@@ -86,7 +88,9 @@ async def test_the_log_goes_to_logging_and_the_run_dir_alone(gepa_kind, tmp_path
     async with anyio.create_task_group() as tasks:
         for run_dir in (None, str(tmp_path / "a"), str(tmp_path / "b")):
             tasks.start_soon(one, run_dir)
-    assert (seen, sys.stdout, capfd.readouterr().out) == ({stdout}, stdout, "")
+    assert seen == {stdout}
+    assert sys.stdout == stdout
+    assert capfd.readouterr().out == ""
     assert "Draft 1 ✓ 100%s" in (tmp_path / "a" / "run_log.txt").read_text(encoding="utf-8")
     assert caplog.text.count("Base program full valset score") == 3
 
@@ -164,7 +168,8 @@ async def test_a_file_that_cannot_be_written_costs_no_validated_candidate(
     with pytest.raises(OptimizationFailedError) as stop:
         await optimize("gepa-prompt", context(), sampler=sampler, run_dir=str(tmp_path))
     assert scored(stop.value.partial_result) == list(zip(kept, [0, 0.5], strict=False))
-    assert (len(sampler.calls), type(stop.value.__cause__)) == (call, IsADirectoryError)
+    assert len(sampler.calls) == call
+    assert type(stop.value.__cause__) is IsADirectoryError
 
 
 async def test_a_damaged_record_of_the_cases_is_named(tmp_path):

@@ -50,7 +50,8 @@ async def fails(run, optimization, cause):
             await optimization
     snapshot = run.snapshot()
     assert stop.value.snapshot == snapshot
-    assert (snapshot.run_status, snapshot.started_calls) == ("failed", snapshot.settled_calls)
+    assert snapshot.run_status == "failed"
+    assert snapshot.started_calls == snapshot.settled_calls
     assert isinstance(stop.value.__cause__, cause)
     assert snapshot.terminal_error_type == type(stop.value.__cause__).__name__
     return stop.value
@@ -64,7 +65,9 @@ async def test_a_provider_exception_ends_the_run_and_keeps_the_usage_seen(kind, 
     run = context(on_budget_exceeded=mode)
     with pytest.raises(OptimizationProviderError) as stop:
         await optimize(kind, run, model)
-    assert (stop.value.error_code, stop.value.__cause__, len(model.requests)) == ("429", error, 2)
+    assert stop.value.error_code == "429"
+    assert stop.value.__cause__ == error
+    assert len(model.requests) == 2
     assert statuses(run) == ["completed", "provider_error"]
     assert run.snapshot().verified_total_tokens == 17
     assert prompts(stop.value.partial_result)[-1] == "Draft 1"
@@ -95,7 +98,8 @@ async def test_an_error_code_late_in_a_stream_outranks_its_overshoot(kind):
     with pytest.raises(OptimizationProviderError, match="SAFETY"):
         await optimize(kind, run, ScriptedModel(script=[chunks]))
     snapshot = run.snapshot()
-    assert (snapshot.verified_total_tokens, snapshot.token_budget_status) == (500, "exceeded")
+    assert snapshot.verified_total_tokens == 500
+    assert snapshot.token_budget_status == "exceeded"
 
 
 @both_backends
@@ -106,7 +110,8 @@ async def test_a_sampler_error_in_any_call_fails_the_run(kind):
             ScriptedSampler(on_call=at_call(number, raising(KeyError("secret")))),
         )
         stop = await fails(run, optimize(kind, run, sampler=sampler), KeyError)
-        assert (len(sampler.calls), "secret" in str(stop)) == (number, False)
+        assert len(sampler.calls) == number
+        assert "secret" not in str(stop)
     # The last call validates the third draft, which GEPA has therefore not committed.
     assert scored(stop.partial_result)[-1] == (
         ("Draft 3", None) if kind == "simple" else ("Draft 2", pytest.approx(2 / 3))
@@ -217,7 +222,8 @@ async def test_feedback_that_cannot_be_rendered_is_not_swallowed(gepa_kind):
 
     run, sampler = context(), Sampler()
     stop = await fails(run, optimize(gepa_kind, run, sampler=sampler), UnicodeError)
-    assert (len(sampler.calls), scored(stop.partial_result)) == (2, [(SEED, 0.0)])
+    assert len(sampler.calls) == 2
+    assert scored(stop.partial_result) == [(SEED, 0.0)]
 
 
 async def test_a_reply_that_gepa_cannot_parse_is_not_swallowed(gepa_kind, monkeypatch):
@@ -238,7 +244,8 @@ async def test_an_exit_is_raised_as_itself_and_still_ends_the_run(kind):
     async with nothing_left_running():
         with pytest.raises(Exit):
             await optimize(kind, run, sampler=ScriptedSampler(on_call=at_call(2, raising(Exit()))))
-    assert (run.snapshot().run_status, run.snapshot().terminal_error_type) == ("failed", "Exit")
+    assert run.snapshot().run_status == "failed"
+    assert run.snapshot().terminal_error_type == "Exit"
 
 
 @pytest.mark.parametrize(
@@ -255,7 +262,8 @@ async def test_a_missing_private_name_is_reported_before_any_spend(kind, owner, 
     stop = await fails(run, optimize(kind, run, sampler=sampler), Exception)
     assert name in str(stop)
     assert "install a google-adk" in str(stop)
-    assert (sampler.calls, statuses(run)) == ([], [])
+    assert sampler.calls == []
+    assert statuses(run) == []
 
 
 @each_driver

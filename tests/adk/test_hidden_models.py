@@ -128,7 +128,8 @@ async def test_simulated_tools_are_counted_and_their_requests_stay_the_same(prov
     provider.exchanges.clear()
     _, stages = await (sampled if way == "sampler" else plugged)(*set_up())
     assert [(exchange.model, exchange.raw) for exchange in provider.exchanges] == stock
-    assert (stages["tool_simulator"], len(stock)) == (provider.tally(), 2)
+    assert stages["tool_simulator"] == provider.tally()
+    assert len(stock) == 2
 
 
 async def test_a_semantic_matcher_is_counted_and_limited(provider):
@@ -210,5 +211,6 @@ async def test_a_refusal_prints_nothing_and_another_error_is_logged_as_before(pr
     done = warm.run("-c", REFUSALS, cwd=Path(__file__).parents[1])
     assert done.returncode == 0, done.stderr
     refusals, error = done.stderr.split("a real error follows")
-    assert (len(provider.exchanges), refusals) == (50, "")
+    assert len(provider.exchanges) == 50
+    assert refusals == ""
     assert "Traceback" in error

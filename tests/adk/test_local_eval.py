@@ -64,8 +64,10 @@ async def test_the_root_equals_the_tally_stage_by_stage(provider):
         "reflection": provider.tally("gemini-reflect"),
     }
     ledger = run.snapshot().started_calls, run.snapshot().verified_total_tokens
-    assert (ledger, len(provider.exchanges)) == (provider.tally("gemini-reflect"), 21)
-    assert (repr(vars(sampler)), our_threads()) == (before, [])
+    assert ledger == provider.tally("gemini-reflect")
+    assert len(provider.exchanges) == 21
+    assert repr(vars(sampler)) == before
+    assert our_threads() == []
 
 
 # Calls 1-6 evaluate the seed, 7-12 a minibatch, 13 reflects, 14-17 try the draft, 18-21 validate.
@@ -84,7 +86,8 @@ async def test_a_root_limit_is_exact_wherever_it_falls(provider, limit, tmp_path
     provider.answer = answer
     run = context(on_budget_exceeded="return_partial")
     result = await optimize(run, RootBudget(max_model_calls=limit), run_dir=str(tmp_path))
-    assert (len(provider.exchanges), run.snapshot().exceeded_limit) == (limit, "root_budget")
+    assert len(provider.exchanges) == limit
+    assert run.snapshot().exceeded_limit == "root_budget"
     assert scored(result) == [(SEED, None if limit < 6 else 0.0)]
     if limit < 6:
         assert not (tmp_path / "gepa_state.bin").exists()
@@ -112,11 +115,9 @@ async def test_the_tasks_left_behind_by_a_cancel_send_nothing_more(provider, any
         release.set()
     if before is not None:
         await asyncio.wait(asyncio.all_tasks() - before)
-    assert (len(provider.exchanges), (await by_stage(root))["agent"][0], our_threads()) == (
-        4,
-        4,
-        [],
-    )
+    assert len(provider.exchanges) == 4
+    assert (await by_stage(root))["agent"][0] == 4
+    assert our_threads() == []
 
 
 @asyncio_only
@@ -162,4 +163,5 @@ async def test_judges_are_metered_inside_a_users_own_sampler(provider):
     with root.bind():
         await govern(None, lambda run: metered_sampler(run.sampler(own)).sample_and_score(agent()))
     assert (await by_stage(root))["judge"] == provider.tally("gemini-judge")
-    assert (own.batches, own.inner is inner) == (1, True)
+    assert own.batches == 1
+    assert own.inner is inner

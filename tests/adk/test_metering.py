@@ -60,7 +60,8 @@ async def test_a_metered_model_is_a_copy_that_can_be_copied():
     original, root = ScriptedModel(), RootBudget()
     llm = metered_model(original, stage="s")
     llm.script = ["changed"]
-    assert (isinstance(llm, ScriptedModel), original.script) == (True, [])
+    assert isinstance(llm, ScriptedModel)
+    assert original.script == []
     assert llm.model_dump() == original.model_dump() | {"script": ["changed"]}
     copies = [copy.deepcopy(llm), pickle.loads(pickle.dumps(llm)), llm.model_copy()]
     with root.bind():
@@ -85,7 +86,8 @@ async def test_an_inner_binding_replaces_the_outer_one():
             await ask(metered(reply(tokens=1)))
         assert current_root() is outer
         await ask(metered(reply(tokens=2)))
-    assert (await by_stage(inner), await by_stage(outer)) == ({"agent": (1, 1)}, {"agent": (1, 2)})
+    assert await by_stage(inner) == {"agent": (1, 1)}
+    assert await by_stage(outer) == {"agent": (1, 2)}
 
 
 @both_backends
@@ -98,7 +100,8 @@ async def test_a_call_charges_the_root_that_admitted_it():
         await anext(stream)
     with second.bind():
         assert len([response async for response in stream]) == 1
-    assert (await by_stage(first), await by_stage(second)) == ({"agent": (1, 18)}, {})
+    assert await by_stage(first) == {"agent": (1, 18)}
+    assert await by_stage(second) == {}
 
 
 @both_backends
@@ -181,7 +184,8 @@ async def test_a_refusal_by_either_budget_is_counted_by_neither(kind):
     ):
         with root.bind(), pytest.raises(OptimizationBudgetExceeded, match="max_model_calls is 1"):
             await optimize(kind, run)
-        assert (statuses(run), (await root.usage()).started_calls) == (["completed"], 1)
+        assert statuses(run) == ["completed"]
+        assert (await root.usage()).started_calls == 1
         assert run.snapshot().exceeded_limit == limit
 
 
@@ -192,7 +196,8 @@ async def test_a_swallowed_refusal_discards_the_batch(kind, wrap):
     run, agent = context(on_budget_exceeded="return_partial"), seed_agent(model=metered())
     with RootBudget(max_model_calls=1).bind():
         result = await optimize(kind, run, sampler=wrap(SwallowingSampler()), agent=agent)
-    assert (scored(result), run.snapshot().exceeded_limit) == ([(SEED, None)], "root_budget")
+    assert scored(result) == [(SEED, None)]
+    assert run.snapshot().exceeded_limit == "root_budget"
 
 
 @each_driver
@@ -202,7 +207,8 @@ async def test_a_run_that_spends_the_root_exactly_completes(kind):
     with root.bind():
         sampler = metered_sampler(SwallowingSampler())
         await optimize(kind, run, sampler=sampler, agent=seed_agent(model=ScriptedModel()))
-    assert (run.snapshot().run_status, (await root.usage()).exhausted) == ("completed", True)
+    assert run.snapshot().run_status == "completed"
+    assert (await root.usage()).exhausted
 
 
 @both_backends
@@ -265,7 +271,8 @@ async def test_a_bounded_call_sends_two_messages_and_no_tools():
     llm = ScriptedModel(script=[[reply("Ye", partial=True), whole]])
     result = await advise(llm, max_output_tokens=5)
     (sent,) = llm.requests
-    assert (result.text, result.usage.total_tokens) == ("Yes.", 9)
+    assert result.text == "Yes."
+    assert result.usage.total_tokens == 9
     assert sent.config.model_dump(exclude_none=True) == {
         "system_instruction": "s",
         "max_output_tokens": 5,
@@ -278,7 +285,8 @@ async def test_oversized_input_is_refused_before_it_is_counted():
     with root.bind():
         with pytest.raises(ValueError, match=r"5 bytes .* max_input_bytes is 4"):
             await advise(llm, prompt="éé", max_input_bytes=4)
-        assert (llm.requests, await by_stage(root)) == ([], {})
+        assert llm.requests == []
+        assert await by_stage(root) == {}
         await advise(llm, prompt="éé", max_input_bytes=5)
 
 
@@ -315,7 +323,8 @@ async def test_each_further_call_of_an_ensemble_is_counted_and_a_fallback_is_not
     run = context()
     with RootBudget(max_model_calls=2).bind(), pytest.raises(OptimizationBudgetExceeded):
         await optimize("simple", run, ScriptedModel(script=[consult_all]))
-    assert (run.snapshot().exceeded_limit, statuses(run)) == ("root_budget", ["aborted"])
+    assert run.snapshot().exceeded_limit == "root_budget"
+    assert statuses(run) == ["aborted"]
 
 
 @each_driver
@@ -341,7 +350,8 @@ async def test_a_bounded_call_to_a_governed_model_is_counted_only_if_its_run_adm
     root = RootBudget()
     with root.bind(), pytest.raises(OptimizationBudgetExceeded):
         await govern(context(max_model_calls=1), body)
-    assert (texts, await by_stage(root)) == ([("Draft 1", 10)], {"own": (1, 10)})
+    assert texts == [("Draft 1", 10)]
+    assert await by_stage(root) == {"own": (1, 10)}
 
 
 @pytest.mark.parametrize("sampler", [ScriptedSampler, SwallowingSampler])

@@ -36,7 +36,8 @@ async def test_a_run_reports_everything_in_order(kind):
     run = context(observers=[records.append])
     await optimize(kind, run)
     snapshot = run.snapshot()
-    assert (records[0].run_id, records[-1]) == (snapshot.run_id, RunEnded(snapshot=snapshot))
+    assert records[0].run_id == snapshot.run_id
+    assert records[-1] == RunEnded(snapshot=snapshot)
     calls = only(CallStarted | CallSettled, records)
     assert [record.call.status for record in calls] == [None, "completed"] * 3
     assert tuple(record.call for record in calls[1::2]) == snapshot.events
@@ -70,7 +71,8 @@ async def test_an_observer_that_raises_is_logged_and_changes_nothing(kind, caplo
     run, root = context(observers=observers), RootBudget(observers=observers)
     with root.bind():
         await optimize(kind, run)
-    assert (run.snapshot().run_status, (await root.usage()).charged_tokens) == ("completed", 30)
+    assert run.snapshot().run_status == "completed"
+    assert (await root.usage()).charged_tokens == 30
     assert caplog.text.count("KeyError") == len(records)
 
 

@@ -123,7 +123,8 @@ async def test_concurrent_calls_share_the_limit_and_stop_without_a_group():
     run = context(max_model_calls=4)
     with pytest.raises(OptimizationBudgetExceeded):
         await govern(run, body)
-    assert (len(model.requests), statuses(run)) == (4, ["cancelled"] * 4)
+    assert len(model.requests) == 4
+    assert statuses(run) == ["cancelled"] * 4
 
 
 async def test_a_bodys_own_timeout_on_one_call_does_not_cancel_the_run():
@@ -136,7 +137,8 @@ async def test_a_bodys_own_timeout_on_one_call_does_not_cancel_the_run():
 
     run = context()
     await govern(run, body)
-    assert (run.snapshot().run_status, statuses(run)) == ("completed", ["cancelled", "completed"])
+    assert run.snapshot().run_status == "completed"
+    assert statuses(run) == ["cancelled", "completed"]
 
 
 async def test_a_governed_sampler_observes_a_cancel_after_its_call():
@@ -166,4 +168,5 @@ async def test_what_a_finished_run_handed_out_makes_no_more_calls():
     for use in (ask(llm), sampler.sample_and_score(seed_agent())):
         with pytest.raises(RunContextMisuseError, match="has completed"):
             await use
-    assert (llm.requests, sampler.calls) == ([], [])
+    assert llm.requests == []
+    assert sampler.calls == []

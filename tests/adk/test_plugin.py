@@ -60,7 +60,9 @@ async def test_tool_rounds_sub_agents_agent_tools_and_advisors_are_each_charged_
     root, model = RootBudget(), agent.model
     assert await held(root, agent) == ["done"]
     assert await by_stage(root) == {"agent": (3, 30), "helper": (2, 20), "advisor": (1, 10)}
-    assert (agent.model is model, child.model, type(agent)) == (True, "", LlmAgent)
+    assert agent.model is model
+    assert child.model == ""
+    assert type(agent) is LlmAgent
 
 
 async def test_with_no_root_bound_it_does_nothing():
@@ -81,7 +83,8 @@ async def test_an_answer_from_a_callback_is_not_counted():
     child = agent_with(name="child", before_model_callback=lambda **_: reply("cached"))
     agent = agent_with(sub_agents=[child], before_model_callback=lambda **_: transfer)
     root = RootBudget(max_model_calls=0)
-    assert (await held(root, agent), await by_stage(root)) == (["cached"], {})
+    assert await held(root, agent) == ["cached"]
+    assert await by_stage(root) == {}
 
 
 async def test_a_failed_or_cancelled_call_is_charged():
@@ -131,7 +134,8 @@ async def test_an_agent_tool_shares_its_callers_last_round():
     nested = agent_with(calling("look_up"), "nested answer", name="nested")
     agent = agent_with(calling("nested", request="x"), tools=[AgentTool(nested)])
     await refused(RootBudget(max_total_tokens=20), agent)
-    assert (len(agent.model.requests), len(nested.model.requests)) == (1, 2)
+    assert len(agent.model.requests) == 1
+    assert len(nested.model.requests) == 2
 
 
 async def test_parallel_sub_agents_share_one_last_round():

@@ -35,10 +35,8 @@ async def test_the_ledger_equals_the_servers_tally(kind, client, provider):
     assert scored(result)[-1] == ("Draft 3", 0.75)
     assert [e.total_tokens for e in snapshot.events] == [e.tokens for e in provider.exchanges]
     assert (snapshot.started_calls, snapshot.verified_total_tokens) == provider.tally()
-    assert (snapshot.token_budget_status, snapshot.events[0].finish_reason) == (
-        "within_limit",
-        "STOP",
-    )
+    assert snapshot.token_budget_status == "within_limit"
+    assert snapshot.events[0].finish_reason == "STOP"
 
 
 @each_driver
@@ -55,7 +53,8 @@ async def test_a_403_ends_the_run_after_one_call(kind, client, provider):
     run = context()
     with pytest.raises(OptimizationProviderError) as stop:
         await optimize(kind, client, run)
-    assert (stop.value.error_code, statuses(run)) == ("403", ["provider_error"])
+    assert stop.value.error_code == "403"
+    assert statuses(run) == ["provider_error"]
     # ADK's Simple turns on retries, and LiteLLM spends them even on a 403, inside the one call.
     assert len(provider.exchanges) == 1 or (kind, client) == ("simple", "LiteLlm")
     assert "secret" not in str(stop.value) + repr(run.snapshot())
@@ -68,10 +67,8 @@ async def test_missing_usage_is_indeterminate(kind, client, provider):
     run = context(max_provider_reported_tokens=10**6)
     await optimize(kind, client, run)
     snapshot = run.snapshot()
-    assert (snapshot.token_budget_status, snapshot.usage_coverage) == (
-        "indeterminate",
-        "unreported",
-    )
+    assert snapshot.token_budget_status == "indeterminate"
+    assert snapshot.usage_coverage == "unreported"
 
 
 @pytest.mark.parametrize("native", [False, True])
@@ -92,7 +89,8 @@ async def test_a_cancel_reaches_a_request_that_hangs(kind, client, provider, nat
             (tasks.cancel_scope.cancel if native else run.request_cancel)()
     finally:
         release.set()
-    assert (statuses(run), run.snapshot().run_status) == (["cancelled"], "cancelled")
+    assert statuses(run) == ["cancelled"]
+    assert run.snapshot().run_status == "cancelled"
     assert len(provider.exchanges) == 1
 
 

@@ -156,7 +156,8 @@ async def test_an_agent_gets_its_last_round_when_ancestors_run_out_of_tokens(cha
     llm = ScriptedModel(script=[calling("look_up"), "last"])
     with roots[0].bind():
         texts = await chat(LlmAgent(name="a", model=llm, tools=[look_up]), RootBudgetPlugin())
-    assert (texts, await by_stage(roots[2])) == (["last"], {"agent": (2, 20)})
+    assert texts == ["last"]
+    assert await by_stage(roots[2]) == {"agent": (2, 20)}
 
 
 @pytest.mark.parametrize(("anyio_backend", "mix"), [("asyncio", "rrr")])

@@ -117,7 +117,9 @@ async def test_callers_that_do_not_fit_wait_their_turn_and_all_succeed(hard):
         async with anyio.create_task_group() as tasks:
             for number in range(64):
                 tasks.start_soon(caller, number)
-    assert (sorted(order), max(most), await counts(root)) == (list(range(64)), 2, (640, 0))
+    assert sorted(order) == list(range(64))
+    assert max(most) == 2
+    assert await counts(root) == (640, 0)
 
 
 class Failed(Exception):
@@ -150,7 +152,8 @@ async def test_what_was_not_reported_stays_reserved(hard, steps, expected):
 async def test_a_report_above_the_reservation_is_charged_in_full_and_warned_of(hard, caplog):
     with hard(ONE).bind() as root:
         await ask(metered(reply(tokens=20_000)))
-    assert (await counts(root), f"more than the {ONE}" in caplog.text) == ((20_000, 0), True)
+    assert await counts(root) == (20_000, 0)
+    assert f"more than the {ONE}" in caplog.text
 
 
 @on_asyncio
@@ -171,8 +174,10 @@ async def test_each_retry_that_a_request_asks_for_has_its_own_reservation(hard):
     sent = request(config=types.GenerateContentConfig(http_options=options))
     with hard(3 * ONE - 1).bind() as root, pytest.raises(RootBudgetExceeded):
         await anext(llm.generate_content_async(sent))
-    assert (len(llm.requests), await counts(root)) == (3, (0, 2 * ONE))
-    assert ((await root.usage()).started_calls, sent.config.max_output_tokens) == (1, None)
+    assert len(llm.requests) == 3
+    assert await counts(root) == (0, 2 * ONE)
+    assert (await root.usage()).started_calls == 1
+    assert sent.config.max_output_tokens is None
 
 
 @each_store
@@ -203,7 +208,8 @@ async def test_a_stop_ends_the_wait_and_a_raised_limit_lets_a_waiter_in(hard):
                 assert late.requests == []
                 await root.set_limits(max_total_tokens=2 * ONE)
             gate.opened.set()
-    assert (len(late.requests), await counts(root)) == (1, (20, 0))
+    assert len(late.requests) == 1
+    assert await counts(root) == (20, 0)
 
 
 @each_store
@@ -230,7 +236,8 @@ async def test_a_call_inside_another_fits_or_is_refused_and_never_waits(hard):
             await ask(llm)
         await root.set_limits(max_total_tokens=10 * ONE)
         await ask(llm)
-    assert (len(llm.inner.requests), (await root.usage()).charged_tokens) == (1, 20)
+    assert len(llm.inner.requests) == 1
+    assert (await root.usage()).charged_tokens == 20
 
 
 @on_asyncio
@@ -284,10 +291,8 @@ async def test_a_clients_own_cap_and_number_of_answers_are_reserved_for(provider
     note = [lambda record: reserved.append(record.reserved_tokens)]
     with RootBudget(max_total_tokens=10**6, hard=True, observers=note).bind():
         await ask(llm)
-    assert (provider.exchanges[0].cap, 60_000 < provider.tally()[1] <= reserved[0]) == (
-        20_000,
-        True,
-    )
+    assert provider.exchanges[0].cap == 20_000
+    assert 60_000 < provider.tally()[1] <= reserved[0]
 
 
 UNBOUNDED = {
@@ -310,7 +315,8 @@ async def test_a_request_of_unknown_size_is_not_sent(cause):
         pytest.raises(ValueError, match=cause),
     ):
         await anext(llm.generate_content_async(request(config=UNBOUNDED[cause])))
-    assert (llm.requests, (await root.usage()).started_calls) == ([], 0)
+    assert llm.requests == []
+    assert (await root.usage()).started_calls == 0
 
 
 @asyncio_only
@@ -345,7 +351,8 @@ async def test_callers_of_a_fallback_model_wait_and_all_succeed(hard, provider, 
         async with anyio.create_task_group() as tasks:
             for _ in range(8):
                 tasks.start_soon(ask, llm)
-    assert (provider.tally()[0], await counts(root)) == (16, (provider.tally()[1], 0))
+    assert provider.tally()[0] == 16
+    assert await counts(root) == (provider.tally()[1], 0)
     assert (await root.usage()).started_calls == 8
 
 
@@ -412,7 +419,8 @@ async def test_a_gemini_stream_that_just_stops_is_not_verified(provider):
     with RootBudget(max_total_tokens=ONE, hard=True).bind() as root:
         async for _ in llm.generate_content_async(request(model=llm.model), True):
             pass
-    assert (sum(await counts(root)), (await root.usage()).unverified_calls) == (ONE, 1)
+    assert sum(await counts(root)) == ONE
+    assert (await root.usage()).unverified_calls == 1
 
 
 @asyncio_only

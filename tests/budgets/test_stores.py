@@ -54,7 +54,8 @@ async def test_usage_is_kept_by_stage(new_root):
         await ask(metered(reply(tokens=7), stage="judge"))
         await ask(metered(reply(tokens=5)))
     usage = await root.usage()
-    assert (await counts(root), usage.exhausted) == ((3, 3, 12, 1), False)
+    assert await counts(root) == (3, 3, 12, 1)
+    assert not usage.exhausted
     assert [msgspec.structs.astuple(stage) for stage in usage.stages] == [
         ("agent", 1, 1, 5, 0),
         ("judge", 2, 2, 7, 1),
@@ -78,10 +79,12 @@ async def test_the_call_limit_is_exact_among_calls_in_flight(new_root):
         async with anyio.create_task_group() as tasks:
             for _ in range(40):
                 tasks.start_soon(one)
-    assert (len(llm.requests), await counts(root)) == (5, (5, 5, 50, 0))
+    assert len(llm.requests) == 5
+    assert await counts(root) == (5, 5, 50, 0)
     refusal = pickle.loads(pickle.dumps(refusals[0]))
     assert "5 calls started, max_model_calls is 5" in str(refusal)
-    assert (refusal.usage.settled_calls, refusal.usage.exhausted) == (0, True)
+    assert refusal.usage.settled_calls == 0
+    assert refusal.usage.exhausted
 
 
 @pytest.mark.parametrize("limit", ["max_model_calls", "max_total_tokens"])
@@ -89,7 +92,8 @@ async def test_a_limit_of_zero_admits_nothing(new_root, limit):
     root = new_root(**{limit: 0})
     with root.bind(), pytest.raises(RootBudgetExceeded, match=f"{limit} is 0"):
         await ask(metered())
-    assert ((await root.usage()).exhausted, (await root.usage()).stages) == (True, ())
+    assert (await root.usage()).exhausted
+    assert (await root.usage()).stages == ()
 
 
 async def test_reaching_the_token_limit_lets_calls_in_flight_finish(new_root):

@@ -20,9 +20,12 @@ async def test_a_provider_error_outranks_an_overshoot_in_the_same_response():
     with pytest.raises(OptimizationProviderError, match=r"call 1 \(s\) .*Quota 429") as stop:
         run.end_model_call(handle, usage_metadata=usage(9), error_code=429, error_type="Quota")
     snapshot = run.snapshot()
-    assert (stop.value.error_code, snapshot.terminal_error_type) == ("429", "Quota")
-    assert (snapshot.run_status, snapshot.exceeded_limit) == ("failed", None)
-    assert (snapshot.verified_total_tokens, snapshot.token_budget_status) == (9, "exceeded")
+    assert stop.value.error_code == "429"
+    assert snapshot.terminal_error_type == "Quota"
+    assert snapshot.run_status == "failed"
+    assert snapshot.exceeded_limit is None
+    assert snapshot.verified_total_tokens == 9
+    assert snapshot.token_budget_status == "exceeded"
     assert snapshot.terminal_sequence == 1
 
 
@@ -33,7 +36,8 @@ async def test_a_pending_cancel_outranks_a_failure_and_a_budget():
     assert run.snapshot().run_status is None
     with pytest.raises(OptimizationCancelledError, match="cancelled: user"):
         run.end_model_call(handle, usage_metadata=usage(9), error_code=429)
-    assert (statuses(run), run.snapshot().verified_total_tokens) == (["provider_error"], 9)
+    assert statuses(run) == ["provider_error"]
+    assert run.snapshot().verified_total_tokens == 9
 
 
 async def test_a_pending_cancel_outranks_the_call_limit():
@@ -60,14 +64,16 @@ async def test_a_call_that_settles_after_the_ending_adds_its_evidence():
             step()
     snapshot = run.snapshot()
     assert statuses(run) == ["completed", "provider_error"]
-    assert (snapshot.verified_total_tokens, snapshot.terminal_error_code) == (10, None)
+    assert snapshot.verified_total_tokens == 10
+    assert snapshot.terminal_error_code is None
 
 
 async def test_an_abort_fails_the_run():
     run = attached()
     with pytest.raises(OptimizationFailedError, match="was aborted: KeyError"):
         run.abort_model_call(run.begin_model_call("s"), error_type="KeyError")
-    assert (statuses(run), run.snapshot().terminal_error_type) == (["aborted"], "KeyError")
+    assert statuses(run) == ["aborted"]
+    assert run.snapshot().terminal_error_type == "KeyError"
 
 
 async def test_a_cancelled_call_raises_nothing_and_does_not_hide_an_overshoot():
@@ -82,7 +88,8 @@ async def test_a_native_cancel_outranks_the_overshoot_of_the_call_that_it_cut_of
     run = attached(max_provider_reported_tokens=5)
     run.end_model_call(run.begin_model_call("s"), usage_metadata=usage(9), cancelled=True)
     run.finalize_cancelled("native")
-    assert (run.snapshot().run_status, run.snapshot().verified_total_tokens) == ("cancelled", 9)
+    assert run.snapshot().run_status == "cancelled"
+    assert run.snapshot().verified_total_tokens == 9
 
 
 async def test_success_with_an_open_call_fails_the_run():
@@ -90,7 +97,8 @@ async def test_success_with_an_open_call_fails_the_run():
     run.begin_model_call("s")
     with pytest.raises(OptimizationFailedError, match="1 of its model calls still open"):
         run.finalize_success()
-    assert (run.snapshot().run_status, statuses(run)) == ("failed", ["aborted"])
+    assert run.snapshot().run_status == "failed"
+    assert statuses(run) == ["aborted"]
 
 
 @pytest.mark.parametrize("finalize", ["finalize_success", "finalize_failed"])
@@ -102,7 +110,8 @@ async def test_a_pending_cancel_decides_any_finalization(finalize):
             run.finalize_success()
     else:
         run.finalize_failed(error_type="Boom")
-    assert (run.snapshot().run_status, run.snapshot().terminal_error_type) == ("cancelled", None)
+    assert run.snapshot().run_status == "cancelled"
+    assert run.snapshot().terminal_error_type is None
 
 
 @pytest.mark.parametrize(
@@ -117,7 +126,8 @@ async def test_finalizing_closes_open_calls_and_seals_the_snapshot(finalize, err
     handle = run.begin_model_call("s")
     finalize(run)
     sealed = run.snapshot()
-    assert (statuses(run), sealed.settled_calls) == ([closed_as], 1)
+    assert statuses(run) == [closed_as]
+    assert sealed.settled_calls == 1
     assert sealed.events[0].end_time >= sealed.events[0].start_time
     with pytest.raises(error):
         run.end_model_call(handle, usage_metadata=usage(5))
@@ -137,7 +147,9 @@ async def test_after_completion_only_a_new_call_is_a_mistake():
     run.request_cancel()
     with pytest.raises(RunContextMisuseError, match="has completed"):
         run.begin_model_call("s")
-    assert (run.snapshot(), sealed.run_status, run.cancel_requested) == (sealed, "completed", False)
+    assert run.snapshot() == sealed
+    assert sealed.run_status == "completed"
+    assert not run.cancel_requested
 
 
 async def test_before_attachment_every_authors_method_is_a_mistake():
@@ -165,7 +177,8 @@ def test_the_first_cancel_reason_is_kept_as_one_line(given, kept):
     run = context()
     run.request_cancel(given)
     run.request_cancel("second")
-    assert (run.cancel_requested, run.snapshot().cancel_reason) == (True, kept)
+    assert run.cancel_requested
+    assert run.snapshot().cancel_reason == kept
 
 
 async def test_a_cancel_before_attachment_refuses_the_first_call():
@@ -203,7 +216,8 @@ async def test_a_call_cut_off_by_a_pending_cancel_ends_the_run():
     handle = run.begin_model_call("s")
     run.request_cancel()
     run.end_model_call(handle, usage_metadata=usage(3, 1, 2), cancelled=True)
-    assert (run.snapshot().run_status, statuses(run)) == ("cancelled", ["cancelled"])
+    assert run.snapshot().run_status == "cancelled"
+    assert statuses(run) == ["cancelled"]
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,9 @@ async def test_an_event_records_the_whole_call():
         finish_reason="STOP",
     )
     (event,) = run.snapshot().events
-    assert (opened.status, opened.end_time, opened.usage_coverage) == (None, None, None)
+    assert opened.status is None
+    assert opened.end_time is None
+    assert opened.usage_coverage is None
     assert before <= opened.start_time == event.start_time <= event.end_time <= time.time()
     assert msgspec.structs.asdict(event) | {"start_time": 0, "end_time": 0} == {
         "sequence": 1,
@@ -67,7 +69,8 @@ async def test_events_stay_in_admission_order():
     first, second = run.begin_model_call("a"), run.begin_model_call("b")
     run.end_model_call(second)
     snapshot = run.snapshot()
-    assert (snapshot.started_calls, snapshot.settled_calls) == (2, 1)
+    assert snapshot.started_calls == 2
+    assert snapshot.settled_calls == 1
     run.end_model_call(first)
     assert [(e.sequence, e.stage) for e in run.snapshot().events] == [(1, "a"), (2, "b")]
     assert snapshot.events[0].status is None
@@ -174,15 +177,18 @@ async def test_snapshots_survive_json_and_pickle():
 def test_stop_errors_survive_pickle_and_are_siblings(error_class):
     error = error_class("why", context().snapshot(), {"best": 1})
     copy = pickle.loads(pickle.dumps(error))
-    assert (type(copy), str(copy)) == (error_class, "why")
-    assert (copy.snapshot, copy.partial_result) == (error.snapshot, {"best": 1})
+    assert type(copy) is error_class
+    assert str(copy) == "why"
+    assert copy.snapshot == error.snapshot
+    assert copy.partial_result == {"best": 1}
     assert error_class.__bases__ == (OptimizationStopped,)
 
 
 def test_a_partial_result_that_cannot_be_pickled_is_left_out_with_a_note():
     error = STOP_ERRORS[0]("why", context().snapshot(), lambda: None)
     copy = pickle.loads(pickle.dumps(error))
-    assert (copy.snapshot, copy.partial_result) == (error.snapshot, None)
+    assert copy.snapshot == error.snapshot
+    assert copy.partial_result is None
     assert "cannot be pickled" in copy.__notes__[0]
     assert error.partial_result is not None
 

@@ -45,7 +45,8 @@ async def test_a_limit_of_zero_admits_no_call(field):
     run.raise_if_stopped()
     with pytest.raises(OptimizationBudgetExceeded, match=f"{field} is 0"):
         run.begin_model_call("s")
-    assert (run.snapshot().events, run.snapshot().exceeded_limit) == ((), field)
+    assert run.snapshot().events == ()
+    assert run.snapshot().exceeded_limit == field
 
 
 async def test_a_run_that_needs_exactly_its_limits_completes():
@@ -54,7 +55,8 @@ async def test_a_run_that_needs_exactly_its_limits_completes():
     call(run, usage(1))
     run.finalize_success()
     snapshot = run.snapshot()
-    assert (snapshot.run_status, snapshot.token_budget_status) == ("completed", "within_limit")
+    assert snapshot.run_status == "completed"
+    assert snapshot.token_budget_status == "within_limit"
 
 
 @pytest.mark.parametrize("mode", ["raise", "return_partial"])
@@ -65,8 +67,10 @@ async def test_one_call_more_ends_the_run_and_makes_no_event(mode):
     with pytest.raises(OptimizationBudgetExceeded, match=r"call 3 .* max_model_calls is 2") as stop:
         run.begin_model_call("s")
     snapshot = stop.value.snapshot
-    assert (snapshot.run_status, snapshot.exceeded_limit) == ("budget_exceeded", "max_model_calls")
-    assert (snapshot.started_calls, snapshot.terminal_sequence) == (2, None)
+    assert snapshot.run_status == "budget_exceeded"
+    assert snapshot.exceeded_limit == "max_model_calls"
+    assert snapshot.started_calls == 2
+    assert snapshot.terminal_sequence is None
 
 
 async def test_the_call_that_crosses_the_token_limit_is_recorded():
@@ -76,7 +80,8 @@ async def test_the_call_that_crosses_the_token_limit_is_recorded():
         call(run, usage(1))
     snapshot = run.snapshot()
     assert statuses(run) == ["completed", "completed"]
-    assert (snapshot.terminal_sequence, snapshot.verified_total_tokens) == (2, 11)
+    assert snapshot.terminal_sequence == 2
+    assert snapshot.verified_total_tokens == 11
     assert snapshot.token_budget_status == "exceeded"
     assert snapshot.exceeded_limit == "max_provider_reported_tokens"
 
@@ -113,7 +118,8 @@ async def test_required_usage_fails_closed(report):
     with pytest.raises(OptimizationBudgetExceeded, match="call 2 reported no token total"):
         call(run, report)
     snapshot = run.snapshot()
-    assert (snapshot.exceeded_limit, snapshot.terminal_sequence) == ("require_verified_usage", 2)
+    assert snapshot.exceeded_limit == "require_verified_usage"
+    assert snapshot.terminal_sequence == 2
 
 
 async def test_a_large_call_limit_is_exact_too():

@@ -57,7 +57,8 @@ async def test_a_bad_counter_is_missing_and_spoils_no_other(bad):
 async def test_whole_numbers_are_kept_as_plain_ints(count):
     for report in (usage(count, cached=0), {"total_token_count": count}):
         total = settled(usage_metadata=report).total_tokens
-        assert (total, type(total)) == (count, int)
+        assert total == count
+        assert type(total) is int
 
 
 async def test_an_attribute_that_raises_is_missing():
@@ -69,17 +70,21 @@ async def test_an_attribute_that_raises_is_missing():
             raise RuntimeError
 
     event = settled(usage_metadata=Report())
-    assert (event.prompt_tokens, event.total_tokens) == (4, None)
+    assert event.prompt_tokens == 4
+    assert event.total_tokens is None
 
 
 async def test_a_total_is_never_computed_and_zero_is_no_total():
     event = settled(usage_metadata=usage(0, prompt=3, output=0))
-    assert (event.total_tokens, event.prompt_tokens, event.output_tokens) == (None, 3, 0)
+    assert event.total_tokens is None
+    assert event.prompt_tokens == 3
+    assert event.output_tokens == 0
 
 
 async def test_a_report_of_only_zeros_is_no_report():
     event = settled(usage_metadata=usage(0, 0, 0, 0, 0, 0))
-    assert (event.prompt_tokens, event.usage_coverage) == (None, "unreported")
+    assert event.prompt_tokens is None
+    assert event.usage_coverage == "unreported"
 
 
 @pytest.mark.parametrize(
@@ -104,8 +109,11 @@ async def test_a_report_of_only_zeros_is_no_report():
 )
 async def test_codes_are_short_identifiers(given, kept):
     event = settled(error_code=given, error_type=given, finish_reason=given)
-    assert (event.error_code, event.error_type, event.finish_reason) == (kept, kept, kept)
-    assert (type(event.error_code), event.status) == (str, "provider_error")
+    assert event.error_code == kept
+    assert event.error_type == kept
+    assert event.finish_reason == kept
+    assert type(event.error_code) is str
+    assert event.status == "provider_error"
 
 
 async def test_an_empty_code_is_no_error():
@@ -117,7 +125,8 @@ async def test_an_empty_code_is_no_error():
 )
 async def test_a_bad_model_name_is_dropped(name):
     event = settled(name, returned_model_version=name, usage_metadata=usage(5))
-    assert (event.requested_model, event.returned_model_version) == (None, None)
+    assert event.requested_model is None
+    assert event.returned_model_version is None
     assert event.total_tokens == 5
 
 
@@ -130,4 +139,5 @@ async def test_a_one_line_model_name_is_kept(name):
 async def test_an_object_that_raises_on_everything_settles_cleanly():
     fields = ("usage_metadata", "returned_model_version", "finish_reason", "error_code")
     event = settled(Hostile(), **dict.fromkeys(fields, Hostile()))
-    assert (event.error_code, event.usage_coverage) == ("unrecognized", "unreported")
+    assert event.error_code == "unrecognized"
+    assert event.usage_coverage == "unreported"

@@ -44,7 +44,8 @@ async def test_one_of_racing_settlements_counts():
     handle = run.begin_model_call("s")
     outcomes = race(*[partial(run.end_model_call, handle, usage_metadata=usage(7))] * 6)
     assert kinds(outcomes) == {"NoneType": 1, "RunContextMisuseError": 5}
-    assert (run.snapshot().settled_calls, run.snapshot().verified_total_tokens) == (1, 7)
+    assert run.snapshot().settled_calls == 1
+    assert run.snapshot().verified_total_tokens == 7
 
 
 async def test_a_snapshot_taken_in_a_race_is_consistent():

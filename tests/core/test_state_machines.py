@@ -176,10 +176,8 @@ class Run(RuleBasedStateMachine):
         assert snapshot.run_status == status.get(self.ending, self.ending)
         assert [event.status for event in snapshot.events] == self.statuses
         assert snapshot.settled_calls == sum(map(bool, self.statuses))
-        assert (snapshot.verified_total_tokens, snapshot.cancel_requested) == (
-            self.tokens,
-            self.cancel,
-        )
+        assert snapshot.verified_total_tokens == self.tokens
+        assert snapshot.cancel_requested == self.cancel
         if self.max_tokens is not None:
             known = self.all_verified and None not in self.statuses
             within = "within_limit" if known else "indeterminate"
@@ -248,7 +246,8 @@ class Root(RuleBasedStateMachine):
     def the_usage_is_the_models(self):
         columns = ("started", "settled", "tokens", "unverified")
         *totals, exhausted, stages, _ = msgspec.structs.astuple(self.wait(self.root.usage()))
-        assert (totals, exhausted) == ([self.total(name) for name in columns], self.exhausted())
+        assert totals == [self.total(name) for name in columns]
+        assert exhausted == self.exhausted()
         assert [msgspec.structs.astuple(stage) for stage in stages] == [
             (stage, *(min(self.counts[stage, name], MAX) for name in columns))
             for stage in ("agent", "judge")

@@ -252,7 +252,8 @@ async def test_a_run_cancelled_while_the_root_admits_leaves_no_count(kind, redis
     redis_client.evalsha = lambda *arguments: (run.request_cancel(), send(*arguments))[1]
     with root.bind(), pytest.raises(OptimizationCancelledError):
         await optimize(kind, run)
-    assert (statuses(run), await counts(root)) == ([], (0, 0, 0))
+    assert statuses(run) == []
+    assert await counts(root) == (0, 0, 0)
 
 
 async def test_mistakes_are_named(redis_client):

@@ -53,10 +53,8 @@ async def test_neither_our_queue_nor_a_stalled_loop_is_taken_for_silence(redis_c
 
     redis_client.evalsha = after_a_stall
     await at_once(2000, partial(spend, root))
-    assert ((await root.usage()).settled_calls, await round_trips(redis_client) < 40) == (
-        2000,
-        True,
-    )
+    assert (await root.usage()).settled_calls == 2000
+    assert await round_trips(redis_client) < 40
 
 
 async def test_charges_owed_after_a_stall_are_paid_once_with_no_further_call(
@@ -79,7 +77,9 @@ async def test_charges_owed_after_a_stall_are_paid_once_with_no_further_call(
     redis_server.process.send_signal(signal.SIGCONT)
     await store.flush()
     usage = await RedisStore(redis_client).usage("n")
-    assert (len(answers), usage.settled_calls, usage.charged_tokens) == (1000, 1000, 10_000)
+    assert len(answers) == 1000
+    assert usage.settled_calls == 1000
+    assert usage.charged_tokens == 10_000
     assert await round_trips(redis_client) < 30
 
 
@@ -168,7 +168,9 @@ async def test_a_chain_is_exact_on_a_cluster():
                     tasks.start_soon(until_refused, tenant)
             calls = [(await root.usage()).started_calls for root in (company, *tenants)]
             nodes = {client.get_node_from_key(f"adk_runctx:root:{name}").port for name in "abcdef"}
-    assert (calls[0], sum(calls[1:]), len(nodes)) == (50, 50, 3)
+    assert calls[0] == 50
+    assert sum(calls[1:]) == 50
+    assert len(nodes) == 3
 
 
 WORKER = """

@@ -50,7 +50,8 @@ async def test_a_folder_loads_and_its_code_runs_once(folder, layout, name):
         files["agent.py"] = COUNT_RUNS + files["agent.py"]
     json = sys.modules["json"]
     project = await folder(files, name).load()
-    assert (project.agent.instruction, project.app) == ("seed", None)
+    assert project.agent.instruction == "seed"
+    assert project.app is None
     assert os.environ.get("RUNS") == ("x" if "agent.py" in files else None)
     assert sys.modules["json"] is json
 
@@ -70,7 +71,8 @@ async def test_each_load_gives_new_agents_from_its_own_folder(folder, module, fi
 async def test_a_folder_that_another_imports_is_not_shared_with_an_earlier_load(folder):
     inner = await folder({"agent.py": SUB_AGENT.format("sub") + "\nroot_agent = sub"}).load()
     outer = await folder({"agent.py": WITH_SUB_AGENT.format("shop.agent")}, "mall").load()
-    assert (outer.agent.sub_agents[0].instruction, inner.agent.parent_agent) == ("sub", None)
+    assert outer.agent.sub_agents[0].instruction == "sub"
+    assert inner.agent.parent_agent is None
 
 
 @pytest.mark.parametrize(
@@ -94,7 +96,8 @@ async def test_an_app_comes_with_its_root(folder, init):
     code += "app = App(name='shop', root_agent=root_agent)"
     files = {"__init__.py": init, "agent.py": code, "root.py": "AGENT('seed')"}
     project = await folder(files).load()
-    assert (project.app.name, project.app.root_agent) == ("shop", project.agent)
+    assert project.app.name == "shop"
+    assert project.app.root_agent == project.agent
 
 
 @pytest.mark.parametrize(

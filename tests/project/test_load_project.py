@@ -125,7 +125,9 @@ def test_nothing_is_printed(folder):
         "logging.captureWarnings(True);"  # An older ADK warns of its own experimental parts.
         "asyncio.run(adk_runctx.load_project('shop', 'shop/sampler.json'))"
     )
-    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+    assert done.returncode == 0
+    assert done.stdout == ""
+    assert done.stderr == ""
     assert "unknown key 'owner'" in Path("log").read_text()
 
 
@@ -145,4 +147,5 @@ async def test_the_command_refuses_an_unreadable_config_before_it_imports_adk(fo
         "import sys; from adk_runctx._cli import run; print(run(), 'google.adk' in sys.modules)",
         *("optimize", "shop", "--sampler-config-file-path", "sampler.json", flag, file),
     )
-    assert (done.stdout, file in done.stderr) == ("2 False\n", True)
+    assert done.stdout == "2 False\n"
+    assert file in done.stderr

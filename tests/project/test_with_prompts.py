@@ -39,7 +39,8 @@ def test_the_copy_can_be_changed_and_its_callbacks_are_its_own():
     root.before_agent_callback = [root.count]
     copy = with_prompts(root, {})
     copy.tools.clear()
-    assert (copy.before_agent_callback[0]() is copy, root.tools) == (True, [print])
+    assert copy.before_agent_callback[0]() is copy
+    assert root.tools == [print]
 
 
 @pytest.mark.anyio
@@ -49,7 +50,8 @@ async def test_a_jobs_folder_means_its_whole_best_candidate_with_any_edit(tmp_pa
     seed = with_prompts(root, tmp_path / "1")
     job = desk_job(llm, seed, queues="abc", targets=["shipping"], folder=tmp_path / "2")
     done = await job.run()
-    assert (done.receipt.baseline_score, done.receipt.best_score) == (2 / 3, 1)
+    assert done.receipt.baseline_score == 2 / 3
+    assert done.receipt.best_score == 1
     assert texts(with_prompts(root, tmp_path / "2")) == texts(done.best_agent)
     assert "those are used too: billing" in caplog.text
     (tmp_path / "2/best_prompts/shipping.txt").write_text("Edited.\n")
