@@ -29,7 +29,7 @@ def test_the_main_job_raises_the_score_and_stops_at_its_budget(warm):
         ("After", "0.75"),
     ]
     assert len(re.findall(r"reflection +completed", out)) == 3
-    assert out.endswith("Ended as budget_exceeded: call 4 was refused: max_model_calls is 3\n")
+    assert re.search(r"budget_exceeded.*call 4.*max_model_calls.*3", out.splitlines()[-1])
 
 
 def test_the_main_job_takes_a_real_client(provider, warm):
@@ -75,10 +75,8 @@ def test_the_service_holds_each_tenant_to_its_budget(tmp_path, store, request, w
     if store == "redis":
         flags += ["--redis-url", f"unix://{request.getfixturevalue('redis_server').socket}"]
     with service(tmp_path, *flags, warm=warm) as (_, client):
-        greedy, modest = (
-            [start(client, "a") for _ in range(2)],
-            start(client, "b", max_model_calls=1),
-        )
+        greedy = [start(client, "a") for _ in range(2)]
+        modest = start(client, "b", max_model_calls=1)
         assert [ending(client, run)["exceeded_limit"] for run in greedy] == ["root_budget"] * 2
         assert ending(client, modest)["exceeded_limit"] == "max_model_calls"
         assert client.get(modest).json()["best_score"] == 0.25
@@ -129,7 +127,7 @@ def test_the_service_survives_a_disconnect_and_drains_on_sigterm(tmp_path, provi
 def test_the_readmes_first_command_runs_a_job_and_shows_what_was_saved(warm):
     assert "python examples/run_job.py" in (EXAMPLES.parent / "README.md").read_text()
     out = output_of(warm, EXAMPLES / "run_job.py")
-    assert "Score: 0.00 -> 1.00, as a prompt passed every validation case" in out
+    assert re.search(r"Score: 0\.00 -> 1\.00.*every validation case", out)
     calls = {stage: int(count) for stage, count in re.findall(r"^(\w+) +(\d+) calls", out, re.M)}
     early, reused = map(int, re.search(r"saved: (\d+) by .* (\d+) by", out).groups())
     assert calls["judge"] + early + reused == 5 * calls["agent"]

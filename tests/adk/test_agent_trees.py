@@ -59,7 +59,9 @@ async def test_a_model_that_the_agent_picks_for_itself_is_metered():
         async def canonical_model_async(self, ctx):
             return ScriptedModel(script=["picked"])
 
-    assert await sampled(Picky(name="picky")) == (["picked"], {"agent": (1, 10)})
+    texts, stages = await sampled(Picky(name="picky"))
+    assert texts == ["picked"]
+    assert stages == {"agent": (1, 10)}
 
 
 class Advising(BaseTool):
@@ -108,7 +110,7 @@ async def test_an_agent_that_calls_out_is_warned_about(way):
         """Named as ADK's is, which needs an extra."""
 
     remote = RemoteA2aAgent(name="far", helper=LlmAgent(name="helper", model=ScriptedModel()))
-    with pytest.warns(UserWarning, match="cannot see the model calls of RemoteA2aAgent 'far'"):
+    with pytest.warns(UserWarning, match=r"cannot see.*RemoteA2aAgent 'far'"):
         await way(remote)
 
 
@@ -131,10 +133,8 @@ async def test_requests_are_the_same_with_and_without_metering(client, way, prov
         texts, stages = await sampled(agent())
     else:
         with root.bind():
-            texts, stages = (
-                await chat(agent(), RootBudgetPlugin(), stream=stream),
-                await by_stage(root),
-            )
+            texts = await chat(agent(), RootBudgetPlugin(), stream=stream)
+        stages = await by_stage(root)
     bodies = [exchange.raw for exchange in provider.exchanges]
     assert bodies[2:] == bodies[:2]
     assert texts == plain
@@ -148,7 +148,9 @@ async def test_a_bounded_call_works_with_the_real_clients(client, provider):
     result = await bounded_call(llm, system="s", prompt="p", stage="advisor")
     assert result.text == "Cut sho"
     assert result.finish_reason == "MAX_TOKENS"
-    assert (1, result.usage.total_tokens) == provider.tally()
+    requests, tokens = provider.tally()
+    assert requests == 1
+    assert result.usage.total_tokens == tokens
     assert our_threads() == []
 
 

@@ -55,10 +55,8 @@ async def test_return_partial_gives_what_raising_carries_in_adks_own_type(kind):
     whole = await optimize(kind, context())
     with pytest.raises(OptimizationBudgetExceeded) as stop:
         await optimize(kind, context(max_model_calls=1))
-    run, sampler = (
-        context(max_model_calls=1, on_budget_exceeded="return_partial"),
-        ScriptedSampler(),
-    )
+    run = context(max_model_calls=1, on_budget_exceeded="return_partial")
+    sampler = ScriptedSampler()
     result = await optimize(kind, run, sampler=sampler)
     assert type(result) is type(whole)
     assert run.snapshot().run_status == "budget_exceeded"

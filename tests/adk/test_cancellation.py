@@ -165,9 +165,14 @@ def assert_drained(kind, run, gate):
     snapshot = run.snapshot()
     assert snapshot.run_status == "cancelled"
     assert snapshot.cancel_reason == "native"
-    assert (gate.interrupted, statuses(run), snapshot.verified_total_tokens) == (
-        (True, ["cancelled"], 7) if kind == "simple" else (False, ["completed"], 9)
-    )
+    if kind == "simple":
+        assert gate.interrupted
+        assert statuses(run) == ["cancelled"]
+        assert snapshot.verified_total_tokens == 7
+    else:
+        assert not gate.interrupted
+        assert statuses(run) == ["completed"]
+        assert snapshot.verified_total_tokens == 9
 
 
 async def test_an_enclosing_scope_cancels_natively(kind):

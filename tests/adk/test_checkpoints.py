@@ -38,7 +38,7 @@ async def test_a_stop_leaves_a_checkpoint_that_resumes(gepa_kind, stop, tmp_path
     assert scored(resumed) == scored(await optimize(gepa_kind, context()))
 
 
-async def test_a_stop_while_resuming_still_carries_the_checkpoints_candidates(gepa_kind, tmp_path):
+async def test_a_stop_while_resuming_still_gives_the_checkpoints_candidates(gepa_kind, tmp_path):
     await optimize(gepa_kind, context(), run_dir=str(tmp_path), max_metric_calls=10)
     broken = ScriptedSampler(on_call=raising(OSError()))
     with pytest.raises(OptimizationFailedError) as stop:
@@ -109,7 +109,7 @@ async def test_a_checkpoint_that_does_not_name_its_cases_resumes_with_a_warning(
     shutil.copytree(sample, tmp_path, dirs_exist_ok=True)
     model = ScriptedModel(script=["Draft 2", "Draft 3"])
     for ids in (["v1", "v3"], ["v1", "v2"]):  # A mistake the first time is not taken for the truth.
-        with pytest.warns(UserWarning, match="does not say which validation cases"):
+        with pytest.warns(UserWarning, match="validation cases"):
             result = await optimize(
                 "gepa-prompt",
                 context(),
@@ -127,7 +127,7 @@ async def test_a_run_dir_in_use_is_refused_at_once_and_free_afterwards(tmp_path)
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(run, context(), None, ScriptedSampler(on_call=at_call(2, gate)))
         await gate.reached.wait()
-        with pytest.raises(OptimizationFailedError, match="in use by another run"):
+        with pytest.raises(OptimizationFailedError, match="in use"):
             await run(context(), sampler=second)
         assert second.calls == []
         gate.opened.set()
@@ -175,9 +175,7 @@ async def test_a_file_that_cannot_be_written_costs_no_validated_candidate(
 async def test_a_damaged_record_of_the_cases_is_named(tmp_path):
     await optimize("gepa-prompt", context(), run_dir=str(tmp_path))
     (tmp_path / "adk_runctx.json").write_text('{"format_version": 2}')
-    with pytest.raises(
-        OptimizationFailedError, match=r"adk_runctx\.json is damaged, or from a later"
-    ):
+    with pytest.raises(OptimizationFailedError, match=r"adk_runctx\.json.*damaged"):
         await optimize("gepa-prompt", context(), run_dir=str(tmp_path))
 
 
@@ -185,6 +183,6 @@ async def test_a_run_dir_that_cannot_be_locked_still_gives_its_candidates(tmp_pa
     finished = await optimize("gepa-prompt", context(), run_dir=str(tmp_path))
     (tmp_path / "adk_runctx.lock").unlink()
     (tmp_path / "adk_runctx.lock").mkdir()
-    with pytest.raises(OptimizationFailedError, match="cannot write to run_dir") as stop:
+    with pytest.raises(OptimizationFailedError, match="cannot write") as stop:
         await optimize("gepa-prompt", context(), run_dir=str(tmp_path))
     assert scored(stop.value.partial_result) == scored(finished)

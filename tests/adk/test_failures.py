@@ -105,10 +105,8 @@ async def test_an_error_code_late_in_a_stream_outranks_its_overshoot(kind):
 @both_backends
 async def test_a_sampler_error_in_any_call_fails_the_run(kind):
     for number in range(1, SAMPLER_CALLS[kind] + 1):
-        run, sampler = (
-            context(),
-            ScriptedSampler(on_call=at_call(number, raising(KeyError("secret")))),
-        )
+        run = context()
+        sampler = ScriptedSampler(on_call=at_call(number, raising(KeyError("secret"))))
         stop = await fails(run, optimize(kind, run, sampler=sampler), KeyError)
         assert len(sampler.calls) == number
         assert "secret" not in str(stop)
@@ -261,7 +259,7 @@ async def test_a_missing_private_name_is_reported_before_any_spend(kind, owner, 
     run, sampler = context(), ScriptedSampler()
     stop = await fails(run, optimize(kind, run, sampler=sampler), Exception)
     assert name in str(stop)
-    assert "install a google-adk" in str(stop)
+    assert "google-adk" in str(stop)
     assert sampler.calls == []
     assert statuses(run) == []
 

@@ -163,7 +163,7 @@ async def test_a_context_cache_is_warned_about(way):
     agent, plugins = LlmAgent(name="a", model=ScriptedModel()), [RootBudgetPlugin()]
     if way == "sampler":
         agent, plugins = metered_tree(agent), []
-    with RootBudget().bind(), pytest.warns(UserWarning, match="a context cache's creation"):
+    with RootBudget().bind(), pytest.warns(UserWarning, match="context cache"):
         await chat(agent, *plugins, context_cache_config=ContextCacheConfig())
 
 

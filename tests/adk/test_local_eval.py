@@ -63,8 +63,9 @@ async def test_the_root_equals_the_tally_stage_by_stage(provider):
         "judge": provider.tally("gemini-judge"),
         "reflection": provider.tally("gemini-reflect"),
     }
-    ledger = run.snapshot().started_calls, run.snapshot().verified_total_tokens
-    assert ledger == provider.tally("gemini-reflect")
+    reflections, tokens = provider.tally("gemini-reflect")
+    assert run.snapshot().started_calls == reflections
+    assert run.snapshot().verified_total_tokens == tokens
     assert len(provider.exchanges) == 21
     assert repr(vars(sampler)) == before
     assert our_threads() == []

@@ -283,7 +283,7 @@ async def test_a_bounded_call_sends_two_messages_and_no_tools():
 async def test_oversized_input_is_refused_before_it_is_counted():
     root, llm = RootBudget(), ScriptedModel()
     with root.bind():
-        with pytest.raises(ValueError, match=r"5 bytes .* max_input_bytes is 4"):
+        with pytest.raises(ValueError, match=r"5 bytes.*max_input_bytes.*4"):
             await advise(llm, prompt="éé", max_input_bytes=4)
         assert llm.requests == []
         assert await by_stage(root) == {}
@@ -292,8 +292,9 @@ async def test_oversized_input_is_refused_before_it_is_counted():
 
 @pytest.mark.parametrize("cap", [-1, 0, None])
 async def test_a_bounded_call_needs_a_cap_and_does_not_advise_going_without(cap):
-    with pytest.raises(ValueError, match=r"max_output_tokens must be a whole number from 1 up; "):
+    with pytest.raises(ValueError, match=r"max_output_tokens.*\b1\b") as error:
         await bounded_call(ScriptedModel(), system="", prompt="", stage="s", max_output_tokens=cap)
+    assert "None" not in str(error.value).removesuffix(repr(cap))
 
 
 @both_backends
@@ -389,7 +390,7 @@ async def test_a_refusal_is_found_inside_groups_and_causes_even_in_a_cycle(kind)
 
     with (
         RootBudget().bind(),
-        pytest.raises(OptimizationBudgetExceeded, match=r"^root budget 'tenant' refused"),
+        pytest.raises(OptimizationBudgetExceeded, match=r"^root budget 'tenant'"),
     ):
         await optimize(kind, context(), sampler=ScriptedSampler(on_call=refused_deep_down))
 

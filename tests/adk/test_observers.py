@@ -43,7 +43,9 @@ async def test_a_run_reports_everything_in_order(kind):
     assert tuple(record.call for record in calls[1::2]) == snapshot.events
     batches = only(BatchScored, records)
     assert len(batches) == SAMPLER_CALLS[kind]
-    assert msgspec.structs.astuple(batches[-1])[1:] == ("validation", ("v1", "v2"), 0.75)
+    assert batches[-1].example_set == "validation"
+    assert batches[-1].example_ids == ("v1", "v2")
+    assert batches[-1].mean_score == 0.75
     assert b"Draft" not in msgspec.json.encode(records)
 
 

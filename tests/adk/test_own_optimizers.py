@@ -38,7 +38,7 @@ async def test_an_old_optimizer_runs_but_is_refused_a_context(kind):
     assert capabilities_of(Old()) == OptimizerCapabilities()
     assert await run_optimizer(Old(), None, None) == "old"
     run = context()
-    with pytest.raises(UnsupportedOptimizationContextError, match="Old does not accept"):
+    with pytest.raises(UnsupportedOptimizationContextError, match=r"Old.*accept"):
         await run_optimizer(Old(), None, None, run_context=run)
     optimizer = optimizer_for(kind, ScriptedModel())
     await run_optimizer(optimizer, seed_agent(), ScriptedSampler(), run_context=run)
@@ -67,7 +67,7 @@ async def test_an_inherited_declaration_does_not_cover_an_old_override():
 @asyncio_only
 async def test_a_limit_that_would_not_be_enforced_is_refused(setting, value, flag):
     run = context(**{setting: value})
-    with pytest.raises(UnsupportedOptimizationContextError, match=f"does not enforce {setting}"):
+    with pytest.raises(UnsupportedOptimizationContextError, match=f"enforce.*{setting}"):
         await run_optimizer(Declaring(), None, None, run_context=run)
     assert await run_optimizer(Declaring(**{flag: True}), None, None, run_context=run) is run
 

@@ -115,14 +115,18 @@ async def test_a_run_changes_nothing_that_it_does_not_own(kind):
     config = config_for(kind, batch_size=99, model_configuration=generation)
     optimizer = optimizer_for(kind, ScriptedModel(script=[[scribble, "Draft 1"]]), config)
     agent = skilled_agent()
-    before = (
-        repr(config),
-        repr(vars(optimizer)["_config"]),
-        dict(vars(optimizer)),
-        dict(vars(agent)),
-    )
+
+    def state():
+        return {
+            "config": repr(config),
+            "optimizer's config": repr(vars(optimizer)["_config"]),
+            "optimizer": dict(vars(optimizer)),
+            "agent": dict(vars(agent)),
+        }
+
+    before = state()
     await optimizer.optimize(agent, ScriptedSampler(), run_context=context())
-    assert (repr(config), repr(vars(optimizer)["_config"]), vars(optimizer), vars(agent)) == before
+    assert state() == before
 
 
 @each_driver

@@ -35,14 +35,14 @@ def offered(request):
     return [d.name for tool in request.config.tools or () for d in tool.function_declarations]
 
 
-async def held(root, agent, **options):
+async def chat_under(root, agent, **options):
     with root.bind():
         return await chat(agent, RootBudgetPlugin(), **options)
 
 
-async def refused(root, agent):
+async def assert_refused(root, agent):
     with pytest.raises((RootBudgetExceeded, RuntimeError, ExceptionGroup)) as raised:
-        await held(root, agent)
+        await chat_under(root, agent)
     assert refusal_in(raised.value) is not None
 
 
@@ -58,7 +58,7 @@ async def test_tool_rounds_sub_agents_agent_tools_and_advisors_are_each_charged_
     )
     nested.model = metered_model(nested.model, stage="helper")
     root, model = RootBudget(), agent.model
-    assert await held(root, agent) == ["done"]
+    assert await chat_under(root, agent) == ["done"]
     assert await by_stage(root) == {"agent": (3, 30), "helper": (2, 20), "advisor": (1, 10)}
     assert agent.model is model
     assert child.model == ""
@@ -74,7 +74,7 @@ async def test_a_stream_stays_a_stream_and_is_charged_its_last_report():
     chunks = [reply("a", tokens=11, partial=True), lambda _: seen.wait(), reply("ab", tokens=18)]
     agent = agent_with(chunks, after_model_callback=lambda **_: seen.set())
     root = RootBudget()
-    assert await held(root, agent, stream=True) == ["a", "ab"]
+    assert await chat_under(root, agent, stream=True) == ["a", "ab"]
     assert await by_stage(root) == {"agent": (1, 18)}
 
 
@@ -83,16 +83,16 @@ async def test_an_answer_from_a_callback_is_not_counted():
     child = agent_with(name="child", before_model_callback=lambda **_: reply("cached"))
     agent = agent_with(sub_agents=[child], before_model_callback=lambda **_: transfer)
     root = RootBudget(max_model_calls=0)
-    assert await held(root, agent) == ["cached"]
+    assert await chat_under(root, agent) == ["cached"]
     assert await by_stage(root) == {}
 
 
 async def test_a_failed_or_cancelled_call_is_charged():
     root, gate = RootBudget(), Gate()
     with pytest.raises(ConnectionError):
-        await held(root, agent_with([reply(tokens=3, partial=True), ConnectionError()]))
+        await chat_under(root, agent_with([reply(tokens=3, partial=True), ConnectionError()]))
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(held, root, agent_with([reply(tokens=4), gate]))
+        tasks.start_soon(chat_under, root, agent_with([reply(tokens=4), gate]))
         await gate.reached.wait()
         tasks.cancel_scope.cancel()
     await anyio.wait_all_tasks_blocked()
@@ -102,7 +102,7 @@ async def test_a_failed_or_cancelled_call_is_charged():
 @pytest.mark.parametrize("stream", [False, True])
 async def test_spent_tokens_leave_one_last_round_without_tools(stream):
     root, agent = RootBudget(max_total_tokens=10), agent_with(calling("look_up"), "my answer")
-    assert await held(root, agent, stream=stream) == ["my answer"]
+    assert await chat_under(root, agent, stream=stream) == ["my answer"]
     assert [offered(each) for each in agent.model.requests] == [["look_up", "consult"], []]
     assert await by_stage(root) == {"agent": (2, 20)}
 
@@ -113,27 +113,27 @@ async def test_the_last_round_keeps_the_tool_that_gives_a_structured_answer():
 
     script = calling("look_up"), calling("set_model_response", ok=True)
     agent = agent_with(*script, output_schema=Verdict)
-    assert await held(RootBudget(max_total_tokens=10), agent) == ['{"ok": true}']
+    assert await chat_under(RootBudget(max_total_tokens=10), agent) == ['{"ok": true}']
     assert offered(agent.model.requests[1]) == ["set_model_response"]
 
 
 async def test_there_is_no_last_round_for_a_first_round():
     first, second = agent_with("one", name="first"), agent_with(name="second")
     steps = SequentialAgent(name="steps", sub_agents=[first, second])
-    await refused(RootBudget(max_total_tokens=10), steps)
+    await assert_refused(RootBudget(max_total_tokens=10), steps)
     assert second.model.requests == []
 
 
 async def test_the_call_limit_has_no_last_round():
     agent = agent_with(calling("look_up"))
-    await refused(RootBudget(max_model_calls=1, max_total_tokens=10), agent)
+    await assert_refused(RootBudget(max_model_calls=1, max_total_tokens=10), agent)
     assert len(agent.model.requests) == 1
 
 
 async def test_an_agent_tool_shares_its_callers_last_round():
     nested = agent_with(calling("look_up"), "nested answer", name="nested")
     agent = agent_with(calling("nested", request="x"), tools=[AgentTool(nested)])
-    await refused(RootBudget(max_total_tokens=20), agent)
+    await assert_refused(RootBudget(max_total_tokens=20), agent)
     assert len(agent.model.requests) == 1
     assert len(nested.model.requests) == 2
 
@@ -143,7 +143,7 @@ async def test_parallel_sub_agents_share_one_last_round():
     one = agent_with([gate, calling("look_up")], name="one")
     two = agent_with([lambda _: gate.opened.set(), calling("look_up")], name="two")
     root = RootBudget(max_total_tokens=10)
-    await refused(root, ParallelAgent(name="both", sub_agents=[one, two]))
+    await assert_refused(root, ParallelAgent(name="both", sub_agents=[one, two]))
     assert (await root.usage()).started_calls <= 3
 
 
@@ -156,23 +156,23 @@ async def test_each_invocation_has_a_last_round_of_its_own():
 
 async def test_a_refused_advisor_does_not_cost_the_agent_its_last_round():
     root = RootBudget(max_total_tokens=10)
-    assert await held(root, agent_with(calling("consult"), "on my own")) == ["on my own"]
+    assert await chat_under(root, agent_with(calling("consult"), "on my own")) == ["on my own"]
     assert await by_stage(root) == {"agent": (2, 20)}
 
 
 async def test_an_agent_that_is_handed_back_to_starts_with_a_first_round():
     child = agent_with(calling("transfer_to_agent", agent_name="agent"), name="child")
     agent = agent_with(calling("transfer_to_agent", agent_name="child"), sub_agents=[child])
-    await refused(RootBudget(max_total_tokens=20), agent)
+    await assert_refused(RootBudget(max_total_tokens=20), agent)
     assert len(agent.model.requests) == 1
 
 
 async def test_the_last_round_works_through_redis(redis_client):
     root = RootBudget(max_total_tokens=10, name="n", store=RedisStore(redis_client))
-    assert await held(root, agent_with(calling("look_up"), "last")) == ["last"]
+    assert await chat_under(root, agent_with(calling("look_up"), "last")) == ["last"]
 
 
 async def test_event_compaction_is_warned_about():
     compaction = EventsCompactionConfig(compaction_interval=99, overlap_size=1)
     with pytest.warns(UserWarning, match="event compaction"):
-        await held(RootBudget(), agent_with("hi"), events_compaction_config=compaction)
+        await chat_under(RootBudget(), agent_with("hi"), events_compaction_config=compaction)

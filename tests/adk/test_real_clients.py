@@ -34,7 +34,9 @@ async def test_the_ledger_equals_the_servers_tally(kind, client, provider):
     snapshot = run.snapshot()
     assert scored(result)[-1] == ("Draft 3", 0.75)
     assert [e.total_tokens for e in snapshot.events] == [e.tokens for e in provider.exchanges]
-    assert (snapshot.started_calls, snapshot.verified_total_tokens) == provider.tally()
+    requests, tokens = provider.tally()
+    assert snapshot.started_calls == requests
+    assert snapshot.verified_total_tokens == tokens
     assert snapshot.token_budget_status == "within_limit"
     assert snapshot.events[0].finish_reason == "STOP"
 

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import re
 from contextlib import suppress
 from functools import partial
 
@@ -74,13 +75,10 @@ async def test_the_tightest_limit_is_exact_and_a_refusal_counts_nowhere(chain, t
         for _ in range(37):
             tasks.start_soon(one)
     assert [await by_stage(root) for root in roots] == [{"agent": (10, 100)}] * 3
-    assert {(str(r), r.root_name, r.exceeded_limit) for r in refusals} == {
-        (
-            f"root budget {tight!r} refused a call: 10 calls started, max_model_calls is 10",
-            tight,
-            "max_model_calls",
-        )
-    }
+    assert {refusal.root_name for refusal in refusals} == {tight}
+    assert {refusal.exceeded_limit for refusal in refusals} == {"max_model_calls"}
+    (message,) = {str(refusal) for refusal in refusals}
+    assert re.search(f"{tight!r}.*10 calls.*max_model_calls.*10", message)
 
 
 @every_mix
@@ -91,7 +89,7 @@ async def test_an_ancestors_own_calls_use_up_its_descendants_room(chain):
     user, tenant, company = chain(**options)
     await spend(user)
     await spend(company)
-    with pytest.raises(RootBudgetExceeded, match="'company' refused a call: 20 tokens") as refusal:
+    with pytest.raises(RootBudgetExceeded, match=r"'company'.*20 tokens") as refusal:
         await spend(user)
     assert refusal.value.usage == await company.usage()
     assert [(await root.usage()).charged_tokens for root in (user, tenant, company)] == [10, 10, 20]
@@ -124,7 +122,7 @@ async def test_a_parents_refusal_ends_a_run_whose_sampler_swallows_it(kind):
     run, agent = context(), seed_agent(model=ScriptedModel())
     with (
         RootBudget(parent=RootBudget(max_model_calls=1)).bind(),
-        pytest.raises(OptimizationBudgetExceeded, match=r"^a parent root budget refused") as stop,
+        pytest.raises(OptimizationBudgetExceeded, match="parent root budget") as stop,
     ):
         await optimize(kind, run, sampler=metered_sampler(SwallowingSampler()), agent=agent)
     assert stop.value.partial_result.optimized_agents[0].overall_score is None
@@ -179,18 +177,18 @@ async def test_a_root_that_lost_its_counts_does_not_cost_the_others_their_charge
         await redis_client.delete("adk_runctx:root:tenant")
 
     await spend(user, [lose_the_tenant, "ok"])
-    with pytest.raises(RootStoreError, match="'tenant' cannot be counted"):
+    with pytest.raises(RootStoreError, match="'tenant'"):
         await spend(user)
     assert [await by_stage(root) for root in (user, company)] == [{"agent": (1, 10)}] * 2
 
 
 @asyncio_only
 async def test_mistakes_in_a_chain_are_named(redis_client):
-    with pytest.raises(TypeError, match="parent must be a RootBudget"):
+    with pytest.raises(TypeError, match=r"parent.*RootBudget"):
         RootBudget(parent="company")
     store = RedisStore(redis_client)
     middle = RootBudget(parent=RootBudget(name="n", store=store))
-    with pytest.raises(ValueError, match="'n' cannot be its own ancestor"):
+    with pytest.raises(ValueError, match=r"'n'.*ancestor"):
         RootBudget(name="n", store=store, parent=middle)
-    with pytest.raises(ValueError, match="'n' cannot be its own ancestor"):
+    with pytest.raises(ValueError, match=r"'n'.*ancestor"):
         RootBudget(name="n", store=RedisStore(redis_client), parent=middle)

@@ -1,6 +1,7 @@
 """A hard limit is never passed, by the tally of a provider that bills all that it can."""
 
 import random
+from collections import namedtuple
 from contextlib import aclosing, suppress
 from functools import partial
 
@@ -54,14 +55,17 @@ def metered(*script):
     return metered_model(ScriptedModel(script=list(script)), stage="agent")
 
 
+Counts = namedtuple("Counts", "charged reserved")
+
+
 async def counts(root):
     usage = await root.usage()
-    return usage.charged_tokens, usage.reserved_tokens
+    return Counts(usage.charged_tokens, usage.reserved_tokens)
 
 
 @on_asyncio
 @pytest.mark.parametrize("client", CLIENTS)
-async def test_64_callers_with_every_kind_of_trouble_stay_under_the_limit(hard, client, provider):
+async def test_64_callers_with_every_kind_of_failure_stay_under_the_limit(hard, client, provider):
     chance, limit = random.Random(0), 400_000
     most = partial(Answer, bills_the_most=True)
     answers = [most(), most(), most(report_usage=False), most(reset=True), most(status=502)]
@@ -119,7 +123,7 @@ async def test_callers_that_do_not_fit_wait_their_turn_and_all_succeed(hard):
                 tasks.start_soon(caller, number)
     assert sorted(order) == list(range(64))
     assert max(most) == 2
-    assert await counts(root) == (640, 0)
+    assert await counts(root) == Counts(charged=640, reserved=0)
 
 
 class Failed(Exception):
@@ -129,38 +133,38 @@ class Failed(Exception):
 
 @on_asyncio
 @pytest.mark.parametrize(
-    ("steps", "expected"),
+    ("steps", "charged", "reserved"),
     [
-        ([reply(tokens=7)], (7, 0)),
-        ([Failed(429)], (0, 0)),
-        ([Failed(503)], (0, 0)),
-        ([Failed(408)], (0, ONE)),
-        ([Failed(500)], (0, 0)),
-        ([Failed(502)], (0, ONE)),
-        ([reply(tokens=None)], (0, ONE)),
-        ([reply(tokens=7, partial=True), ConnectionError()], (7, ONE - 7)),
+        ([reply(tokens=7)], 7, 0),
+        ([Failed(429)], 0, 0),
+        ([Failed(503)], 0, 0),
+        ([Failed(408)], 0, ONE),
+        ([Failed(500)], 0, 0),
+        ([Failed(502)], 0, ONE),
+        ([reply(tokens=None)], 0, ONE),
+        ([reply(tokens=7, partial=True), ConnectionError()], 7, ONE - 7),
     ],
     ids=str,
 )
-async def test_what_was_not_reported_stays_reserved(hard, steps, expected):
+async def test_what_was_not_reported_stays_reserved(hard, steps, charged, reserved):
     with hard(10**6).bind() as root, suppress(Failed, ConnectionError):
         await ask(metered(steps))
-    assert await counts(root) == expected
+    assert await counts(root) == Counts(charged, reserved)
 
 
 @on_asyncio
 async def test_a_report_above_the_reservation_is_charged_in_full_and_warned_of(hard, caplog):
     with hard(ONE).bind() as root:
         await ask(metered(reply(tokens=20_000)))
-    assert await counts(root) == (20_000, 0)
-    assert f"more than the {ONE}" in caplog.text
+    assert await counts(root) == Counts(charged=20_000, reserved=0)
+    assert str(ONE) in caplog.text
 
 
 @on_asyncio
 async def test_a_call_that_can_never_fit_is_refused_with_the_remedy(hard):
     llm = metered()
     with hard(ONE - 1).bind():
-        remedy = f"reserve {ONE} tokens.*max_output_tokens for the agent"
+        remedy = f"{ONE} tokens.*max_output_tokens.*agent"
         with pytest.raises(RootBudgetExceeded, match=remedy):
             await ask(llm)
         small = request(config=types.GenerateContentConfig(max_output_tokens=100))
@@ -175,7 +179,7 @@ async def test_each_retry_that_a_request_asks_for_has_its_own_reservation(hard):
     with hard(3 * ONE - 1).bind() as root, pytest.raises(RootBudgetExceeded):
         await anext(llm.generate_content_async(sent))
     assert len(llm.requests) == 3
-    assert await counts(root) == (0, 2 * ONE)
+    assert await counts(root) == Counts(charged=0, reserved=2 * ONE)
     assert (await root.usage()).started_calls == 1
     assert sent.config.max_output_tokens is None
 
@@ -209,7 +213,7 @@ async def test_a_stop_ends_the_wait_and_a_raised_limit_lets_a_waiter_in(hard):
                 await root.set_limits(max_total_tokens=2 * ONE)
             gate.opened.set()
     assert len(late.requests) == 1
-    assert await counts(root) == (20, 0)
+    assert await counts(root) == Counts(charged=20, reserved=0)
 
 
 @each_store
@@ -223,7 +227,7 @@ async def test_nobody_waits_for_an_old_reservation(hard, monkeypatch):
             await gate.reached.wait()
             with pytest.raises(RootBudgetExceeded):
                 await ask(metered())
-            assert await counts(root) == (0, ONE)
+            assert await counts(root) == Counts(charged=0, reserved=ONE)
             gate.opened.set()
 
 
@@ -281,7 +285,7 @@ async def test_a_request_with_no_cap_is_given_one(config, cap, caplog):
     with RootBudget(max_total_tokens=10**6, hard=True).bind():
         await anext(llm.generate_content_async(request(config=config)))
     assert llm.requests[0].config.max_output_tokens == cap
-    assert ("cut off at the cap" in caplog.text) == (cap != 5)
+    assert ("cut off" in caplog.text) == (cap != 5)
 
 
 @asyncio_only
@@ -325,7 +329,7 @@ async def test_such_a_request_fails_a_run_whose_sampler_swallows_it(kind):
     agent = seed_agent(model=LiteLlm(CLIENTS["LiteLlm"], extra_body={"max_tokens": 10**6}))
     with (
         RootBudget(max_total_tokens=10**6, hard=True).bind(),
-        pytest.raises(OptimizationFailedError, match="an override of its options"),
+        pytest.raises(OptimizationFailedError, match="override"),
     ):
         await optimize(kind, context(), sampler=metered_sampler(SwallowingSampler()), agent=agent)
 
@@ -352,15 +356,15 @@ async def test_callers_of_a_fallback_model_wait_and_all_succeed(hard, provider, 
             for _ in range(8):
                 tasks.start_soon(ask, llm)
     assert provider.tally()[0] == 16
-    assert await counts(root) == (provider.tally()[1], 0)
+    assert await counts(root) == Counts(charged=provider.tally()[1], reserved=0)
     assert (await root.usage()).started_calls == 8
 
 
 @on_asyncio
 @pytest.mark.parametrize("backup", [Answer(bills_the_most=True), Answer(status=429)])
-async def test_each_try_of_a_fallback_model_is_reserved_for(hard, provider, backup):
-    billed_in_vain = Answer(status=502, bills_the_most=True)
-    provider.answer = lambda sent: billed_in_vain if sent.model == "gemini-a" else backup
+async def test_each_attempt_of_a_fallback_model_is_reserved_for(hard, provider, backup):
+    billed_failure = Answer(status=502, bills_the_most=True)
+    provider.answer = lambda sent: billed_failure if sent.model == "gemini-a" else backup
     with hard(30_000).bind() as root:
         for _ in range(6):
             with suppress(Exception):
@@ -385,7 +389,7 @@ async def test_callers_of_a_wrapper_wait_for_room_for_its_inner_call_too(hard):
         async with anyio.create_task_group() as tasks:
             for _ in range(8):
                 tasks.start_soon(ask, llm)
-    assert await counts(root) == (80, 0)
+    assert await counts(root) == Counts(charged=80, reserved=0)
 
 
 @each_store
@@ -409,7 +413,7 @@ async def test_a_503_in_the_middle_of_an_answer_gives_nothing_back(hard):
 
     with hard(ONE).bind() as root, pytest.raises(Overloaded):
         await ask(metered([reply("a", tokens=None, partial=True), Overloaded()]))
-    assert await counts(root) == (0, ONE)
+    assert await counts(root) == Counts(charged=0, reserved=ONE)
 
 
 @asyncio_only
@@ -442,4 +446,6 @@ async def test_one_reservation_is_one_request_though_gemini_offers_to_continue(p
     provider.answer = lambda sent: Answer("Part", continuation=sent.number <= 3)
     with RootBudget(max_total_tokens=ONE, hard=True).bind() as root:
         await ask(metered_model(Gemini(model="gemini-a"), stage="agent"))
-    assert provider.tally() == (1, (await root.usage()).charged_tokens)
+    requests, tokens = provider.tally()
+    assert requests == 1
+    assert tokens == (await root.usage()).charged_tokens

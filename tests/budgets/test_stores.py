@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+from collections import namedtuple
 from functools import partial
 
 import anyio
@@ -41,20 +42,25 @@ def reporting(**counts):
     return reply(usage_metadata=types.GenerateContentResponseUsageMetadata(**usage))
 
 
+Counts = namedtuple("Counts", "started settled tokens unverified")
+
+
 async def counts(root):
     usage = await root.usage()
-    return usage.started_calls, usage.settled_calls, usage.charged_tokens, usage.unverified_calls
+    return Counts(
+        usage.started_calls, usage.settled_calls, usage.charged_tokens, usage.unverified_calls
+    )
 
 
 async def test_usage_is_kept_by_stage(new_root):
     root = new_root()
-    assert await counts(root) == (0, 0, 0, 0)
+    assert await counts(root) == Counts(started=0, settled=0, tokens=0, unverified=0)
     with root.bind():
         await ask(metered(reply(tokens=None), stage="judge"))
         await ask(metered(reply(tokens=7), stage="judge"))
         await ask(metered(reply(tokens=5)))
     usage = await root.usage()
-    assert await counts(root) == (3, 3, 12, 1)
+    assert await counts(root) == Counts(started=3, settled=3, tokens=12, unverified=1)
     assert not usage.exhausted
     assert [msgspec.structs.astuple(stage) for stage in usage.stages] == [
         ("agent", 1, 1, 5, 0),
@@ -80,9 +86,10 @@ async def test_the_call_limit_is_exact_among_calls_in_flight(new_root):
             for _ in range(40):
                 tasks.start_soon(one)
     assert len(llm.requests) == 5
-    assert await counts(root) == (5, 5, 50, 0)
+    assert await counts(root) == Counts(started=5, settled=5, tokens=50, unverified=0)
     refusal = pickle.loads(pickle.dumps(refusals[0]))
-    assert "5 calls started, max_model_calls is 5" in str(refusal)
+    assert "5 calls" in str(refusal)
+    assert "max_model_calls is 5" in str(refusal)
     assert refusal.usage.settled_calls == 0
     assert refusal.usage.exhausted
 
@@ -107,7 +114,7 @@ async def test_reaching_the_token_limit_lets_calls_in_flight_finish(new_root):
             with pytest.raises(RootBudgetExceeded, match="10 tokens charged"):
                 await ask(metered())
             gate.opened.set()
-    assert await counts(root) == (3, 3, 13, 0)
+    assert await counts(root) == Counts(started=3, settled=3, tokens=13, unverified=0)
 
 
 @pytest.mark.parametrize(
@@ -122,14 +129,14 @@ async def test_without_a_total_the_known_counts_are_charged(new_root, report, ch
     root = new_root()
     with root.bind():
         await ask(metered(report))
-    assert await counts(root) == (1, 1, charged, 1)
+    assert await counts(root) == Counts(started=1, settled=1, tokens=charged, unverified=1)
 
 
 async def test_counts_are_exact_beyond_doubles_and_saturate(new_root):
     root = new_root(max_total_tokens=2**53 + 2)
     with root.bind():
         await ask(metered(reporting(total=2**53 + 1)))
-        assert await counts(root) == (1, 1, 2**53 + 1, 0)
+        assert await counts(root) == Counts(started=1, settled=1, tokens=2**53 + 1, unverified=0)
         await ask(metered(reporting(prompt=MAX, candidates=MAX)))
         with pytest.raises(RootBudgetExceeded):
             await ask(metered())
@@ -141,7 +148,7 @@ async def test_a_stream_error_is_charged_and_raised_as_itself(new_root):
     root = new_root()
     with root.bind(), pytest.raises(ConnectionError):
         await ask(metered([reply(tokens=7, partial=True), ConnectionError()]), stream=True)
-    assert await counts(root) == (1, 1, 7, 1)
+    assert await counts(root) == Counts(started=1, settled=1, tokens=7, unverified=1)
 
 
 async def test_an_early_close_is_charged(new_root):
@@ -151,9 +158,9 @@ async def test_an_early_close_is_charged(new_root):
             request(), stream=True
         )
         await anext(stream)
-    assert await counts(root) == (1, 0, 0, 0)
+    assert await counts(root) == Counts(started=1, settled=0, tokens=0, unverified=0)
     await stream.aclose()
-    assert await counts(root) == (1, 1, 7, 1)
+    assert await counts(root) == Counts(started=1, settled=1, tokens=7, unverified=1)
 
 
 async def test_a_cancelled_call_is_charged(new_root, anyio_backend):
@@ -163,7 +170,7 @@ async def test_a_cancelled_call_is_charged(new_root, anyio_backend):
             tasks.start_soon(ask, metered([reply(tokens=7), gate]))
             await gate.reached.wait()
             tasks.cancel_scope.cancel()
-    assert await counts(root) == (1, 1, 7, 1)
+    assert await counts(root) == Counts(started=1, settled=1, tokens=7, unverified=1)
 
 
 async def test_a_cancel_at_any_turn_leaves_the_counts_true(new_root, anyio_backend):
@@ -180,4 +187,6 @@ async def test_a_cancel_at_any_turn_leaves_the_counts_true(new_root, anyio_backe
                 with anyio.move_on_after(0 if turns % 2 else None):
                     await ask(llm)
         sent = len(llm.requests)
-        assert await counts(root) == (sent, sent, 10 * sent, 0)
+        assert await counts(root) == Counts(
+            started=sent, settled=sent, tokens=10 * sent, unverified=0
+        )

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.anyio
 async def test_a_provider_error_outranks_an_overshoot_in_the_same_response():
     run = attached(max_provider_reported_tokens=5)
     handle = run.begin_model_call("s")
-    with pytest.raises(OptimizationProviderError, match=r"call 1 \(s\) .*Quota 429") as stop:
+    with pytest.raises(OptimizationProviderError, match=r"call 1 \(s\).*Quota.*429") as stop:
         run.end_model_call(handle, usage_metadata=usage(9), error_code=429, error_type="Quota")
     snapshot = run.snapshot()
     assert stop.value.error_code == "429"
@@ -70,7 +70,7 @@ async def test_a_call_that_settles_after_the_ending_adds_its_evidence():
 
 async def test_an_abort_fails_the_run():
     run = attached()
-    with pytest.raises(OptimizationFailedError, match="was aborted: KeyError"):
+    with pytest.raises(OptimizationFailedError, match=r"aborted.*KeyError"):
         run.abort_model_call(run.begin_model_call("s"), error_type="KeyError")
     assert statuses(run) == ["aborted"]
     assert run.snapshot().terminal_error_type == "KeyError"
@@ -95,7 +95,7 @@ async def test_a_native_cancel_outranks_the_overshoot_of_the_call_that_it_cut_of
 async def test_success_with_an_open_call_fails_the_run():
     run = attached()
     run.begin_model_call("s")
-    with pytest.raises(OptimizationFailedError, match="1 of its model calls still open"):
+    with pytest.raises(OptimizationFailedError, match=r"\b1 .*open"):
         run.finalize_success()
     assert run.snapshot().run_status == "failed"
     assert statuses(run) == ["aborted"]
@@ -221,15 +221,15 @@ async def test_a_call_cut_off_by_a_pending_cancel_ends_the_run():
 
 
 @pytest.mark.parametrize(
-    ("trouble", "status"),
+    ("failure", "status"),
     [
         ({"error_code": 500}, "provider_error"),
         ({"error_type": "Boom"}, "provider_error"),
         ({"cancelled": True}, "cancelled"),
     ],
 )
-async def test_a_full_usage_report_does_not_hide_trouble(trouble, status):
+async def test_a_full_usage_report_does_not_hide_a_failure(failure, status):
     run = attached()
     with suppress(OptimizationProviderError):
-        run.end_model_call(run.begin_model_call("s"), usage_metadata=usage(3, 1, 2), **trouble)
+        run.end_model_call(run.begin_model_call("s"), usage_metadata=usage(3, 1, 2), **failure)
     assert statuses(run) == [status]

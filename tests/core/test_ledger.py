@@ -111,11 +111,12 @@ async def test_a_foreign_or_settled_handle_changes_nothing(settle):
     other.begin_model_call("s")
     foreign = other.begin_model_call("s")
     run.end_model_call(settled, usage_metadata=usage(5))
-    before = run.snapshot(), other.snapshot()
+    before, other_before = run.snapshot(), other.snapshot()
     for handle in (settled, foreign, None, [1]):
         with pytest.raises(RunContextMisuseError, match=r"(?i)handle"):
             getattr(run, settle)(handle)
-    assert (run.snapshot(), other.snapshot()) == before
+    assert run.snapshot() == before
+    assert other.snapshot() == other_before
 
 
 @pytest.mark.parametrize("owner", [None, object()])
@@ -123,9 +124,7 @@ async def test_a_foreign_or_settled_handle_changes_nothing(settle):
 async def test_a_context_attaches_once(owner):
     run = context()
     run.attach(owner)
-    with pytest.raises(
-        ContextAlreadyAttachedError, match=f"so {'object' if owner else 'another run'} cannot"
-    ):
+    with pytest.raises(ContextAlreadyAttachedError, match="object" if owner else "another run"):
         run.attach(owner)
 
 

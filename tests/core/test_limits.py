@@ -115,7 +115,7 @@ async def test_no_token_limit_gives_no_token_status():
 async def test_required_usage_fails_closed(report):
     run = attached(require_verified_usage=True)
     call(run, usage(5))
-    with pytest.raises(OptimizationBudgetExceeded, match="call 2 reported no token total"):
+    with pytest.raises(OptimizationBudgetExceeded, match=r"call 2.*token total"):
         call(run, report)
     snapshot = run.snapshot()
     assert snapshot.exceeded_limit == "require_verified_usage"

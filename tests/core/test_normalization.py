@@ -11,7 +11,7 @@ from support import attached, usage
 pytestmark = pytest.mark.anyio
 
 
-class EvaluationReason(enum.StrEnum):
+class FinishReason(enum.StrEnum):
     SAFETY = "BLOCKED_FOR_SAFETY"
 
 
@@ -95,7 +95,7 @@ async def test_a_report_of_only_zeros_is_no_report():
         (2**63 - 1, "9223372036854775807"),
         (-32000, "-32000"),
         (HTTPStatus.FORBIDDEN, "403"),
-        (EvaluationReason.SAFETY, "BLOCKED_FOR_SAFETY"),
+        (FinishReason.SAFETY, "BLOCKED_FOR_SAFETY"),
         (Text("rate_limit"), "rate_limit"),
         ("x" * 64, "x" * 64),
         ("x" * 65, "unrecognized"),

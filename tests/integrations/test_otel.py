@@ -101,7 +101,7 @@ async def test_a_root_alone_reports_the_optimizers_calls(sdk):
     assert len(sdk.spans()) == 3
 
 
-async def test_a_failure_is_marked_without_its_text_or_made_up_tokens(sdk):
+async def test_a_failure_sets_the_error_status_without_its_text_or_made_up_tokens(sdk):
     model = ScriptedModel(script=[ConnectionError("secret")])
     with pytest.raises(OptimizationProviderError):
         await optimize("simple", context(observers=sdk.observers), model)

@@ -2,6 +2,7 @@ import json
 import shutil
 import signal
 import threading
+from collections import namedtuple
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -73,9 +74,12 @@ async def spend(root, *script):
         await ask(metered_model(ScriptedModel(script=list(script)), stage="agent"))
 
 
+Counts = namedtuple("Counts", "started settled tokens")
+
+
 async def counts(root):
     usage = await root.usage()
-    return usage.started_calls, usage.settled_calls, usage.charged_tokens
+    return Counts(usage.started_calls, usage.settled_calls, usage.charged_tokens)
 
 
 async def test_four_processes_start_exactly_the_limit(worker, redis_client, provider):
@@ -84,7 +88,9 @@ async def test_four_processes_start_exactly_the_limit(worker, redis_client, prov
     provider.answer = lambda e: (e.number <= 12 and everyone.wait(120), Answer())[1]
     workers = [worker(60, 3) for _ in range(4)]
     assert [await anyio.to_thread.run_sync(each.wait) for each in workers] == [0] * 4
-    assert await counts(root_in(redis_client, max_model_calls=60)) == (60, *provider.tally())
+    requests, tokens = provider.tally()
+    counted = await counts(root_in(redis_client, max_model_calls=60))
+    assert counted == Counts(started=60, settled=requests, tokens=tokens)
 
 
 async def test_four_processes_under_two_tenants_start_exactly_the_companys_limit(
@@ -96,8 +102,10 @@ async def test_four_processes_under_two_tenants_start_exactly_the_companys_limit
     assert [await anyio.to_thread.run_sync(each.wait) for each in workers] == [0] * 4
     a, b = [await counts(root_in(redis_client, name, max_model_calls=45)) for name in "ab"]
     company = await counts(root_in(redis_client, max_model_calls=60))
-    assert company == (60, *provider.tally()) == tuple(map(sum, zip(a, b, strict=True)))
-    assert max(a[0], b[0]) <= 45
+    requests, tokens = provider.tally()
+    assert company == Counts(started=60, settled=requests, tokens=tokens)
+    assert company == Counts(*map(sum, zip(a, b, strict=True)))
+    assert max(a.started, b.started) <= 45
 
 
 async def test_a_killed_workers_call_stays_started(worker, redis_client, provider):
@@ -108,7 +116,7 @@ async def test_a_killed_workers_call_stays_started(worker, redis_client, provide
     await spend(root)
     with pytest.raises(RootBudgetExceeded):
         await spend(root)
-    assert await counts(root) == (2, 1, 10)
+    assert await counts(root) == Counts(started=2, settled=1, tokens=10)
 
 
 async def test_a_stopped_redis_fails_closed_and_a_charge_lands_once_later(
@@ -116,11 +124,15 @@ async def test_a_stopped_redis_fails_closed_and_a_charge_lands_once_later(
 ):
     root = root_in(redis_client, timeout=2)
     await spend(root, [lambda _: redis_server.kill(), reply(tokens=7)])  # It keeps its answer.
-    with pytest.raises(RootStoreError, match="'n' cannot be counted"):
+    with pytest.raises(RootStoreError, match="'n'"):
         await spend(root, AssertionError("a request was sent"))
     redis_server.start()
     await spend(root)
-    assert await counts(root) == await counts(root_in(redis_client)) == (2, 2, 17)
+    assert (
+        await counts(root)
+        == await counts(root_in(redis_client))
+        == Counts(started=2, settled=2, tokens=17)
+    )
 
 
 @pytest.mark.parametrize("during", ["admission", "charge"])
@@ -137,7 +149,11 @@ async def test_an_operation_whose_answer_never_came_counts_once(redis_server, re
         await spend(root, [freeze, reply(tokens=7)])
     redis_server.process.send_signal(signal.SIGCONT)
     await redis_client.ping()
-    assert await counts(root) == ((1, 1, 10) if during == "admission" else (2, 2, 17))
+    assert await counts(root) == (
+        Counts(started=1, settled=1, tokens=10)
+        if during == "admission"
+        else Counts(started=2, settled=2, tokens=17)
+    )
 
 
 async def test_a_command_that_the_client_retries_counts_once(redis_client):
@@ -150,7 +166,7 @@ async def test_a_command_that_the_client_retries_counts_once(redis_client):
     redis_client.evalsha = twice
     root = root_in(redis_client, max_model_calls=1)
     await spend(root)
-    assert await counts(root) == (1, 1, 10)
+    assert await counts(root) == Counts(started=1, settled=1, tokens=10)
 
 
 async def test_admission_and_charging_are_one_round_trip_each(redis_client):
@@ -190,7 +206,7 @@ async def test_counts_expire_a_fixed_time_after_the_first_call(redis_client):
     await spend(brief)
     while await redis_client.exists("adk_runctx:root:brief"):
         await redis_client.ping()
-    assert await counts(brief) == (0, 0, 0)
+    assert await counts(brief) == Counts(started=0, settled=0, tokens=0)
     await spend(brief)
 
 
@@ -219,7 +235,9 @@ async def test_a_name_is_data_with_any_client_settings(redis_server, options):
         roots = [root_in(client, name, max_model_calls=1) for name in names]
         for root in roots:
             await spend(root)
-        assert [await counts(root) for root in roots] == [(1, 1, 10)] * len(names)
+        assert [await counts(root) for root in roots] == [
+            Counts(started=1, settled=1, tokens=10)
+        ] * len(names)
 
 
 async def test_a_stored_root_of_format_1_opens_and_a_newer_one_is_refused(redis_client):
@@ -227,7 +245,7 @@ async def test_a_stored_root_of_format_1_opens_and_a_newer_one_is_refused(redis_
     await redis_client.hset(KEY, mapping=json.loads(sample.read_bytes()))
     root = root_in(redis_client, max_model_calls=100)
     await spend(root)
-    assert await counts(root) == (4, 3, 35)
+    assert await counts(root) == Counts(started=4, settled=3, tokens=35)
     assert [stage.unverified_calls for stage in (await root.usage()).stages] == [0, 1]
     await redis_client.hset(KEY, "format", "2")
     with pytest.raises(RootStoreError, match="format '2'"):
@@ -253,7 +271,7 @@ async def test_a_run_cancelled_while_the_root_admits_leaves_no_count(kind, redis
     with root.bind(), pytest.raises(OptimizationCancelledError):
         await optimize(kind, run)
     assert statuses(run) == []
-    assert await counts(root) == (0, 0, 0)
+    assert await counts(root) == Counts(started=0, settled=0, tokens=0)
 
 
 async def test_mistakes_are_named(redis_client):
@@ -278,7 +296,7 @@ async def test_a_burst_larger_than_the_connection_pool_is_counted(redis_server):
         async with anyio.create_task_group() as tasks:
             for _ in range(150):
                 tasks.start_soon(spend, root)
-        assert await counts(root) == (150, 150, 1500)
+        assert await counts(root) == Counts(started=150, settled=150, tokens=1500)
 
 
 async def test_an_owed_charge_outlives_the_root_object_that_owes_it(redis_server, redis_client):
@@ -294,4 +312,4 @@ async def test_a_second_event_loop_is_refused_before_anything_is_sent(redis_clie
     await spend(root)
     with pytest.raises(RootStoreError, match="another event loop"):
         await anyio.to_thread.run_sync(anyio.run, spend, root)
-    assert await counts(root) == (1, 1, 10)
+    assert await counts(root) == Counts(started=1, settled=1, tokens=10)

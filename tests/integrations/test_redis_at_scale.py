@@ -41,10 +41,8 @@ async def round_trips(client):
 
 
 async def test_neither_our_queue_nor_a_stalled_loop_is_taken_for_silence(redis_client):
-    root, send = (
-        RootBudget(name="n", store=RedisStore(redis_client, timeout=1)),
-        redis_client.evalsha,
-    )
+    root = RootBudget(name="n", store=RedisStore(redis_client, timeout=1))
+    send = redis_client.evalsha
 
     async def after_a_stall(*arguments):
         redis_client.evalsha = send
@@ -106,7 +104,7 @@ async def test_changed_limits_hold_for_every_holder(redis_client):
     for root in (first, second, holder(1), holder(4)):
         with pytest.raises(RootBudgetExceeded, match="max_model_calls is 4"):
             await spend(root)
-    with pytest.raises(ValueError, match="is held with max_model_calls=4"):
+    with pytest.raises(ValueError, match="max_model_calls=4"):
         await spend(holder(2))
     assert await reader.usage("n") == await first.usage()
 

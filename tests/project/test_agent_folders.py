@@ -151,12 +151,12 @@ async def test_each_folder_gets_its_own_dotenv_and_set_variables_win(folder, enc
         ({"root_agent.yaml": "name: [\n"}, "cannot load the agent"),
     ],
 )
-async def test_a_broken_folder_is_a_value_error_and_loads_once_mended(folder, files, expected):
+async def test_a_broken_folder_is_a_value_error_and_loads_once_fixed(folder, files, expected):
     made = folder(files)
     with pytest.raises(ValueError, match=expected):
         await made.load()
-    made.write("agent.py", "AGENT('mended')")
-    assert (await made.load()).agent.instruction == "mended"
+    made.write("agent.py", "AGENT('fixed')")
+    assert (await made.load()).agent.instruction == "fixed"
 
 
 async def test_an_app_that_the_package_builds_around_its_agent_is_used(folder):

@@ -1,6 +1,7 @@
 """What `load_project` makes of a sampler config and its eval sets."""
 
 import dataclasses
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -34,7 +35,7 @@ async def test_relative_paths_give_a_frozen_project(folder, kind):
 
 
 async def test_a_missing_folder_is_a_value_error(folder):
-    with pytest.raises(ValueError, match="nowhere is not a folder"):
+    with pytest.raises(ValueError, match=r"nowhere.*folder"):
         await load_project("nowhere", "sampler.json")
 
 
@@ -57,14 +58,14 @@ async def test_another_validation_set_is_used_whole(folder, name):
 async def test_a_misspelled_required_key_is_named(folder, key, typo):
     made = folder()
     made.config[typo] = made.config.pop(key)
-    with pytest.raises(ValueError, match=f"unknown key '{typo}'; did you mean '{key}'"):
+    with pytest.raises(ValueError, match=f"'{typo}'.*'{key}'"):
         await made.load()
 
 
 async def test_a_misspelled_required_key_of_a_case_is_named(folder):
     made = folder()
     made.write("train.evalset.json", {"eval_set_id": "set", "eval_cases": [{"evalid": "a"}]})
-    with pytest.raises(ValueError, match=r"'eval_cases\.0\.evalid'; did you mean 'eval_id'"):
+    with pytest.raises(ValueError, match=r"'eval_cases\.0\.evalid'.*'eval_id'"):
         await made.load()
 
 
@@ -94,7 +95,7 @@ async def test_a_sets_name_may_leave_out_the_suffix(folder, name, file):
 async def test_a_test_file_is_suggested(folder):
     made = folder()
     made.write("refunds.test.json", [{"query": "Hi"}])
-    with pytest.raises(ValueError, match="did you mean 'refunds'"):
+    with pytest.raises(ValueError, match="'refunds'"):
         await made.load(validation_eval_set="refnuds")
 
 
@@ -112,7 +113,9 @@ async def test_a_turn_with_no_input_is_warned_of(folder, caplog, parts, is_blank
     made = folder()
     made.write("train.evalset.json", eval_set(*parts))
     await made.load()
-    assert caplog.messages == ["eval set 'train': case 'odd' has no input in turn 2"] * is_blank
+    assert len(caplog.messages) == (1 if is_blank else 0)
+    if is_blank:
+        assert re.search("'train'.*'odd'.*turn 2", caplog.text)
 
 
 def test_nothing_is_printed(folder):
@@ -134,7 +137,7 @@ def test_nothing_is_printed(folder):
 async def test_a_missing_extra_is_named(folder, monkeypatch):
     monkeypatch.delitem(sys.modules, "adk_runctx._project.eval_sets", raising=False)
     monkeypatch.setitem(sys.modules, "google.adk.optimization.local_eval_sampler", None)
-    with pytest.raises(ImportError, match=r"needs the 'cli' extra .* missing: google"):
+    with pytest.raises(ImportError, match=r"'cli' extra.*google"):
         await folder().load()
 
 

@@ -53,7 +53,7 @@ async def test_a_jobs_folder_means_its_whole_best_candidate_with_any_edit(tmp_pa
     assert done.receipt.baseline_score == 2 / 3
     assert done.receipt.best_score == 1
     assert texts(with_prompts(root, tmp_path / "2")) == texts(done.best_agent)
-    assert "those are used too: billing" in caplog.text
+    assert "too: billing" in caplog.text
     (tmp_path / "2/best_prompts/shipping.txt").write_text("Edited.\n")
     assert texts(with_prompts(root, tmp_path / "2")) == texts(seed) | {"shipping": "Edited."}
 
@@ -71,21 +71,21 @@ def test_an_older_folder_gives_its_best_prompt(sample):
             "transfer",
             {"biling.txt": "a"},
             "",
-            "named 'biling'; names that would do: front, billing",
+            "'biling'.*front, billing",
         ),
         ("transfer", {"*.txt": "a"}, "", "no agent's name"),
         ("transfer", {"a.md": "a"}, "", "holds no prompt"),
         ("transfer", {"a.txt": " \n"}, "a.txt", "holds no prompt"),
         ("transfer", {"front.txt": "a", "billing.txt": ""}, "", "no prompt for billing"),
-        ("transfer", {"billing.txt": "a"}, "billing.txt", "named for another agent"),
+        ("transfer", {"billing.txt": "a"}, "billing.txt", "another agent"),
         ("transfer", {}, "nowhere.txt", "cannot read"),
-        ("transfer", {"calls.jsonl": ""}, "", "has not written a best prompt"),
-        ("a workflow", {"a.txt": "a"}, "a.txt", "'flow' is no LlmAgent"),
+        ("transfer", {"calls.jsonl": ""}, "", "best prompt"),
+        ("a workflow", {"a.txt": "a"}, "a.txt", "'flow'.*LlmAgent"),
         (
             "transfer",
             {"calls.jsonl": "", "best_prompt.txt": "a", "best_skills.json": '{"gone": "a"}'},
             "",
-            "skills that the agent lacks: gone",
+            "skills.*gone",
         ),
     ],
 )

@@ -30,6 +30,7 @@ async def chat(agent, *plugins, stream=False, **app):
 
 
 async def by_stage(root):
+    """Return each stage's (calls, tokens), after checking that no call is still open."""
     usage = await root.usage()
     assert usage.started_calls == usage.settled_calls
     return {stage.stage: (stage.started_calls, stage.charged_tokens) for stage in usage.stages}
@@ -66,6 +67,7 @@ class Wrapper(BaseLlm):
 
 
 async def sampled(agent):
+    """Chat once under `metered_sampler`. Return the texts, and the usage by stage."""
     root, sampler = RootBudget(), RunnerSampler(lambda *_: 0)
     with root.bind():
         await metered_sampler(sampler).sample_and_score(agent)
@@ -73,6 +75,7 @@ async def sampled(agent):
 
 
 async def plugged(agent, *plugins):
+    """Chat once under `RootBudgetPlugin`. Return the texts, and the usage by stage."""
     root = RootBudget()
     with root.bind():
         return await chat(agent, RootBudgetPlugin(), *plugins), await by_stage(root)
