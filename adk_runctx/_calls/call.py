@@ -65,9 +65,7 @@ Send = Callable[[], AsyncGenerator[R, None]]
 _running_call: ContextVar[ModelCall | None] = ContextVar("adk_runctx.call", default=None)
 # The streams under a hard root from which this task has read a chunk. An open one cannot end until
 # the task reads on, so the task's next call must not wait for the tokens that the stream holds.
-_streams_being_read: ContextVar[tuple[ModelCall, ...]] = ContextVar(
-    "adk_runctx.streams", default=()
-)
+_read_streams: ContextVar[tuple[ModelCall, ...]] = ContextVar("adk_runctx.streams", default=())
 _call_ids = itertools.count(1)
 
 
@@ -81,7 +79,7 @@ class ModelCall:
         is_standalone: Admit the call on its own even inside a wrapper model, and work out its
             `outcome` even if no budget counts it.
         last_round: Decides, after a refusal, whether the call may go over the token limit once.
-        policy: Words the advice in warnings and stop errors.
+        policy: Supplies the advice in warnings and stop errors.
         retry_strategy: Decides when attempts start, and whether to retry.
         cost_bound: Under a hard root, the most that one attempt can cost.
         idle_timeout: The seconds without a response after which an attempt times out.
@@ -127,11 +125,8 @@ class ModelCall:
     @property
     def late_answer(self) -> list[Any]:
         """The responses of a call that completed, but whose settlement raised a stop error."""
-        return (
-            list(self._buffered)
-            if self._buffered and self.outcome.status is CallStatus.COMPLETED
-            else []
-        )
+        has_answer = self._buffered and self.outcome.status is CallStatus.COMPLETED
+        return list(self._buffered) if has_answer else []
 
     async def stream(
         self, send: Send[R], may_be_final: Callable[[R], bool]
@@ -192,7 +187,7 @@ class ModelCall:
     def _before_first_yield(self, attempt: Attempt) -> None:
         """Prepare for a consumer that may make calls of its own, or never ask for more."""
         if self._admission.cost_bound:
-            _streams_being_read.set((*_open_streams_being_read(), self))
+            _read_streams.set((*_open_read_streams(), self))
         self._retry_strategy.end_turn(attempt.outcome)
 
     def _find_budgets(self) -> bool:
@@ -242,12 +237,9 @@ class ModelCall:
     def _could_deadlock(self) -> bool:
         """Whether waiting for tokens could mean waiting for a call that waits for this one."""
         outer = self._outer
-        outer_holds_tokens = outer and (
-            outer._admission.cost_bound or not outer._admission.may_wait
-        )
-        return bool(
-            outer_holds_tokens or (self._admission.cost_bound and _open_streams_being_read())
-        )
+        if outer is not None and (outer._admission.cost_bound or not outer._admission.may_wait):
+            return True  # An outer call holds tokens until this call ends.
+        return bool(self._admission.cost_bound and _open_read_streams())
 
     async def _hold_tokens_for(self, attempt: Attempt) -> None:
         """Hold the attempt's cost bound at every hard root that counts this call."""
@@ -393,8 +385,8 @@ async def _fail_when_idle(seconds: float | None) -> AsyncIterator[Callable[[], N
             yield lambda: setattr(scope, "deadline", anyio.current_time() + seconds)
 
 
-def _open_streams_being_read() -> list[ModelCall]:
-    return [call for call in _streams_being_read.get() if not call._has_ended]
+def _open_read_streams() -> list[ModelCall]:
+    return [call for call in _read_streams.get() if not call._has_ended]
 
 
 def _root_reservations(reservations: list[Reservation]) -> list[RootReservation]:
