@@ -46,44 +46,48 @@ class OpenTelemetryObserver:
             explicit_bucket_boundaries_advisory=[0.01 * 2**power for power in range(14)],
         )
         # Each key is written by one call or run alone, so plain dicts are safe across threads.
-        self._runs: dict[str | None, trace.Span] = {}
-        # A root repeats these runs' own calls. A job's observers hear the root's report alone.
+        self._run_spans: dict[str | None, trace.Span] = {}
+        # Runs that report their optimizer's calls directly, so that a root's report of the same
+        # call is a duplicate. A job is not among them: its observers get only the root's report.
         self._runs_that_report_calls: set[str | None] = set()
-        self._calls: dict[tuple[str | None, int | None], trace.Span] = {}
+        self._call_spans: dict[tuple[str | None, int | None], trace.Span] = {}
 
     def __call__(self, record: object) -> None:
-        if isinstance(record, RunStarted) and record.run_id not in self._runs:
+        if isinstance(record, RunStarted) and record.run_id not in self._run_spans:
             attributes = {"adk_runctx.run.id": record.run_id}
-            self._runs[record.run_id] = self._tracer.start_span("optimize", attributes=attributes)
+            self._run_spans[record.run_id] = self._tracer.start_span(
+                "optimize", attributes=attributes
+            )
         elif isinstance(record, CallStarted):
             self._start_call(record)
         elif isinstance(record, CallSettled):
-            if (span := self._calls.pop(_key(record), None)) is not None:
+            if (span := self._call_spans.pop(_call_key(record), None)) is not None:
                 self._end_call(span, record.call)
         elif isinstance(record, RunEnded):
             self._runs_that_report_calls.discard(record.snapshot.run_id)
-            if (span := self._runs.pop(record.snapshot.run_id, None)) is not None:
+            if (span := self._run_spans.pop(record.snapshot.run_id, None)) is not None:
                 _end_run(span, record.snapshot)
 
     def _start_call(self, record: CallStarted) -> None:
-        run = self._runs.get(record.run_id)
+        """Start a call's span, unless its run or another root has already reported the call."""
+        run = self._run_spans.get(record.run_id)
         if record.root_id is None:
             self._runs_that_report_calls.add(record.run_id)
         elif record.in_ledger and record.run_id in self._runs_that_report_calls:
             return
-        if _key(record) in self._calls:  # from another root of the chain
+        if _call_key(record) in self._call_spans:  # from another root of the chain
             return
         call = record.call
-        self._calls[_key(record)] = self._tracer.start_span(
+        self._call_spans[_call_key(record)] = self._tracer.start_span(
             f"{_OPERATION} {call.requested_model or ''}".strip(),
             context=None if run is None else trace.set_span_in_context(run),
             kind=trace.SpanKind.CLIENT,
-            attributes=_dimensions(call),
+            attributes=_metric_attributes(call),
             start_time=int(call.start_time * 1e9),
         )
 
     def _end_call(self, span: trace.Span, call: ModelCallEvent) -> None:
-        dimensions, end_time = _dimensions(call), call.end_time or call.start_time
+        attributes, end_time = _metric_attributes(call), call.end_time or call.start_time
         tokens_in, tokens_out = _input_tokens(call), _output_tokens(call)
         details = {
             "gen_ai.response.finish_reasons": call.finish_reason and [call.finish_reason],
@@ -95,41 +99,46 @@ class OpenTelemetryObserver:
             "adk_runctx.usage_coverage": call.usage_coverage,
             "adk_runctx.call.status": call.status,
         }
-        span.set_attributes(dimensions | _known(details))
-        if "error.type" in dimensions:
+        span.set_attributes(attributes | _without_none(details))
+        if "error.type" in attributes:
             span.set_status(trace.StatusCode.ERROR)
         span.end(int(end_time * 1e9))
-        self._duration.record(max(end_time - call.start_time, 0), dimensions)
+        self._duration.record(max(end_time - call.start_time, 0), attributes)
         for token_type, tokens in (("input", tokens_in), ("output", tokens_out)):
             if tokens is not None:
-                self._tokens.record(tokens, dimensions | {"gen_ai.token.type": token_type})
+                self._tokens.record(tokens, attributes | {"gen_ai.token.type": token_type})
 
 
-def _key(record: CallStarted | CallSettled) -> tuple[str | None, int | None]:
-    """The same for all the roots of a chain."""
+def _call_key(record: CallStarted | CallSettled) -> tuple[str | None, int | None]:
+    """Identify a call. All the roots of a chain give the same key."""
     return (None, record.call_id) if record.root_id else (record.run_id, record.call.sequence)
 
 
 def _input_tokens(call: ModelCallEvent) -> int | None:
-    return _sum(call.prompt_tokens, call.tool_use_tokens)
+    return _sum_of_known(call.prompt_tokens, call.tool_use_tokens)
 
 
 def _output_tokens(call: ModelCallEvent) -> int | None:
-    """Some clients count the reasoning inside the output already. Their total gives them away."""
-    apart = _sum(_input_tokens(call), call.output_tokens, call.reasoning_tokens)
-    if apart and call.total_tokens and call.total_tokens < apart:
+    """Return the output tokens, including reasoning.
+
+    Some clients already count reasoning inside the output. Their total is then less than the sum of
+    the parts, and the reasoning is not added again.
+    """
+    separate_total = _sum_of_known(_input_tokens(call), call.output_tokens, call.reasoning_tokens)
+    if separate_total and call.total_tokens and call.total_tokens < separate_total:
         return call.output_tokens
-    return _sum(call.output_tokens, call.reasoning_tokens)
+    return _sum_of_known(call.output_tokens, call.reasoning_tokens)
 
 
-def _sum(*counts: int | None) -> int | None:
+def _sum_of_known(*counts: int | None) -> int | None:
     known = [count for count in counts if count is not None]
     return sum(known) if known else None
 
 
-def _dimensions(call: ModelCallEvent) -> dict[str, Any]:
+def _metric_attributes(call: ModelCallEvent) -> dict[str, Any]:
+    """Return the low-cardinality attributes that a call's span and its metrics share."""
     failed = call.status in (CallStatus.PROVIDER_ERROR, CallStatus.ABORTED)
-    return _known(
+    return _without_none(
         {
             "gen_ai.operation.name": _OPERATION,
             "gen_ai.request.model": call.requested_model,
@@ -151,13 +160,13 @@ def _end_run(span: trace.Span, run: OptimizationRunSnapshot) -> None:
         "adk_runctx.usage_coverage": run.usage_coverage,
         "error.type": (run.terminal_error_type or "_OTHER") if failed else None,
     }
-    span.set_attributes(_known(attributes))
+    span.set_attributes(_without_none(attributes))
     if failed:
         span.set_status(trace.StatusCode.ERROR)
     span.end()
 
 
-def _known(attributes: dict[str, Any]) -> dict[str, Any]:
+def _without_none(attributes: dict[str, Any]) -> dict[str, Any]:
     """Leave out what is unknown, and turn our string enums into plain strings."""
     return {
         name: str(value) if isinstance(value, str) else value

@@ -45,11 +45,11 @@ class RedisStore(PublicStore):
         """Return what the root of this name has counted, or `None` if there is no such root."""
         if not isinstance(name, str):
             raise TypeError(f"name must be a string; got {type(name).__name__}")
-        return await self._redis.open(RootTerms(name, None, None)).usage_for_a_reader()
+        return await self._redis.open(RootTerms(name, None, None)).usage_by_name()
 
     async def flush(self) -> None:
-        """Wait until Redis has every charge that it is owed. Do this before shutting down.
+        """Wait until every pending charge has reached Redis. Do this before shutting down.
 
-        While Redis is down this waits on, so put a timeout around it.
+        This keeps waiting while Redis is down, so put a timeout around it.
         """
         await self._redis.flush()

@@ -36,7 +36,7 @@ def reply(text: str = "", *, tokens: int | None = 10, **fields: Any) -> LlmRespo
     return LlmResponse(**defaults | fields)
 
 
-async def _resolved(value: Any) -> Any:
+async def _await_if_needed(value: Any) -> Any:
     return await value if inspect.isawaitable(value) else value
 
 
@@ -66,7 +66,7 @@ class ScriptedModel(BaseLlm):
             if isinstance(step, list):
                 steps[:0] = step
             elif callable(step):
-                steps.insert(0, await _resolved(step(llm_request)))
+                steps.insert(0, await _await_if_needed(step(llm_request)))
             elif step is not None:
                 yield reply(step) if isinstance(step, str) else step
 
@@ -80,6 +80,7 @@ class _SamplerCall(NamedTuple):
 
 
 def _draft_score(candidate: LlmAgent, example_id: str) -> float:
+    """Score an instruction with "Draft n" as n / (n + 1), and any other as 0."""
     drafts = re.findall(r"Draft (\d+)", str(candidate.instruction))
     return 1 - 1 / (1 + int(drafts[0])) if drafts else 0.0
 
@@ -125,7 +126,7 @@ class ScriptedSampler(Sampler[UnstructuredSamplingResult]):
         ids = tuple(self._examples[example_set] if batch is None else batch)
         self.calls.append(_SamplerCall(candidate, example_set, ids))
         if self._on_call is not None:
-            await _resolved(self._on_call(len(self.calls)))
-        scores = {each: await _resolved(self._score(candidate, each)) for each in ids}
+            await _await_if_needed(self._on_call(len(self.calls)))
+        scores = {each: await _await_if_needed(self._score(candidate, each)) for each in ids}
         data = {each: {"example": each} for each in ids} if capture_full_eval_data else None
         return UnstructuredSamplingResult(scores=scores, data=data)

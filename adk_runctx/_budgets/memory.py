@@ -1,4 +1,4 @@
-"""The store in memory. It keeps four numbers for each stage, and nothing for a settled call.
+"""The in-memory store. It keeps four numbers for each stage, and nothing for a settled call.
 
 No method ever suspends, so none can be cancelled and any event loop can call them.
 """
@@ -21,24 +21,26 @@ from .waiting_room import WaitingRoom
 
 
 class MemoryCounter:
+    """One root budget's counts, in memory. It implements `Counter`."""
+
     def __init__(self, terms: RootTerms, lock: threading.Lock) -> None:
         self.terms = terms
         self.key: Hashable = object()
         self.group: Hashable = lock
-        self.waiting_room = WaitingRoom(seconds_between_looks=1)
+        self.waiting_room = WaitingRoom(poll_seconds=1)
         self.started = 0
         self.charged = 0
         self.reserved = 0
         self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
-        self.holders: set[_MemoryTicket] = set()
+        self.tickets_in_flight: set[_MemoryTicket] = set()
         self._lock = lock
 
-    def carry_over(self, stage: str, counted: Tally) -> None:
-        """Before its first call, add what an earlier process counted."""
-        pairs = zip(structs.astuple(self.tallies[stage]), structs.astuple(counted), strict=True)
+    def carry_over(self, stage: str, earlier: Tally) -> None:
+        """Add the counts of a job's earlier runs. Call this before the first admission."""
+        pairs = zip(structs.astuple(self.tallies[stage]), structs.astuple(earlier), strict=True)
         self.tallies[stage] = Tally(*map(sum, pairs))
-        self.started += counted.started
-        self.charged = min(self.charged + counted.charged, MAX_COUNT)
+        self.started += earlier.started
+        self.charged = min(self.charged + earlier.charged, MAX_COUNT)
 
     async def usage(self) -> RootUsage:
         with self._lock:
@@ -49,16 +51,20 @@ class MemoryCounter:
             self.terms = structs.replace(self.terms, **changes)
 
     def has_room_for(self, tokens: int) -> bool:
+        """Whether `tokens` more can be reserved. The caller must hold the lock."""
         return self.terms.has_room_for(self.charged + self.reserved + tokens)
 
     def refused(self, position: int) -> Refused:
-        oldest = monotonic() - STALE_HOLD_SECONDS
-        in_flight = sum(each.hold.in_flight for each in self.holders if each.held_since > oldest)
+        """Describe a refusal by this counter. The caller must hold the lock."""
+        stale_before = monotonic() - STALE_HOLD_SECONDS
+        in_flight = sum(
+            each.hold.in_flight for each in self.tickets_in_flight if each.held_since > stale_before
+        )
         return Refused(position, self.terms.usage(self.tallies, self.reserved), in_flight)
 
 
 class MemoryStore:
-    """Serves one root and its descendants. They share a lock, which makes admission atomic."""
+    """A `Store` for one root and its descendants. Their shared lock makes admission atomic."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -93,6 +99,8 @@ class MemoryStore:
 
 
 class _MemoryTicket:
+    """One admitted call in a `MemoryStore`. It implements `Ticket`."""
+
     hold = NO_HOLD
     held_since = 0.0
 
@@ -103,9 +111,9 @@ class _MemoryTicket:
 
     async def resize(self, hold: Hold) -> Refused | None:
         with self._lock:
-            more = hold.total - self.hold.total
+            increase = hold.total - self.hold.total
             for position, counter in enumerate(self._counters):
-                if more > 0 and counter.terms.is_hard and not counter.has_room_for(more):
+                if increase > 0 and counter.terms.is_hard and not counter.has_room_for(increase):
                     return counter.refused(position)
             self.replace_hold(hold)
         return None
@@ -129,9 +137,13 @@ class _MemoryTicket:
             self.replace_hold(NO_HOLD)
 
     def replace_hold(self, hold: Hold) -> None:
-        """The caller has the lock."""
+        """Set this call's reserved tokens in each hard counter. The caller must hold the lock."""
         for counter in self._counters:
             if counter.terms.is_hard:
                 counter.reserved += hold.total - self.hold.total
-                (counter.holders.add if hold.in_flight else counter.holders.discard)(self)
+                (
+                    counter.tickets_in_flight.add
+                    if hold.in_flight
+                    else counter.tickets_in_flight.discard
+                )(self)
         self.hold, self.held_since = hold, monotonic()

@@ -1,4 +1,8 @@
-"""Root budgets, their chains of ancestors, and which one is bound."""
+"""Root budgets: limits on all metered model calls made while the budget is bound.
+
+A root may have a parent, which must also admit each call. A root's *chain* is the root followed by
+its ancestors.
+"""
 
 from __future__ import annotations
 
@@ -17,14 +21,14 @@ from .memory import MemoryStore
 from .store import Counter, PublicStore, Store, store_behind
 from .terms import RootTerms
 
-_KEEP: Any = ...  # for a limit that is to stay as it is
+_UNCHANGED: Any = ...  # the default of a limit that `set_limits` is not given
 
 
 Recorder = Callable[[CallStarted | TokensHeld | CallSettled], object]
 
 
 class Root:
-    """A root budget as the rest of the library sees it."""
+    """The internal object behind a `RootBudget`: its store, its counter and its chain."""
 
     def __init__(
         self,
@@ -35,7 +39,7 @@ class Root:
         recorder: Recorder | None = None,
         first_sequence: int = 1,
     ) -> None:
-        """`recorder` hears of each call before the observers. By raising, it refuses a request."""
+        """`recorder` gets each call's events before the observers, and may raise to refuse it."""
         ancestors = () if parent is None else parent.chain
         self.store = store
         self.counter = counter
@@ -54,7 +58,7 @@ class Root:
 
 
 def memory_store_under(parent: Root | None) -> MemoryStore:
-    """Return the ancestors' store in memory, so that admission is one step, or else a new one."""
+    """Return an ancestor's `MemoryStore`, or else a new one. Sharing it makes admission atomic."""
     stores = (ancestor.store for ancestor in (parent.chain if parent else ()))
     return next((store for store in stores if isinstance(store, MemoryStore)), MemoryStore())
 
@@ -95,14 +99,19 @@ class RootBudget:
             arguments.limit("max_total_tokens", max_total_tokens),
             arguments.hardness(hard, max_total_tokens),
         )
-        above = None if parent is None else parent._root
-        behind: Store[Any] = memory_store_under(above) if store is None else store_behind(store)
-        self._root: Root = Root(behind, behind.open(terms), above, checked_observers(observers))
+        parent_root = None if parent is None else parent._root
+        backend: Store[Any] = (
+            memory_store_under(parent_root) if store is None else store_behind(store)
+        )
+        self._root: Root = Root(
+            backend, backend.open(terms), parent_root, checked_observers(observers)
+        )
 
     @contextmanager
     def bind(self) -> Iterator[RootBudget]:
         """Charge this root, in place of any other, in this block and in tasks started from it."""
-        # A background task binds the root itself, and goes on if its sampler call is interrupted.
+        # A task that binds a root itself is treated as a background task: it keeps going even if
+        # the sampler call that started it is interrupted.
         with inheriting(root=self, owning_batches=(), outlives_run=True):
             yield self
 
@@ -111,16 +120,16 @@ class RootBudget:
         return await self._root.counter.usage()
 
     async def set_limits(
-        self, *, max_model_calls: int | None = _KEEP, max_total_tokens: int | None = _KEEP
+        self, *, max_model_calls: int | None = _UNCHANGED, max_total_tokens: int | None = _UNCHANGED
     ) -> None:
         """Change the limits that are given, for every holder, from the next admission on.
 
         The counts stay. `None` removes a limit.
         """
         root, changes = self._root, {}
-        if max_model_calls is not _KEEP:
+        if max_model_calls is not _UNCHANGED:
             changes["max_calls"] = arguments.limit("max_model_calls", max_model_calls)
-        if max_total_tokens is not _KEEP:
+        if max_total_tokens is not _UNCHANGED:
             changes["max_tokens"] = arguments.limit("max_total_tokens", max_total_tokens)
             arguments.hardness(root.is_hard, max_total_tokens)
         if changes:
@@ -135,11 +144,12 @@ def current_root() -> RootBudget | None:
 
 
 def root_of(budget: RootBudget) -> Root:
+    """Return the internal `Root` of a public budget."""
     return budget._root
 
 
 def budget_of(root: Root) -> RootBudget:
-    """Return the public face of a root that the library has built for itself."""
+    """Wrap a `Root` that the library built in a public `RootBudget`."""
     budget = object.__new__(RootBudget)
     budget._root = root
     return budget
@@ -152,10 +162,12 @@ def bound_chain() -> tuple[Root, ...]:
 
 
 def is_under_a_hard_root() -> bool:
+    """Whether the bound root or any of its ancestors has a hard token limit."""
     bound = current_root()
     return bound is not None and bound._root.chain_is_hard
 
 
 def bound_keys() -> frozenset[Hashable]:
+    """Return the counter keys of the bound root and its ancestors."""
     bound = current_root()
     return frozenset() if bound is None else bound._root.chain_keys

@@ -1,4 +1,8 @@
-"""What the library asks of a place that keeps root budgets' counts. None of it is public."""
+"""The private protocol of a store, which keeps root budgets' counts.
+
+A `Store` opens a `Counter` for each root. Admitting a call gives a `Ticket`, which is later charged
+or released. Under a hard limit the ticket also has a `Hold` of reserved tokens.
+"""
 
 from __future__ import annotations
 
@@ -13,28 +17,28 @@ from .terms import RootTerms
 from .waiting_room import WaitingRoom
 
 STALE_HOLD_SECONDS = 600
-"""An older reservation stays held, but its worker has most likely died."""
+"""No call waits for an older hold. Its tokens stay reserved, but its worker has probably died."""
 
 
 class Counter(Protocol):
     """One root's counts in a store."""
 
     terms: RootTerms
-    """With the limits as they were last seen."""
+    """The root's name, and its limits as the store last reported them."""
     waiting_room: WaitingRoom
 
     @property
     def key(self) -> Hashable:
-        """Equal for two counters only if they stand for the same counts."""
+        """An identity that two counters share only if they stand for the same counts."""
 
     @property
     def group(self) -> Hashable:
-        """Equal for counters that their store can change together, in one atomic step."""
+        """An identity shared by the counters that the store can change in one atomic step."""
 
     async def usage(self) -> RootUsage: ...
 
     async def set_limits(self, changes: Mapping[str, int | None]) -> None:
-        """`changes` are by the names of the fields of `RootTerms`."""
+        """Change some limits. The keys of `changes` are field names of `RootTerms`."""
 
 
 C = TypeVar("C", bound=Counter)
@@ -44,9 +48,9 @@ class Hold(Struct, frozen=True):
     """The tokens that one call has reserved, in each of its hard counters."""
 
     in_flight: int = 0
-    """For requests under way. Most of it will come back, so other calls may wait for it."""
+    """Reserved for requests under way. Most will be given back, so other calls may wait for it."""
     kept: int = 0
-    """For the call's earlier attempts."""
+    """Reserved for the call's earlier attempts, which may have been billed."""
 
     @property
     def total(self) -> int:
@@ -57,23 +61,27 @@ NO_HOLD = Hold()
 
 
 class Refused(Struct, frozen=True):
+    """A store's answer when a counter has no room for a call."""
+
     position: int
-    """Which of the counters refused."""
+    """The index of the counter that refused."""
     usage: RootUsage
     tokens_in_flight: int = 0
-    """The part of its reserved tokens that is worth waiting for."""
+    """How many of that counter's reserved tokens may be given back soon."""
 
 
 class Ticket(Protocol):
-    """One admitted call's place in the counters that admitted it. It is closed once."""
+    """One admitted call. It must be closed exactly once, by `charge` or `release`."""
 
     async def resize(self, hold: Hold) -> Refused | None:
         """Replace the call's hold, in all counters or in none. Only a larger one can be refused."""
 
     async def charge(self, outcomes: Sequence[Outcome], stays_reserved: int = 0) -> None:
-        """Settle the call. Each counter has its own outcome, in the order of admission.
+        """Settle the call, with one outcome for each counter in the order of admission.
 
-        The answer is paid for, so this never fails. A store that cannot do it now does it later.
+        `stays_reserved` tokens remain reserved for good, for attempts whose cost is unknown. This
+        never fails, since the response is already paid for: a store that cannot record it now does
+        so later.
         """
 
     async def release(self) -> None:
@@ -81,28 +89,32 @@ class Ticket(Protocol):
 
 
 class Store(Protocol[C]):
-    """A cancel must never leave an operation of a store, or of its tickets, half done."""
+    """Keeps root budgets' counts, and admits calls against their limits.
+
+    A cancel must never leave an operation of a store, or of its tickets, half done.
+    """
 
     def open(self, terms: RootTerms) -> C: ...
 
     async def admit(
         self, counters: Sequence[C], stage: str, *, reserve: int = 0, overdraft: bool = False
     ) -> Ticket | Refused:
-        """Count a call in all of `counters`, which are of one group, or in none.
+        """Count a call in all of `counters`, which must share a `group`, or in none.
 
-        Each hard one must have room to `reserve` that many tokens. An `overdraft` waives the
-        token limits of the others.
+        Each hard counter must have room to `reserve` that many tokens. With `overdraft`, the soft
+        counters' token limits are not checked.
         """
 
 
 class PublicStore:
-    """The base of what users pass as `store=`. It keeps the protocol out of their sight."""
+    """The base class of what users pass as `store=`. It hides the private `Store` protocol."""
 
     def __init__(self, store: Store[Any]) -> None:
         self._store = store
 
 
 def store_behind(public: object) -> Store[Any]:
+    """Return the private `Store` inside the object that a user passed as `store=`."""
     if not isinstance(public, PublicStore):
         raise TypeError(
             f"store must be an adk_runctx.redis.RedisStore or None; got {type(public).__name__}"

@@ -30,7 +30,7 @@ class RootTerms(Struct, frozen=True):
     is_hard: bool = False
 
     CALL_LIMIT: ClassVar[str] = "max_model_calls"
-    """What the user called `max_calls`."""
+    """The name of `max_calls` in messages. The command line has its own name for it."""
 
     @property
     def has_a_limit(self) -> bool:
@@ -43,9 +43,11 @@ class RootTerms(Struct, frozen=True):
         return self.max_tokens is not None and charged >= self.max_tokens
 
     def has_room_for(self, tokens: int) -> bool:
+        """Whether a total of `tokens`, charged and reserved, is within the limit."""
         return self.max_tokens is None or tokens <= self.max_tokens
 
     def usage(self, tallies: Mapping[str, Tally], reserved: int = 0) -> RootUsage:
+        """Add up the stages' counts into the public `RootUsage`."""
         stages = tuple(
             StageUsage(
                 stage=stage,
@@ -72,31 +74,31 @@ class RootTerms(Struct, frozen=True):
     def refusal(
         self, usage: RootUsage, tokens: int, in_flight: int, advice: str, *, is_ancestor: bool
     ) -> RootBudgetExceeded:
-        """Word the refusal of a call that asked to reserve `tokens`.
+        """Build the error for a refused call that asked to reserve `tokens`.
 
-        `in_flight` is what calls under way have reserved. `advice` says how to ask for less.
+        `in_flight` is what calls under way have reserved. `advice` says how to reserve less.
         """
         if self.calls_spent(usage.started_calls):
             limit = "max_model_calls"
-            figures = f"{usage.started_calls} calls started, {self.CALL_LIMIT} is {self.max_calls}"
+            detail = f"{usage.started_calls} calls started, {self.CALL_LIMIT} is {self.max_calls}"
         elif self.is_hard:
             limit = "max_total_tokens"
-            figures = (
+            detail = (
                 f"it must reserve {tokens} tokens, with {usage.charged_tokens} charged and "
                 f"{usage.reserved_tokens} reserved, and {limit} is {self.max_tokens}. "
             )
             unanswered = usage.reserved_tokens - in_flight
             if unanswered > 0 and self.has_room_for(usage.charged_tokens + in_flight + tokens):
-                figures += (
+                detail += (
                     "Attempts that went unanswered or reported no usage have used up the room: "
                     f"{unanswered} tokens stay reserved for them, as they may have been billed. "
                 )
-            figures += advice
+            detail += advice
         else:
             limit = "max_total_tokens"
-            figures = f"{usage.charged_tokens} tokens charged, {limit} is {self.max_tokens}"
-        who = "a parent root budget" if is_ancestor and self.name is None else self
-        message = f"{who} refused a call: {figures}"
+            detail = f"{usage.charged_tokens} tokens charged, {limit} is {self.max_tokens}"
+        subject = "a parent root budget" if is_ancestor and self.name is None else self
+        message = f"{subject} refused a call: {detail}"
         return RootBudgetExceeded(message, usage, root_name=self.name, exceeded_limit=limit)
 
     def __str__(self) -> str:

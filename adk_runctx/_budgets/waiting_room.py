@@ -1,8 +1,8 @@
-"""A line in which calls wait for room under a hard limit, or for their turn at a model.
+"""A first-in, first-out queue of calls that wait for a hard limit or for a model's rate limit.
 
-Only the first in line looks whether it can go. Under a hard limit it asks the store again when a
-call of this process gives tokens back, and otherwise now and then, since other processes' calls
-end and old reservations go stale.
+Only the first waiter checks whether it can proceed. Under a hard limit it asks the store again
+whenever a call in this process gives tokens back. It also polls, because other processes' calls end
+and old reservations go stale without any notice.
 """
 
 from __future__ import annotations
@@ -15,14 +15,14 @@ from contextlib import contextmanager
 from .._runtime.waiting import Wakeup
 
 
-class Place:
-    """One call's place in the line."""
+class Waiter:
+    """One call in a `WaitingRoom`."""
 
     def __init__(self) -> None:
         self._wakeup = Wakeup()
 
     def listen(self) -> Wakeup:
-        """Call this before looking at the store, so that no change after the look is missed."""
+        """Return a fresh event to wait on. Call this before checking, so no wake-up is missed."""
         self._wakeup = Wakeup()
         return self._wakeup
 
@@ -31,40 +31,41 @@ class Place:
 
 
 class WaitingRoom:
-    """Any thread and any event loop may use it."""
+    """A queue of waiting calls, safe to use from any thread and any event loop."""
 
-    def __init__(self, seconds_between_looks: float = math.inf) -> None:
-        self._seconds_between_looks = seconds_between_looks
+    def __init__(self, poll_seconds: float = math.inf) -> None:
+        self._poll_seconds = poll_seconds
         self._lock = threading.Lock()
-        self._line: dict[Place, None] = {}
+        self._waiters: dict[Waiter, None] = {}
 
     @property
     def has_a_line(self) -> bool:
-        return bool(self._line)
+        return bool(self._waiters)
 
     @contextmanager
-    def joined(self) -> Iterator[Place]:
-        place = Place()
+    def joined(self) -> Iterator[Waiter]:
+        """Join the end of the queue. On leaving, wake whoever is then first."""
+        waiter = Waiter()
         with self._lock:
-            self._line[place] = None
+            self._waiters[waiter] = None
         try:
-            yield place
+            yield waiter
         finally:
             with self._lock:
-                del self._line[place]
+                del self._waiters[waiter]
             self.wake_the_first()
 
-    def is_first(self, place: Place) -> bool:
-        return self._first() is place
+    def is_first(self, waiter: Waiter) -> bool:
+        return self._first() is waiter
 
-    def seconds_until_next_check(self, place: Place) -> float:
-        """How long it may sleep if nobody wakes it."""
-        return self._seconds_between_looks if self.is_first(place) else math.inf
+    def seconds_until_next_check(self, waiter: Waiter) -> float:
+        """Return how long `waiter` may sleep if nothing wakes it."""
+        return self._poll_seconds if self.is_first(waiter) else math.inf
 
     def wake_the_first(self) -> None:
         if first := self._first():
             first.wake()
 
-    def _first(self) -> Place | None:
+    def _first(self) -> Waiter | None:
         with self._lock:
-            return next(iter(self._line), None)
+            return next(iter(self._waiters), None)

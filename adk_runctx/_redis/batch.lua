@@ -1,21 +1,25 @@
 -- A batch of operations on root budgets, done in order and as one atomic step.
 -- Each root is a hash, whose fields docs/formats.md lists. messages.py has the shapes of the JSON
--- that comes in and goes out. Lua's numbers are doubles, so tokens are added by Redis alone.
+-- that comes in and goes out, and defines "holder", "period" and "epoch". While a call is open, the
+-- hash has the field open:ID and, under a hard limit, hold:ID with its reserved tokens.
+-- Lua's numbers are doubles, so tokens are added by Redis alone.
 local request = cjson.decode(ARGV[1])
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
+-- Format a whole number without an exponent.
 local function digits(number) return string.format('%.0f', number) end
 
+-- Whether count >= limit. Both are decimal strings, which may be too large for a double.
 local function reached(count, limit)
   if limit == 'None' then return false end
   if #count ~= #limit then return #count > #limit end
   return count >= limit
 end
 
--- The roots
+-- Roots. Each hash is read once into a table, which the batch's operations share.
 
-local function take_limits(root, limits)
+local function parse_limits(root, limits)
   root.limits = limits
   root.current = limits:gsub(' changed$', '')
   root.max_calls, root.max_tokens = limits:match('^max_model_calls=(%w+) max_total_tokens=(%w+)')
@@ -27,54 +31,57 @@ local function read(key)
     'expiry', 'started', 'reserved', 'period', 'ttl')
 end
 
--- Changed limits must outlast a period, so Redis does not expire such a key. We empty it here.
-local function start_the_next_period(key, held)
+-- Reset the counts and keep the limits. Limits that set_limits changed must survive the end of a
+-- period, so Redis does not expire such a key, and this function does the reset instead.
+local function start_next_period(key, stored)
   redis.call('DEL', key)
-  redis.call('HSET', key, 'format', '1', 'limits', held[2], 'first_limits', held[3],
-    'epoch', 'after ' .. held[6], 'expiry', digits(now + held[9]), 'period', held[9])
+  redis.call('HSET', key, 'format', '1', 'limits', stored[2], 'first_limits', stored[3],
+    'epoch', 'after ' .. stored[6], 'expiry', digits(now + stored[9]), 'period', stored[9])
   return read(key)
 end
 
+-- Read a root. Its format is false if the key does not exist. `stored` is in the order of `read`.
 local function load(key)
-  local root, held = {key = key, counts = {}}, read(key)
-  if held[1] == '1' and held[9] and now >= tonumber(held[6]) then
-    held = start_the_next_period(key, held)
+  local root, stored = {key = key, counts = {}}, read(key)
+  if stored[1] == '1' and stored[9] and now >= tonumber(stored[6]) then
+    stored = start_next_period(key, stored)
   end
-  root.format = held.err and 'not a hash' or held[1]
+  root.format = stored.err and 'not a hash' or stored[1]
   if root.format == '1' then
-    take_limits(root, held[2])
-    root.first, root.epoch, root.expiry = held[3] or root.current, held[4], held[6]
-    root.ttl = held[9] or held[10]
+    parse_limits(root, stored[2])
+    root.first, root.epoch, root.expiry = stored[3] or root.current, stored[4], stored[6]
+    root.ttl = stored[9] or stored[10]
   end
-  local function number(place) return root.format == '1' and tonumber(held[place]) or 0 end
+  local function number(index) return root.format == '1' and tonumber(stored[index]) or 0 end
   root.revision, root.started, root.reserved = number(5), number(7), number(8)
   return root
 end
 
-local function outlast_the_period(root, holder)
+-- Remove the key's expiry, and store the period's length for start_next_period.
+local function persist_key(root, holder)
   if root.expiry == '' or not (holder.knows_ttl or root.ttl) then return end
   local period = holder.ttl ~= 0 and holder.ttl or root.ttl or math.max(root.expiry - now, 1)
   redis.call('HSETNX', root.key, 'period', digits(period))
   redis.call('PERSIST', root.key)
 end
 
--- A holder that knows only the name reads the ttl here. An older release did not write it down, so
--- the first holder that has one does, and makes limits last that were changed in the meantime.
-local function record_the_ttl(root, holder)
+-- Store the ttl in the hash, where a lookup by name can read it. A hash from an older release lacks
+-- it, so the first holder with a ttl adds it, and persists the key if its limits have been changed.
+local function record_ttl(root, holder)
   if root.ttl or holder.ttl == 0 or holder.first == '' or (root.expiry or '') == '' then return end
   root.ttl = holder.ttl
   redis.call('HSET', root.key, 'ttl', digits(root.ttl))
-  if root.limits ~= root.current then outlast_the_period(root, holder) end
+  if root.limits ~= root.current then persist_key(root, holder) end
 end
 
 local function create(root, holder, id)
   root.format, root.epoch, root.first = '1', id, holder.first
   root.expiry = holder.ttl == 0 and '' or digits(now + holder.ttl)
-  take_limits(root, holder.current .. (holder.current == holder.first and '' or ' changed'))
+  parse_limits(root, holder.current .. (holder.current == holder.first and '' or ' changed'))
   redis.call('HSET', root.key, 'format', '1', 'limits', root.limits, 'first_limits', root.first,
     'epoch', root.epoch, 'expiry', root.expiry)
   if holder.ttl ~= 0 then redis.call('PEXPIREAT', root.key, root.expiry) end
-  record_the_ttl(root, holder)
+  record_ttl(root, holder)
 end
 
 -- Small counts are added up here, and written once for the whole batch.
@@ -89,11 +96,13 @@ local function flush(root)
   root.counts = {}
 end
 
-local function changed(root)
+-- Count a write, and drop the cached report.
+local function mark_changed(root)
   root.revision, root.report = root.revision + 1, nil
   count(root, 'revision', 1)
 end
 
+-- Add to a token count, which stops at the largest 64-bit integer.
 local function add_tokens(root, field, amount)
   local answer = redis.pcall('HINCRBY', root.key, field, amount)
   if type(answer) == 'table' and answer.err then
@@ -108,12 +117,13 @@ local function charged(root)
   return root.charged
 end
 
+-- Build the Report of messages.py. Stale holds do not count as in flight.
 local function report(root)
   if not root.report then
     flush(root)
     local all, fields, in_flight = redis.call('HGETALL', root.key), {}, 0
-    for place = 1, #all, 2 do
-      local field, value = all[place], all[place + 1]
+    for index = 1, #all, 2 do
+      local field, value = all[index], all[index + 1]
       if field:sub(1, 5) == 'hold:' then
         local tokens, since = value:match('^(%d+) %d+ (%d+)$')
         if now - since < request.stale_after then in_flight = in_flight + tokens end
@@ -126,16 +136,16 @@ local function report(root)
   return root.report
 end
 
--- Holds
+-- Holds. The value of hold:ID is "tokens in flight, tokens kept, time of the last change".
 
-local function held_by(root, id)
+local function tokens_held(root, id)
   local hold = redis.call('HGET', root.key, 'hold:' .. id) or '0 0 0'
   local in_flight, kept = hold:match('^(%d+) (%d+)')
   return in_flight + kept
 end
 
 local function replace_hold(root, op, stays_open)
-  local more = op.in_flight + op.kept - held_by(root, op.id)
+  local more = op.in_flight + op.kept - tokens_held(root, op.id)
   root.reserved = root.reserved + more
   count(root, 'reserved', more)
   if stays_open then
@@ -153,16 +163,17 @@ end
 -- Holders: the `RootBudget` objects, each with what it has seen of its root
 
 local roots, holders = {}, request.holders
-for place, key in ipairs(KEYS) do roots[place] = load(key) end
+for index, key in ipairs(KEYS) do roots[index] = load(key) end
 for _, holder in ipairs(holders) do
   local root = roots[holder.key]
   holder.root = root
-  -- It has seen more than is here, and not because the time to live ran out.
-  holder.has_lost = holder.epoch ~= ''
+  -- Redis has lost data if the holder saw a later state than this one, and the period has not ended.
+  holder.saw_data_loss = holder.epoch ~= ''
     and (root.epoch ~= holder.epoch or root.revision < holder.revision)
     and (holder.expiry == '' or now < tonumber(holder.expiry))
 end
 
+-- Return the status and the stored value that keep this holder from being used, or nothing.
 local function problem_of(holder)
   local root = holder.root
   if root.format and root.format ~= '1' then return 'format', root.format end
@@ -170,7 +181,7 @@ local function problem_of(holder)
     and holder.first ~= root.first and holder.current ~= root.current then
     return 'limits', root.current
   end
-  if holder.has_lost then return 'lost', '' end
+  if holder.saw_data_loss then return 'lost', '' end
   if not root.format and not holder.knows_ttl then return 'expired', '' end
 end
 
@@ -178,6 +189,7 @@ end
 
 local function is_open(root, op) return redis.call('HEXISTS', root.key, 'open:' .. op.id) == 1 end
 
+-- Whether the root has no room for a new call. An overdraft ignores a soft token limit.
 local function refuses(root, op)
   if root.max_calls ~= 'None' and root.started >= tonumber(root.max_calls) then return true end
   if root.is_hard then return lacks_room(root, tonumber(op.in_flight)) end
@@ -188,6 +200,7 @@ local function refusal(position, root)
   return {status = 'refused', position = position - 1, report = report(root)}
 end
 
+-- Count a call as started. Return false if it already was.
 local function open(holder, op)
   local root = holder.root
   if not root.format then create(root, holder, op.id) end
@@ -203,27 +216,28 @@ local operations = {}
 function operations.admit(op, chain)
   for position, holder in ipairs(chain) do
     local root = holder.root
-    if not root.format then take_limits(root, holder.current) end
+    if not root.format then parse_limits(root, holder.current) end
     if refuses(root, op) and not is_open(root, op) then return refusal(position, root) end
   end
   for _, holder in ipairs(chain) do
     if open(holder, op) then
       if holder.root.is_hard then replace_hold(holder.root, op, true) end
-      changed(holder.root)
+      mark_changed(holder.root)
     end
   end
 end
 
 operations.overdraft = operations.admit
 
--- A call whose period has ended is open no more. To send another request, it joins the new one.
+-- Replace a call's hold in each hard root. If the period has ended since the call was admitted, the
+-- call is no longer open, so it must be admitted to the new period to send another request.
 function operations.resize(op, chain)
   local hard = {}
   for position, holder in ipairs(chain) do
     local root = holder.root
-    if not root.format then take_limits(root, holder.current) end
+    if not root.format then parse_limits(root, holder.current) end
     if root.is_hard and (is_open(root, op) or op.in_flight ~= '0') then
-      local more = op.in_flight + op.kept - held_by(root, op.id)
+      local more = op.in_flight + op.kept - tokens_held(root, op.id)
       if more > 0 and lacks_room(root, more) or not is_open(root, op) and refuses(root, op) then
         return refusal(position, root)
       end
@@ -233,10 +247,11 @@ function operations.resize(op, chain)
   for _, holder in ipairs(hard) do
     open(holder, op)
     replace_hold(holder.root, op, true)
-    changed(holder.root)
+    mark_changed(holder.root)
   end
 end
 
+-- Charge a call or, if the operation has no charges, take back its admission.
 function operations.close(op, chain)
   for position, holder in ipairs(chain) do
     local root, charge = holder.root, op.charges[position]
@@ -252,7 +267,7 @@ function operations.close(op, chain)
         count(root, 'started:' .. op.stage, -1)
       end
       if root.is_hard then replace_hold(root, op, false) end
-      changed(root)
+      mark_changed(root)
     end
   end
 end
@@ -261,18 +276,18 @@ function operations.make(op, chain)
   local root = chain[1].root
   if root.format then return end
   create(root, chain[1], op.id)
-  changed(root)
+  mark_changed(root)
 end
 
 function operations.set_limits(op, chain)
   local root = chain[1].root
   if not root.format then create(root, chain[1], op.id) end
-  take_limits(root, 'max_model_calls=' .. (op.limits.max_calls or root.max_calls)
+  parse_limits(root, 'max_model_calls=' .. (op.limits.max_calls or root.max_calls)
     .. ' max_total_tokens=' .. (op.limits.max_tokens or root.max_tokens)
     .. (root.is_hard and ' hard' or '') .. ' changed')
   redis.call('HSET', root.key, 'limits', root.limits, 'first_limits', root.first)
-  outlast_the_period(root, chain[1])
-  changed(root)
+  persist_key(root, chain[1])
+  mark_changed(root)
 end
 
 function operations.usage(op, chain)
@@ -281,24 +296,24 @@ end
 
 local function perform(op)
   local chain = {}
-  for position, place in ipairs(op.holders) do
-    chain[position] = holders[place]
+  for position, index in ipairs(op.holders) do
+    chain[position] = holders[index]
     -- A paid call is charged wherever it is still open, whatever else is wrong.
     if op.kind ~= 'close' then
-      local status, found = problem_of(holders[place])
+      local status, found = problem_of(holders[index])
       if status then return {status = status, position = position - 1, found = found} end
-      record_the_ttl(holders[place].root, holders[place])
+      record_ttl(holders[index].root, holders[index])
     end
   end
   return operations[op.kind](op, chain)
 end
 
 local answers, states = {}, {}
-for place, op in ipairs(request.operations) do answers[place] = perform(op) or cjson.null end
+for index, op in ipairs(request.operations) do answers[index] = perform(op) or cjson.null end
 for _, root in ipairs(roots) do flush(root) end
-for place, holder in ipairs(holders) do
+for index, holder in ipairs(holders) do
   local root = holder.root
-  states[place] = problem_of(holder) and cjson.null or {
+  states[index] = problem_of(holder) and cjson.null or {
     epoch = root.epoch or '', revision = root.revision, expiry = root.expiry or '',
     first = root.first or holder.first, current = root.epoch and root.current or holder.current,
   }

@@ -1,4 +1,4 @@
-"""The roots in one Redis, for a user who knows their names but not their limits."""
+"""Finds, lists and creates root budgets in Redis by name, for the command line."""
 
 from __future__ import annotations
 
@@ -16,19 +16,21 @@ from .._budgets.terms import RootTerms
 from .._core.errors import RootStoreError
 from .._core.values import RootUsage
 from .._runtime.log import logger
-from .lane import SilenceTimeout
+from .batcher import SilenceTimeout
 from .messages import Operation
 from .store import KEY_PREFIX, Counter, OtherLimits, Store
 
 _SECONDS_OF_SILENCE = 2.0
 
 
-class _TermsAtAShell(RootTerms, frozen=True):
+class _CommandLineTerms(RootTerms, frozen=True):
+    """`RootTerms` whose refusals name the call limit as the command line does."""
+
     CALL_LIMIT: ClassVar[str] = "max_total_calls"
 
 
 class Entry(Struct, frozen=True):
-    """A root as it was found. Its counter is a holder of it, under its current limits."""
+    """A root budget found in Redis. Its counter has the limits that were stored there."""
 
     name: str
     counter: Counter
@@ -36,29 +38,34 @@ class Entry(Struct, frozen=True):
 
 
 class Directory:
-    """It owns the client. Whatever goes wrong with Redis is a `RootStoreError`."""
+    """The root budgets in one Redis.
+
+    It owns the client and closes it. Every Redis failure is raised as a `RootStoreError`.
+    """
 
     def __init__(self, client: Redis) -> None:
         self._client = client
         self._store = Store(client, None, _SECONDS_OF_SILENCE)
 
     async def find(self, name: str) -> Entry | None:
-        counter = self._store.open(_TermsAtAShell(name, None, None))
-        usage = await counter.usage_for_a_reader()
+        counter = self._store.open(_CommandLineTerms(name, None, None))
+        usage = await counter.usage_by_name()
         return None if usage is None else Entry(name, counter, usage)
 
     async def make(self, terms: RootTerms) -> None:
-        """If someone else has just made a root of this name, theirs stays as it is."""
+        """Create a root. If another process has just created one of this name, keep that one."""
         with suppress(OtherLimits):
-            making = Operation("make", secrets.token_hex(16))
-            await self._store.ask(making, [self._store.open(terms)])
+            operation = Operation("make", secrets.token_hex(16))
+            await self._store.ask(operation, [self._store.open(terms)])
 
     async def entries(self, prefix: str) -> list[Entry]:
-        """Return the roots whose names start so, in order. An unreadable one is warned about."""
+        """Return the roots whose names start with `prefix`, sorted. Warn of unreadable ones."""
         names = sorted(name for name in await self._names() if name and name.startswith(prefix))
         entries = []
         for found in await asyncio.gather(*map(self.find, names), return_exceptions=True):
-            if isinstance(found, RootStoreError) and found.__cause__ is None:  # Redis did answer.
+            if (
+                isinstance(found, RootStoreError) and found.__cause__ is None
+            ):  # Only this key is bad.
                 logger.warning("%s", found)
             elif isinstance(found, BaseException):
                 raise found
@@ -70,8 +77,8 @@ class Directory:
         return Root(self._store, entry.counter, parent, ())
 
     async def deliver_charges(self, entry: Entry) -> None:
-        """Wait until Redis has all that it is owed, for any root. While it is down, wait on."""
-        with suppress(RootStoreError):  # Any operation starts a lane again that was cancelled.
+        """Wait until Redis has every pending charge, for all roots, however long it is down."""
+        with suppress(RootStoreError):  # Any operation restarts a batcher that was cancelled.
             await entry.counter.usage()
         await self._store.flush()
 
@@ -81,13 +88,14 @@ class Directory:
                 await self._client.aclose()
 
     async def _names(self) -> set[str]:
+        """Scan Redis for the names of all roots."""
         keys: set[bytes] = set()
         cursor = 0
         try:
             while True:
                 async with SilenceTimeout(_SECONDS_OF_SILENCE):
-                    cursor, some = await self._client.scan(cursor, KEY_PREFIX + b"*", count=1000)
-                keys.update(cast("list[bytes]", some))
+                    cursor, page = await self._client.scan(cursor, KEY_PREFIX + b"*", count=1000)
+                keys.update(cast("list[bytes]", page))
                 if cursor == 0:
                     break
         except (RedisError, OSError) as error:
@@ -95,6 +103,6 @@ class Directory:
             raise RootStoreError(f"the budgets cannot be listed: {why}") from error
         names = set()
         for key in keys:
-            with suppress(UnicodeError):  # No holder has written such a key.
+            with suppress(UnicodeError):  # This library never writes such a key.
                 names.add(key.removeprefix(KEY_PREFIX).decode("utf-8", "surrogatepass"))
         return names

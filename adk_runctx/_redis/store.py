@@ -4,11 +4,11 @@ Theory of operation. A root is one hash, and every change to it is made by `batc
 has a random id that stays in the hash while the call is open, so an operation that is sent twice
 counts once. That makes it safe to send again whatever Redis did not confirm.
 
-Each counter remembers the newest state that Redis has shown it. If Redis later shows less, it has
-lost data, and starting again from zero would overspend. The counter then fails instead.
+Each counter remembers the newest state that Redis has shown it. If Redis later shows an older one,
+it has lost data. Starting again from zero would overspend, so the counter raises instead.
 
 On one server a whole chain is one operation. In a cluster its roots lie in different slots, so
-each is a group of its own and has a lane of its own.
+each is a group of its own and has its own `Batcher`.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ from .._core.outcome import Outcome
 from .._core.values import RootUsage
 from .._runtime.log import logger
 from .._runtime.loops import on_asyncio
-from .lane import Lane, Parcel, SilenceTimeout
+from .batcher import Batcher, PendingOperation, SilenceTimeout
 from .messages import (
     Answer,
     Holder,
@@ -44,23 +44,25 @@ from .messages import (
     Report,
     Request,
     State,
-    limits_text,
-    terms_in,
+    format_limits,
+    parse_limits,
 )
 
 _SCRIPT = resources.files(__package__).joinpath("batch.lua").read_bytes()
 _SCRIPT_DIGEST = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 KEY_PREFIX = b"adk_runctx:root:"
-_ROOTS_REMEMBERED = 10_000
-_ROUND_TRIPS_AT_ONCE = 16  # in a cluster, whose client raises if it runs out of connections
-_SECONDS_BETWEEN_LOOKS = 0.05
+_MAX_REMEMBERED_ROOTS = 10_000
+_MAX_CONCURRENT_ROUND_TRIPS = 16  # A cluster's client raises if it runs out of connections.
+_POLL_SECONDS = 0.05
 
 
 class OtherLimits(SafeToQuoteError, ValueError):
-    """Two holders of one name disagree on its limits."""
+    """A `RootBudget` was given other limits than Redis has under its name."""
 
 
 class Store:
+    """Implements the `Store` protocol on one Redis client, within one asyncio loop."""
+
     def __init__(self, client: Any, ttl: float | None, timeout: float) -> None:
         self.client = client
         self.is_cluster = isinstance(client, RedisCluster)
@@ -68,10 +70,11 @@ class Store:
         self._ttl_milliseconds = 0 if ttl is None else round(ttl * 1000)
         self._timeout = timeout
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._lanes: dict[Hashable, Lane] = {}
-        self._connections = asyncio.Semaphore(_ROUND_TRIPS_AT_ONCE)
-        # By key, oldest first. A `RootBudget` that was built for one request has seen nothing.
-        self._periods_seen: dict[bytes, State] = {}
+        self._batchers: dict[Hashable, Batcher] = {}
+        self._connections = asyncio.Semaphore(_MAX_CONCURRENT_ROUND_TRIPS)
+        # The last state of each root, by key, least recently used first. A `RootBudget` that is
+        # built for each request has no history of its own, so this is what notices lost data.
+        self._last_states: dict[bytes, State] = {}
 
     def open(self, terms: RootTerms) -> Counter:
         if not terms.name:
@@ -83,36 +86,39 @@ class Store:
     ) -> Ticket | Refused:
         ticket = _Ticket(self, counters, secrets.token_hex(16), stage)
         admission = Operation("overdraft" if overdraft else "admit", ticket.id, stage, str(reserve))
-        parcel = self.post(admission, counters)
+        pending = self.post(admission, counters)
         try:
-            await parcel.wait()
+            await pending.wait()
         except BaseException:
-            if parcel.answer is None:
+            if pending.answer is None:
                 await ticket.release()
             raise
-        if parcel.failure is not None:  # It may have gone through, and no request will follow.
+        if pending.failure is not None:  # Redis may have counted the call, so release it.
             self.post(Operation("close", ticket.id, stage), counters)
-        return _refusal_in(parcel) or ticket
+        return _refusal_of(pending) or ticket
 
-    def post(self, operation: Operation, counters: Sequence[Counter]) -> Parcel:
-        self._check_the_loop(counters[0])
+    def post(self, operation: Operation, counters: Sequence[Counter]) -> PendingOperation:
+        """Queue an operation on these counters, without waiting for it."""
+        self._check_event_loop(counters[0])
         group = counters[0].group
-        if group not in self._lanes:
-            self._lanes[group] = Lane(self._round_trip, partial(self._lanes.pop, group))
-        parcel = Parcel(operation, counters, must_land=operation.kind == "close")
-        self._lanes[group].post(parcel)
-        return parcel
+        if group not in self._batchers:
+            self._batchers[group] = Batcher(self._round_trip, partial(self._batchers.pop, group))
+        pending = PendingOperation(operation, counters, must_deliver=operation.kind == "close")
+        self._batchers[group].post(pending)
+        return pending
 
     async def ask(self, operation: Operation, counters: Sequence[Counter]) -> Answer | None:
-        parcel = self.post(operation, counters)
-        await parcel.wait()
-        return _checked_answer(parcel)
+        """Send an operation and return its answer. Raise if it failed."""
+        pending = self.post(operation, counters)
+        await pending.wait()
+        return _checked_answer(pending)
 
     async def flush(self) -> None:
-        while tasks := [lane.task for lane in self._lanes.values() if lane.task]:
+        """Wait until every queued operation and every undelivered charge has reached Redis."""
+        while tasks := [batcher.task for batcher in self._batchers.values() if batcher.task]:
             await asyncio.wait(tasks)
 
-    def _check_the_loop(self, counter: Counter) -> None:
+    def _check_event_loop(self, counter: Counter) -> None:
         if not on_asyncio():
             raise RootStoreError("RedisStore works on asyncio only")
         self._loop = self._loop or asyncio.get_running_loop()
@@ -122,30 +128,34 @@ class Store:
                 "in each loop"
             )
 
-    async def _round_trip(self, parcels: list[Parcel]) -> None:
-        places: dict[Counter, int] = {}
-        for parcel in parcels:
-            chain = [places.setdefault(each, len(places) + 1) for each in parcel.counters]
-            parcel.operation.holders = chain
+    async def _round_trip(self, batch: list[PendingOperation]) -> None:
+        """Run the script on a batch. Then update each counter's state and set each answer."""
+        holder_indexes: dict[Counter, int] = {}
+        for pending in batch:
+            chain = [
+                holder_indexes.setdefault(each, len(holder_indexes) + 1)
+                for each in pending.counters
+            ]
+            pending.operation.holders = chain
         keys: dict[bytes, int] = {}
         holders = [
             Holder(
-                *msgspec.structs.astuple(counter.seen),
+                *msgspec.structs.astuple(counter.last_state),
                 key=keys.setdefault(counter.redis_key, len(keys) + 1),
                 ttl=counter.ttl_milliseconds,
                 knows_ttl=counter.knows_ttl,
             )
-            for counter in places
+            for counter in holder_indexes
         ]
-        operations = [parcel.operation for parcel in parcels]
+        operations = [pending.operation for pending in batch]
         request = Request(holders, operations, STALE_HOLD_SECONDS * 1000)
         reply = await self._run_script(list(keys), msgspec.json.encode(request))
-        for counter, state in zip(places, reply.states, strict=True):
+        for counter, state in zip(holder_indexes, reply.states, strict=True):
             if state is not None:
-                counter.see(state)
-                self._warn_if_it_began_again(counter, state, reply.now)
-        for parcel, answer in zip(parcels, reply.answers, strict=True):
-            parcel.answer = answer
+                counter.update_state(state)
+                self._warn_if_counts_were_lost(counter, state, reply.now)
+        for pending, answer in zip(batch, reply.answers, strict=True):
+            pending.answer = answer
 
     async def _run_script(self, keys: list[bytes], request: bytes) -> Reply:
         try:
@@ -159,20 +169,23 @@ class Store:
         text = raw if isinstance(raw, str) else raw.decode(errors="replace")
         return msgspec.json.decode(text, type=Reply)
 
-    def _warn_if_it_began_again(self, counter: Counter, state: State, now: int) -> None:
-        before = self._periods_seen.pop(counter.redis_key, None)
+    def _warn_if_counts_were_lost(self, counter: Counter, state: State, now: int) -> None:
+        """Warn if a root has started a new period before its last one was due to end."""
+        before = self._last_states.pop(counter.redis_key, None)
         if before and before.epoch != state.epoch and now < int(before.expiry or now + 1):
             logger.warning(
                 f"Redis has lost the counts of {counter.terms}, so its limits start again from "
                 "zero: turn on persistence, and do not let Redis evict these keys"
             )
         if state.epoch:
-            self._periods_seen[counter.redis_key] = state
-        if len(self._periods_seen) > _ROOTS_REMEMBERED:
-            del self._periods_seen[next(iter(self._periods_seen))]
+            self._last_states[counter.redis_key] = state
+        if len(self._last_states) > _MAX_REMEMBERED_ROOTS:
+            del self._last_states[next(iter(self._last_states))]
 
 
 class _Ticket(msgspec.Struct, frozen=True):
+    """One admitted call in Redis. It implements `Ticket`."""
+
     store: Store
     counters: Sequence[Counter]
     id: str
@@ -180,9 +193,9 @@ class _Ticket(msgspec.Struct, frozen=True):
 
     async def resize(self, hold: Hold) -> Refused | None:
         operation = Operation("resize", self.id, self.stage, str(hold.in_flight), str(hold.kept))
-        parcel = self.store.post(operation, self.counters)
-        await parcel.wait()
-        return _refusal_in(parcel)
+        pending = self.store.post(operation, self.counters)
+        await pending.wait()
+        return _refusal_of(pending)
 
     async def charge(self, outcomes: Sequence[Outcome], stays_reserved: int = 0) -> None:
         charges = [(str(outcome.charged_tokens), outcome.is_verified) for outcome in outcomes]
@@ -194,13 +207,15 @@ class _Ticket(msgspec.Struct, frozen=True):
         await self._close(Operation("close", self.id, self.stage))
 
     async def _close(self, operation: Operation) -> None:
-        parcel = self.store.post(operation, self.counters)
-        await parcel.wait()
-        if parcel.failure is not None:
-            logger.warning("a call will be settled once Redis is back: %s", parcel.failure)
+        pending = self.store.post(operation, self.counters)
+        await pending.wait()
+        if pending.failure is not None:
+            logger.warning("a call will be settled once Redis is back: %s", pending.failure)
 
 
 class Counter:
+    """One `RootBudget`'s view of its root in Redis. It implements the `Counter` protocol."""
+
     def __init__(self, store: Store, terms: RootTerms, name: str, ttl_milliseconds: int) -> None:
         self.terms = terms
         self.ttl_milliseconds = ttl_milliseconds
@@ -209,21 +224,24 @@ class Counter:
         self.key: Hashable = (id(store.client), name)
         self.group: Hashable = (store, name) if store.is_cluster else store
         self.waiting_room = store.waiting_rooms.setdefault(
-            self.redis_key, WaitingRoom(_SECONDS_BETWEEN_LOOKS)
+            self.redis_key, WaitingRoom(_POLL_SECONDS)
         )
-        self.seen = State(first=limits_text(terms), current=limits_text(terms))
+        self.last_state = State(first=format_limits(terms), current=format_limits(terms))
         self._store = store
 
     async def usage(self) -> RootUsage:
-        return self.usage_in(await self._report())
+        return self.usage_from(await self._report())
 
-    async def usage_for_a_reader(self) -> RootUsage | None:
-        """For a counter that knows only its name. It takes on the root's limits and ttl."""
-        self.seen = State(first="", current="")
+    async def usage_by_name(self) -> RootUsage | None:
+        """Look the root up by name alone, and adopt its stored limits and ttl.
+
+        Return its usage, or `None` if there is no such root.
+        """
+        self.last_state = State(first="", current="")
         report = await self._report()
         self.ttl_milliseconds = int(report.fields.get("period") or report.fields.get("ttl") or 0)
-        self.knows_ttl = bool(self.ttl_milliseconds) or not self.seen.expiry
-        return self.usage_in(report) if self.seen.epoch else None
+        self.knows_ttl = bool(self.ttl_milliseconds) or not self.last_state.expiry
+        return self.usage_from(report) if self.last_state.epoch else None
 
     async def _report(self) -> Report:
         answer = await self._store.ask(Operation("usage", ""), [self])
@@ -235,13 +253,14 @@ class Counter:
         limits = {name: str(limit) for name, limit in changes.items()}
         await self._store.ask(Operation("set_limits", secrets.token_hex(16), limits=limits), [self])
 
-    def see(self, state: State) -> None:
-        if state.current != self.seen.current:
-            self.terms = terms_in(state.current, self.terms)
+    def update_state(self, state: State) -> None:
+        """Adopt the state that Redis has just reported, including any changed limits."""
+        if state.current != self.last_state.current:
+            self.terms = parse_limits(state.current, self.terms)
         if state.epoch:
-            self.seen = state
+            self.last_state = state
 
-    def usage_in(self, report: Report) -> RootUsage:
+    def usage_from(self, report: Report) -> RootUsage:
         tallies: dict[str, Tally] = defaultdict(Tally)
         for field, value in report.fields.items():
             column, _, stage = field.partition(":")
@@ -250,20 +269,23 @@ class Counter:
         return self.terms.usage(tallies, int(report.fields.get("reserved", 0)))
 
     def failure(self, what: str) -> RootStoreError:
+        """Build the error for a root that cannot be counted, with `what` as the reason."""
         return RootStoreError(f"{self.terms} cannot be counted: {what}")
 
 
-def _refusal_in(parcel: Parcel) -> Refused | None:
-    if (answer := _checked_answer(parcel)) is None:
+def _refusal_of(pending: PendingOperation) -> Refused | None:
+    """Return the refusal that an operation got, or `None` if it succeeded. Raise if it failed."""
+    if (answer := _checked_answer(pending)) is None:
         return None
     assert answer.report is not None
-    usage = parcel.counters[answer.position].usage_in(answer.report)
+    usage = pending.counters[answer.position].usage_from(answer.report)
     return Refused(answer.position, usage, int(answer.report.in_flight))
 
 
-def _checked_answer(parcel: Parcel) -> Answer | None:
-    answer, error = parcel.answer, parcel.failure
-    counter: Counter = parcel.counters[0 if answer is None else answer.position]
+def _checked_answer(pending: PendingOperation) -> Answer | None:
+    """Return a finished operation's answer, or raise the error that stands for its failure."""
+    answer, error = pending.answer, pending.failure
+    counter: Counter = pending.counters[0 if answer is None else answer.position]
     if error is not None:
         kind = "" if type(error) is TimeoutError else f"{type(error).__name__}: "
         raise counter.failure(f"{kind}{error}") from error
@@ -272,7 +294,7 @@ def _checked_answer(parcel: Parcel) -> Answer | None:
     if answer.status == "limits":
         raise OtherLimits(
             f"{counter.terms} is held with {answer.found}, so it cannot be used with "
-            f"{counter.seen.current}: give it the same limits, or another name"
+            f"{counter.last_state.current}: give it the same limits, or another name"
         )
     if answer.status == "format":
         raise counter.failure(f"it is stored in format {answer.found!r}, and we read format 1")

@@ -16,13 +16,16 @@ from weakref import WeakSet
 
 import anyio
 
-from .loops import context_for_asyncio, drain, forget_backend_name, on_asyncio
+from .loops import clear_sniffio_backend, context_for_asyncio, drain, on_asyncio
 
 T = TypeVar("T")
 
 
-class _TidyLoop(asyncio.SelectorEventLoop):
-    """Remembers its connections. Clients cache theirs for each loop, long past the loop's end."""
+class _ConnectionTrackingLoop(asyncio.SelectorEventLoop):
+    """An event loop that tracks its connections, so that they can be closed when it ends.
+
+    Model clients cache connections for each loop, and would keep them open after the loop is gone.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -35,14 +38,17 @@ class _TidyLoop(asyncio.SelectorEventLoop):
 
 
 class AsyncioHost:
-    """Starts its thread when first needed, and never under asyncio."""
+    """Runs asyncio-only code for a trio program, on a loop in a background thread.
+
+    The thread starts at the first `run` under trio. Under asyncio no thread is ever started.
+    """
 
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._closed: Future[None] = Future()
 
     async def run(self, operation: Callable[[], Awaitable[T]]) -> T:
-        """Await `operation` on asyncio. A cancel crosses over, and waits for it to unwind."""
+        """Await `operation` on asyncio. If cancelled, cancel it too and wait for it to unwind."""
         if on_asyncio():
             return await operation()
         loop = self._loop or self._start()
@@ -51,8 +57,8 @@ class AsyncioHost:
         tasks: list[asyncio.Task[None]] = []  # the loop keeps only a weak reference
         interrupted = threading.Event()
 
-        async def hosted() -> None:
-            forget_backend_name()
+        async def run_operation() -> None:
+            clear_sniffio_backend()
             with anyio.CancelScope() as scope:
                 scopes.append(scope)
                 try:
@@ -63,19 +69,19 @@ class AsyncioHost:
                     outcome.set_exception(error)
 
         def interrupt() -> None:
-            interrupted.set()  # for a task that has no scope yet
+            interrupted.set()  # in case the task has not entered its cancel scope yet
             for scope in scopes:
                 loop.call_soon_threadsafe(scope.cancel)
 
         loop.call_soon_threadsafe(
-            lambda: tasks.append(loop.create_task(hosted())), context=context_for_asyncio()
+            lambda: tasks.append(loop.create_task(run_operation())), context=context_for_asyncio()
         )
         if interruption := await drain(outcome, interrupt):
             raise interruption
         return outcome.result()
 
     async def aclose(self) -> None:
-        """Cancel whatever hosted code left running, and wait for the thread to end."""
+        """Cancel any tasks left on the private loop, and wait for its thread to end."""
         if self._loop is None:
             return
         self._loop.call_soon_threadsafe(self._loop.stop)
@@ -85,7 +91,7 @@ class AsyncioHost:
             raise interruption
 
     def _start(self) -> asyncio.AbstractEventLoop:
-        loop = _TidyLoop()
+        loop = _ConnectionTrackingLoop()
 
         def serve() -> None:
             try:

@@ -36,32 +36,40 @@ async def run_optimizer(
 
 
 def require_support(optimizer: object, run: Run) -> None:
-    if shortfall := _shortfall(optimizer, run):
+    """Raise `UnsupportedOptimizationContextError` if the optimizer would ignore a run's limit."""
+    if reason := _why_unsupported(optimizer, run):
         raise UnsupportedOptimizationContextError(
-            f"{type(optimizer).__name__} {shortfall}. To limit any optimizer's evaluations, "
+            f"{type(optimizer).__name__} {reason}. To limit any optimizer's evaluations, "
             "bind a RootBudget and pass it a metered_sampler"
         )
 
 
-def _shortfall(optimizer: Any, run: Run) -> str | None:
-    can = capabilities_of(optimizer)
-    if not can.accepts_run_context or not _takes_context(optimizer):
+def _why_unsupported(optimizer: Any, run: Run) -> str | None:
+    """Say what the optimizer lacks for this run, or return `None` if it lacks nothing."""
+    capabilities = capabilities_of(optimizer)
+    if not capabilities.accepts_run_context or not _accepts_run_context(optimizer):
         return "does not accept a run context"
     budgets = run.budgets
-    tokens, cancels = can.reported_token_limit_enforced, can.cooperative_cancellation
-    wanted = (
-        ("max_model_calls", budgets.max_model_calls, can.logical_call_limit_enforced),
-        ("max_provider_reported_tokens", budgets.max_provider_reported_tokens, tokens),
-        ("require_verified_usage", budgets.require_verified_usage or None, tokens),
-        ("timeout", run.timeout, cancels),
-        ("cancel_grace", run.cancel_grace, cancels),
+    limits_tokens, can_cancel = (
+        capabilities.reported_token_limit_enforced,
+        capabilities.cooperative_cancellation,
     )
-    ignored = [name for name, value, enforced in wanted if value is not None and not enforced]
+    settings = (
+        ("max_model_calls", budgets.max_model_calls, capabilities.logical_call_limit_enforced),
+        ("max_provider_reported_tokens", budgets.max_provider_reported_tokens, limits_tokens),
+        ("require_verified_usage", budgets.require_verified_usage or None, limits_tokens),
+        ("timeout", run.timeout, can_cancel),
+        ("cancel_grace", run.cancel_grace, can_cancel),
+    )
+    ignored = [name for name, value, enforced in settings if value is not None and not enforced]
     return f"does not enforce {', '.join(ignored)}" if ignored else None
 
 
-def _takes_context(optimizer: Any) -> bool:
-    """A subclass can inherit the declaration and still override `optimize` in the old form."""
+def _accepts_run_context(optimizer: Any) -> bool:
+    """Whether `optimize` really takes `run_context`.
+
+    A subclass can inherit `capabilities` and still override `optimize` without that parameter.
+    """
     try:
         inspect.signature(optimizer.optimize).bind_partial(run_context=None)
     except TypeError:

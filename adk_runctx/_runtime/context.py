@@ -17,7 +17,7 @@ from .._core.values import CallStatus, OptimizationBudgets, OptimizationRunSnaps
 from .observers import checked_observers
 from .run import Run
 
-_COMPLETED = CallStatus.COMPLETED  # Looking it up on its enum would show in a call's cost.
+_COMPLETED = CallStatus.COMPLETED  # An enum lookup is slow enough to show on every call.
 
 
 class OptimizationRunContext:
@@ -88,7 +88,7 @@ class OptimizationRunContext:
         """Admit one model call, or raise the stop error."""
         try:
             stage, model = self._stages[stage], self._models[requested_model]
-        except Exception:
+        except Exception:  # A value that cannot be hashed cannot be looked up.
             stage, model = stage_name(stage), model_name(requested_model)
         return self._run.begin_call(stage, model)
 
@@ -110,7 +110,7 @@ class OptimizationRunContext:
         `error_type`, the stream did not reach its end, so its usage counts as a lower bound.
         """
         if type(handle) is not ModelCallHandle:
-            raise _not_a_handle(handle)
+            raise _invalid_handle_error(handle)
         try:
             version = self._models[returned_model_version]
             finish = self._finish_reasons[finish_reason]
@@ -118,13 +118,13 @@ class OptimizationRunContext:
             version, finish = model_name(returned_model_version), identifier(finish_reason)
         outcome = Outcome(_COMPLETED, read_usage(usage_metadata), version, finish)
         if cancelled or error_code is not None or error_type is not None:
-            outcome = _gone_wrong(outcome, error_code, error_type, cancelled)
+            outcome = _with_error_or_cancel(outcome, error_code, error_type, cancelled)
         self._run.end_call(handle, outcome)
 
     def abort_model_call(self, handle: ModelCallHandle, *, error_type: object = None) -> None:
         """Settle a call that failed on our side, fail the run, and raise the stop error."""
         if type(handle) is not ModelCallHandle:
-            raise _not_a_handle(handle)
+            raise _invalid_handle_error(handle)
         self._run.end_call(handle, Outcome(CallStatus.ABORTED, error_type=identifier(error_type)))
 
     def finalize_success(self) -> None:
@@ -141,7 +141,7 @@ class OptimizationRunContext:
 
 
 def run_of(context: object) -> Run:
-    """Return the run behind a context that a user gave as `run_context`."""
+    """Return the internal `Run` of a context that a user passed as `run_context`."""
     if not isinstance(context, OptimizationRunContext):
         raise TypeError(
             f"run_context must be an OptimizationRunContext; got {type(context).__name__}"
@@ -149,9 +149,10 @@ def run_of(context: object) -> Run:
     return context._run
 
 
-def _gone_wrong(
+def _with_error_or_cancel(
     outcome: Outcome, error_code: object, error_type: object, cancelled: bool
 ) -> Outcome:
+    """Return `outcome` changed to describe a call that failed or was cancelled."""
     code, kind = identifier(error_code), identifier(error_type)
     status = CallStatus.PROVIDER_ERROR if code or kind else CallStatus.COMPLETED
     return structs.replace(
@@ -163,5 +164,5 @@ def _gone_wrong(
     )
 
 
-def _not_a_handle(value: object) -> RunContextMisuseError:
+def _invalid_handle_error(value: object) -> RunContextMisuseError:
     return RunContextMisuseError(f"expected a ModelCallHandle; got {type(value).__name__}")

@@ -1,4 +1,4 @@
-"""Writing a file whole, and having a folder to oneself."""
+"""Atomic file writes, and an exclusive lock on a folder."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ LOCK_FILE = "adk_runctx.lock"
 
 
 class FolderInUse(SafeToQuoteError, ValueError):
-    """Another run holds the folder."""
+    """Another run has locked the folder."""
 
     def __init__(self, folder: Path | str) -> None:
         super().__init__(str(folder))
@@ -25,23 +25,23 @@ class FolderInUse(SafeToQuoteError, ValueError):
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Write a file whole or not at all."""
-    draft = path.with_name(f".{path.name}.tmp")
+    temporary = path.with_name(f".{path.name}.tmp")
     try:
-        with draft.open("wb") as file:
+        with temporary.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 @contextmanager
 def folder_lock(folder: Path) -> Iterator[None]:
-    """Hold `folder` against every other thread and process, or raise `FolderInUse` at once.
+    """Lock `folder` against every other thread and process, or raise `FolderInUse` at once.
 
-    The lock is a transaction on an empty SQLite file. That is the standard library's one lock
-    that works on every system, and that ends with its process, even after `kill -9`.
+    The lock is a transaction on an empty SQLite file. That is the standard library's one lock that
+    works on every system, and that ends with its process, even after `kill -9`.
     """
     path = folder / LOCK_FILE
     try:

@@ -1,4 +1,4 @@
-"""The few things that anyio does not offer in one form for asyncio and trio."""
+"""Event loop helpers that anyio does not offer in one form for asyncio and trio."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import anyio.lowlevel
 T = TypeVar("T")
 CallSoon = Callable[[Callable[[], object]], bool]
 
-_turnstile = anyio.lowlevel.RunVar[anyio.Lock]("adk_runctx.turnstile")
+_stagger_lock = anyio.lowlevel.RunVar[anyio.Lock]("adk_runctx.turnstile")
 
 
 def on_asyncio() -> bool:
@@ -23,9 +23,10 @@ def on_asyncio() -> bool:
 
 
 def context_for_asyncio() -> contextvars.Context:
-    """Copy the context variables, and tell anyio that what runs in them runs on asyncio.
+    """Return a copy of the context variables in which anyio detects asyncio as the backend.
 
-    Where sniffio is installed anyio asks it, and it recognizes asyncio only inside a task.
+    If sniffio is installed, anyio asks it for the backend. sniffio recognizes asyncio only inside a
+    task, so a plain callback needs the backend's name set explicitly.
     """
     context = contextvars.copy_context()
     if sniffio := sys.modules.get("sniffio"):
@@ -33,20 +34,22 @@ def context_for_asyncio() -> contextvars.Context:
     return context
 
 
-def forget_backend_name() -> None:
-    """In a new task, drop the backend's name that `context_for_asyncio` gave to sniffio.
+def clear_sniffio_backend() -> None:
+    """In a new task, clear the backend name that `context_for_asyncio` set.
 
-    Threads that the task starts would inherit the name, and could then start no loop.
+    Otherwise threads that the task starts would inherit the name, and anyio would refuse to start
+    an event loop in them.
     """
     if sniffio := sys.modules.get("sniffio"):
         sniffio.current_async_library_cvar.set(None)
 
 
-def loop_caller() -> CallSoon:
-    """Return a function that queues a callback on this event loop, and says whether it could.
+def threadsafe_scheduler() -> CallSoon:
+    """Return a function by which any thread can schedule a callback on this event loop.
 
-    The callback sees the context variables as they are now. Unlike `from_thread.run_sync`, the
-    function does not wait, so it is safe in the loop's own thread and in a signal handler.
+    That function returns `False` if the loop has closed. The callback sees the context variables as
+    they are now. Unlike `from_thread.run_sync`, the function does not wait, so it is also safe in
+    the loop's own thread and in a signal handler.
     """
     native: Any = anyio.lowlevel.current_token().native_token
     if on_asyncio():
@@ -65,13 +68,13 @@ def loop_caller() -> CallSoon:
 
 
 async def stagger_across_loop_turns() -> None:
-    """Let the tasks that come here through one at a time, each in its own turn of the loop.
+    """Let concurrent callers continue one at a time, each in its own iteration of the loop.
 
-    A thousand tasks that all block for a millisecond would otherwise stall it for a second.
+    A thousand tasks that each block for a millisecond would otherwise stall the loop for a second.
     """
-    if (turnstile := _turnstile.get(None)) is None:
-        _turnstile.set(turnstile := anyio.Lock(fast_acquire=True))
-    async with turnstile:
+    if (lock := _stagger_lock.get(None)) is None:
+        _stagger_lock.set(lock := anyio.Lock(fast_acquire=True))
+    async with lock:
         await anyio.lowlevel.checkpoint()
 
 
@@ -101,13 +104,13 @@ def is_cancellation(error: BaseException) -> bool:
 async def drain(
     future: Future[Any], on_interrupt: Callable[[], object] | None = None
 ) -> BaseException | None:
-    """Wait for `future` whatever happens.
+    """Wait until `future` is done, even if cancelled. Call `on_interrupt` at each cancel.
 
-    Return any cancellation or Ctrl-C that arrived meanwhile, which the caller must raise.
-    A shield alone is not enough: `Task.cancel()` and Ctrl-C go straight through one.
+    Return any cancellation or Ctrl-C that arrived meanwhile, which the caller must raise. A shield
+    alone is not enough: `Task.cancel()` and Ctrl-C go straight through one.
     """
     done = anyio.Event()
-    call_soon = loop_caller()
+    call_soon = threadsafe_scheduler()
     future.add_done_callback(lambda _: call_soon(done.set))
     interruption: BaseException | None = None
     while not done.is_set():
@@ -125,11 +128,11 @@ async def drain(
 
 
 async def in_a_task_of_its_own(work: Coroutine[Any, Any, T], *, interruptible: bool = True) -> T:
-    """On asyncio: await `work` in a new task, and wait for that task's end whatever happens.
+    """On asyncio: await `work` in a new task, and wait for that task to end even if cancelled.
 
-    A cancel reaches the work as one `Task.cancel()`, so its cleanup can still await. If the work
-    is not `interruptible`, the cancel is put off until it has ended. No other shield holds
-    against `Task.cancel()`.
+    A cancel reaches the work as one `Task.cancel()`, so its cleanup can still await. If the work is
+    not `interruptible`, the cancel is deferred until it has ended. A cancel scope cannot do this,
+    because `Task.cancel()` goes through its shield.
     """
     task = asyncio.create_task(work)
     ended: Future[None] = Future()

@@ -1,4 +1,4 @@
-"""Checks and calls observers."""
+"""Validates and notifies observers."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from .log import logger
 
 
 def checked_observers(observers: Iterable[Observer]) -> tuple[Observer, ...]:
+    """Return the observers as a tuple. Raise `TypeError` unless each is a synchronous callable."""
     if not isinstance(observers, Iterable):
         raise TypeError("observers must be a list of callables, such as observers=[print]")
     checked = tuple(observers)
@@ -20,7 +21,7 @@ def checked_observers(observers: Iterable[Observer]) -> tuple[Observer, ...]:
 
 
 def notify(observers: Iterable[Observer], record: Record) -> None:
-    """Tell each observer. The caller must hold no lock."""
+    """Call each observer, and log any error that it raises. The caller must hold no lock."""
     for observer in observers:
         try:
             observer(record)

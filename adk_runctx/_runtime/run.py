@@ -1,12 +1,16 @@
-"""One run, as the rest of the library sees it: a ledger with a lock, a clock and observers.
+"""The state of one run: a `Ledger`, plus a lock, a clock and observers.
 
-Theory of operation. Each method takes the lock, lets the deadline become a cancel if it has
-passed, makes one move in the ledger, and lets go. Only then does it call observers and raise the
-stop error. The lock is re-entrant, because a signal handler that cancels the run can start while
-its own thread holds the lock.
+Theory of operation. Each method takes the lock, turns an expired timeout into a cancel request,
+makes one change to the ledger, and releases the lock. Only then does it call observers and raise
+the stop error. The lock is re-entrant, because a signal handler that cancels the run can start
+while its own thread holds the lock.
 
-`OptimizationRunContext` is the public face of this class. It checks and normalizes what users
-pass, so everything here can be trusted.
+A run's *ending* says how it ended: completed, failed, cancelled or over budget. The *stop error* is
+the `OptimizationStopped` for any ending but the first. To *seal* a run is to make its ending and
+its snapshot final.
+
+`OptimizationRunContext` is the public wrapper of this class. It validates and normalizes what users
+pass, so arguments are trusted here.
 """
 
 from __future__ import annotations
@@ -32,6 +36,8 @@ from .observers import notify
 
 
 class Run:
+    """The thread-safe state of one run, which the library uses in place of the public context."""
+
     def __init__(
         self,
         budgets: OptimizationBudgets,
@@ -61,7 +67,7 @@ class Run:
 
     @property
     def is_stopping(self) -> bool:
-        """Whether it has an ending or a pending cancel. Asking decides nothing."""
+        """Whether the run has an ending or a pending cancel. This does not set an ending."""
         return self.ending is not None or self.cancel_requested
 
     @property
@@ -81,9 +87,9 @@ class Run:
 
     @contextmanager
     def listening_for_a_stop(self, listener: Callable[[], object]) -> Iterator[None]:
-        """Call `listener` at each cancel request, and when the run ends.
+        """Within this block, call `listener` at each cancel request and when the run ends.
 
-        It is called in any thread, with the lock held, so it must only wake someone up.
+        The listener may be called in any thread, with the lock held, so it must only wake a waiter.
         """
         self._stop_listeners.append(listener)
         try:
@@ -93,7 +99,7 @@ class Run:
 
     @contextmanager
     def surviving_provider_errors(self) -> Iterator[None]:
-        """Within this, a failed call is recorded, but ends the run only if none can succeed."""
+        """Within this block, a provider error ends the run only if no other call could succeed."""
         self._ledger.survives_provider_errors = True
         try:
             yield
@@ -101,6 +107,7 @@ class Run:
             self._ledger.survives_provider_errors = False
 
     def require_unused(self, owner: object = None) -> None:
+        """Raise `ContextAlreadyAttachedError` if the run has already started."""
         if self._ledger.is_attached:
             claimant = "another run" if owner is None else type(owner).__name__
             raise ContextAlreadyAttachedError(
@@ -109,12 +116,14 @@ class Run:
             )
 
     def attach(self, owner: object = None) -> None:
+        """Start the run and its timeout. A run starts once, inside an event loop."""
         with self._lock:
             self.require_unused(owner)
             try:
                 anyio.lowlevel.current_token()
             except Exception:  # its class depends on the version of anyio
-                # A limiter built out here would be a lazy adapter that fails in a plain thread.
+                # The ledger's `CapacityLimiter` must be built in a loop. Otherwise anyio returns
+                # a lazy adapter, which fails when a plain thread first uses it.
                 raise RunContextMisuseError("attach() must be called in an event loop") from None
             self._ledger.attach()
             if self.timeout is not None:
@@ -122,12 +131,13 @@ class Run:
         notify(self.observers, RunStarted(run_id=self.id, budgets=self.budgets))
 
     def request_cancel(self, reason: str, grace: float | None = None) -> None:
+        """Ask the run to stop. The first reason is kept, and so is the earliest end of a grace."""
         graces = (grace, self.cancel_grace, math.inf)
         grace_deadline = monotonic() + min(each for each in graces if each is not None)
         with self._lock:
             self._ledger.request_cancel(reason)
             self.grace_deadline = min(self.grace_deadline, grace_deadline)
-            self._tell_stop_listeners()
+            self._notify_stop_listeners()
 
     def begin_call(self, stage: str, model: str | None) -> ModelCallHandle:
         """Admit one model call, or raise the stop error."""
@@ -137,20 +147,20 @@ class Run:
                 _back_off_until_acquired(lock)
             if self.deadline is not None:
                 self._cancel_if_overdue()
-            answer = self._ledger.admit(stage, model, time())
+            admission = self._ledger.admit(stage, model, time())
         finally:
             try:  # noqa: SIM105 - suppress() would cost as much as the rest of the call
                 lock.release()
-            except RuntimeError:  # Ctrl-C came before the lock was ours
+            except RuntimeError:  # Ctrl-C came before the lock was acquired.
                 pass
-        if type(answer) is Ending:
-            raise self._stop_error(answer)
+        if type(admission) is Ending:
+            raise self._stop_error(admission)
         if self.observers:
-            notify(self.observers, CallStarted(call=open_event(answer), run_id=self.id))
-        return answer
+            notify(self.observers, CallStarted(call=open_event(admission), run_id=self.id))
+        return admission
 
     def end_call(self, handle: ModelCallHandle, outcome: Outcome) -> None:
-        """Settle a call. Then raise the stop error, if there is one and it was not cancelled."""
+        """Record a call's outcome. Unless the call was cancelled, raise any stop error."""
         # Built before the lock is taken: threads queue up badly behind a long hold.
         event, lock, ledger = settled_event(handle, time(), outcome), self._lock, self._ledger
         try:
@@ -180,24 +190,25 @@ class Run:
             raise self._stop_error(ending)
 
     def raise_if_stopped(self) -> None:
-        self._raise(self.propose_ending(None))
+        """Raise the stop error if the run has stopped or a cancel is pending."""
+        self._raise_unless_completed(self.propose_ending(None))
 
     def raise_if_refused(self) -> None:
-        """Raise what `begin_call` would, without taking a slot."""
+        """Raise what `begin_call` would raise, without counting a call."""
         with self._lock:
             self._cancel_if_overdue()
-            self._raise(self._ledger.refusal())
+            self._raise_unless_completed(self._ledger.refusal())
 
     def propose_ending(self, proposed: Ending | None) -> Ending | None:
-        """End the run in this way, unless another way outranks it. Return the one that holds."""
+        """End the run as `proposed`, unless another ending has precedence. Return the result."""
         with self._lock:
             self._cancel_if_overdue()
             if ending := self._ledger.decide(proposed):
-                self._tell_stop_listeners()
+                self._notify_stop_listeners()
             return ending
 
     def forbid_success(self, instead: Ending) -> None:
-        """Let the run go on, but give it this ending if it would otherwise complete."""
+        """Let the run continue, but end it as `instead` if it would otherwise complete."""
         with self._lock:
             self._ledger.forbid_success(instead)
 
@@ -206,12 +217,12 @@ class Run:
         self.propose_ending(endings.raised(error))
 
     def seal(self, proposed: Ending | None = None) -> Ending:
-        """Fix the ending, close the calls still open, and freeze the snapshot."""
+        """Make the ending final, close the calls still open, and freeze the snapshot."""
         with self._lock:
             self._cancel_if_overdue()
             was_sealed = self._ledger.is_sealed
             ending, closed = self._ledger.seal(proposed, time())
-            self._tell_stop_listeners()
+            self._notify_stop_listeners()
         if self.observers and not was_sealed:
             for event in closed:
                 notify(self.observers, CallSettled(call=event, run_id=self.id))
@@ -220,24 +231,25 @@ class Run:
 
     def seal_or_raise(self) -> None:
         """End the run as completed, or raise the ending that it has instead."""
-        self._raise(self.seal())
+        self._raise_unless_completed(self.seal())
 
     def seal_as_cancelled(self, reason: str) -> None:
+        """Seal the run as cancelled, unless it already has an ending."""
         with self._lock:
             self._ledger.require_attached()
             self.request_cancel(reason)
         self.seal()
 
-    def _raise(self, ending: Ending | None) -> None:
+    def _raise_unless_completed(self, ending: Ending | None) -> None:
         if ending is not None and ending is not COMPLETED:
             raise self._stop_error(ending)
 
     def _stop_error(self, ending: Ending) -> OptimizationStopped:
         with self._lock:
-            self._tell_stop_listeners()
+            self._notify_stop_listeners()
             return ending.error(self.snapshot())
 
-    def _tell_stop_listeners(self) -> None:
+    def _notify_stop_listeners(self) -> None:
         for listener in tuple(self._stop_listeners):
             listener()
 
@@ -248,10 +260,10 @@ class Run:
 
 
 def _back_off_until_acquired(lock: threading.RLock) -> None:
-    """Take a busy lock, on the paths that every call goes through.
+    """Acquire a contended lock by sleeping and retrying, and block only as a last resort.
 
-    A blocked thread is handed the lock while it lacks the GIL, so the next one blocks too, and
-    from then on every call pays for a thread switch. Backing off and retrying ends that queue.
+    A blocked thread is handed the lock while it lacks the GIL, so the next thread blocks too, and
+    from then on every model call pays for a thread switch. Backing off breaks up that convoy.
     """
     for attempt in range(10):
         sleep(0.00005 * 2**attempt)

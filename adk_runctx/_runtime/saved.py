@@ -1,4 +1,4 @@
-"""Where a job keeps work that it has paid for. The version on disk is in the layer of jobs."""
+"""The store of results that a job has paid for, so that a resumed job can replay them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from .._core.answers import Answers
 
 
 class SavedWork:
-    """Values by key, in memory. A key starts with the kind of its value, such as `case:`."""
+    """Saved results by key, in memory. `_jobs/storage/` has a subclass that writes to disk.
+
+    A key starts with the kind of its value, such as `case:` or `proposal:`.
+    """
 
     def __init__(self, values: dict[str, Any] | None = None) -> None:
         self._values = values or {}
@@ -25,14 +28,18 @@ class SavedWork:
         return self._values.get(key)
 
     async def put(self, key: str, value: object) -> None:
-        """When this returns, the value is saved."""
+        """Save a value. Once this returns, a resumed job will find it."""
         self._values[key] = value
 
     async def cases(self, keys: list[str]) -> dict[str, Any]:
-        """Return those that are saved. They are large, so a folder keeps them on disk alone."""
+        """Return the saved case results among `keys`.
+
+        This is async because case results are large, so a job with a folder reads them from disk.
+        """
         return {key: self._values[key] for key in keys if key in self._values}
 
     async def put_case(self, key: str, value: object, answers: Answers | None) -> None:
+        """Save a case's result, and the agent's answers if they were captured."""
         await self.put(key, value)
         if answers is not None:
             self.answers[key] = answers
@@ -43,11 +50,12 @@ class SavedWork:
 
 
 class Occurrences:
-    """Numbers the repeats of a key. Doing a thing again is new work, and is saved on its own."""
+    """Numbers the repeats of a key, so that each repeat of the same work is saved separately."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
 
     def next(self, key: str) -> str:
+        """Return `key:1` the first time, `key:2` the second time, and so on."""
         self._counts[key] += 1
         return f"{key}:{self._counts[key]}"

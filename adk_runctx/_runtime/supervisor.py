@@ -1,4 +1,7 @@
-"""Holds a run to its timeout and grace, and ends it on every way out.
+"""Enforces a run's timeout and cancel grace, and seals the run however it exits.
+
+A *native cancel* is the event loop's own: `Task.cancel()`, a cancel scope or Ctrl-C. A *cancel
+request* is `Run.request_cancel`. The *grace* is how long work in flight may continue after either.
 
 Theory of operation. The optimizer's body runs in a shielded child task, while the caller's task
 only waits. So a native cancel always reaches us first, and neither a sampler that swallows it nor
@@ -26,41 +29,41 @@ from .._core import endings
 from .._core.errors import RunContextMisuseError
 from .asyncio_host import AsyncioHost
 from .inherited import inherit_from_now_on
-from .loops import defer_ctrl_c, drain, is_cancellation, loop_caller, on_asyncio
+from .loops import defer_ctrl_c, drain, is_cancellation, on_asyncio, threadsafe_scheduler
 from .run import Run
 
 T = TypeVar("T")
 
 
 class Supervisor:
-    """The event loop's side of one run."""
+    """Runs an optimizer's body as one run, and turns cancels and errors into the run's ending."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
         self._asyncio_host = AsyncioHost()
-        self._caller = anyio.get_current_task()
-        self._scopes: set[anyio.CancelScope] = set()
+        self._caller_task = anyio.get_current_task()
+        self._grace_scopes: set[anyio.CancelScope] = set()
         self._body_scope: anyio.CancelScope | None = None
         self._body_task: asyncio.Task[object] | None = None
         self._body_ended: Future[BaseException | None] = Future()
-        # Whether an operation that still returns may have been cut off, and hidden it.
-        self._cut_off = False
+        # Once this is set, an operation that returns normally may have swallowed a cancellation.
+        self._body_was_interrupted = False
         self._draining = False
         defer_ctrl_c(Supervisor.supervise, Supervisor._run_body, Supervisor._cancel_at)
 
     async def supervise(self, body: Callable[[], Awaitable[object]]) -> None:
         """Attach, await `body`, and seal the run. Raises the stop error or the cancellation."""
         run = self.run
-        call_soon = loop_caller()
+        call_soon = threadsafe_scheduler()
         try:
             run.attach()
-        except KeyboardInterrupt:  # in an observer of the start
+        except KeyboardInterrupt:  # raised while an observer handled `RunStarted`
             run.seal_as_cancelled(endings.NATIVE_CANCEL)
             raise
         try:
-            with run.listening_for_a_stop(lambda: call_soon(self._apply_grace)):
-                await self._wait_for(body)
-        except GeneratorExit:  # abandoned, so there may be no loop left
+            with run.listening_for_a_stop(lambda: call_soon(self._update_grace_deadlines)):
+                await self._start_body_and_wait(body)
+        except GeneratorExit:  # The coroutine was abandoned, so the loop may be gone.
             run.seal_as_cancelled(endings.NATIVE_CANCEL)
             raise
         except BaseException as error:
@@ -71,20 +74,20 @@ class Supervisor:
         run.seal_or_raise()
 
     def record(self, error: BaseException) -> None:
-        """Let an exception that ends the run decide how."""
+        """Stop the run because of `error`: as cancelled for a cancellation, or else as failed."""
         if is_cancellation(error):
             self.run.request_cancel(endings.NATIVE_CANCEL)
         else:
             self.run.record_error(error)
 
     async def before_operation(self) -> None:
-        """Observe every kind of stop."""
+        """Raise if the run has stopped or was cancelled. Call it before a model or sampler call."""
         await anyio.lowlevel.checkpoint()
         if self.run.is_sealed:
             self.run.raise_if_stopped()
             raise RunContextMisuseError("the run has completed, so it makes no more calls")
-        # The caller may have been cancelled, and not have had its turn to say so yet.
-        if self._caller.has_pending_cancellation():
+        # The caller's task may have been cancelled, and not yet have run to record that.
+        if self._caller_task.has_pending_cancellation():
             self.run.request_cancel(endings.NATIVE_CANCEL)
         self.run.raise_if_stopped()
 
@@ -92,15 +95,18 @@ class Supervisor:
         """Await a model or sampler call, on a private asyncio loop if trio cannot run it."""
         return await (self._asyncio_host.run(operation) if needs_asyncio else operation())
 
-    async def raise_if_cut_off(self) -> None:
-        """Reject the result of an operation that swallowed its cancellation."""
+    async def raise_if_interrupted(self) -> None:
+        """Call this after an operation, to reject its result if it swallowed a cancellation."""
         await anyio.lowlevel.checkpoint_if_cancelled()
-        if self._cut_off:
+        if self._body_was_interrupted:
             self.run.raise_if_stopped()
 
     @contextmanager
     def draining(self) -> Iterator[None]:
-        """Within this, the body lets its operations finish after a native cancel."""
+        """Within this block, a native cancel is recorded but does not interrupt the body.
+
+        The bridge uses this to let its operation in flight finish within the grace.
+        """
         self._draining = True
         try:
             yield
@@ -111,19 +117,20 @@ class Supervisor:
     def grace_scope(self) -> Iterator[anyio.CancelScope]:
         """A shielded cancel scope that is cancelled when a cancel's grace runs out."""
         with anyio.CancelScope(shield=True) as scope:
-            self._scopes.add(scope)
+            self._grace_scopes.add(scope)
             try:
-                self._apply_grace()
+                self._update_grace_deadlines()
                 yield scope
             finally:
-                self._scopes.remove(scope)
+                self._grace_scopes.remove(scope)
 
-    def _apply_grace(self) -> None:
+    def _update_grace_deadlines(self) -> None:
         remaining = self.run.grace_deadline - monotonic()
-        for scope in self._scopes:
+        for scope in self._grace_scopes:
             scope.deadline = min(scope.deadline, anyio.current_time() + remaining)
 
-    async def _wait_for(self, body: Callable[[], Awaitable[object]]) -> None:
+    async def _start_body_and_wait(self, body: Callable[[], Awaitable[object]]) -> None:
+        """Start the body and the timeout as child tasks, and wait for the body to end."""
         timer = anyio.CancelScope()
         try:
             async with anyio.create_task_group() as tasks:
@@ -147,6 +154,7 @@ class Supervisor:
             self.run.request_cancel(endings.DEADLINE)
 
     async def _run_body(self, body: Callable[[], Awaitable[object]]) -> None:
+        """In the child task: await the body, and put its exception, if any, in `_body_ended`."""
         if not self._body_ended.set_running_or_notify_cancel():
             return
         inherit_from_now_on(run=self.run, outlives_run=False)
@@ -164,12 +172,15 @@ class Supervisor:
         self._body_ended.set_result(failure)
 
     def _interrupt(self) -> None:
-        """Pass a native cancel on to the body, in the form in which it came."""
+        """Pass a native cancel on to the body, as a scope's cancel or as `Task.cancel()`.
+
+        The body gets the same form that the caller's task got.
+        """
         self.run.request_cancel(endings.NATIVE_CANCEL)
         # A closing loop cancels every task, and one that has not started would never answer.
         if self._body_ended.cancel() or self._body_scope is None or self._draining:
             return
-        self._cut_off = True
+        self._body_was_interrupted = True
         if self._body_task is None or anyio.current_effective_deadline() == -math.inf:
             self._body_scope.cancel()
         else:

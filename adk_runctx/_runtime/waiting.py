@@ -1,11 +1,11 @@
-"""Waiting for something that another thread, or another event loop, may bring about."""
+"""Waits that another thread, or another event loop, can end."""
 
 from __future__ import annotations
 
 import anyio
 
 from .inherited import inherited
-from .loops import loop_caller
+from .loops import threadsafe_scheduler
 from .run import Run
 
 
@@ -14,7 +14,7 @@ class Wakeup:
 
     def __init__(self) -> None:
         self._event = anyio.Event()
-        self._call_soon = loop_caller()
+        self._call_soon = threadsafe_scheduler()
 
     def set(self) -> None:
         self._call_soon(self._event.set)
@@ -24,9 +24,9 @@ class Wakeup:
 
 
 def run_that_ends_waits() -> Run | None:
-    """Return the run whose stop must end this task's waits. A background task has none."""
-    around = inherited()
-    return None if around.outlives_run else around.run
+    """Return the run whose stop interrupts this task's waits, or `None` in a background task."""
+    state = inherited()
+    return None if state.outlives_run else state.run
 
 
 async def sleep_unless_stopped(seconds: float, run: Run) -> None:

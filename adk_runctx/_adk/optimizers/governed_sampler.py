@@ -53,7 +53,7 @@ class GovernedSampler(samplers.SamplerWrapper[SamplingResultT]):
             run.record_error(error)
             run.raise_if_stopped()
             raise
-        await supervisor.raise_if_cut_off()
+        await supervisor.raise_if_interrupted()
         if run.observers:
             example_set = args[1] if len(args) > 1 else kwargs.get("example_set", "validation")
             _report_scores(run, example_set, result)
