@@ -1,7 +1,7 @@
-"""Changes the behaviour of one object, and leaves both it and its class alone.
+"""Builds objects that share another's state but behave differently, without changing it.
 
-ADK picks behaviour with `isinstance` checks on models, agents and tools, so a plain wrapper
-would change the requests that it sends. An instance of a derived class passes those checks.
+ADK picks behaviour with `isinstance` checks on models, agents and tools, so a plain wrapper would
+change the requests that it sends. An instance of a derived class passes those checks.
 """
 
 from __future__ import annotations
@@ -14,10 +14,11 @@ from pydantic import BaseModel
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
 
-_STATE = ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
+_SLOTS = ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
 
 
 def _subclass(*bases: type[Any], **namespace: Any) -> type[Any]:
+    """Create a subclass that has the name and module of its last base."""
     base = bases[-1]
     namespace.update(__module__=base.__module__, __qualname__=base.__qualname__)
     metaclass: Any = type(base)
@@ -27,28 +28,33 @@ def _subclass(*bases: type[Any], **namespace: Any) -> type[Any]:
 
 @functools.lru_cache(maxsize=256)
 def _with_mixin(base: type[Any], mixin: type) -> type[Any]:
+    """Return a picklable subclass of a pydantic model, with `mixin`'s methods first."""
+
     def reduce(self: BaseModel, protocol: int) -> tuple[Any, ...]:
-        # A derived class cannot be found by its name.
+        # Pickle cannot find the derived class by name, so `_blank` builds it again.
         return _blank, (base, mixin), self.__getstate__()
 
     return _subclass(mixin, base, model_config={"defer_build": True}, __reduce_ex__=reduce)
 
 
 def _blank(base: type[M], mixin: type) -> M:
+    """Return an uninitialized instance of `base` with `mixin`. Pickles refer to this name."""
     blank: M = object.__new__(base if issubclass(base, mixin) else _with_mixin(base, mixin))
     return blank
 
 
 def view(original: M, mixin: type) -> M:
     """Return a pydantic model that shares `original`'s state, with `mixin`'s methods on top."""
-    twin = _blank(type(original), mixin)
-    for slot in _STATE:
-        object.__setattr__(twin, slot, getattr(original, slot))
-    return twin
+    derived = _blank(type(original), mixin)
+    for slot in _SLOTS:
+        object.__setattr__(derived, slot, getattr(original, slot))
+    return derived
 
 
 @functools.lru_cache(maxsize=256)
 def _with_overrides(base: type[Any], names: tuple[str, ...]) -> type[Any]:
+    """Return a subclass that keeps the named attributes outside the shared `__dict__`."""
+
     def overridden(name: str) -> property:
         def assign(self: Any, value: object) -> None:
             vars(self)[name] = self._adk_runctx_overrides[name] = value
@@ -71,7 +77,7 @@ def overlay(original: T, overrides: dict[str, Any]) -> T:
     base: Any = type(original)
     if "_adk_runctx_overrides" in vars(base):
         base, overrides = base.__base__, original._adk_runctx_overrides | overrides  # type: ignore[attr-defined]
-    twin: T = object.__new__(_with_overrides(base, tuple(overrides)))
-    object.__setattr__(twin, "__dict__", vars(original))
-    object.__setattr__(twin, "_adk_runctx_overrides", overrides)
-    return twin
+    derived: T = object.__new__(_with_overrides(base, tuple(overrides)))
+    object.__setattr__(derived, "__dict__", vars(original))
+    object.__setattr__(derived, "_adk_runctx_overrides", overrides)
+    return derived

@@ -20,49 +20,54 @@ _OTHER_INSTRUCTIONS = ("global_instruction", "static_instruction")
 
 
 def prompts_of(root: BaseNode) -> Prompts:
+    """Collect every instruction and skill text in a tree."""
     skills = skills_of(root) if isinstance(root, LlmAgent) else {}
     agents: dict[str, str] = {}
-    for name, agent in (below := named_agents(root)):
-        agents |= {name: agent.instruction} if isinstance(agent.instruction, str) else {}
+    for name, agent in (descendants := _named_agents(root)):
+        if isinstance(agent.instruction, str):
+            agents[name] = agent.instruction
         skills |= {f"{name}/{skill}": text for skill, text in skills_of(agent).items()}
-    for name, node in (*below, (root.name, root)):
+    for name, node in (*descendants, (root.name, root)):
         texts = {kind: getattr(node, kind, "") for kind in _OTHER_INSTRUCTIONS}
         agents |= {f"{name}.{k}": text for k, text in texts.items() if text and type(text) is str}
     return Prompts(instruction_of(root), skills, agents)
 
 
-def named_agents(root: BaseNode) -> list[tuple[str, LlmAgent]]:
+def _named_agents(root: BaseNode) -> list[tuple[str, LlmAgent]]:
     """Return each `LlmAgent` below the root, with its name in `Prompts`.
 
-    ADK copies the agents that a workflow holds, so those with one name and the same texts count
-    as one. A different one with that name is `NAME#2`. The root's name means the root alone.
+    ADK copies the agents that a workflow holds, so agents with the same name and texts share one
+    name. An agent with that name but other texts is `NAME#2`. If the root is an `LlmAgent`, agents
+    that have its name are left out.
     """
     versions: defaultdict[str, list[object]] = defaultdict(list)
     named = []
     for agent in llm_agents_in(root):
         if agent is not root and not (agent.name == root.name and isinstance(root, LlmAgent)):
             texts, known = (instruction_of(agent), skills_of(agent)), versions[agent.name]
-            known += [] if texts in known else [texts]
+            if texts not in known:
+                known.append(texts)
             number = known.index(texts) + 1
             named.append((agent.name if number == 1 else f"{agent.name}#{number}", agent))
     return named
 
 
 def instruction_of(agent: BaseNode) -> str:
+    """Return an agent's instruction or, if the instruction is a function, the function's name."""
     instruction = agent.instruction if isinstance(agent, LlmAgent) else ""
     # A function's printed text holds its address, which changes with each process.
     return instruction if isinstance(instruction, str) else getattr(instruction, "__name__", "")
 
 
 def tree_with(root: N, prompts: Prompts) -> N:
-    """Return a copy of the tree with these texts. One that `prompts` lacks stays as it is."""
-    detached = _IndependentCopy(root)
-    rewritten: N = detached.of(root)
-    texts = [(name, agent, prompts.agents.get(name)) for name, agent in named_agents(root)]
+    """Return a copy of the tree with these texts. A text that `prompts` lacks is unchanged."""
+    tree_copy = _IndependentCopy(root)
+    rewritten: N = tree_copy.of(root)
+    texts = [(name, agent, prompts.agents.get(name)) for name, agent in _named_agents(root)]
     if isinstance(root, LlmAgent):
         texts.append(("", root, prompts.prompt))
     for name, original, instruction in texts:
-        agent = detached.of(original)
+        agent = tree_copy.of(original)
         if instruction not in (None, instruction_of(original)):
             agent.instruction = instruction
         for kind in _OTHER_INSTRUCTIONS:
@@ -73,6 +78,7 @@ def tree_with(root: N, prompts: Prompts) -> N:
 
 
 def _with_skills(tool: object, prompts: Prompts, prefix: str) -> object:
+    """Return a skill toolset with its texts from `prompts`, or any other tool as it is."""
     if not isinstance(tool, SkillToolset):
         return tool
     texts = [(s, prompts.skills.get(prefix + s.name, s.instructions)) for s in tool.skills]
@@ -83,7 +89,7 @@ def _with_skills(tool: object, prompts: Prompts, prefix: str) -> object:
 
 
 class _IndependentCopy(TreeCopy):
-    """A copy that a user may keep and change, as one from ADK's `clone()` is."""
+    """A copy that a user may keep and change without affecting the original, as with `clone()`."""
 
     def __init__(self, root: BaseNode) -> None:
         super().__init__()

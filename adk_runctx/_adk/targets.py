@@ -1,9 +1,9 @@
-"""The agents of a tree that a job rewrites.
+"""A job's targets: the agents in a tree whose instructions it rewrites.
 
-Theory of operation. Every optimizer rewrites the root of the agent that it is given. So unless the
-real root is the one target, it is given a *stand-in*: a copy of the target or, for GEPA, a
-`TargetGroup` of all the targets. Each candidate that it makes of the stand-in is put back into the
-whole tree before a case is run, and so is each agent of its result.
+Theory of operation. Every optimizer rewrites only the root of the agent that it is given. So unless
+the real root is the only target, the optimizer gets a *stand-in*: a copy of the one target or, for
+GEPA, a `TargetGroup` of all the targets. Each candidate is a version of the stand-in. Its texts are
+put back into the whole tree before a case runs, and again for the result.
 """
 
 from __future__ import annotations
@@ -25,7 +25,10 @@ EVERY_AGENT = "*"
 
 
 def rewritable_agents(root: BaseNode, names: Iterable[str]) -> dict[str, LlmAgent]:
-    """Return the agents of these names, in the tree's order. A name must mean just one."""
+    """Return the agents with these names, in the tree's order. `*` stands for all of them.
+
+    Raise `BadInput` unless each name means one `LlmAgent` whose instruction is text.
+    """
     by_name: dict[str, LlmAgent] = {}
     ambiguous = set()
     for agent in llm_agents_in(root):
@@ -33,38 +36,45 @@ def rewritable_agents(root: BaseNode, names: Iterable[str]) -> dict[str, LlmAgen
         if (instruction_of(first), skills_of(first)) != (instruction_of(agent), skills_of(agent)):
             ambiguous.add(agent.name)
     with_text = [name for name, agent in by_name.items() if isinstance(agent.instruction, str)]
-    fit = [name for name in with_text if name not in ambiguous]
+    rewritable = [name for name in with_text if name not in ambiguous]
     wanted = [each for name in names for each in (with_text if name == EVERY_AGENT else [name])]
     for name in wanted:
-        if name not in fit:
-            problem = (
-                f"two different agents are named {name!r}"
-                if name in ambiguous
-                else (f"there is no LlmAgent with a text instruction named {name!r}")
-            )
-            raise BadInput(f"{problem}; names that would do: {join_names(fit) or 'none'}")
-    return {name: by_name[name] for name in fit if name in wanted}
+        if name not in rewritable:
+            problem = f"there is no LlmAgent with a text instruction named {name!r}"
+            if name in ambiguous:
+                problem = f"two different agents are named {name!r}"
+            raise BadInput(f"{problem}; names that would do: {join_names(rewritable) or 'none'}")
+    return {name: by_name[name] for name in rewritable if name in wanted}
 
 
 def tree_with_texts(root: N, instructions: dict[str, str], skills: dict[str, str]) -> N:
-    """`instructions` are by the agents' names, the root's too. `skills` are as in `Prompts`."""
-    own = instructions.get(root.name) if isinstance(root, LlmAgent) else None
+    """Return a copy of the tree with these instructions and skills.
+
+    `instructions` is keyed by agent name, including the root's. `skills` is keyed as in `Prompts`.
+    """
+    root_text = instructions.get(root.name) if isinstance(root, LlmAgent) else None
     return tree_with(
-        root, Prompts(instruction_of(root) if own is None else own, skills, instructions)
+        root,
+        Prompts(instruction_of(root) if root_text is None else root_text, skills, instructions),
     )
 
 
 class Targets:
-    """`names` is what the user gave. With `is_gepa` there may be several."""
+    """The agents that a job rewrites, and the mapping between the tree and their stand-in.
+
+    `names` is the user's `targets` argument. With `None`, the target is the root if that is an
+    `LlmAgent`, and otherwise every `LlmAgent`. `is_gepa` says whether the optimizer can take
+    several.
+    """
 
     def __init__(self, root: BaseNode, names: Iterable[str] | None, *, is_gepa: bool) -> None:
         self.root = root
         self.is_the_default = names is None
-        self._is_gepa = is_gepa
+        self._uses_target_group = is_gepa
         if names is None and isinstance(root, LlmAgent):
             self._agents = {root.name: root}
         else:
-            self._agents = rewritable_agents(root, _checked(names))
+            self._agents = rewritable_agents(root, _target_names(names))
         self.names = list(self._agents)
         if not self.names:
             raise BadInput(f"{root.name!r} holds no LlmAgent with a text instruction to rewrite")
@@ -76,9 +86,9 @@ class Targets:
         self.is_root_only = isinstance(root, LlmAgent) and self.names == [root.name]
 
     def traced_agents(self, tree: BaseNode) -> dict[str, str]:
-        """Return the agents whose steps a reflection is told of, with their texts in `tree`.
+        """Return the agents whose steps go into a reflection request, with their texts in `tree`.
 
-        For the root alone there are none, and the reflection stays ADK's.
+        If the root is the only target there are none, and the request is exactly ADK's.
         """
         if self.is_root_only:
             return {}
@@ -86,11 +96,11 @@ class Targets:
         return {name: prompts.agents.get(name, prompts.prompt) for name in self.names}
 
     def agent_for_optimizer(self) -> LlmAgent:
-        """Return the agent to hand to the optimizer."""
+        """Return the agent to hand to the optimizer: the root itself, or the stand-in."""
         first = self._agents[self.names[0]]
         if self.is_root_only:
             return first
-        if not self._is_gepa:
+        if not self._uses_target_group:
             return tree_with(first, prompts_of(first))
         members = [
             LlmAgent(
@@ -103,7 +113,7 @@ class Targets:
         return TargetGroup(name="the_targets_of_a_job", sub_agents=[*members])
 
     def tree_for(self, candidate: LlmAgent) -> BaseNode:
-        """Return the whole tree, with the texts that this version of the stand-in has."""
+        """Return the whole tree with the texts of `candidate`, a version of the stand-in."""
         if self.is_root_only:
             return candidate
         if isinstance(candidate, TargetGroup) and candidate.instruction:
@@ -120,7 +130,8 @@ class Targets:
         return tree_with_texts(self.root, instructions, skills)
 
 
-def _checked(names: Iterable[str] | None) -> list[str]:
+def _target_names(names: Iterable[str] | None) -> list[str]:
+    """Turn the user's `targets` argument into a non-empty list of names."""
     if names is None or isinstance(names, str):
         return [EVERY_AGENT if names is None else names]
     given = list(names) if isinstance(names, Iterable) else [names]

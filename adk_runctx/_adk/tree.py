@@ -1,9 +1,9 @@
-"""The one walk over an agent tree, by which it is listed and copied.
+"""Lists and copies agent trees, with one traversal for both.
 
 Theory of operation. ADK's `clone()` follows only `sub_agents`, but tools, workflows and custom
-agents hold agents and models elsewhere too. So `held_by` gives every attribute of ADK's kinds of
-parts, and every item of the plain containers between them. What only a toolset or a function's
-code can reach stays hidden.
+agents hold agents and models elsewhere too. So `children_of` follows every attribute of a tool or a
+*part* (an agent, a workflow's node or edge, or the like), and every item of the plain containers
+between them. What only a toolset or a function's code can reach is not found.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ from . import deriving
 
 N = TypeVar("N", bound=BaseNode)
 
-# A larger container is a tool's data, and too slow to search on every request.
-_DATA_NOT_PARTS = 1000
+# A larger container is assumed to be a tool's data. Searching it on every request would be slow.
+_MAX_CONTAINER_SIZE = 1000
 _PACKAGES_OF_PARTS = (
     "google.adk.labs.classifiers",
     "google.adk.tools.tool_args_matcher",
@@ -30,20 +30,21 @@ _PACKAGES_OF_PARTS = (
 
 
 def checked_root(name: str, value: N) -> N:
+    """Return `value` if it is an agent or a workflow. `name` is the argument's, for the error."""
     if not isinstance(value, BaseNode):
         raise TypeError(f"{name} must be an agent or a workflow; got {type(value).__name__}")
     return value
 
 
 def is_a_part(value: object) -> TypeGuard[BaseModel]:
-    """Whether it is an agent, a piece of a workflow, or the like."""
+    """Whether `value` is an agent, a piece of a workflow, or another ADK model that holds them."""
     modules = (base.__module__ for base in type(value).__mro__)
     return isinstance(value, BaseModel) and any(m.startswith(_PACKAGES_OF_PARTS) for m in modules)
 
 
-def held_by(value: Any) -> dict[Any, Any]:
-    """Take one step down the tree. The keys are names of attributes, or places in a container."""
-    if type(value) in (dict, list, tuple) and len(value) <= _DATA_NOT_PARTS:
+def children_of(value: Any) -> dict[Any, Any]:
+    """Return what `value` directly holds, by attribute name, dict key or index."""
+    if type(value) in (dict, list, tuple) and len(value) <= _MAX_CONTAINER_SIZE:
         return dict(value if type(value) is dict else enumerate(value))
     if isinstance(value, BaseTool):
         return {name: getattr(value, name, None) for name in vars(value)}
@@ -58,7 +59,7 @@ def nodes_in(root: BaseNode) -> list[BaseNode]:
         if id(value) not in seen:
             seen[id(value)] = value
             yield value
-            for key, item in held_by(value).items():
+            for key, item in children_of(value).items():
                 if key != "parent_agent":
                     yield from visit(item)
 
@@ -72,8 +73,9 @@ def llm_agents_in(root: BaseNode) -> list[LlmAgent]:
 class TreeCopy:
     """One copy of a tree, whose links all point into the copy. The original never changes.
 
-    Each agent gets a stand-in, and so does each part from which one can be reached. Any other
-    part is shared with the original. A subclass says what is different about its stand-ins.
+    Each agent is replaced by a copy, called its *stand-in*, and so is each object from which an
+    agent can be reached. Everything else is shared with the original. A subclass overrides the
+    `_copy_of_*` methods or `_stand_in_for` to change how stand-ins are made.
     """
 
     def __init__(self) -> None:
@@ -91,33 +93,34 @@ class TreeCopy:
         return self._stand_ins[id(value)]
 
     def changes(self, items: dict[Any, Any]) -> dict[Any, Any]:
-        """Return the stand-ins for those of the values that need one."""
+        """Return the stand-ins of those values in `items` that need one, under the same keys."""
         pairs = ((key, item, self.of(item)) for key, item in list(items.items()))
         return {key: new for key, old, new in pairs if new is not old}
 
     def _stand_in_for(self, value: Any) -> Any:
         if isinstance(value, BaseAgent):
-            # Known before it is filled in, since its sub-agents point back at it.
+            # Register the copy before visiting its children, since sub-agents point back at it.
             self._stand_ins[id(value)] = clone = self._copy_of_agent(value)
-            return _updated(clone, self.changes(held_by(clone)))
-        if not (changed := self.changes(held_by(value))):
+            return _set_attributes(clone, self.changes(children_of(clone)))
+        if not (changed := self.changes(children_of(value))):
             return value
         if isinstance(value, BaseTool):
             return self._copy_of_tool(value, changed)
         if isinstance(value, BaseModel):
-            return _updated(value.model_copy(), changed)
-        items = held_by(value) | changed
+            return _set_attributes(value.model_copy(), changed)
+        items = children_of(value) | changed
         return items if type(value) is dict else type(value)(items.values())
 
     def _copy_of_agent(self, agent: BaseAgent) -> BaseAgent:
-        """Return a shallow copy. What it holds is replaced afterwards."""
+        """Return a shallow copy. The caller then replaces its children with their stand-ins."""
         return agent.model_copy()
 
     def _copy_of_tool(self, tool: BaseTool, changed: dict[str, Any]) -> BaseTool:
         return deriving.overlay(tool, changed)
 
 
-def _updated(part: BaseModel, changed: dict[str, Any]) -> BaseModel:
+def _set_attributes(part: BaseModel, changed: dict[str, Any]) -> BaseModel:
+    """Set fields and private attributes of a pydantic model in place, without validation."""
     private = part.__pydantic_private__ or {}
     for name, item in changed.items():
         (private if name in private else vars(part))[name] = item

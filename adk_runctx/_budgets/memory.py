@@ -141,9 +141,8 @@ class _MemoryTicket:
         for counter in self._counters:
             if counter.terms.is_hard:
                 counter.reserved += hold.total - self.hold.total
-                (
-                    counter.tickets_in_flight.add
-                    if hold.in_flight
-                    else counter.tickets_in_flight.discard
-                )(self)
+                if hold.in_flight:
+                    counter.tickets_in_flight.add(self)
+                else:
+                    counter.tickets_in_flight.discard(self)
         self.hold, self.held_since = hold, monotonic()

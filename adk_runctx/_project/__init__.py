@@ -3,4 +3,4 @@
 import logging
 
 input_log = logging.getLogger("adk_runctx.project")
-"""For input that may be a mistake, and may be fine."""
+"""Warnings about input that is allowed but may be a mistake."""

@@ -1,4 +1,4 @@
-"""Loads the eval sets that a sampler config names."""
+"""Finds and reads the eval sets that a sampler config names, in any of ADK's three formats."""
 
 from __future__ import annotations
 
@@ -7,39 +7,51 @@ from collections import Counter
 from pathlib import Path
 
 from google.adk.evaluation.eval_case import EvalCase
+from google.adk.evaluation.eval_set import EvalSet
+from google.adk.evaluation.local_eval_sets_manager import convert_eval_set_to_pydantic_schema
 from google.adk.optimization.local_eval_sampler import LocalEvalSamplerConfig
 from google.genai.types import Part
+from pydantic import BaseModel
 
 from .._adk.evaluation.fingerprint import content_digest
 from .._adk.seams.projects import eval_storage, is_local_storage
 from .._core.errors import BadInput
 from . import input_log
-from .configs import as_bad_input, suggestion
-from .eval_files import cases_in
-from .files import EVAL_SET_SUFFIX, TEST_FILE_SUFFIX, advice_on_a_sampler_config, eval_sets_near
+from .configs import as_bad_input, suggestion, validated
+from .files import (
+    EVAL_SET_SUFFIX,
+    TEST_FILE_SUFFIX,
+    advice_on_a_sampler_config,
+    eval_sets_near,
+    read_config,
+)
 
 
 def load_eval_sets(
     config: LocalEvalSamplerConfig, agent_dir: Path, config_dir: Path
 ) -> dict[str, list[EvalCase]]:
-    """Return each set's cases by its name, and make `config` use the names and ids given here."""
+    """Return each eval set's cases, by the set's name.
+
+    Names and ids may be changed to keep them unambiguous. `config` is updated in place to match.
+    """
     train, validation = config.train_eval_set, config.validation_eval_set or config.train_eval_set
-    paths = {name: _path_of(name, agent_dir, config_dir) for name in (train, validation)}
+    paths = {name: _find_path(name, agent_dir, config_dir) for name in (train, validation)}
     first, second = paths[train], paths[validation]
     if config.validation_eval_set and first and second and first.samefile(second):
-        # However its path is spelled, the job must know that it validates on the training set.
+        # Two names for one file. The job must know that it validates on the training set.
         config.validation_eval_set = validation = train
     sets: dict[str, dict[str, EvalCase]] = {}
     for name in dict.fromkeys([train, validation]):
         with as_bad_input(f"eval set {name!r}"):
-            sets[name] = _by_id(_cases_of(name, paths[name], agent_dir), name)
-    learnt_from = _select(sets[train], config.train_eval_case_ids, train)
+            sets[name] = _with_unique_ids(_load_cases(name, paths[name], agent_dir), name)
+    train_cases = _select(sets[train], config.train_eval_case_ids, train)
     if config.validation_eval_set or config.validation_eval_case_ids:
-        validated_on = _select(sets[validation], config.validation_eval_case_ids, validation)
+        validation_cases = _select(sets[validation], config.validation_eval_case_ids, validation)
         if validation != train:
-            _warn_of_shared_cases(learnt_from, validated_on)
+            _warn_of_shared_cases(train_cases, validation_cases)
     if validation != train and sets[train].keys() & sets[validation].keys():
-        # ADK tells a batch's set from its ids alone, and would validate on the training cases.
+        # ADK infers a batch's set from its ids, and would run the training case of a shared id.
+        # So the validation ids get their set's name as a prefix.
         for case in sets[validation].values():
             case.eval_id = f"{validation}/{case.eval_id}"
         if wanted := config.validation_eval_case_ids:
@@ -48,42 +60,45 @@ def load_eval_sets(
 
 
 def _warn_of_shared_cases(train: list[EvalCase], validation: list[EvalCase]) -> None:
-    learnt_from = set(map(content_digest, train))
-    if shared := [case.eval_id for case in validation if content_digest(case) in learnt_from]:
+    digests = set(map(content_digest, train))
+    if shared := [case.eval_id for case in validation if content_digest(case) in digests]:
         input_log.warning(
             f"{len(shared)} of the {len(validation)} validation cases, such as "
-            f"{shared[0]!r}, are training cases too, so the scores may flatter the best prompt"
+            f"{shared[0]!r}, are training cases too, so the best prompt's score may be too high"
         )
 
 
-def _path_of(name: str, agent_dir: Path, config_dir: Path) -> Path | None:
+def _find_path(name: str, agent_dir: Path, config_dir: Path) -> Path | None:
+    """Look for an eval set in the agent's folder, beside the config and in the current folder."""
     bases = (agent_dir, config_dir, Path.cwd()) if name else ()
-    places = [agent_dir / f"{name}{EVAL_SET_SUFFIX}"]
+    paths = [agent_dir / f"{name}{EVAL_SET_SUFFIX}"]
     for suffix in ("", EVAL_SET_SUFFIX, TEST_FILE_SUFFIX):
-        places += [base / f"{name}{suffix}" for base in bases]
-    return next((path for path in places if os.path.exists(path)), None)
+        paths += [base / f"{name}{suffix}" for base in bases]
+    return next((path for path in paths if os.path.exists(path)), None)
 
 
-def _cases_of(name: str, path: Path | None, agent_dir: Path) -> list[EvalCase]:
-    """A name is that of a set in ADK's storage or, failing that, a path."""
+def _load_cases(name: str, path: Path | None, agent_dir: Path) -> list[EvalCase]:
+    """Load an eval set from ADK's remote storage if it is there, or else from `path`."""
     storage = eval_storage(str(agent_dir.parent))
-    may_be_in_the_cloud = not is_local_storage(storage) and os.sep not in name
-    if may_be_in_the_cloud and (stored := storage.get_eval_set(agent_dir.name, name)):
+    may_be_remote = not is_local_storage(storage) and os.sep not in name
+    if may_be_remote and (stored := storage.get_eval_set(agent_dir.name, name)):
         return list(stored.eval_cases)
     if path:
-        return cases_in(path)
-    as_what = (
-        "" if name.endswith(".json") else f" as {name}{TEST_FILE_SUFFIX} or {name}{EVAL_SET_SUFFIX}"
-    )
+        return _read_cases(path)
+    files = f" as {name}{TEST_FILE_SUFFIX} or {name}{EVAL_SET_SUFFIX}"
+    file_names = "" if name.endswith(".json") else files
     raise BadInput(
         f"eval set {name!r} not found in the agent's folder, beside the sampler config or in the "
-        f"current folder{as_what}; {suggestion(name, eval_sets_near(agent_dir))} "
+        f"current folder{file_names}; {suggestion(name, eval_sets_near(agent_dir))} "
         + advice_on_a_sampler_config(agent_dir)
     )
 
 
-def _by_id(cases: list[EvalCase], name: str) -> dict[str, EvalCase]:
-    """ADK runs cases that share an id, and then keeps only one score. We keep them apart."""
+def _with_unique_ids(cases: list[EvalCase], name: str) -> dict[str, EvalCase]:
+    """Index cases by id, renaming a repeated id to `ID#2`. Warn of repeats and of empty turns.
+
+    ADK would run both cases of a repeated id, and keep only one score.
+    """
     by_id: dict[str, EvalCase] = {}
     repeats: Counter[str] = Counter()
     for case in cases:
@@ -103,13 +118,15 @@ def _by_id(cases: list[EvalCase], name: str) -> dict[str, EvalCase]:
 
 
 def _is_blank(part: Part) -> bool:
-    return not (part.text or "").strip() and not part.model_dump(
-        exclude={"text"}, exclude_none=True
-    )
+    has_other_content = part.model_dump(exclude={"text"}, exclude_none=True)
+    return not has_other_content and not (part.text or "").strip()
 
 
 def _select(cases: dict[str, EvalCase], wanted: list[str] | None, name: str) -> list[EvalCase]:
-    """A report may show an id with its set's name in front, so that is taken off in `wanted`."""
+    """Return the `wanted` cases, or all of them. Raise `BadInput` if one cannot be run.
+
+    A report may show an id as `SET/ID`. That prefix is removed from `wanted`, in place.
+    """
     if wanted:
         wanted[:] = [each if each in cases else each.removeprefix(f"{name}/") for each in wanted]
     return [_checked_case(cases, case_id, name) for case_id in wanted or cases]
@@ -124,3 +141,66 @@ def _checked_case(cases: dict[str, EvalCase], case_id: str, name: str) -> EvalCa
             "ADK cannot start its session: give it any name"
         )
     return cases[case_id]
+
+
+# ADK reads its two legacy formats with no checks. These models find missing or misspelled keys.
+class _ToolUse(BaseModel):
+    tool_name: str
+    tool_input: object
+
+
+class _Turn(BaseModel):
+    query: str
+    reference: str | None = None
+    expected_tool_use: list[_ToolUse] = []
+    expected_intermediate_agent_responses: object = None
+
+
+class _NamedConversation(BaseModel):
+    name: str
+    data: list[_Turn]
+    initial_session: object = None
+
+
+def _read_cases(path: Path) -> list[EvalCase]:
+    """Read the cases in a file, or in all the `.test.json` files under a folder.
+
+    In a folder, each case's id is prefixed with its file's name, so that ids stay unique.
+    """
+    if not path.is_dir():
+        return _cases_in_file(path, _without_suffix(path.name), prefix="")
+    # Editors and macOS leave hidden copies beside a file.
+    found = (file.relative_to(path) for file in path.rglob(f"*{TEST_FILE_SUFFIX}"))
+    names = sorted(f.as_posix() for f in found if not any(p.startswith(".") for p in f.parts))
+    if not names:
+        raise BadInput(f"{path} holds no {TEST_FILE_SUFFIX} file")
+    stems = {path / name: _without_suffix(name) for name in names}
+    return [case for file, stem in stems.items() for case in _cases_in_file(file, stem, f"{stem}/")]
+
+
+def _cases_in_file(path: Path, stem: str, prefix: str) -> list[EvalCase]:
+    """Read an `EvalSet`, a legacy list of named conversations, or a legacy list of turns."""
+    data = read_config(path)
+    if not isinstance(data, list):
+        cases = validated(EvalSet, data, path, custom_keys=True).eval_cases
+    elif not data or any(isinstance(item, dict) and "data" in item for item in data):
+        _check_each(_NamedConversation, data, f"{path}: case")
+        cases = _convert_legacy(data, path)
+    else:  # One conversation, with an item for each turn, as ADK's `AgentEvaluator` reads it.
+        _check_each(_Turn, data, f"{path}: turn")
+        return _convert_legacy([{"name": stem, "data": data}], path)
+    return [case.model_copy(update={"eval_id": prefix + case.eval_id}) for case in cases]
+
+
+def _check_each(model: type[BaseModel], items: list[object], label: str) -> None:
+    for number, item in enumerate(items, 1):
+        validated(model, item, f"{label} {number}", custom_keys=True)
+
+
+def _convert_legacy(conversations: list[dict[str, object]], path: Path) -> list[EvalCase]:
+    with as_bad_input(str(path)):
+        return convert_eval_set_to_pydantic_schema(path.name, conversations).eval_cases
+
+
+def _without_suffix(name: str) -> str:
+    return name.removesuffix(TEST_FILE_SUFFIX).removesuffix(EVAL_SET_SUFFIX)

@@ -1,4 +1,4 @@
-"""What can be done with a project's files before ADK is imported, which takes seconds."""
+"""Reads `.env` and JSON configs without importing ADK, which takes seconds."""
 
 from __future__ import annotations
 
@@ -18,53 +18,57 @@ from . import input_log
 
 EVAL_SET_SUFFIX = ".evalset.json"
 TEST_FILE_SUFFIX = ".test.json"
-_ADKS_DEFAULT_CRITERIA = {"tool_trajectory_avg_score": 1.0, "response_match_score": 0.8}
-_USUAL_NEIGHBOURS = ("eval", "evals", "test", "tests")
+_DEFAULT_CRITERIA = {"tool_trajectory_avg_score": 1.0, "response_match_score": 0.8}
+_USUAL_EVAL_FOLDERS = ("eval", "evals", "test", "tests")
 _set_by_dotenv: dict[str, str] = {}
 
 
 def load_dotenv(agent_dir: Path) -> None:
-    """Load the nearest `.env` in any encoding. Set variables win, unless a `.env` set them."""
+    """Load the nearest `.env`, in any encoding.
+
+    A variable that is already set keeps its value, unless an earlier call here set it.
+    """
     if os.environ.get("ADK_DISABLE_LOAD_DOTENV", "").lower() in ("1", "true"):
         return
     candidates = (folder / ".env" for folder in (agent_dir, *agent_dir.parents))
     if path := next(filter(Path.is_file, candidates), None):
-        the_users = os.environ.items() - _set_by_dotenv.items()
+        set_by_user = os.environ.items() - _set_by_dotenv.items()
         try:
             # As in ADK, `${NAME}` within the file means the file's own value.
             dotenv.load_dotenv(stream=io.StringIO(read_text(path)), override=True)
         except ValueError as error:
             raise BadInput(f"{path}: {error}") from error
-        os.environ.update(the_users)
-        _set_by_dotenv.update(os.environ.items() - the_users)
+        os.environ.update(set_by_user)
+        _set_by_dotenv.update(os.environ.items() - set_by_user)
 
 
 def read_config(path: Path) -> object:
     """Read JSON as pydantic does for ADK: NaN is a number, and a key's last value counts."""
 
-    def last_value_counts(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    def note_repeated_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
         if len(mapping := dict(pairs)) < len(pairs):
             repeated.append(Counter(key for key, _ in pairs).most_common(1)[0][0])
         return mapping
 
     repeated: list[str] = []
-    data = parse_json(read_text(path), str(path), object_pairs_hook=last_value_counts)
+    data = parse_json(read_text(path), str(path), object_pairs_hook=note_repeated_keys)
     if repeated:
         input_log.warning(f"{path}: the key {repeated[0]!r} is given twice; its last value counts")
     return data
 
 
 @contextmanager
-def advising_on_the_sampler_config(agent_dir: Path) -> Iterator[None]:
+def with_sampler_config_advice(agent_dir: Path) -> Iterator[None]:
+    """Add an example of a working sampler config to any `BadInput` raised in this block."""
     try:
         yield
     except BadInput as problem:
-        stop = "" if str(problem).endswith("?") else "."
-        raise BadInput(f"{problem}{stop} {advice_on_a_sampler_config(agent_dir)}") from problem
+        period = "" if str(problem).endswith("?") else "."
+        raise BadInput(f"{problem}{period} {advice_on_a_sampler_config(agent_dir)}") from problem
 
 
 def advice_on_a_sampler_config(agent_dir: Path) -> str:
-    """Write out the smallest one that would run."""
+    """Return a sentence with the smallest sampler config that would work for this agent."""
     names = eval_sets_near(agent_dir)
     validation = next((name for name in names if Path(name).name.startswith("val")), None)
     others = sorted((name for name in names if name != validation), key=lambda n: "train" not in n)
@@ -74,16 +78,16 @@ def advice_on_a_sampler_config(agent_dir: Path) -> str:
     }
     if others and validation:
         config["validation_eval_set"] = validation
-    config["eval_config"] = {"criteria": _ADKS_DEFAULT_CRITERIA}
-    lacking = "" if names else f", once its folder has a train{EVAL_SET_SUFFIX}"
-    return f"A minimal sampler config for this agent{lacking}: {json.dumps(config)}"
+    config["eval_config"] = {"criteria": _DEFAULT_CRITERIA}
+    condition = "" if names else f", once its folder has a train{EVAL_SET_SUFFIX}"
+    return f"A minimal sampler config for this agent{condition}: {json.dumps(config)}"
 
 
 def eval_sets_near(agent_dir: Path) -> list[str]:
-    """Return the names that a config could give: ADK's own, folders of test files, test files."""
+    """List the eval set names that a config could use: eval sets, test folders and test files."""
     folders = {
-        _name_of(path.parent, agent_dir)
-        for base in (agent_dir, *(agent_dir.parent / name for name in _USUAL_NEIGHBOURS))
+        _config_name_of(path.parent, agent_dir)
+        for base in (agent_dir, *(agent_dir.parent / name for name in _USUAL_EVAL_FOLDERS))
         for depth in range(3)
         for path in base.glob("[!.]*/" * depth + f"*{TEST_FILE_SUFFIX}")
     }
@@ -94,9 +98,13 @@ def eval_sets_near(agent_dir: Path) -> list[str]:
     return [*sets, *sorted(folders), *tests]
 
 
-def _name_of(folder: Path, agent_dir: Path) -> str:
-    """A path is looked for in the agent's folder first, but reads best from the current one."""
+def _config_name_of(folder: Path, agent_dir: Path) -> str:
+    """Return the path by which a config should name a folder of test files.
+
+    For a folder outside the agent's, a path from the current folder reads best. That works only if
+    the agent's folder, which is searched first, has nothing at the same path.
+    """
     from_here = os.path.relpath(folder)
-    is_clear = not from_here.startswith("..") and not (agent_dir / from_here).exists()
+    is_unambiguous = not from_here.startswith("..") and not (agent_dir / from_here).exists()
     is_inside = folder.is_relative_to(agent_dir)
-    return from_here if is_clear and not is_inside else os.path.relpath(folder, agent_dir)
+    return from_here if is_unambiguous and not is_inside else os.path.relpath(folder, agent_dir)

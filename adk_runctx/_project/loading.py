@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .._core.errors import BadInput
-from .files import advising_on_the_sampler_config, load_dotenv, read_config
+from .files import load_dotenv, read_config, with_sampler_config_advice
 
 if TYPE_CHECKING:
     from google.adk.apps import App
@@ -33,7 +33,7 @@ async def load_project(
 ) -> Project:
     """Load an agent's folder, with its `.env`, and the eval sets that a sampler config names.
 
-    Each call runs the agent's code anew. Bad input is a `ValueError`, and doubts are logged.
+    Each call runs the agent's code anew. Bad input is a `ValueError`, and warnings are logged.
 
     Args:
         agent_dir: A folder that `adk run` or `adk optimize` takes.
@@ -46,24 +46,22 @@ async def load_project(
     if validation_eval_set == "":
         raise BadInput("validation_eval_set is empty: name a set, or leave it out")
     load_dotenv(folder)  # Some libraries read the environment as they are imported.
-    with advising_on_the_sampler_config(folder):
-        written = read_config(config_path)
-    try:  # Only now, so that a missing or broken file is refused at once.
-        from .agents import check_models, load_agent, own_modules
+    with with_sampler_config_advice(folder):
+        config_data = read_config(config_path)
+    try:  # These import ADK, which is slow, so the quick checks above come first.
+        from .agents import check_models, fresh_imports, load_agent
         from .eval_sets import load_eval_sets
         from .sampler_config import build_sampler, checked_config
     except ImportError as error:
-        problem = (
-            f"load_project needs the 'cli' extra of adk-runctx; missing: {error.name or error}"
-        )
-        raise ImportError(problem, name=error.name) from error
-    with advising_on_the_sampler_config(folder):
-        config = checked_config(written, config_path, folder)
+        problem = "load_project needs the 'cli' extra of adk-runctx"
+        raise ImportError(f"{problem}; missing: {error.name or error}", name=error.name) from error
+    with with_sampler_config_advice(folder):
+        config = checked_config(config_data, config_path, folder)
     if validation_eval_set is not None:
         config.validation_eval_set = os.fspath(validation_eval_set)
         config.validation_eval_case_ids = None
     eval_sets = load_eval_sets(config, folder, config_path.parent)
-    with own_modules(folder) as package_name:
+    with fresh_imports(folder) as package_name:
         agent, app = await load_agent(folder, package_name)
         check_models(agent, app)
         return Project(agent, app, build_sampler(config, eval_sets, config_path))

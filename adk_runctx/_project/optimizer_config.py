@@ -17,7 +17,7 @@ from .._jobs.searching import Optimizer
 from .configs import as_bad_input, validated
 from .keys import check_key
 
-_LEAST = {
+_MINIMUMS = {
     "max_metric_calls": 0,
     "num_iterations": 0,
     "reflection_minibatch_size": 1,
@@ -33,12 +33,16 @@ def build_optimizer(
     sampler: LocalEvalSampler,
     started_in: Path,
 ) -> Optimizer:
-    """A `run_dir` is relative to `started_in`, as the agent's code may have changed directory."""
+    """Build the optimizer named `kind` from the JSON data `written`, which was read from `path`.
+
+    A relative `run_dir` is resolved against `started_in`, since the agent's code may have changed
+    the current directory.
+    """
     built_in = built_in_named(kind)
     config = validated(built_in.config_class, written, path)
-    for name, least in _LEAST.items():
-        if getattr(config, name, least) < least:
-            raise BadInput(f"{path}: {name} must be at least {least}")
+    for name, minimum in _MINIMUMS.items():
+        if getattr(config, name, minimum) < minimum:
+            raise BadInput(f"{path}: {name} must be at least {minimum}")
     if getattr(config, "run_dir", None):
         config.run_dir = str(started_in / config.run_dir)
     with as_bad_input(f"optimizer_model {config.optimizer_model!r}"):
@@ -47,9 +51,7 @@ def build_optimizer(
     if built_in.gepa_parts is not None:
         seed = targets.agent_for_optimizer()
         candidate = parts_for(built_in.gepa_parts(optimizer), seed).seed(seed)
-        with (
-            as_bad_input("run_dir"),
-            RunDir(config.run_dir, targets.root).claimed(candidate, sampler),
-        ):
-            pass  # The run claims it again. Here a refusal is still bad input, with nothing spent.
+        run_dir = RunDir(config.run_dir, targets.root)
+        with as_bad_input("run_dir"), run_dir.claimed(candidate, sampler):
+            pass  # The run repeats this check. Failing here makes it bad input, not a failed run.
     return optimizer

@@ -1,4 +1,4 @@
-"""`with_prompts`: a tree with other instructions, as a user names them or has saved them."""
+"""`with_prompts`: copies an agent tree with instructions from a mapping, files or a job."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from .._adk.targets import EVERY_AGENT, rewritable_agents, tree_with_texts
 from .._adk.tree import N, checked_root
 from .._core.candidates import Prompts, join_names
 from .._core.errors import BadInput
-from .._jobs.record import TargetSpec
 from .._jobs.storage import formats
 from .._jobs.storage.scores_file import read_record
 from .._jobs.text_files import read_json, read_text
@@ -33,62 +32,78 @@ def with_prompts(agent: N, prompts: Mapping[str, str] | str | os.PathLike[str]) 
     if isinstance(prompts, Mapping):
         if not all(isinstance(each, str) for pair in prompts.items() for each in pair):
             raise TypeError("prompts must map agents' names to texts")
-        return tree_with_texts(agent, _for_known_agents(agent, dict(prompts)), {})
+        return tree_with_texts(agent, _check_agent_names(agent, dict(prompts)), {})
     if not os.fspath(prompts):
         raise BadInput("the path of the prompts is empty")
     path = Path(prompts)
     if any((path / name).is_file() for name in (formats.SCORES, formats.JOURNAL)):
-        return _with_a_jobs_best(agent, path)
-    texts = _texts_in(path) if path.is_dir() else _for_the_root(agent, path)
+        return _with_best_of_job(agent, path)
+    texts = _read_prompt_folder(path) if path.is_dir() else _read_root_prompt(agent, path)
     if not texts:
         raise BadInput(f"{path} holds no prompt: give a text file, or a folder of NAME.txt files")
-    return tree_with_texts(agent, _of_files(agent, texts, path), {})
+    return tree_with_texts(agent, _check_file_texts(agent, texts, path), {})
 
 
-def _with_a_jobs_best(root: N, folder: Path) -> N:
-    """The record has every agent's text. The files have those that the user may have edited."""
-    files = _texts_in(folder / formats.BEST_PROMPTS)
+def _with_best_of_job(root: N, folder: Path) -> N:
+    """Return the tree with a job's best candidate, and any edits to its best-prompt files.
+
+    The job's record has every agent's exact text. The files have only the rewritten agents' texts,
+    and are used where the user has edited them.
+    """
+    files = _read_prompt_folder(folder / formats.BEST_PROMPTS)
     if (folder / formats.BEST_PROMPT).exists():
-        files |= _for_the_root(root, folder / formats.BEST_PROMPT)
-    record, now = read_record(folder), prompts_of(root)
+        files |= _read_root_prompt(root, folder / formats.BEST_PROMPT)
+    record, current = read_record(folder), prompts_of(root)
     if not files:
         raise BadInput(f"the job in {folder} has not written a best prompt yet")
     best = record.best_prompts if record else Prompts("")
-    aim = record.aim if record else TargetSpec()
-    texts = {name: text for name, text in best.agents.items() if name in now.agents}
-    if aim.root not in (None, root.name):
-        input_log.warning(f"the job in {folder} was on {aim.root!r}, and not on {root.name!r}")
-    # For an instruction that is a function, the record has only the function's name.
-    elif best.prompt and (root.name in files or not best.prompt.isidentifier()):
+    texts = {name: text for name, text in best.agents.items() if name in current.agents}
+    # If the root's instruction was a function, the record has only the function's name.
+    has_root_text = best.prompt and (root.name in files or not best.prompt.isidentifier())
+    if record and record.aim.root not in (None, root.name):
+        input_log.warning(
+            f"the job in {folder} was on {record.aim.root!r}, and not on {root.name!r}"
+        )
+    elif has_root_text:
         texts[root.name] = best.prompt
-    own = now.agents | {root.name: now.prompt}
-    if reverted := [name for name in texts if name not in files and texts[name] != own[name]]:
+    in_tree = current.agents | {root.name: current.prompt}
+    if reverted := [name for name in texts if name not in files and texts[name] != in_tree[name]]:
         input_log.warning(
             f"the job in {folder} also ran with other prompts for agents that it did not "
             f"rewrite, and those are used too: {join_names(reverted)}"
         )
-    exact = {name: Prompts(text).candidate for name, text in texts.items()}
-    edited = {n: text for n, text in files.items() if Prompts(text).candidate != exact.get(n)}
-    skills = best.skills | _skills_in(folder / formats.BEST_SKILLS, now)
-    return tree_with_texts(root, texts | _of_files(root, edited, folder), skills)
+    skills = best.skills | _read_skills(folder / formats.BEST_SKILLS, current)
+    edits = _check_file_texts(root, _edited_files(files, texts), folder)
+    return tree_with_texts(root, texts | edits, skills)
 
 
-def _for_known_agents(root: BaseNode, texts: dict[str, str]) -> dict[str, str]:
+def _edited_files(files: dict[str, str], recorded: dict[str, str]) -> dict[str, str]:
+    """Return the files' texts that differ from the recorded ones, compared as candidates are."""
+    digests = {name: Prompts(text).candidate for name, text in recorded.items()}
+    return {n: text for n, text in files.items() if Prompts(text).candidate != digests.get(n)}
+
+
+def _check_agent_names(root: BaseNode, texts: dict[str, str]) -> dict[str, str]:
+    """Return `texts`, or raise `BadInput` if a key does not name one rewritable agent."""
     if EVERY_AGENT in texts:
         raise BadInput(f"{EVERY_AGENT!r} is no agent's name: give each agent a text of its own")
     rewritable_agents(root, texts)
     return texts
 
 
-def _of_files(root: BaseNode, texts: dict[str, str], path: Path) -> dict[str, str]:
-    """A file that was emptied is a mistake more often than a wish for no instruction."""
-    agents = rewritable_agents(root, _for_known_agents(root, texts))
+def _check_file_texts(root: BaseNode, texts: dict[str, str], path: Path) -> dict[str, str]:
+    """Check the names of texts read from files, and that none would erase an instruction.
+
+    An emptied file is more often a mistake than a wish for no instruction.
+    """
+    agents = rewritable_agents(root, _check_agent_names(root, texts))
     if emptied := [name for name, agent in agents.items() if agent.instruction and not texts[name]]:
         raise BadInput(f"{path} holds no prompt for {join_names(emptied)}: the file is empty")
     return texts
 
 
-def _for_the_root(root: BaseNode, file: Path) -> dict[str, str]:
+def _read_root_prompt(root: BaseNode, file: Path) -> dict[str, str]:
+    """Read a single file as the root agent's instruction, keyed by the root's name."""
     text = read_text(file).strip()
     if not isinstance(root, LlmAgent):
         raise BadInput(
@@ -103,15 +118,16 @@ def _for_the_root(root: BaseNode, file: Path) -> dict[str, str]:
     return {root.name: text}
 
 
-def _texts_in(folder: Path) -> dict[str, str]:
-    """Editors and macOS leave hidden copies beside a file."""
+def _read_prompt_folder(folder: Path) -> dict[str, str]:
+    """Read each `NAME.txt`. Hidden files, which editors and macOS leave behind, are skipped."""
     return {file.stem: read_text(file).strip() for file in sorted(folder.glob("[!.]*.txt"))}
 
 
-def _skills_in(file: Path, now: Prompts) -> dict[str, str]:
+def _read_skills(file: Path, current: Prompts) -> dict[str, str]:
+    """Read a job's file of best skills, if it exists. Each must be a skill that the tree has."""
     skills = read_json(file) if file.exists() else {}
     if not isinstance(skills, dict) or not all(isinstance(each, str) for each in skills.values()):
         raise BadInput(f"{file} must map skills' names to texts")
-    if unknown := [name for name in skills if name not in now.skills]:
+    if unknown := [name for name in skills if name not in current.skills]:
         raise BadInput(f"{file} has skills that the agent lacks: {join_names(unknown)}")
     return skills

@@ -24,6 +24,7 @@ from .keys import check_hosted_metric, check_key
 
 
 def checked_config(data: object, path: Path, agent_dir: Path) -> LocalEvalSamplerConfig:
+    """Parse a sampler config, and check that it fits the agent's folder and has criteria."""
     config = validated(LocalEvalSamplerConfig, data, path)
     if (name := config.app_name) != agent_dir.name:
         raise BadInput(
@@ -37,7 +38,10 @@ def checked_config(data: object, path: Path, agent_dir: Path) -> LocalEvalSample
 def build_sampler(
     config: LocalEvalSamplerConfig, eval_sets: dict[str, list[EvalCase]], path: Path
 ) -> LocalEvalSampler:
-    """The agent's code must have been loaded, as it may register models and define metrics."""
+    """Check the metrics, and build a `LocalEvalSampler` over the given eval sets.
+
+    Load the agent's code first, since it may register models and define metrics.
+    """
     _check_evaluation(config.eval_config, chain(*eval_sets.values()), path)
     manager = InMemoryEvalSetsManager()
     with as_bad_input(str(path)):
@@ -52,7 +56,7 @@ def build_sampler(
 
 
 def _check_evaluation(eval_config: EvalConfig, cases: Iterable[EvalCase], path: Path) -> None:
-    """Build each judge and simulated user once."""
+    """Check each metric, and build each judge and the simulated user once to check their keys."""
     registry = register_custom_metrics_from_config(eval_config)
     known = {info.metric_name: info for info in registry.get_registered_metrics()}
     for metric in get_eval_metrics_from_config(eval_config):
@@ -74,6 +78,7 @@ def _check_evaluation(eval_config: EvalConfig, cases: Iterable[EvalCase], path: 
 
 
 def _check_threshold(metric: EvalMetric, info: MetricInfo, path: Path) -> None:
+    """Refuse a threshold that is above the metric's highest possible score."""
     scale, threshold = info.metric_value_info.interval, metric.threshold or 0
     if scale and (math.isnan(threshold) or threshold > scale.max_value):
         raise BadInput(
@@ -83,7 +88,10 @@ def _check_threshold(metric: EvalMetric, info: MetricInfo, path: Path) -> None:
 
 
 def _check_criterion(metric: EvalMetric, evaluator: type[Evaluator], path: Path) -> None:
-    """An evaluator of the user's own may read any key, whatever type it declares."""
+    """Check a built-in metric's criterion for unknown keys.
+
+    A custom evaluator is not checked, since it may read any key whatever type it declares.
+    """
     if metric.criterion is not None and evaluator.__module__.startswith("google.adk."):
-        written = metric.criterion.model_dump(mode="json", exclude_unset=True)
-        validated(evaluator.criterion_type, written, f"{path}: metric {metric.metric_name!r}")
+        criterion = metric.criterion.model_dump(mode="json", exclude_unset=True)
+        validated(evaluator.criterion_type, criterion, f"{path}: metric {metric.metric_name!r}")

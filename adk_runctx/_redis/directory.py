@@ -63,9 +63,8 @@ class Directory:
         names = sorted(name for name in await self._names() if name and name.startswith(prefix))
         entries = []
         for found in await asyncio.gather(*map(self.find, names), return_exceptions=True):
-            if (
-                isinstance(found, RootStoreError) and found.__cause__ is None
-            ):  # Only this key is bad.
+            # An error with no cause means that Redis answered, and only this key is unreadable.
+            if isinstance(found, RootStoreError) and found.__cause__ is None:
                 logger.warning("%s", found)
             elif isinstance(found, BaseException):
                 raise found

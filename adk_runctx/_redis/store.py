@@ -140,7 +140,7 @@ class Store:
         keys: dict[bytes, int] = {}
         holders = [
             Holder(
-                *msgspec.structs.astuple(counter.last_state),
+                *msgspec.structs.astuple(counter.seen),
                 key=keys.setdefault(counter.redis_key, len(keys) + 1),
                 ttl=counter.ttl_milliseconds,
                 knows_ttl=counter.knows_ttl,
@@ -226,7 +226,7 @@ class Counter:
         self.waiting_room = store.waiting_rooms.setdefault(
             self.redis_key, WaitingRoom(_POLL_SECONDS)
         )
-        self.last_state = State(first=format_limits(terms), current=format_limits(terms))
+        self.seen = State(first=format_limits(terms), current=format_limits(terms))
         self._store = store
 
     async def usage(self) -> RootUsage:
@@ -237,11 +237,11 @@ class Counter:
 
         Return its usage, or `None` if there is no such root.
         """
-        self.last_state = State(first="", current="")
+        self.seen = State(first="", current="")
         report = await self._report()
         self.ttl_milliseconds = int(report.fields.get("period") or report.fields.get("ttl") or 0)
-        self.knows_ttl = bool(self.ttl_milliseconds) or not self.last_state.expiry
-        return self.usage_from(report) if self.last_state.epoch else None
+        self.knows_ttl = bool(self.ttl_milliseconds) or not self.seen.expiry
+        return self.usage_from(report) if self.seen.epoch else None
 
     async def _report(self) -> Report:
         answer = await self._store.ask(Operation("usage", ""), [self])
@@ -255,10 +255,10 @@ class Counter:
 
     def update_state(self, state: State) -> None:
         """Adopt the state that Redis has just reported, including any changed limits."""
-        if state.current != self.last_state.current:
+        if state.current != self.seen.current:
             self.terms = parse_limits(state.current, self.terms)
         if state.epoch:
-            self.last_state = state
+            self.seen = state
 
     def usage_from(self, report: Report) -> RootUsage:
         tallies: dict[str, Tally] = defaultdict(Tally)
@@ -294,7 +294,7 @@ def _checked_answer(pending: PendingOperation) -> Answer | None:
     if answer.status == "limits":
         raise OtherLimits(
             f"{counter.terms} is held with {answer.found}, so it cannot be used with "
-            f"{counter.last_state.current}: give it the same limits, or another name"
+            f"{counter.seen.current}: give it the same limits, or another name"
         )
     if answer.status == "format":
         raise counter.failure(f"it is stored in format {answer.found!r}, and we read format 1")

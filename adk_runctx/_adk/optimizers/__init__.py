@@ -3,4 +3,4 @@
 from typing import Literal
 
 OptimizerName = Literal["gepa-prompt", "gepa-root", "simple"]
-"""Apart from their `table`, so that the command can list them without importing ADK."""
+"""Defined here and not in `table`, so that the command can list them without importing ADK."""

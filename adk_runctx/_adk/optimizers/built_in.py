@@ -23,30 +23,36 @@ from ..._runtime.context import OptimizationRunContext
 from ..._runtime.loops import stagger_across_loop_turns
 from ..metering.requests import private_copy
 from ..seams.gepa import GepaParts, GepaRootParts
-from ..seams.optimizers import adopt_model, config_of
+from ..seams.optimizers import config_of, init_with_model
 from .gepa_driver import GepaDriver
 from .governing import GovernedRun, govern, supervisor_of
 from .simple_driver import SimpleDriver
 
 R = TypeVar("R", bound=OptimizerResult[Any])
 
-_CAPABILITIES = OptimizerCapabilities(
-    accepts_run_context=True,
-    optimizer_calls_observable=True,
-    logical_call_limit_enforced=True,
-    reported_token_limit_enforced=True,
-    cooperative_cancellation=True,
-)
 
+class _RunContextMixin:
+    """What the three optimizers add to ADK's classes, apart from `optimize`."""
 
-class _Governable:
+    def __init__(self, config: Any, *, model: BaseLlm | None) -> None:
+        if model is None:
+            super().__init__(config)  # type: ignore[call-arg]  # ADK's class is next in the MRO.
+        else:
+            init_with_model(self, config, model)
+
     @property
     def capabilities(self) -> OptimizerCapabilities:
         """What this optimizer does with a run context."""
-        return _CAPABILITIES
+        return OptimizerCapabilities(
+            accepts_run_context=True,
+            optimizer_calls_observable=True,
+            logical_call_limit_enforced=True,
+            reported_token_limit_enforced=True,
+            cooperative_cancellation=True,
+        )
 
 
-class SimplePromptOptimizer(_Governable, adk_simple.SimplePromptOptimizer):
+class SimplePromptOptimizer(_RunContextMixin, adk_simple.SimplePromptOptimizer):
     """ADK's `SimplePromptOptimizer`, which can also run in a job or under a run context.
 
     Args:
@@ -57,10 +63,7 @@ class SimplePromptOptimizer(_Governable, adk_simple.SimplePromptOptimizer):
     def __init__(
         self, config: adk_simple.SimplePromptOptimizerConfig, *, model: BaseLlm | None = None
     ) -> None:
-        if model is None:
-            super().__init__(config)
-        else:
-            adopt_model(self, config, model)
+        super().__init__(config, model=model)
 
     async def optimize(
         self,
@@ -79,16 +82,15 @@ class SimplePromptOptimizer(_Governable, adk_simple.SimplePromptOptimizer):
 
         async def body(run: GovernedRun) -> Any:
             def keep(best: LlmAgent) -> None:
-                run.keep(_unscored(OptimizerResult, best))
+                run.keep(_unscored_result(OptimizerResult, best))
 
-            return await SimpleDriver(supervisor_of(run), self, initial_agent, keep).optimize(
-                sampler
-            )
+            driver = SimpleDriver(supervisor_of(run), self, initial_agent, on_best=keep)
+            return await driver.optimize(sampler)
 
-        return await _govern_from(OptimizerResult, initial_agent, run_context, body)
+        return await _govern_search(OptimizerResult, initial_agent, run_context, body)
 
 
-class GEPARootAgentPromptOptimizer(_Governable, adk_prompt.GEPARootAgentPromptOptimizer):
+class GEPARootAgentPromptOptimizer(_RunContextMixin, adk_prompt.GEPARootAgentPromptOptimizer):
     """ADK's `GEPARootAgentPromptOptimizer`, which can also run in a job or under a run context.
 
     Args:
@@ -99,10 +101,7 @@ class GEPARootAgentPromptOptimizer(_Governable, adk_prompt.GEPARootAgentPromptOp
     def __init__(
         self, config: adk_prompt.GEPARootAgentPromptOptimizerConfig, *, model: BaseLlm | None = None
     ) -> None:
-        if model is None:
-            super().__init__(config)
-        else:
-            adopt_model(self, config, model)
+        super().__init__(config, model=model)
 
     async def optimize(
         self,
@@ -118,11 +117,11 @@ class GEPARootAgentPromptOptimizer(_Governable, adk_prompt.GEPARootAgentPromptOp
         """
         if run_context is None:
             return await super().optimize(initial_agent, sampler)
-        result_type = adk_prompt.GEPARootAgentPromptOptimizerResult
-        return await _gepa(self, GepaParts, result_type, initial_agent, sampler, run_context)
+        parts, result_type = GepaParts, adk_prompt.GEPARootAgentPromptOptimizerResult
+        return await _govern_gepa(self, parts, result_type, initial_agent, sampler, run_context)
 
 
-class GEPARootAgentOptimizer(_Governable, adk_root.GEPARootAgentOptimizer):
+class GEPARootAgentOptimizer(_RunContextMixin, adk_root.GEPARootAgentOptimizer):
     """ADK's `GEPARootAgentOptimizer`, which can also run in a job or under a run context.
 
     Args:
@@ -133,10 +132,7 @@ class GEPARootAgentOptimizer(_Governable, adk_root.GEPARootAgentOptimizer):
     def __init__(
         self, config: adk_root.GEPARootAgentOptimizerConfig, *, model: BaseLlm | None = None
     ) -> None:
-        if model is None:
-            super().__init__(config)
-        else:
-            adopt_model(self, config, model)
+        super().__init__(config, model=model)
 
     async def optimize(
         self,
@@ -153,10 +149,10 @@ class GEPARootAgentOptimizer(_Governable, adk_root.GEPARootAgentOptimizer):
         if run_context is None:
             return await super().optimize(initial_agent, sampler)
         parts, result_type = GepaRootParts, adk_root.GEPARootAgentOptimizerResult
-        return await _gepa(self, parts, result_type, initial_agent, sampler, run_context)
+        return await _govern_gepa(self, parts, result_type, initial_agent, sampler, run_context)
 
 
-async def _gepa(
+async def _govern_gepa(
     optimizer: object,
     parts: type[GepaParts],
     result_type: type[R],
@@ -164,38 +160,43 @@ async def _gepa(
     sampler: Sampler[UnstructuredSamplingResult],
     context: OptimizationRunContext,
 ) -> R:
+    """Run either GEPA optimizer under a run context. `parts` holds what differs between them."""
+
     async def body(run: GovernedRun) -> R:
         await stagger_across_loop_turns()  # Setting up and starting a thread block the loop.
         await supervisor_of(run).before_operation()
         config = private_copy(config_of(optimizer))
         return await GepaDriver(run, parts(optimizer), config, agent, result_type).optimize(sampler)
 
-    return await _govern_from(result_type, agent, context, body)
+    return await _govern_search(result_type, agent, context, body)
 
 
-async def _govern_from(
+async def _govern_search(
     result_type: type[R],
     agent: LlmAgent,
     context: OptimizationRunContext,
     body: Callable[[GovernedRun], Awaitable[R]],
 ) -> R:
-    """`govern`, with the initial agent as the partial result until there is a better one."""
+    """Run `body` with `govern`. The partial result is the initial agent until `body` sets one."""
 
-    async def keeping(run: GovernedRun) -> R:
-        run.keep(_unscored(result_type, agent))
+    async def keep_results(run: GovernedRun) -> R:
+        run.keep(_unscored_result(result_type, agent))
         result = await body(run)
         run.keep(result)
         return result
 
     try:
-        return await govern(context, keeping)
+        return await govern(context, keep_results)
     except OptimizationStopped as stop:
         if stop.partial_result is None:  # cancelled before the body could start
-            stop.partial_result = _unscored(result_type, agent)
+            stop.partial_result = _unscored_result(result_type, agent)
         raise
 
 
-def _unscored(result_type: type[R], agent: LlmAgent) -> R:
-    # Not validated: this must not fail, even for a run that is about to fail on a bad agent.
+def _unscored_result(result_type: type[R], agent: LlmAgent) -> R:
+    """Wrap one agent in a result, with no score.
+
+    This skips pydantic's validation: it must succeed even if the run is about to reject the agent.
+    """
     best = AgentWithScores.model_construct(optimized_agent=agent, overall_score=None)
     return result_type.model_construct(optimized_agents=[best])

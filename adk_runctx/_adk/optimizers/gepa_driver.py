@@ -1,12 +1,12 @@
-"""One governed run of the gepa engine, for either of ADK's GEPA optimizers.
+"""Runs the gepa engine under a run context, for either of ADK's GEPA optimizers.
 
-Theory of operation. GEPA runs in a thread, behind a `Bridge`, with ADK's own adapter and prompts.
-It is stopped in three steps: `Abort` from the call that it is in, the stopper at its loop's
-boundary, and a check after it returns.
+Theory of operation. GEPA runs in a thread, behind a `Bridge`, with ADK's own adapter and prompts. A
+stop reaches it in one of three places: as an `Abort` raised from the model or sampler call that it
+is in, through its stop callback between iterations, or in a check after it returns.
 
-GEPA saves its checkpoint only at that boundary, and adds a candidate to its state only once the
-candidate is validated. An `Abort` unwinds the iteration before either. So the checkpoint never
-holds an evaluation that did not run, and after any stop the state is a true partial result.
+GEPA saves its checkpoint only between iterations, and adds a candidate to its state only once the
+candidate is validated. An `Abort` unwinds the iteration before either happens. So the checkpoint
+never holds an evaluation that did not run, and after any stop the state is a true partial result.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ Sample = Callable[[], Awaitable[UnstructuredSamplingResult]]
 
 
 class _BlockingSampler(SamplerWrapper[UnstructuredSamplingResult]):
-    """The sampler as ADK's adapter sees it, in GEPA's thread."""
+    """The sampler that ADK's adapter calls in GEPA's thread. It blocks and never suspends."""
 
     def __init__(self, inner: AnySampler, call: Callable[[Sample], Any]) -> None:
         super().__init__(inner)
@@ -48,7 +48,8 @@ class _BlockingSampler(SamplerWrapper[UnstructuredSamplingResult]):
         return self._call(partial(self._inner.sample_and_score, *args, **kwargs))
 
 
-def _text_in(answer: str) -> str:
+def _extract_instruction(answer: str) -> str:
+    """Take the proposed instruction out of a model's answer, exactly as GEPA will."""
     from gepa.strategies.instruction_proposal import InstructionProposalSignature
 
     text: str = InstructionProposalSignature.output_extractor(answer.strip())["new_instruction"]
@@ -56,6 +57,8 @@ def _text_in(answer: str) -> str:
 
 
 class GepaDriver(Generic[R]):
+    """One run of the gepa engine. This object is also GEPA's logger and its callback handler."""
+
     def __init__(
         self,
         governed: GovernedRun,
@@ -78,34 +81,37 @@ class GepaDriver(Generic[R]):
             self._host.whole_tree(agent),
             has_checkpoint=self._host.allows_a_checkpoint,
         )
-        self._state: Any = None  # GEPA's own, once the seed is scored
-        self._evaluations_at_boundary = 0
-        self._proposing = False
+        self._state: Any = None  # GEPA's `GEPAState`, once the seed is scored
+        self._evaluations_before_iteration = 0
+        self._is_proposing = False
         self._purpose = Purpose.VALIDATION
         self._parent: LlmAgent | None = None
         self._seed: Candidate = {}
-        # The components that this round has still to rewrite: each text now, and in the seed.
-        self._rewriting: list[tuple[str, str]] = []
+        # For each component that this iteration has yet to rewrite: its current and seed texts.
+        self._texts_to_rewrite: list[tuple[str, str]] = []
 
     async def optimize(self, sampler: AnySampler) -> R:
-        engine = self._set_up(sampler)
+        engine = self._build_engine(sampler)
         try:
-            return self._result(await self._bridge.run(engine))
-        except BaseException:  # a grace that runs out arrives as a cancellation
+            return self._build_result(await self._bridge.run(engine))
+        except BaseException:  # This includes the cancellation at the end of a grace.
             self._keep_validated_candidates()
             raise
 
-    def _set_up(self, sampler: AnySampler) -> Callable[[], Any]:
+    def _build_engine(self, sampler: AnySampler) -> Callable[[], Any]:
+        """Set up the model, sampler and adapter. Return the function to run in GEPA's thread."""
         parts, config = self._parts, self._config
         self._host.warn_of_sub_agents(self._agent)
         llm, host = parts.llm_class(model=config.optimizer_model), self._host
-        llm = governed_model(self._supervisor, llm, "reflection", keeps_all=host.accepts_any_answer)
+        llm = governed_model(
+            self._supervisor, llm, "reflection", accepts_any_answer=host.accepts_any_answer
+        )
         reflect = partial(self._reflect, llm, parts.reflection_config(config))
-        governed = GovernedSampler(self._supervisor, sampler, keeps_late_scores=True)
+        governed = GovernedSampler(self._supervisor, sampler, returns_scores_after_cancel=True)
         adapter = parts.adapter(self._agent, _BlockingSampler(governed, self._evaluate), reflect)
         train, validation = sampler.get_train_example_ids(), sampler.get_validation_example_ids()
         host.warn_of_shared_ids(set(train), set(validation))
-        self._watch_proposals(adapter)
+        self._track_proposals(adapter)
         self._seed = parts.seed(self._agent)
         return partial(
             self._run_engine,
@@ -117,42 +123,52 @@ class GepaDriver(Generic[R]):
             reflection_lm=reflect,
         )
 
-    def _watch_proposals(self, adapter: Any) -> None:
-        """A proposal starts with its dataset, and ends at the next evaluation or boundary."""
+    def _track_proposals(self, adapter: Any) -> None:
+        """Patch the adapter to tell us when a proposal starts, and which texts it rewrites.
+
+        A proposal starts when GEPA builds its reflective dataset, and ends at the next evaluation
+        or iteration. `log` needs to know, in order to notice an error that GEPA swallows.
+        """
         make_dataset = adapter.make_reflective_dataset
 
         def start_proposal(candidate: Candidate, evaluation: Any, components: list[str]) -> Any:
-            self._proposing = True
-            self._rewriting = [(candidate[name], self._seed[name]) for name in components]
+            self._is_proposing = True
+            self._texts_to_rewrite = [(candidate[name], self._seed[name]) for name in components]
             return make_dataset(candidate, evaluation, components)
 
         adapter.make_reflective_dataset = start_proposal
 
     def _keep_validated_candidates(self) -> None:
-        """Build the partial result. Doing so at each boundary would cost more than GEPA does."""
+        """After a stop, build the partial result from GEPA's state.
+
+        Building one after every iteration would take more CPU time than GEPA itself.
+        """
         if self._state is None:
             return
         try:
             from gepa.core.result import GEPAResult
 
-            outcome: Any = GEPAResult.from_state(self._state, run_dir=self._config.run_dir, seed=0)
-            # As in the checkpoint, an iteration that came to nothing is not counted.
-            if outcome.discovery_eval_counts[-1] < self._evaluations_at_boundary:
-                counted = self._evaluations_at_boundary
-                outcome = dataclasses.replace(outcome, total_metric_calls=counted)
-            self._governed.keep(self._result(outcome))
+            gepa_result: Any = GEPAResult.from_state(
+                self._state, run_dir=self._config.run_dir, seed=0
+            )
+            # Like the checkpoint, leave out the evaluations of an interrupted iteration, unless
+            # that iteration added a candidate.
+            if gepa_result.discovery_eval_counts[-1] < self._evaluations_before_iteration:
+                total = self._evaluations_before_iteration
+                gepa_result = dataclasses.replace(gepa_result, total_metric_calls=total)
+            self._governed.keep(self._build_result(gepa_result))
         except Exception:
             logger.exception("GEPA's validated candidates could not be built into a result")
 
-    def _result(self, outcome: Any) -> R:
-        scored = zip(outcome.candidates, outcome.val_aggregate_scores, strict=True)
+    def _build_result(self, gepa_result: Any) -> R:
+        scored = zip(gepa_result.candidates, gepa_result.val_aggregate_scores, strict=True)
         agents = [
             AgentWithScores(
                 optimized_agent=self._parts.agent(self._agent, candidate), overall_score=score
             )
             for candidate, score in scored
         ]
-        return self._result_type(optimized_agents=agents, gepa_result=outcome.to_dict())
+        return self._result_type(optimized_agents=agents, gepa_result=gepa_result.to_dict())
 
     # The rest runs in GEPA's thread.
 
@@ -163,7 +179,7 @@ class GepaDriver(Generic[R]):
         with self._run_dir.claimed(seed, sampler, partial(self._resume_from, arguments["valset"])):
             if self._should_stop():
                 raise Abort
-            outcome = optimize(
+            gepa_result = optimize(
                 seed_candidate=seed,
                 max_metric_calls=config.max_metric_calls,
                 reflection_minibatch_size=config.reflection_minibatch_size,
@@ -171,56 +187,65 @@ class GepaDriver(Generic[R]):
                 logger=self,
                 module_selector=cast(Any, self._parts.next_component),
                 callbacks=[cast(Any, self)],
-                stop_callbacks=[self._at_boundary],
+                stop_callbacks=[self._stop_between_iterations],
                 raise_on_exception=True,
                 **arguments,
             )
-        # GEPA looks for the stop file just after we do, and then returns as if it had finished.
-        ended_early = outcome.total_metric_calls < config.max_metric_calls
+        # GEPA checks for the stop file just after we do. If the file appears in between, GEPA
+        # returns as if it had finished, so an early end with no other cause means a stop file.
+        ended_early = gepa_result.total_metric_calls < config.max_metric_calls
         if ended_early and not self._host.should_end_search and not self._should_stop():
             self._run.request_cancel(endings.STOP_FILE)
-        return outcome
+        return gepa_result
 
-    def _at_boundary(self, gepa_state: Any) -> bool:
-        self._proposing = False
-        self._note_state(gepa_state)
+    def _stop_between_iterations(self, gepa_state: Any) -> bool:
+        """GEPA's stop callback: remember the state, and say whether the search must end."""
+        self._is_proposing = False
+        self._remember_state(gepa_state)
         return self._should_stop() or self._host.should_end_search
 
-    # GEPA calls these three around each minibatch. Any other batch is a validation.
+    # GEPA calls these three callbacks around each minibatch, and they give the batch its purpose.
+    # A batch with no callbacks around it is a validation.
 
     def on_candidate_selected(self, event: Mapping[str, Any]) -> None:
         self._parent = self._parts.agent(self._agent, event["candidate"])
 
     def on_evaluation_start(self, event: Mapping[str, Any]) -> None:
-        self._proposing = False
+        self._is_proposing = False
         self._purpose = Purpose.TRIAL if event["candidate_idx"] is None else Purpose.TRAINING
 
     def on_evaluation_end(self, event: Mapping[str, Any]) -> None:
         self._purpose = Purpose.VALIDATION
 
     def _evaluate(self, sample: Sample) -> UnstructuredSamplingResult:
+        """Run a sampler call on the event loop, and tell the host why it is made."""
         parent = None if self._purpose is Purpose.TRAINING else self._parent
 
-        async def with_its_reason() -> UnstructuredSamplingResult:
+        async def sample_with_reason() -> UnstructuredSamplingResult:
             with self._host.evaluating(EvaluationReason(self._purpose, parent)):
                 return await sample()
 
-        return self._bridge.call(with_its_reason)
+        return self._bridge.call(sample_with_reason)
 
     def _reflect(self, llm: BaseLlm, config: object, prompt: Any) -> str:
+        """GEPA's `reflection_lm`: get a proposal through the host, or raise `NoProposal`."""
+
         async def ask(llm: BaseLlm) -> str:
             text: str = await self._parts.generate_reflection(
                 llm=llm, model=self._config.optimizer_model, config=config, prompt=prompt
             )
             return text
 
-        # After an error GEPA reflects once more in the same round, which must cost nothing.
-        if self._rewriting:
-            current, seed = self._rewriting.pop(0)
-            propose = partial(self._host.propose, current=current, seed=seed, text_in=_text_in)
+        # After an error GEPA retries in the same iteration. The list is then empty, so the retry
+        # makes no model call.
+        if self._texts_to_rewrite:
+            current, seed = self._texts_to_rewrite.pop(0)
+            propose = partial(
+                self._host.propose, current=current, seed=seed, text_in=_extract_instruction
+            )
             if (answer := self._bridge.call(partial(propose, llm, ask))) is not None:
                 return answer
-        self._rewriting.clear()
+        self._texts_to_rewrite.clear()
         raise NoProposal
 
     def _should_stop(self) -> bool:
@@ -232,28 +257,31 @@ class GepaDriver(Generic[R]):
             return True
         return False
 
-    def _note_state(self, state: Any) -> None:
-        self._state, self._evaluations_at_boundary = state, state.total_num_evals
+    def _remember_state(self, state: Any) -> None:
+        self._state, self._evaluations_before_iteration = state, state.total_num_evals
 
     def _resume_from(self, ids: list[str], state: Any) -> None:
+        """Tell the host about the candidates in a checkpoint. `ids` are the validation cases."""
+
         def entries() -> Iterator[CheckpointEntry]:
             agents = [self._parts.agent(self._agent, each) for each in state.program_candidates]
             for number, scores in enumerate(state.prog_candidate_val_subscores):
                 parent = state.parent_program_for_candidate[number][0]
-                by_id = {ids[place]: score for place, score in sorted(scores.items())}
+                by_id = {ids[index]: score for index, score in sorted(scores.items())}
                 yield CheckpointEntry(
                     agents[number], None if parent is None else agents[parent], by_id
                 )
 
-        self._note_state(state)
+        self._remember_state(state)
         self._host.resume_from(entries())
 
     def log(self, message: str) -> None:
-        """GEPA's logger. It is also the only place that hears of an error that GEPA swallows.
+        """Write a line of GEPA's log, and stop the run if GEPA has just swallowed an error.
 
-        GEPA catches whatever a proposal raises, logs it from the `except` block and goes on.
+        GEPA catches whatever a proposal raises, logs it from the `except` block and continues. So
+        its logger is the only place where that error can be seen.
         """
-        swallowed = sys.exception() if self._proposing else None
+        swallowed = sys.exception() if self._is_proposing else None
         if isinstance(swallowed, NoProposal):
             return
         if swallowed is not None:

@@ -21,17 +21,22 @@ from ..metering import samplers
 
 
 class GovernedSampler(samplers.SamplerWrapper[SamplingResultT]):
-    """With `keeps_late_scores`, it hands over scores that came in after a cancel.
+    """Wraps a sampler: checks for a stop around each call, and reports scores to observers.
 
-    They are paid for, and ADK's loops can commit them before the next boundary stops them.
+    With `returns_scores_after_cancel`, scores that arrive after a cancel are still returned. They
+    are paid for, and ADK's loops can use them before the next check stops the run.
     """
 
     def __init__(
-        self, supervisor: Supervisor, inner: Sampler[SamplingResultT], *, keeps_late_scores: bool
+        self,
+        supervisor: Supervisor,
+        inner: Sampler[SamplingResultT],
+        *,
+        returns_scores_after_cancel: bool,
     ) -> None:
         super().__init__(inner)
         self._supervisor = supervisor
-        self._keeps_late_scores = keeps_late_scores
+        self._returns_scores_after_cancel = returns_scores_after_cancel
         self._is_first_batch = True
         self._needs_asyncio = bool(samplers.local_evals_in(inner))
 
@@ -43,7 +48,7 @@ class GovernedSampler(samplers.SamplerWrapper[SamplingResultT]):
                 result = await self._inner.sample_and_score(*args, **kwargs)
             if self._is_first_batch:
                 self._is_first_batch = False
-                _warn_if_calls_go_unseen(self._inner, batch)
+                _warn_if_unmetered(self._inner, batch)
             return result
 
         await supervisor.before_operation()
@@ -57,18 +62,21 @@ class GovernedSampler(samplers.SamplerWrapper[SamplingResultT]):
         if run.observers:
             example_set = args[1] if len(args) > 1 else kwargs.get("example_set", "validation")
             _report_scores(run, example_set, result)
-        if not self._keeps_late_scores:
+        if not self._returns_scores_after_cancel:
             run.raise_if_stopped()
         return result
 
 
-def _warn_if_calls_go_unseen(sampler: object, first_batch: Batch) -> None:
-    """Evaluation is most of the spend, so a limit that misses it only looks like a limit."""
+def _warn_if_unmetered(sampler: object, first_batch: Batch) -> None:
+    """Warn if a root budget has a limit but may not be counting the sampler's model calls.
+
+    Evaluation is most of the spend, so such a limit would give little protection.
+    """
     if not any(root.counter.terms.has_a_limit for root in bound_chain()):
         return
-    # `LocalEvalSampler` builds its own judges, which stay unseen even if the agent is metered.
-    may_be_unseen = not first_batch.saw_a_call or samplers.local_evals_in(sampler)
-    if may_be_unseen and not samplers.is_metered(sampler):  # which has a check of its own
+    # `LocalEvalSampler` builds its own judges, which are unmetered even if the agent is metered.
+    may_be_unmetered = not first_batch.saw_a_call or samplers.local_evals_in(sampler)
+    if may_be_unmetered and not samplers.is_metered(sampler):  # A metered one checks itself.
         warnings.warn(
             "the bound root budget has a limit, but cannot see the model calls of this run's "
             f"{type(sampler).__name__}: pass metered_sampler(sampler) to the optimizer",
@@ -77,10 +85,11 @@ def _warn_if_calls_go_unseen(sampler: object, first_batch: Batch) -> None:
 
 
 def _report_scores(run: Run, example_set: str, result: Any) -> None:
+    """Send the run's observers a `BatchScored` for a sampler's result."""
     try:
         scores = dict(result.scores)
         mean = float(sum(scores.values()) / len(scores)) if scores else math.nan
-    except Exception:  # whether that is a failure is for the optimizer to say
+    except Exception:  # The optimizer decides whether malformed scores fail the run.
         logger.debug("a sampler's scores could not be read for the observers", exc_info=True)
         return
     record = BatchScored(

@@ -26,11 +26,11 @@ L = TypeVar("L", bound=BaseLlm)
 
 
 class GovernedRun:
-    """What `govern` hands to its body."""
+    """The argument of `govern`'s body, which supplies governed models and samplers."""
 
     def __init__(self, context: OptimizationRunContext) -> None:
         self._supervisor = Supervisor(run_of(context))
-        self._kept: Any = None
+        self._partial_result: Any = None
 
     def model(self, llm: L, *, stage: str) -> L:
         """Return a copy of `llm` whose calls are admitted, recorded and stopped by this run.
@@ -41,19 +41,21 @@ class GovernedRun:
 
     def sampler(self, sampler: Sampler[SamplingResultT]) -> Sampler[SamplingResultT]:
         """Return a sampler that observes a stop around each call, and whose errors end the run."""
-        return GovernedSampler(self._supervisor, sampler, keeps_late_scores=False)
+        return GovernedSampler(self._supervisor, sampler, returns_scores_after_cancel=False)
 
     def keep(self, partial_result: object) -> None:
         """Set what the caller gets if the run stops from here on."""
-        self._kept = partial_result
+        self._partial_result = partial_result
         host_of(self._supervisor.run).keep(partial_result)
 
 
-def governed_model(supervisor: Supervisor, llm: L, stage: str, *, keeps_all: bool = False) -> L:
+def governed_model(
+    supervisor: Supervisor, llm: L, stage: str, *, accepts_any_answer: bool = False
+) -> L:
     """Return a copy of `llm` whose calls the run admits and records.
 
-    With `keeps_all`, a cut-off answer is no error, and one that arrives after a stop is still
-    returned. A job judges the first, and saves the second.
+    With `accepts_any_answer`, a truncated answer is not an error, and an answer that arrives after
+    a stop is still returned. A job needs both: it rejects the first itself, and saves the second.
     """
     models.check_model(llm)
     needs_asyncio = uses_adk_client(llm)
@@ -61,12 +63,18 @@ def governed_model(supervisor: Supervisor, llm: L, stage: str, *, keeps_all: boo
     async def route(governed: BaseLlm, request: LlmRequest, stream: bool, send: Send) -> Responses:
         await supervisor.before_operation()
         call, send_once = models.call_for(
-            llm, request, stream, send, stage, run=supervisor.run, accepts_unfinished=keeps_all
+            llm,
+            request,
+            stream,
+            send,
+            stage,
+            run=supervisor.run,
+            accepts_unfinished=accepts_any_answer,
         )
         try:
             responses = await supervisor.perform(partial(call.collect, send_once), needs_asyncio)
         except OptimizationStopped:
-            if not (keeps_all and call.late_answer):
+            if not (accepts_any_answer and call.late_answer):
                 raise
             responses = call.late_answer  # The stop is raised again before the next operation.
         for response in responses:
@@ -102,10 +110,12 @@ async def govern(
         await run._supervisor.supervise(run_body)
     except OptimizationStopped as stop:
         # A body can return and still be stopped, as when a cancel races its success.
-        kept: T | None = results[0] if results and run._kept is None else run._kept
+        kept: T | None = (
+            results[0] if results and run._partial_result is None else run._partial_result
+        )
         stop.partial_result = kept
-        forgiven = run_of(context).budgets.on_budget_exceeded == "return_partial"
-        if forgiven and isinstance(stop, OptimizationBudgetExceeded) and kept is not None:
+        returns_partial = run_of(context).budgets.on_budget_exceeded == "return_partial"
+        if returns_partial and isinstance(stop, OptimizationBudgetExceeded) and kept is not None:
             return kept
         raise
     return results[0]

@@ -1,8 +1,8 @@
-"""What a built-in search asks of whoever runs it.
+"""The hooks through which a job takes part in a built-in optimizer's search.
 
-A search tells its host why it evaluates each batch, and has it draw batches and get proposals. The
-plain `SearchHost` does each of these as ADK would. A job has a host of its own, which saves, checks
-and records them. So no search has to ask whether it is in a job.
+A search tells its *host* why it evaluates each batch, and asks the host for random batches and for
+proposals. The default `SearchHost` does each of these as ADK would. A job has a subclass, which
+saves, checks and records them. So no search has to ask whether it is in a job.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from ..._runtime.run import Run
 from .run_dir import logger
 
 Ask = Callable[[BaseLlm], Awaitable[str]]
-"""Has ADK ask the given model for a proposal, and returns the answer's text."""
+"""Sends ADK's proposal request to the given model, and returns the answer's text."""
 
 
 class EvaluationReason(NamedTuple):
@@ -29,29 +29,35 @@ class EvaluationReason(NamedTuple):
 
     purpose: Purpose
     parent: LlmAgent | None = None
-    """The candidate that it is a rewrite of."""
+    """The candidate from which this one was rewritten."""
 
 
 class CheckpointEntry(NamedTuple):
+    """A candidate in a GEPA checkpoint, with its validation scores by case id."""
+
     agent: LlmAgent
     parent: LlmAgent | None
     scores: dict[str, float]
 
 
 class SearchHost:
+    """The host of a search outside a job. Each hook does what ADK would, or nothing."""
+
     accepts_any_answer = False
-    """Whether `propose` is to get an answer that was cut off, or that came after a stop."""
+    """Whether `propose` also gets answers that were truncated or arrived after a stop."""
     allows_a_checkpoint = True
+    """Whether GEPA may write a checkpoint to its `run_dir`, and resume from it."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
 
     @property
     def should_end_search(self) -> bool:
+        """Whether the search should finish early, as a success."""
         return False
 
     def whole_tree(self, agent: LlmAgent) -> BaseNode:
-        """Return what a case runs when the search evaluates this agent."""
+        """Return the full agent tree that cases run on when the search evaluates `agent`."""
         return agent
 
     def warn_of_sub_agents(self, agent: LlmAgent) -> None:
@@ -63,31 +69,34 @@ class SearchHost:
             logger.warning("an id in both the train and validation sets must mean one example")
 
     def evaluating(self, reason: EvaluationReason) -> AbstractContextManager[object]:
-        """Enclose a call of the sampler."""
+        """Return a context manager that the search holds around one sampler call."""
         return nullcontext()
 
     async def draw(self, batch: list[str]) -> list[str]:
-        """Return the cases to use in place of these, which were drawn at random."""
+        """Return the case ids to use for a random batch. A resumed job returns its saved ones."""
         return batch
 
     async def propose(
         self, llm: BaseLlm, ask: Ask, *, current: str, seed: str, text_in: Callable[[str], str]
     ) -> str | None:
-        """Return the model's whole answer, or `None` if the round is lost.
+        """Get a proposal. Return the model's whole answer, or `None` to skip this round.
 
-        `current` is the text to be rewritten, and `seed` its first version. `text_in` takes the
-        proposed text out of an answer, as the search will.
+        `current` is the text to be rewritten, and `seed` is that text's first version. `text_in`
+        extracts the proposed text from an answer, as the search will.
         """
         return await ask(llm)
 
     def resume_from(self, checkpoint: Iterable[CheckpointEntry]) -> None:
-        """The search begins with these candidates, which an earlier one validated."""
+        """Called when the search starts from a checkpoint, with the candidates in it."""
 
     def keep(self, partial_result: object) -> None:
-        """This is the search's result if it stops from here on."""
+        """Called with the result that the search would give if it stopped now."""
 
 
 def host_of(run: Run) -> SearchHost:
-    """A run that a job's sampler or agent starts inherits the job's host, but is not the job."""
+    """Return the job's host if `run` is the job's own run, or else a default host.
+
+    A run that a job's sampler or agent starts inherits the job's host, and must not use it.
+    """
     host = inherited().host
     return host if isinstance(host, SearchHost) and host.run is run else SearchHost(run)

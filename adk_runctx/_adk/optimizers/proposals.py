@@ -1,17 +1,21 @@
-"""A job's proposals: each is saved, checked, and asked for once more if it is unfit.
+"""A job's proposals: each is saved and checked, and a rejected one is requested once more.
 
-ADK's own code builds the request and reads the answer. To add our complaint to its second
-request, and to see why an answer ended, we give it a model whose calls pass through here.
+ADK's own code builds the request and reads the answer. We give it a model whose calls pass through
+here, to add feedback to the second request and to see whether an answer was truncated.
 
-A request that fails for good fails the run. A replay leads to the same request, which could so
-block the job for ever. If it fails again, we therefore send the model one line as a control. If
-that is answered, the fault is the request's own, and its round is lost.
+A request that still fails after its retries fails the run. A resume replays its way to the same
+request, which could block the job for ever. So if the request fails again, we send the model a
+one-line control request. If the control succeeds, the request itself is at fault, and the search
+skips that round.
 """
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable
+from enum import StrEnum
+from typing import NamedTuple
 
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
@@ -28,42 +32,105 @@ from ..._runtime.log import logger
 from ..._runtime.saved import Occurrences, SavedWork
 from ..metering import models
 from ..metering.requests import Responses, Send, private_copy
+from ..seams.optimizers import placeholders_in
 from .host import Ask
-from .proposal_checks import Rejection, RejectionReason, check_proposal
 
-UNFIT_ROUNDS_THAT_END_A_SEARCH = 5
-# What is saved under `rejected:` for a request. Older folders hold the same numbers.
-_FAILED_A_RUN, _LOST_ITS_ROUND = 1, 2
-_ONE_LINE = types.Content(role="user", parts=[types.Part(text="Answer with the word OK.")])
+_MAX_REJECTED_ROUNDS = 5
+# The values saved under `rejected:KEY` when the provider fails a request. They are a stored format.
+_FAILED_ONCE, _SKIPPED = 1, 2
+_CONTROL_PROMPT = types.Content(role="user", parts=[types.Part(text="Answer with the word OK.")])
+
+
+_THINK_TAG = re.compile(r"</?think>", re.IGNORECASE)
+
+
+class RejectionReason(StrEnum):
+    """Why a proposal cannot be used as a prompt. The values are keys in the receipt."""
+
+    EMPTY = "empty"
+    CUT_OFF = "cut_off"
+    THINK_BLOCK = "think_block"
+    MISSING_PLACEHOLDER = "missing_placeholder"
+    NEW_PLACEHOLDER = "new_placeholder"
+
+
+class Rejection(NamedTuple):
+    """Why a proposal was rejected, and what to tell the model about it."""
+
+    reason: RejectionReason
+    feedback: str
+
+
+def _check_proposal(
+    proposed: str, *, was_cut_off: bool, current: str, seed: str
+) -> Rejection | None:
+    """Return why `proposed` cannot be used as a prompt, or `None` if it can.
+
+    `current` is the text that the proposal rewrites, and `seed` is that text's first version.
+    """
+    if was_cut_off:
+        return Rejection(
+            RejectionReason.CUT_OFF, "it was cut off before its end. Write a shorter one"
+        )
+    if not proposed.strip():
+        return Rejection(RejectionReason.EMPTY, "it was empty")
+    if _THINK_TAG.search(proposed) and not _THINK_TAG.search(seed):
+        return Rejection(
+            RejectionReason.THINK_BLOCK, "it held a <think> block. Leave your reasoning out"
+        )
+    placeholders = placeholders_in(proposed)
+    if missing := _required(placeholders_in(current)) - placeholders.keys():
+        feedback = f"it left out {_in_braces(missing)}. Keep each placeholder exactly as it is"
+        return Rejection(RejectionReason.MISSING_PLACEHOLDER, feedback)
+    if added := _required(placeholders) - _required(placeholders_in(seed)):
+        feedback = (
+            f"it added {_in_braces(added)}, which nothing fills in. Put no new name in braces"
+        )
+        return Rejection(RejectionReason.NEW_PLACEHOLDER, feedback)
+    return None
+
+
+def _required(placeholders: dict[str, bool]) -> set[str]:
+    """Return the names of the placeholders that are not optional, as `{name?}` is."""
+    return {name for name, is_required in placeholders.items() if is_required}
+
+
+def _in_braces(names: set[str]) -> str:
+    return ", ".join(f"{{{name}}}" for name in sorted(names))
 
 
 class NoFitProposal(SafeToQuoteError):
-    """The optimizer's model never gave a text that could be used."""
+    """Every proposal was rejected. The class name is public, as a `terminal_error_type`."""
 
 
-class _RoundLost(Exception):
-    """The request fails by its own fault."""
+class _SkipRound(Exception):
+    """The provider fails this request but answers the control, so the round is skipped."""
 
 
 class _Answer(Struct, frozen=True):
+    """A model's answer to a proposal request, as it is saved."""
+
     text: str
     was_cut_off: bool
 
 
 class Proposals:
+    """Gets a job's proposals from its saved work or from the model, and counts the rejected."""
+
     def __init__(self, saved: SavedWork) -> None:
         self.unfit: Counter[RejectionReason] = Counter()
         self.lost_rounds = 0
         self._saved = saved
         self._occurrences = Occurrences()
-        self._any_was_fit = False
-        self._unfit_rounds_in_a_row = 0
-        self._keys_of_those_rounds: list[str] = []
-        self._lost_requests: list[list[types.Content]] = []  # Simple repeats its request.
+        self._any_accepted = False
+        self._rejected_rounds_in_a_row = 0
+        self._rejected_keys: list[str] = []
+        self._skipped_requests: list[list[types.Content]] = []  # Simple sends a request again.
 
     @property
     def is_stalled(self) -> bool:
-        return self._unfit_rounds_in_a_row >= UNFIT_ROUNDS_THAT_END_A_SEARCH
+        """Whether so many rounds in a row were rejected that the search should end."""
+        return self._rejected_rounds_in_a_row >= _MAX_REJECTED_ROUNDS
 
     async def propose(
         self,
@@ -74,55 +141,62 @@ class Proposals:
         seed: str,
         text_in: Callable[[str], str] = str,
     ) -> str | None:
-        """Return the model's whole answer, or `None` if it was unfit twice or cannot be had.
+        """Return the model's whole answer, or `None` if it was rejected twice or cannot be had.
 
-        `text_in` takes the proposed text out of an answer, as the optimizer will.
+        The arguments are those of `SearchHost.propose`.
         """
-        flaw = None
+        rejection = None
         for _ in range(2):
             key = self._occurrences.next(f"proposal:{digest(current)}")
-            if (answer := await self._answer(key, llm, ask, flaw)) is None:
+            if (answer := await self._saved_or_new_answer(key, llm, ask, rejection)) is None:
                 logger.warning("a round is skipped, since the provider keeps rejecting its request")
                 self.lost_rounds += 1
                 return None
             proposed = text_in(answer.text)
-            flaw = check_proposal(
+            rejection = _check_proposal(
                 proposed, was_cut_off=answer.was_cut_off, current=current, seed=seed
             )
-            if flaw is None:
-                self._any_was_fit, self._unfit_rounds_in_a_row = True, 0
-                self._keys_of_those_rounds.clear()
+            if rejection is None:
+                self._any_accepted, self._rejected_rounds_in_a_row = True, 0
+                self._rejected_keys.clear()
                 return answer.text
-            self.unfit[flaw.reason] += 1
-            self._keys_of_those_rounds.append(key)
-        self._unfit_rounds_in_a_row += 1
-        if self.is_stalled and not self._any_was_fit:
-            # Otherwise a resumed job would replay its way to the same failure.
-            await self._saved.forget(self._keys_of_those_rounds)
-            raise NoFitProposal(
-                f"no proposal of the optimizer's model was fit: {self.summary()}. "
-                "A resume asks for new ones"
-            )
-        if self.is_stalled:
-            logger.warning("the search ends early, after these unfit proposals: %s", self.summary())
+            self.unfit[rejection.reason] += 1
+            self._rejected_keys.append(key)
+        await self._count_rejected_round()
         return None
 
+    async def _count_rejected_round(self) -> None:
+        """Count a round with no usable proposal. Raise if the search stalls and never had one."""
+        self._rejected_rounds_in_a_row += 1
+        if not self.is_stalled:
+            return
+        if not self._any_accepted:
+            # Otherwise a resumed job would replay its way to the same failure.
+            await self._saved.forget(self._rejected_keys)
+            raise NoFitProposal(
+                f"every proposal of the optimizer's model was rejected: {self.summary()}. "
+                "A resume asks for new ones"
+            )
+        logger.warning("the search ends early, after these rejected proposals: %s", self.summary())
+
     def summary(self) -> str:
+        """Return the counts of rejected proposals by reason, such as "2 empty, 1 cut_off"."""
         return ", ".join(f"{count} {reason}" for reason, count in self.unfit.most_common())
 
-    async def _answer(
-        self, key: str, llm: BaseLlm, ask: Ask, flaw: Rejection | None
+    async def _saved_or_new_answer(
+        self, key: str, llm: BaseLlm, ask: Ask, rejection: Rejection | None
     ) -> _Answer | None:
-        if (rejected := self._saved.get(f"rejected:{key}") or 0) >= _LOST_ITS_ROUND:
+        """Replay the answer saved under `key`, or else ask and save. `None` skips the round."""
+        if (failure_state := self._saved.get(f"rejected:{key}") or 0) >= _SKIPPED:
             return None
         if (found := self._saved.get(key)) is not None:
             return convert(found, _Answer)
         attempt = Attempt(accepts_unfinished=True)
 
         async def route(_: BaseLlm, request: LlmRequest, stream: bool, send: Send) -> Responses:
-            request = _with_complaint(request, flaw)
-            if rejected or request.contents in self._lost_requests:
-                responses = await self._send_again(request, send)
+            request = _with_feedback(request, rejection)
+            if failure_state or request.contents in self._skipped_requests:
+                responses = await self._resend_with_control(request, send)
             else:
                 responses = [each async for each in send(request)]
             for response in responses:
@@ -133,25 +207,28 @@ class Proposals:
         try:
             text = await ask(models.routed(llm, route))
         except OptimizationProviderError:
-            await self._saved.put(f"rejected:{key}", _FAILED_A_RUN)
+            await self._saved.put(f"rejected:{key}", _FAILED_ONCE)
             raise
-        except _RoundLost:
-            await self._saved.put(f"rejected:{key}", _LOST_ITS_ROUND)
+        except _SkipRound:
+            await self._saved.put(f"rejected:{key}", _SKIPPED)
             return None
-        # A client that gives no finish reason can still be caught by a fence that never closes.
-        is_open = text.count("```") == 1 and not text.rstrip().endswith("```")
-        says_nothing = attempt.outcome.finish_reason is None
-        answer = _Answer(text, was_cut_off=attempt.has_failed or (says_nothing and is_open))
+        # With no finish reason, a code fence that never closes is the only sign of truncation.
+        has_open_fence = text.count("```") == 1 and not text.rstrip().endswith("```")
+        looks_cut_off = attempt.outcome.finish_reason is None and has_open_fence
+        answer = _Answer(text, was_cut_off=attempt.has_failed or looks_cut_off)
         await self._saved.put(key, structs.asdict(answer))
         return answer
 
-    async def _send_again(self, request: LlmRequest, send: Send) -> list[LlmResponse]:
-        """Send a request that has failed before. Only a failure of the control fails the run."""
+    async def _resend_with_control(self, request: LlmRequest, send: Send) -> list[LlmResponse]:
+        """Send a request that has failed before. If it fails again, send the control request.
+
+        Raise `_SkipRound` if the control succeeds. Only a failure of the control fails the run.
+        """
         run, attempt = inherited().run, Attempt(accepts_unfinished=True)
         assert run is not None
         contents = private_copy(request.contents)  # A client may write to the request.
-        # With the same settings, so that a setting which the model rejects loses no round.
-        control = request.model_copy(update={"contents": [private_copy(_ONE_LINE)]})
+        # The control keeps the request's settings, so a bad setting fails the run, not one round.
+        control = request.model_copy(update={"contents": [private_copy(_CONTROL_PROMPT)]})
         try:
             with run.surviving_provider_errors():
                 responses = [each async for each in send(request)]
@@ -167,13 +244,14 @@ class Proposals:
                 return responses
         async for _ in send(control):
             pass
-        self._lost_requests.append(contents)
-        raise _RoundLost
+        self._skipped_requests.append(contents)
+        raise _SkipRound
 
 
-def _with_complaint(request: LlmRequest, flaw: Rejection | None) -> LlmRequest:
-    if flaw is None:
+def _with_feedback(request: LlmRequest, rejection: Rejection | None) -> LlmRequest:
+    """Return the request, with the reason for any rejection added to its last message."""
+    if rejection is None:
         return request
     contents = private_copy(request.contents)
-    contents[-1].parts[-1].text += f"\n\nYour last answer could not be used: {flaw.complaint}."
+    contents[-1].parts[-1].text += f"\n\nYour last answer could not be used: {rejection.feedback}."
     return request.model_copy(update={"contents": contents})

@@ -25,8 +25,8 @@ from ..prompts import prompts_of
 
 logger = logging.getLogger("adk_runctx.gepa")
 
-_CHECKPOINT = "gepa_state.bin"
-_ORIGIN = "adk_runctx.json"
+_CHECKPOINT_FILE = "gepa_state.bin"
+_PROVENANCE_FILE = "adk_runctx.json"
 
 
 class ForeignCheckpointError(SafeToQuoteError, ValueError):
@@ -34,17 +34,17 @@ class ForeignCheckpointError(SafeToQuoteError, ValueError):
 
 
 class UnwritableRunDir(SafeToQuoteError, OSError):
-    """No checkpoint could be saved, so nothing more is spent."""
+    """The `run_dir` cannot be written to, so the run stops before it spends anything."""
 
 
-class _Origin(msgspec.Struct, frozen=True, kw_only=True):
-    """What a checkpoint's scores were measured on."""
+class _Provenance(msgspec.Struct, frozen=True, kw_only=True):
+    """Digests of what a checkpoint's scores were measured on. It is saved beside them."""
 
     format_version: Literal[1] = 1
     validation_cases: str
     criteria: str
     prompts: str | None = None
-    """Of the seed's whole tree, since scores also depend on the agents that are left alone."""
+    """A digest of the seed's whole tree: scores also depend on agents that are not rewritten."""
 
 
 class RunDir:
@@ -66,19 +66,22 @@ class RunDir:
         sampler: AnySampler,
         on_checkpoint: Callable[[Any], object] = lambda _: None,
     ) -> Iterator[None]:
-        """Hold the folder. `on_checkpoint` gets the state that GEPA will resume from, if any."""
-        with ExitStack() as held:
+        """Lock the folder and check its checkpoint, if it has one.
+
+        `on_checkpoint` is called with the state that GEPA will resume from.
+        """
+        with ExitStack() as stack:
             if self._path is not None:
                 try:
                     self._path.mkdir(parents=True, exist_ok=True)
-                    held.enter_context(folder_lock(self._path))
-                except OSError as error:  # What the checkpoint holds is still the result.
-                    self._resume(self._path, seed, sampler, on_checkpoint, may_write=False)
+                    stack.enter_context(folder_lock(self._path))
+                except OSError as error:  # The checkpoint can still be the partial result.
+                    self._check_or_start(self._path, seed, sampler, on_checkpoint, may_write=False)
                     raise UnwritableRunDir(f"cannot write to run_dir: {error}") from error
-                self._resume(self._path, seed, sampler, on_checkpoint, may_write=True)
+                self._check_or_start(self._path, seed, sampler, on_checkpoint, may_write=True)
             yield
 
-    def _resume(
+    def _check_or_start(
         self,
         folder: Path,
         seed: dict[str, str],
@@ -87,17 +90,18 @@ class RunDir:
         *,
         may_write: bool,
     ) -> None:
+        """Load and check the folder's checkpoint. If it has none, record this run's digests."""
         if self.checkpoint_dir is None:
             return
-        ours = _Origin(
+        current = _Provenance(
             validation_cases=cases_digest(sampler, "validation"),
             criteria=criteria_digest(sampler),
             prompts=prompts_of(self._tree).candidate,
         )
-        if (folder / _CHECKPOINT).exists():
-            on_checkpoint(_checked_checkpoint(folder, seed, sampler, ours))
+        if (folder / _CHECKPOINT_FILE).exists():
+            on_checkpoint(_load_matching_checkpoint(folder, seed, sampler, current))
         elif may_write:
-            write_atomically(folder / _ORIGIN, msgspec.json.encode(ours) + b"\n")
+            write_atomically(folder / _PROVENANCE_FILE, msgspec.json.encode(current) + b"\n")
 
     def has_stop_file(self) -> bool:
         return self._path is not None and (self._path / "gepa.stop").exists()
@@ -110,29 +114,26 @@ class RunDir:
                 log.write(f"{message}\n")
 
 
-def _checked_checkpoint(
-    folder: Path, seed: dict[str, str], sampler: AnySampler, ours: _Origin
+def _load_matching_checkpoint(
+    folder: Path, seed: dict[str, str], sampler: AnySampler, current: _Provenance
 ) -> Any:
+    """Load GEPA's state. Raise `ForeignCheckpointError` if another optimization wrote it."""
     from gepa.core.state import GEPAState
 
     state: Any = GEPAState.load(str(folder))
-    theirs = _read_origin(folder / _ORIGIN)
+    saved = _read_provenance(folder / _PROVENANCE_FILE)
     if state.program_candidates[0] != seed:
-        raise _foreign(folder, "another seed prompt", "prompt and skills")
-    is_same_size = len(state.prog_candidate_val_subscores[0]) == len(
+        raise _mismatch_error(folder, "another seed prompt", "prompt and skills")
+    same_size = len(state.prog_candidate_val_subscores[0]) == len(
         sampler.get_validation_example_ids()
     )
-    is_other = theirs and theirs.validation_cases not in (
-        ours.validation_cases,
-        cases_digest(sampler, "validation", with_event_ids=True),
-    )
-    if not is_same_size or is_other:
-        raise _foreign(folder, "other validation cases", "cases")
-    if theirs and theirs.criteria != ours.criteria:
-        raise _foreign(folder, "other criteria", "criteria")
-    if theirs and theirs.prompts not in (None, ours.prompts):
-        raise _foreign(folder, "a tree whose other agents had other prompts", "prompts")
-    if theirs is None:  # We never add the record later, since it could not vouch for old scores.
+    if not same_size or (saved and not _has_same_cases(saved, current, sampler)):
+        raise _mismatch_error(folder, "other validation cases", "cases")
+    if saved and saved.criteria != current.criteria:
+        raise _mismatch_error(folder, "other criteria", "criteria")
+    if saved and saved.prompts not in (None, current.prompts):
+        raise _mismatch_error(folder, "a tree whose other agents had other prompts", "prompts")
+    if saved is None:  # The digests are not written now, as they may not fit the old scores.
         warnings.warn(
             f"the checkpoint in {str(folder)!r} does not say which validation cases and "
             "criteria it was scored on: if they have changed, use a new run_dir",
@@ -141,9 +142,15 @@ def _checked_checkpoint(
     return state
 
 
-def _read_origin(path: Path) -> _Origin | None:
+def _has_same_cases(saved: _Provenance, current: _Provenance, sampler: AnySampler) -> bool:
+    """Compare the validation cases. An older release's digest included their events' ids."""
+    older_digest = cases_digest(sampler, "validation", with_event_ids=True)
+    return saved.validation_cases in (current.validation_cases, older_digest)
+
+
+def _read_provenance(path: Path) -> _Provenance | None:
     try:
-        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=_Origin)
+        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=_Provenance)
     except FileNotFoundError:
         return None
     except (msgspec.DecodeError, UnicodeError) as error:
@@ -152,7 +159,7 @@ def _read_origin(path: Path) -> _Origin | None:
         ) from error
 
 
-def _foreign(folder: Path, difference: str, remedy: str) -> ForeignCheckpointError:
+def _mismatch_error(folder: Path, difference: str, remedy: str) -> ForeignCheckpointError:
     return ForeignCheckpointError(
         f"run_dir {str(folder)!r} holds a checkpoint for {difference}: "
         f"use a new run_dir, or resume with the {remedy} that it started from"

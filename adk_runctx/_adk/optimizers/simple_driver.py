@@ -1,4 +1,4 @@
-"""One governed run of ADK's `SimplePromptOptimizer`. The loop is ADK's; we watch its steps."""
+"""Runs ADK's `SimplePromptOptimizer` under a run context."""
 
 from __future__ import annotations
 
@@ -26,7 +26,9 @@ from .governing import governed_model
 from .host import EvaluationReason, SearchHost, host_of
 
 
-class _HostDraws(SamplerWrapper[UnstructuredSamplingResult]):
+class _HostBatchSampler(SamplerWrapper[UnstructuredSamplingResult]):
+    """Lets the host replace each random batch, so that a resumed job gets the same cases."""
+
     def __init__(self, inner: Sampler[UnstructuredSamplingResult], host: SearchHost) -> None:
         super().__init__(inner)
         self._host = host
@@ -39,6 +41,11 @@ class _HostDraws(SamplerWrapper[UnstructuredSamplingResult]):
 
 
 class SimpleDriver:
+    """One run of ADK's own loop, with its three steps wrapped: propose, score and validate.
+
+    `on_best` is called with the best agent so far, before each proposal and the final validation.
+    """
+
     def __init__(
         self,
         supervisor: Supervisor,
@@ -50,21 +57,25 @@ class SimpleDriver:
         self._seed = seed
         self._on_best = on_best
         self._host = host = host_of(supervisor.run)
-        self._adk = SimpleParts(optimizer, private_copy(config_of(optimizer)))
+        self._adk_steps = SimpleParts(optimizer, private_copy(config_of(optimizer)))
         self._llm = governed_model(
-            supervisor, self._adk.llm, "candidate_generation", keeps_all=host.accepts_any_answer
+            supervisor,
+            self._adk_steps.llm,
+            "candidate_generation",
+            accepts_any_answer=host.accepts_any_answer,
         )
         # Why the next batch is scored. It is `None` in a round that has no proposal.
         self._reason: EvaluationReason | None = EvaluationReason(Purpose.TRAINING)
 
     async def optimize(self, sampler: AnySampler) -> OptimizerResult[AgentWithScores]:
-        sampler = GovernedSampler(self._supervisor, sampler, keeps_late_scores=True)
-        worker = self._adk.with_steps(self._propose, self._score, self._validate)
-        return await SimplePromptOptimizer.optimize(worker, self._seed, sampler)
+        sampler = GovernedSampler(self._supervisor, sampler, returns_scores_after_cancel=True)
+        optimizer = self._adk_steps.with_steps(self._propose, self._score, self._validate)
+        return await SimplePromptOptimizer.optimize(optimizer, self._seed, sampler)
 
     async def _propose(self, best: LlmAgent, best_score: float) -> object:
+        """Return a new instruction or, if there is none, the best agent's unchanged."""
         self._on_best(best)
-        ask = partial(self._adk.propose, best=best, best_score=best_score)
+        ask = partial(self._adk_steps.propose, best=best, best_score=best_score)
         current, seed, text = str(best.instruction), str(self._seed.instruction), None
         if not self._host.should_end_search:
             text = await self._host.propose(self._llm, ask, current=current, seed=seed, text_in=str)
@@ -72,13 +83,16 @@ class SimpleDriver:
         return best.instruction if text is None else text
 
     async def _score(self, agent: LlmAgent, sampler: AnySampler, ids: list[str]) -> Any:
-        """The loop cannot skip a round. One with no proposal loses, without being evaluated."""
+        """Score an agent on a random batch.
+
+        ADK's loop cannot skip a round, so one with no proposal gets the lowest score, unevaluated.
+        """
         if self._reason is None:
             return -math.inf
         with self._host.evaluating(self._reason):
-            return await self._adk.score(agent, _HostDraws(sampler, self._host), ids)
+            return await self._adk_steps.score(agent, _HostBatchSampler(sampler, self._host), ids)
 
     async def _validate(self, best: LlmAgent, sampler: AnySampler) -> Any:
         self._on_best(best)
         with self._host.evaluating(EvaluationReason(Purpose.VALIDATION)):
-            return await self._adk.validate(best, sampler)
+            return await self._adk_steps.validate(best, sampler)

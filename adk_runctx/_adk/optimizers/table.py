@@ -1,4 +1,4 @@
-"""The built-in optimizers: each one's name, config and plan."""
+"""The table of built-in optimizers. Code that depends on the optimizer reads a field here."""
 
 from __future__ import annotations
 
@@ -18,39 +18,52 @@ from .built_in import GEPARootAgentOptimizer, GEPARootAgentPromptOptimizer, Simp
 
 
 class Plan(NamedTuple):
-    """How many cases a search runs if each proposal is accepted, which makes it longest."""
+    """The size of a search at its longest, which is when every proposal is accepted."""
 
     seed: int
+    """The cases run to score the seed."""
     candidate: int
+    """The cases run to get one new candidate scored and validated."""
     whole: int
+    """The cases run in the whole search."""
     proposals: int
     shown_in_a_proposal: int = 0
+    """The cases whose details go into each proposal's request."""
 
 
 class BuiltIn(NamedTuple):
+    """One built-in optimizer: how to build it, and the traits in which it differs from others."""
+
     name: OptimizerName
-    """As the command and the receipt call it."""
+    """The name on the command line and in the receipt."""
     optimizer_class: type[Any]
     config_class: type[Any]
     plan: Callable[[Any, int, int], Plan]
     """Takes the config, and the sizes of the training set and the validation set."""
     gepa_parts: type[GepaParts] | None = None
+    """ADK's adapter and prompts, if the optimizer runs on the gepa engine."""
+    rewrites_several_agents: bool = False
+    """Whether one search can have more than one target."""
     compares_on_training_batches: bool = False
-    """Whether it draws a batch for each candidate, and validates only its winner."""
+    """Whether it scores each candidate on a random training batch, and validates only the best."""
 
 
-def _simples_plan(config: SimplePromptOptimizerConfig, train: int, validation: int) -> Plan:
+def _plan_simple(config: SimplePromptOptimizerConfig, train: int, validation: int) -> Plan:
+    """A round scores one candidate on a training batch. Only the winner is validated."""
     batch, rounds = min(config.batch_size, train), config.num_iterations
     return Plan(batch, batch + validation, batch + rounds * batch + validation, rounds)
 
 
-def _gepas_plan(config: GEPARootAgentOptimizerConfig, train: int, validation: int) -> Plan:
+def _plan_gepa(config: GEPARootAgentOptimizerConfig, train: int, validation: int) -> Plan:
     """A round scores the parent and its child on a minibatch, and then validates the child."""
     minibatch = config.reflection_minibatch_size
-    one_round = max(2 * min(minibatch, train) + validation, 1)
-    counted = max(2 * minibatch + validation, 1)  # A small set's minibatch repeats its cases.
-    rounds = max(math.ceil((config.max_metric_calls - validation) / counted), 0)
-    return Plan(validation, one_round, validation + rounds * one_round, rounds, minibatch)
+    cases_per_round = max(2 * min(minibatch, train) + validation, 1)
+    # GEPA fills a minibatch from a small set by repeating cases, and counts the repeats.
+    metric_calls_per_round = max(2 * minibatch + validation, 1)
+    rounds = max(math.ceil((config.max_metric_calls - validation) / metric_calls_per_round), 0)
+    return Plan(
+        validation, cases_per_round, validation + rounds * cases_per_round, rounds, minibatch
+    )
 
 
 BUILT_IN = (
@@ -58,21 +71,23 @@ BUILT_IN = (
         "gepa-prompt",
         GEPARootAgentPromptOptimizer,
         GEPARootAgentPromptOptimizerConfig,
-        _gepas_plan,
+        _plan_gepa,
         GepaParts,
+        rewrites_several_agents=True,
     ),
     BuiltIn(
         "gepa-root",
         GEPARootAgentOptimizer,
         GEPARootAgentOptimizerConfig,
-        _gepas_plan,
+        _plan_gepa,
         GepaRootParts,
+        rewrites_several_agents=True,
     ),
     BuiltIn(
         "simple",
         SimplePromptOptimizer,
         SimplePromptOptimizerConfig,
-        _simples_plan,
+        _plan_simple,
         compares_on_training_batches=True,
     ),
 )
@@ -83,10 +98,11 @@ def built_in_named(name: OptimizerName) -> BuiltIn:
 
 
 def built_in_of(optimizer: object) -> BuiltIn | None:
-    """Return `None` for an optimizer of the user's own."""
+    """Return an optimizer's row of the table, or `None` for a custom optimizer."""
     return next((each for each in BUILT_IN if isinstance(optimizer, each.optimizer_class)), None)
 
 
 def is_gepa(optimizer: object) -> bool:
+    """Whether one search by this optimizer can have several targets. A custom one's cannot."""
     built_in = built_in_of(optimizer)
-    return built_in is not None and built_in.gepa_parts is not None
+    return built_in is not None and built_in.rewrites_several_agents

@@ -1,7 +1,7 @@
-"""Has GEPA rewrite several agents in one search, as the components of its candidates.
+"""Lets GEPA rewrite several agents in one search, as the components of its candidates.
 
-Each agent keeps ADK's own adapter, which builds its reflection. What we add is whose turn it is,
-and what that agent received and did.
+ADK's own adapter still builds each agent's reflection request. This module chooses which agent to
+rewrite next, and adds to the request what that agent received and did.
 """
 
 from __future__ import annotations
@@ -21,11 +21,14 @@ Dataset = Mapping[str, Sequence[Mapping[str, Any]]]
 
 
 class NoProposal(Exception):
-    """Ends a round that has no fit proposal. GEPA skips a round only by swallowing an error."""
+    """Skips a round that has no usable proposal. GEPA skips one only by swallowing an error."""
 
 
 class TargetGroup(LlmAgent):
-    """Never run. Its sub-agents carry the texts of a job's targets."""
+    """The agent that GEPA is given in place of a job's targets.
+
+    It is never run. Each sub-agent carries one target's instruction and skills.
+    """
 
     @property
     def members(self) -> dict[str, LlmAgent]:
@@ -33,99 +36,117 @@ class TargetGroup(LlmAgent):
 
 
 class TargetGroupParts:
-    """Like `GepaParts`, for a `TargetGroup`. A component is `NAME`, or `NAME/` and ADK's key."""
+    """The counterpart of `GepaParts` for a `TargetGroup`.
 
-    def __init__(self, adks: GepaParts, team: TargetGroup) -> None:
-        self.adks = adks
-        self.llm_class = adks.llm_class
-        self.generate_reflection = adks.generate_reflection
-        self.reflection_config = adks.reflection_config
+    An agent's instruction is the component `NAME`, and each of its skills is `NAME/` plus ADK's
+    key.
+    """
+
+    def __init__(self, adk_parts: GepaParts, group: TargetGroup) -> None:
+        self.adk_parts = adk_parts
+        self.llm_class = adk_parts.llm_class
+        self.generate_reflection = adk_parts.generate_reflection
+        self.reflection_config = adk_parts.reflection_config
         self.components = {
-            name if key == adks.prompt_key else f"{name}/{key}": (name, key)
-            for name, member in team.members.items()
-            for key in adks.seed(member)
+            name if key == adk_parts.prompt_key else f"{name}/{key}": (name, key)
+            for name, member in group.members.items()
+            for key in adk_parts.seed(member)
         }
-        """Each with its agent's name, and its key for ADK's adapter."""
+        """For each component: its agent's name, and its key in ADK's adapter."""
 
-    def seed(self, team: Any) -> Candidate:
-        texts = {name: self.adks.seed(member) for name, member in team.members.items()}
+    def seed(self, group: Any) -> Candidate:
+        texts = {name: self.adk_parts.seed(member) for name, member in group.members.items()}
         return {component: texts[name][key] for component, (name, key) in self.components.items()}
 
-    def agent(self, team: Any, candidate: Candidate) -> LlmAgent:
-        members = [self.adks.agent(m, self.texts_of(n, candidate)) for n, m in team.members.items()]
-        return TargetGroup(name=team.name, sub_agents=[*members])
+    def agent(self, group: Any, candidate: Candidate) -> LlmAgent:
+        members = (
+            self.adk_parts.agent(member, self.texts_of(name, candidate))
+            for name, member in group.members.items()
+        )
+        return TargetGroup(name=group.name, sub_agents=[*members])
 
     def texts_of(self, name: str, candidate: Candidate) -> Candidate:
-        """Return one agent's share of a candidate, as ADK's adapter takes it."""
-        return {key: candidate[c] for c, (owner, key) in self.components.items() if owner == name}
+        """Return one agent's part of a candidate, keyed as ADK's adapter expects."""
+        owned = self.components.items()
+        return {key: candidate[component] for component, (owner, key) in owned if owner == name}
 
-    def adapter(self, team: Any, blocking_sampler: object, reflect: Reflect) -> Any:
-        return _TargetGroupAdapter(self, team, blocking_sampler, reflect)
+    def adapter(self, group: Any, blocking_sampler: object, reflect: Reflect) -> Any:
+        return _TargetGroupAdapter(self, group, blocking_sampler, reflect)
 
     def next_component(
         self, state: Any, cases: list[Any], scores: list[float], parent: int, candidate: Candidate
     ) -> list[str]:
-        """GEPA's own round robin, which passes over the agents that the imperfect cases missed."""
-        imperfect = [case for case, score in zip(cases, scores, strict=True) if score < 1]
-        took_part = {name for case in imperfect for name in case.get(STEPS, ())}
-        is_shown = any(STEPS in case for case in cases)
+        """GEPA's `module_selector`: round robin, skipping agents that no imperfect case reached.
+
+        If the cases do not say which agents took part, none is skipped.
+        """
+        imperfect_cases = [case for case, score in zip(cases, scores, strict=True) if score < 1]
+        involved = {name for case in imperfect_cases for name in case.get(STEPS, ())}
+        has_steps = any(STEPS in case for case in cases)
         order = state.list_of_named_predictors
-        turns = state.named_predictor_id_to_update_next_for_program_candidate
+        next_index = state.named_predictor_id_to_update_next_for_program_candidate
         for step in range(len(order)):
-            place = (turns[parent] + step) % len(order)
-            if not is_shown or self.components[order[place]][0] in took_part:
-                turns[parent] = (place + 1) % len(order)
-                return [order[place]]
+            index = (next_index[parent] + step) % len(order)
+            if not has_steps or self.components[order[index]][0] in involved:
+                next_index[parent] = (index + 1) % len(order)
+                return [order[index]]
         return []
 
 
 class _TargetGroupAdapter:
+    """GEPA's adapter for a `TargetGroup`. It delegates each step to ADK's adapter."""
+
     def __init__(
-        self, parts: TargetGroupParts, team: TargetGroup, sampler: object, reflect: Reflect
+        self, parts: TargetGroupParts, group: TargetGroup, sampler: object, reflect: Reflect
     ) -> None:
         self._parts = parts
-        self._team = team
-        self._adks_for = partial(parts.adks.adapter, blocking_sampler=sampler, reflect=reflect)
-        self._adks = self._adks_for(team)
-        # Where ADK's adapter has none, GEPA uses its own prompt.
-        self.propose_new_texts = self._adks.propose_new_texts and self._propose_as_adk_does
+        self._group = group
+        self._adk_adapter_for = partial(
+            parts.adk_parts.adapter, blocking_sampler=sampler, reflect=reflect
+        )
+        self._adk_adapter = self._adk_adapter_for(group)
+        # If ADK's adapter has `None` here, so must this one: GEPA then uses its own prompt.
+        self.propose_new_texts = (
+            self._adk_adapter.propose_new_texts and self._propose_with_adk_prompt
+        )
 
     def evaluate(self, batch: list[str], candidate: Candidate, capture_traces: bool = False) -> Any:
-        adks = self._adks_for(self._parts.agent(self._team, candidate))
-        return adks.evaluate(batch, {self._parts.adks.prompt_key: ""}, capture_traces)
+        """Score a candidate. Its texts are in the group's members, so the group's own is empty."""
+        adapter = self._adk_adapter_for(self._parts.agent(self._group, candidate))
+        return adapter.evaluate(batch, {self._parts.adk_parts.prompt_key: ""}, capture_traces)
 
     def make_reflective_dataset(
         self, candidate: Candidate, evaluation: Any, components: list[str]
     ) -> Dataset:
-        """It has the cases that the agent took part in, and no other agent's steps."""
+        """Build one agent's dataset, from the cases that it took part in and only its own steps."""
         if not components:
             raise NoProposal
         name, key = self._parts.components[components[0]]
-        is_shown = any(STEPS in case for case in evaluation.trajectories)
+        has_steps = any(STEPS in case for case in evaluation.trajectories)
         scores, cases = [], []
         for score, case in zip(evaluation.scores, evaluation.trajectories, strict=True):
-            if not is_shown or name in case.get(STEPS, ()):
-                steps = {"what_this_agent_received_and_did": case[STEPS][name]} if is_shown else {}
+            if not has_steps or name in case.get(STEPS, ()):
+                steps = {"what_this_agent_received_and_did": case[STEPS][name]} if has_steps else {}
                 scores.append(score)
                 cases.append({k: v for k, v in case.items() if k != STEPS} | steps)
-        its_share = type(evaluation)(outputs=cases, scores=scores, trajectories=cases)
+        agent_evaluation = type(evaluation)(outputs=cases, scores=scores, trajectories=cases)
         texts = self._parts.texts_of(name, candidate)
-        examples = self._adks.make_reflective_dataset(texts, its_share, [key])[key]
-        if not examples:  # a skill that none of them loaded
+        examples = self._adk_adapter.make_reflective_dataset(texts, agent_evaluation, [key])[key]
+        if not examples:  # The component is a skill that none of these cases loaded.
             raise NoProposal
         role = {"agent_to_rewrite": f"{name}, one agent of a system. The score is the system's."}
         return {components[0]: [role | example for example in examples]}
 
-    def _propose_as_adk_does(
+    def _propose_with_adk_prompt(
         self, candidate: Candidate, dataset: Dataset, components: list[str]
     ) -> Candidate:
         (component,) = components
         name, key = self._parts.components[component]
         texts = self._parts.texts_of(name, candidate)
-        return {
-            component: self._adks.propose_new_texts(texts, {key: dataset[component]}, [key])[key]
-        }
+        proposed = self._adk_adapter.propose_new_texts(texts, {key: dataset[component]}, [key])
+        return {component: proposed[key]}
 
 
-def parts_for(adks: GepaParts, agent: LlmAgent) -> GepaParts | TargetGroupParts:
-    return TargetGroupParts(adks, agent) if isinstance(agent, TargetGroup) else adks
+def parts_for(adk_parts: GepaParts, agent: LlmAgent) -> GepaParts | TargetGroupParts:
+    """Return the parts that suit `agent`: ADK's own, or a wrapper of them for a `TargetGroup`."""
+    return TargetGroupParts(adk_parts, agent) if isinstance(agent, TargetGroup) else adk_parts

@@ -23,8 +23,8 @@ Reflect = Callable[[Any], str]
 class _InlineLoop:
     """Takes the place of the asyncio loop that ADK's adapters post their sampler calls to.
 
-    It runs the coroutine on the spot, in GEPA's thread. That frees `evaluate` from asyncio
-    without a copy of it, provided that the sampler blocks and never suspends.
+    It runs the coroutine immediately, in GEPA's thread. So ADK's `evaluate` works unchanged with
+    no asyncio loop, provided that the sampler blocks and never suspends.
     """
 
     def call_soon_threadsafe(self, callback: Callable[[], None]) -> None:
@@ -40,11 +40,14 @@ class _InlineLoop:
 
 
 class GepaParts:
-    """ADK's pieces of `GEPARootAgentPromptOptimizer`. Building this finds every one of them."""
+    """The private functions and classes that ADK's `GEPARootAgentPromptOptimizer` runs on.
+
+    The constructor looks them up, so an unsupported ADK fails before anything is spent.
+    """
 
     module: Any = prompt_module
     next_component = "round_robin"
-    """GEPA's `module_selector`, as ADK leaves it."""
+    """GEPA's `module_selector`. ADK uses this default."""
     _prompt_key_name = "_AGENT_PROMPT_NAME"
 
     def __init__(self, optimizer: object) -> None:
@@ -58,15 +61,19 @@ class GepaParts:
         self.llm_class: Callable[..., BaseLlm] = require_attribute(optimizer, "_llm_class")
 
     def adapter(self, agent: LlmAgent, blocking_sampler: object, reflect: Reflect) -> Any:
+        """Build ADK's adapter, through which GEPA evaluates candidates and reflects on them."""
         return self._adapter_class(agent, blocking_sampler, _InlineLoop())
 
     def seed(self, agent: LlmAgent) -> Candidate:
+        """Return an agent's texts as a GEPA candidate."""
         return {self.prompt_key: self._static_instruction(agent)}
 
     def agent(self, initial: LlmAgent, candidate: Candidate) -> LlmAgent:
+        """Return a copy of `initial` that has a candidate's texts."""
         return initial.clone(update={"instruction": candidate[self.prompt_key]})
 
     def reflection_config(self, config: Any) -> Any:
+        """Return the generation config that ADK would send with a reflection request."""
         adjust = getattr(self.module, "_with_gemini_4_thinking_level", None)
         if adjust is None:  # older ADKs, and the other optimizer, send the config as it is
             return config.model_configuration
@@ -79,7 +86,7 @@ class GepaParts:
 
 
 class GepaRootParts(GepaParts):
-    """ADK's pieces of `GEPARootAgentOptimizer`, which also rewrites skills."""
+    """The same for `GEPARootAgentOptimizer`, which also rewrites skills."""
 
     module = root_module
     _prompt_key_name = "_AGENT_PROMPT_KEY"
@@ -109,4 +116,5 @@ def skills_of(agent: LlmAgent) -> dict[str, str]:
 
 @functools.cache
 def _adapter_class(create: Callable[[], type[Any]]) -> type[Any]:
+    """Call ADK's factory only once, since each call defines a new class."""
     return create()

@@ -20,13 +20,16 @@ class UnsupportedAdkError(SafeToQuoteError):
 
 
 def require_attribute(owner: object, name: str) -> Any:
+    """Return `getattr(owner, name)`, or raise `UnsupportedAdkError` if it is missing."""
     try:
         return getattr(owner, name)
     except AttributeError:
-        raise _unsupported(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}") from None
+        raise _unsupported_error(
+            f"{getattr(owner, '__name__', type(owner).__name__)}.{name}"
+        ) from None
 
 
-def _unsupported(name: str) -> UnsupportedAdkError:
+def _unsupported_error(name: str) -> UnsupportedAdkError:
     return UnsupportedAdkError(
         f"google-adk {google.adk.__version__} has no {name}, which adk-runctx relies on: "
         "install a google-adk in the range that adk-runctx requires"
@@ -35,14 +38,18 @@ def _unsupported(name: str) -> UnsupportedAdkError:
 
 @functools.cache
 def adk_module(name: str) -> Any:
+    """Import `google.adk.<name>`, or raise `UnsupportedAdkError` if this ADK lacks it."""
     try:
         return importlib.import_module(f"google.adk.{name}")
     except ModuleNotFoundError as error:
         if not str(error.name).startswith("google.adk"):
             raise
-        raise _unsupported(name) from error
+        raise _unsupported_error(name) from error
 
 
 def is_adk_instance(value: object, module: str, class_name: str) -> bool:
-    """Many of ADK's modules need extras. If one is not loaded, nothing is of its classes."""
+    """`isinstance` for a class of ADK's, without importing its module, which may need an extra.
+
+    If the module has not been imported, nothing can be an instance of its classes.
+    """
     return isinstance(value, getattr(sys.modules.get(f"google.adk.{module}"), class_name, ()))

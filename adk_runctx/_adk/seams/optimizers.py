@@ -1,4 +1,4 @@
-"""The optimizers' own state, the steps of Simple's loop, and the placeholders of a prompt."""
+"""ADK's optimizers' private state, the steps of Simple's loop, and a prompt's placeholders."""
 
 from __future__ import annotations
 
@@ -11,8 +11,11 @@ from google.adk.models.base_llm import BaseLlm
 from .lookup import Step, adk_module, require_attribute
 
 
-def adopt_model(optimizer: Any, config: Any, model: BaseLlm) -> None:
-    """Stand in for ADK's constructor, which would look the config's model name up."""
+def init_with_model(optimizer: Any, config: Any, model: BaseLlm) -> None:
+    """Initialize an optimizer with a model object, in place of ADK's constructor.
+
+    That constructor would look the config's model name up in ADK's registry.
+    """
     if not isinstance(model, BaseLlm):
         raise TypeError(
             f"model must be a BaseLlm; got {type(model).__name__}. "
@@ -29,28 +32,29 @@ def config_of(optimizer: object) -> Any:
 
 
 class SimpleParts:
-    """ADK's steps of a `SimplePromptOptimizer`, on a copy that serves one run."""
+    """The private steps of a `SimplePromptOptimizer`, bound to a copy that serves one run."""
 
     def __init__(self, optimizer: Any, config: object) -> None:
         self.llm: BaseLlm = require_attribute(optimizer, "_llm")
-        self._plain = copy.copy(optimizer)
-        self._plain._config = config
-        self._propose = require_attribute(self._plain, "_generate_candidate_prompt")
-        self.score: Step = require_attribute(self._plain, "_score_agent_on_batch")
-        self.validate: Step = require_attribute(self._plain, "_run_final_validation")
+        self._optimizer = copy.copy(optimizer)
+        self._optimizer._config = config
+        self._propose = require_attribute(self._optimizer, "_generate_candidate_prompt")
+        self.score: Step = require_attribute(self._optimizer, "_score_agent_on_batch")
+        self.validate: Step = require_attribute(self._optimizer, "_run_final_validation")
 
     async def propose(self, llm: BaseLlm, best: LlmAgent, best_score: float) -> str:
-        self._plain._llm = llm
+        """Run ADK's proposal step with `llm` as its model."""
+        self._optimizer._llm = llm
         text: str = await self._propose(best, best_score)
         return text
 
     def with_steps(self, propose: Step, score: Step, validate: Step) -> Any:
         """Return an optimizer whose loop takes these steps in place of its own."""
-        worker = copy.copy(self._plain)
-        worker._generate_candidate_prompt = propose
-        worker._score_agent_on_batch = score
-        worker._run_final_validation = validate
-        return worker
+        patched = copy.copy(self._optimizer)
+        patched._generate_candidate_prompt = propose
+        patched._score_agent_on_batch = score
+        patched._run_final_validation = validate
+        return patched
 
 
 def placeholders_in(instruction: str) -> dict[str, bool]:

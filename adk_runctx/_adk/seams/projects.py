@@ -15,9 +15,8 @@ def find_as_adk_run_does(folder: Path, package_name: str) -> object:
     Its public `load_agent` would also refuse a name with a hyphen, read `.env` again as UTF-8,
     and mark the agent so that each case logs an "app name mismatch".
     """
-    loader = require_attribute(adk_module("cli.utils.agent_loader"), "AgentLoader")(
-        str(folder.parent)
-    )
+    loader_class = require_attribute(adk_module("cli.utils.agent_loader"), "AgentLoader")
+    loader = loader_class(str(folder.parent))
     return (
         require_attribute(loader, "_load_from_module_or_package")(package_name)
         or require_attribute(loader, "_load_from_submodule")(package_name)
