@@ -24,7 +24,7 @@ def main() -> NoReturn:
             stream.flush()
         except OSError:  # the reader has gone, and Python's own flush would change the status
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    # All is written. A thread of the agent's that is stuck must not outlast --timeout.
+    # All files are written. A stuck thread of the agent's must not keep the process alive.
     watchdog = threading.Timer(_EXIT_WAIT_SECONDS, os._exit, [status])
     watchdog.daemon = True
     watchdog.start()
@@ -32,6 +32,7 @@ def main() -> NoReturn:
 
 
 def run() -> int:
+    """Run the command line, and return the exit status."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 from collections.abc import Sequence
 from contextlib import closing
 from datetime import UTC, datetime
@@ -16,7 +15,7 @@ from .._budgets.terms import RootTerms
 from .._core.errors import BadInput, RootStoreError
 from .._jobs.terminal import escape_controls, print_note, table
 from .logs import set_up_logging
-from .options import count
+from .options import HARD_NEEDS_A_LIMIT, JSON_FLAG, count, echo_json
 from .shared_budgets import URL_VARIABLE, checked_name, connected
 
 if TYPE_CHECKING:
@@ -43,29 +42,31 @@ def set_(name: str, max_total_calls: int | None, max_total_tokens: int | None, h
     """Make the budget NAME, or change its limits. Its counts, and a limit left out, stay."""
     wanted = RootTerms(name, max_total_calls, max_total_tokens, hard)
     with closing(asyncio.new_event_loop()) as loop, connected(loop) as directory:
-        entry = loop.run_until_complete(_make_or_change(directory, name, wanted))
+        entry = loop.run_until_complete(_make_or_change(directory, wanted))
     click.echo(_table([entry]))
 
 
 @budget.command()
 @click.argument("prefix", default="")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+@JSON_FLAG
 def show(prefix: str, as_json: bool) -> None:
     """List the budgets whose names start with PREFIX, with their limits and usage."""
     with closing(asyncio.new_event_loop()) as loop, connected(loop) as directory:
         entries = loop.run_until_complete(directory.entries(prefix))
     if as_json:
-        click.echo(json.dumps([_for_scripts(entry) for entry in entries], indent=2))
+        echo_json([_for_scripts(entry) for entry in entries])
     elif entries:
         click.echo(_table(entries))
     else:
         click.echo(f"No budget's name starts with {prefix!r}." if prefix else "No budgets.")
 
 
-async def _make_or_change(directory: Directory, name: str, wanted: RootTerms) -> Entry:
+async def _make_or_change(directory: Directory, wanted: RootTerms) -> Entry:
+    """Make the budget if it is new, and set the limits that were given."""
+    name = wanted.name or ""
     if (entry := await directory.find(name)) is None:
         if wanted.is_hard and wanted.max_tokens is None:
-            raise BadInput("--hard needs --max-total-tokens, which it makes a ceiling")
+            raise BadInput(HARD_NEEDS_A_LIMIT)
         await directory.make(wanted)
         entry = await directory.find(name)
     if entry is None:
@@ -108,7 +109,7 @@ def _for_scripts(entry: Entry) -> dict[str, object]:
         "max_total_tokens": terms.max_tokens,
         "hard": terms.is_hard,
         "period_ends": _end_of_the_period(entry),
-        "usage": msgspec.to_builtins(entry.usage),
+        "usage": entry.usage,
     }
 
 

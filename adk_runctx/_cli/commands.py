@@ -16,11 +16,13 @@ from .._adk.optimizers import OptimizerName
 from .._core.errors import BadInput
 from .._project.files import advice_on_a_sampler_config, read_config
 from .._project.loading import Project, load_project
-from . import inspecting, signals
+from . import signals
 from .budget import budget
 from .logs import set_up_logging
-from .options import Options, count, seconds
+from .options import HARD_NEEDS_A_LIMIT, Options, count, seconds
+from .report import report
 from .shared_budgets import charging, checked_name
+from .show import show
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _limit = partial(click.option, type=count, metavar="N")
@@ -53,7 +55,7 @@ def command(context: click.Context) -> None:
         click.echo(context.get_help())
 
 
-def _runs_cases(function: Callable[..., int]) -> click.Command:
+def _job_command(function: Callable[..., int]) -> click.Command:
     """Make a command with the flags for the sampler, the limits and the folder."""
     flags = [
         click.argument("agent_dir", type=click.Path(exists=True, file_okay=False)),
@@ -85,13 +87,18 @@ def _runs_cases(function: Callable[..., int]) -> click.Command:
             type=click.Path(path_type=Path),
             help="Where the receipt and the saved work go; a new folder by default.",
         ),
-        _switch("--resume", help="Carry on with the work in --output-dir, or start it there."),
+        _switch("--resume", help="Resume the work in --output-dir, or start it there."),
         _positive(
             "--concurrency",
             help="How many cases run at once; by default the eval config's parallelism, or 4.",
         ),
-        _limit("--retries", default="8", help="Retries after a passing fault; 8 by default."),
-        _switch("--no-reuse-verdicts", help="Ask a judge again about an answer that it has seen."),
+        _limit("--retries", default="8", help="Retries after a transient error; 8 by default."),
+        _switch(
+            "--no-reuse-verdicts",
+            "reuse_verdicts",
+            callback=lambda context, flag, is_given: not is_given,
+            help="Ask a judge again about an answer that it has seen.",
+        ),
         click.option(
             "--log-level",
             type=click.Choice(_LOG_LEVELS, case_sensitive=False),
@@ -104,7 +111,7 @@ def _runs_cases(function: Callable[..., int]) -> click.Command:
     return command.command(epilog=_EPILOG)(function)
 
 
-@_runs_cases
+@_job_command
 @click.option(
     "--optimizer-config-file-path", type=_FILE, help="The optimizer's model and settings."
 )
@@ -126,16 +133,16 @@ def _runs_cases(function: Callable[..., int]) -> click.Command:
 @_switch("--print-detailed-results", help="Also print GEPA's result as JSON.")
 def optimize(**arguments: Any) -> int:
     """Optimize the agent in AGENT_DIR as `adk optimize` does, under limits."""
-    options = _checked(**arguments)
+    options = _start(**arguments)
     path = options.optimizer_config_file_path
     config = read_config(path) if path else {}
-    with _loaded(options) as (project, carry_out):
-        from .optimize import Optimizing
+    with _loaded(options) as (project, execute):
+        from .optimize import OptimizeCommand
 
-        return carry_out(Optimizing(options, project, config))
+        return execute(OptimizeCommand(options, project, config))
 
 
-@_runs_cases
+@_job_command
 @_prompts("--prompts", help=f"The candidate's prompts: {_KINDS_OF_PROMPTS}")
 @click.option("--model", metavar="NAME", help="The candidate's model, for each --target.")
 @_target(help="An agent that gets --model, or '*' for all; repeatable. By default the root.")
@@ -148,24 +155,25 @@ def compare(**arguments: Any) -> int:
     With no change it compares the agent with itself, which shows the noise. The exit status does
     not depend on the verdict.
     """
-    options = _checked(**arguments)
-    with _loaded(options) as (project, carry_out):
-        from .compare import Comparing
+    options = _start(**arguments)
+    with _loaded(options) as (project, execute):
+        from .compare import CompareCommand
 
-        return carry_out(Comparing(options, project))
+        return execute(CompareCommand(options, project))
 
 
-def _checked(agent_dir: str, **arguments: Any) -> Options:
+def _start(agent_dir: str, **arguments: Any) -> Options:
+    """Check the flags, and set up signals and logging."""
     folder = Path(agent_dir).resolve()
     if arguments["sampler_config_file_path"] is None:
         advice = advice_on_a_sampler_config(folder)
         raise BadInput(f"--sampler-config-file-path is required. {advice}")
-    options = Options(agent_dir=folder, agent_dir_as_given=agent_dir, **arguments)
+    options = Options.from_flags(agent_dir=folder, agent_dir_as_given=agent_dir, **arguments)
     if options.resume and options.output_dir is None:
         raise BadInput("--resume needs --output-dir, which names the job's folder")
-    if options.hard and options.max_total_tokens is None:
-        raise BadInput("--hard needs --max-total-tokens, which it makes a ceiling")
-    if 0 in (options.output_cap, options.case_timeout):
+    if arguments["hard"] and arguments["max_total_tokens"] is None:
+        raise BadInput(HARD_NEEDS_A_LIMIT)
+    if 0 in (arguments["output_cap"], arguments["case_timeout"]):
         raise BadInput("--output-cap and --case-timeout must be above 0")
     signals.exit_on_signal()
     set_up_logging(options.log_level)
@@ -174,7 +182,7 @@ def _checked(agent_dir: str, **arguments: Any) -> Options:
 
 @contextmanager
 def _loaded(options: Options) -> Iterator[tuple[Project, Callable[[Any], int]]]:
-    """Give the project, and a function that carries a `Command` out and returns its exit status."""
+    """Yield the project, and a function that executes a `Command` and returns its exit status."""
     stdout = sys.stdout
     # The agent's code and some model clients print, and their text is not the result.
     # `asyncio.Runner` would end by waiting for threads that may be stuck.
@@ -190,8 +198,8 @@ def _loaded(options: Options) -> Iterator[tuple[Project, Callable[[Any], int]]]:
                 f"this command needs the 'cli' extra of adk-runctx; missing: {missing}"
             ) from error
         with charging(options.budget, loop) as shared:
-            yield project, partial(Command.carry_out, loop=loop, stdout=stdout, shared=shared)
+            yield project, partial(Command.execute, loop=loop, stdout=stdout, shared=shared)
 
 
-for each in (*inspecting.COMMANDS, budget):
+for each in (report, show, budget):
     command.add_command(each)

@@ -11,6 +11,8 @@ from .._project import input_log
 
 
 class _Log(logging.Handler):
+    """Writes each record to stderr as one line or, `in_full`, with its traceback."""
+
     def __init__(self, *, in_full: bool) -> None:
         super().__init__()
         self._in_full = in_full
@@ -26,7 +28,7 @@ class _Log(logging.Handler):
 
 
 def _with_its_error(record: logging.LogRecord) -> str:
-    """With no traceback, some of ADK's messages would say only that something failed."""
+    """Add the exception to a message, since some of ADK's say only that something failed."""
     message, error = record.getMessage(), record.exc_info and record.exc_info[1]
     if not error:
         return message
@@ -37,6 +39,6 @@ def _with_its_error(record: logging.LogRecord) -> str:
 def set_up_logging(level: str) -> None:
     """Log to stderr, a line for each record. Only DEBUG shows tracebacks."""
     logging.basicConfig(level=level, handlers=[_Log(in_full=level == "DEBUG")], force=True)
-    input_log.setLevel(logging.WARNING)  # They are shown at any level.
+    input_log.setLevel(logging.WARNING)  # Warnings on the input are shown at any level.
     logging.captureWarnings(True)
     warnings.filterwarnings("ignore", message=r".*\[EXPERIMENTAL\]")

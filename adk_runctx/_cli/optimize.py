@@ -11,20 +11,23 @@ from .._adk.optimizers.table import built_in_named
 from .._adk.targets import Targets
 from .._core.errors import BadInput, OptimizationStopped
 from .._jobs.job import Job
+from .._jobs.receipt import Estimate
+from .._jobs.reporting.summary import cost_text
 from .._jobs.results import JobResult
 from .._project.loading import Project
 from .._project.optimizer_config import build_optimizer
 from .._project.prompt_files import with_prompts
-from . import result_text
 from .options import Options
 from .running import Command, Output, exit_status_after
 
 
-class Optimizing(Command[JobResult]):
+class OptimizeCommand(Command[JobResult]):
+    """Runs the job, or only its estimate."""
+
     def __init__(self, options: Options, project: Project, optimizer_config: object) -> None:
-        self._seed = seed = project.agent
+        seed = project.agent
         if options.prompts is not None:
-            self._seed = seed = with_prompts(seed, options.started_in / options.prompts)
+            seed = with_prompts(seed, options.started_in / options.prompts)
         kind, path = options.optimizer, options.optimizer_config_file_path
         checked = _checked_targets(seed, options)
         optimizer = build_optimizer(
@@ -37,23 +40,30 @@ class Optimizing(Command[JobResult]):
     async def run(self) -> JobResult:
         return await self._job.run(self.context)
 
-    def lines_above_the_report(self, done: JobResult) -> list[str]:
-        lines = [result_text.render(self._seed, done.best_agent, done.receipt), ""]
-        if self.options.print_detailed_results:
-            details = getattr(done.result, "gepa_result", None)
-            lines += [json.dumps(details, indent=2, default=repr), ""]
-        return lines
+    def extra_lines(self, done: JobResult) -> list[str]:
+        if not self.options.print_detailed_results:
+            return []
+        return ["", json.dumps(getattr(done.result, "gepa_result", None), indent=2, default=repr)]
 
     async def output(self) -> Output:
         if not self.options.estimate:
             return await super().output()
         try:
             async with asyncio.timeout(self.options.timeout):
-                return Output([result_text.render_estimate(await self._job.estimate())], 0)
+                return Output(_estimate_lines(await self._job.estimate()), 0)
         except OptimizationStopped as stop:
             return Output([f"No estimate: {stop}"], exit_status_after(stop))
         except TimeoutError:
             return Output(["No estimate: the deadline came first"], 4)
+
+
+def _estimate_lines(estimate: Estimate) -> list[str]:
+    return [
+        "Estimated cost, if no verdict is reused:",
+        f"  to score the seed:      {cost_text(estimate.seed)}",
+        f"  for one more candidate: {cost_text(estimate.candidate)}",
+        f"  for the whole search:   {cost_text(estimate.whole)}",
+    ]
 
 
 def _checked_targets(seed: BaseNode, options: Options) -> Targets:

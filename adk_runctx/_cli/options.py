@@ -1,22 +1,39 @@
-"""The arguments of `optimize` and `compare`, and the two kinds of number among them."""
+"""The parsed flags of `optimize` and `compare`, and the argument types that commands share."""
 
 from __future__ import annotations
 
+import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
 
 from .._adk.optimizers import OptimizerName
 from .._core import arguments
 from .._core.values import OptimizationBudgets
 
+HARD_NEEDS_A_LIMIT = "--hard needs --max-total-tokens, which it makes a ceiling"
 _COUNT = re.compile(r"([0-9](?:_?[0-9]){0,18})(?:(\.[0-9]{1,6})?([km]))?", re.IGNORECASE)
 _SCALE = {"": 1, "k": 1000, "m": 1_000_000}
 
+JOB_FOLDER = click.argument(
+    "folder",
+    metavar="DIR",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+)
+JSON_FLAG = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+
+
+def echo_json(value: object) -> None:
+    click.echo(json.dumps(msgspec.to_builtins(value), indent=2))
+
 
 def count(text: str) -> int:
-    """Read a limit. A point needs a suffix: "2.000" is two thousand to many, and two to us."""
+    """Parse a limit. A decimal point needs a suffix, since "2.000" may mean two thousand."""
     if match := _COUNT.fullmatch(text.strip()):
         whole, decimals, suffix = match.groups("")
         value = Fraction(whole.replace("_", "") + decimals) * _SCALE[suffix.lower()]
@@ -34,28 +51,24 @@ def seconds(text: str) -> float | None:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """One field for each flag that the command itself acts on."""
+
     agent_dir: Path
     agent_dir_as_given: str
     sampler_config_file_path: Path
     target: tuple[str, ...]
     prompts: Path | None
-    max_total_calls: int | None
-    max_total_tokens: int | None
-    hard: bool
     budget: tuple[str, ...]
-    output_cap: int | None
     timeout: float | None
-    case_timeout: float | None
     cancel_grace: float
     output_dir: Path | None
     resume: bool
-    concurrency: int | None
-    retries: int
-    no_reuse_verdicts: bool
     log_level: str
-    started_in: Path = field(default_factory=Path.cwd)  # the agent's code may change directory
+    job_settings: dict[str, Any]
+    """Every flag that is not a field here. Each is the `Job` keyword of the same name."""
+    started_in: Path = field(default_factory=Path.cwd)  # The agent's code may change it.
 
-    # Of `optimize` alone
+    # Only for `optimize`
     optimizer: OptimizerName = "gepa-prompt"
     optimizer_config_file_path: Path | None = None
     max_model_calls: int | None = None
@@ -64,11 +77,16 @@ class Options:
     estimate: bool = False
     print_detailed_results: bool = False
 
-    # Of `compare` alone
+    # Only for `compare`
     baseline_prompts: Path | None = None
     model: str | None = None
     eval_set: str | None = None
     repeats: int = 1
+
+    @classmethod
+    def from_flags(cls, **flags: Any) -> Options:
+        own = {each.name: flags.pop(each.name) for each in fields(cls) if each.name in flags}
+        return cls(**own, job_settings=flags)
 
     @property
     def budgets(self) -> OptimizationBudgets:

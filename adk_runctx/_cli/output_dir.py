@@ -15,7 +15,7 @@ from .options import Options
 
 
 def choose_folder(options: Options) -> str:
-    """Return its name, relative to where the command started."""
+    """Return the folder's name, relative to where the command started."""
     if options.output_dir is None:
         try:
             return _new_folder(options.started_in)
@@ -25,7 +25,7 @@ def choose_folder(options: Options) -> str:
     name = earlier_file_in(path)
     if name and not (options.resume or options.estimate or _holds_only_estimates(path, name)):
         can_resume = (path / formats.SAVED_WORK).exists()
-        remedy = "add --resume to carry on, or " if can_resume else ""
+        remedy = "add --resume to continue it, or " if can_resume else ""
         raise BadInput(
             f"{path} already holds {name} from an earlier run: {remedy}choose another --output-dir"
         )

@@ -1,42 +1,66 @@
-"""What `report` prints, and the page that it writes."""
+"""The `report` command, which lays a job's `Summary` out as text, as JSON or as a page.
+
+It makes no model call, and does not import ADK.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
+import click
+from msgspec import structs
+
 from .._core.errors import BadInput
 from .._jobs.receipt import CandidateRow
-from .._jobs.record import Record
-from .._jobs.reporting.case_groups import WORTH_READING, ListedCase
-from .._jobs.reporting.report import (
-    Details,
-    Report,
-    score_line,
-    sentences_on_the_spend,
-    verdict_line,
-)
+from .._jobs.reporting import diffs
+from .._jobs.reporting.case_groups import NOTABLE, ListedCase
+from .._jobs.reporting.summary import Summary, read_summary
 from .._jobs.storage import formats
-from .._jobs.storage.saved_answers import in_folder
-from .._jobs.terminal import one_line, score_text, table
-from .._jobs.text_files import read_text
+from .._jobs.storage.saved_answers import answers_in
+from .._jobs.terminal import escape_controls, one_line, score_text, table
 from .._runtime.files import LOCK_FILE, write_atomically
+from .options import JOB_FOLDER, JSON_FLAG, echo_json
 
-_SHOWN = 20
+_MAX_LISTED = 20
 
 
-def write_page(
-    report: Report, record: Record | None, folder: Path, file: Path, *, with_answers: bool
-) -> None:
+@click.command()
+@JOB_FOLDER
+@JSON_FLAG
+@click.option(
+    "--html",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write a page to look at. It holds the prompts.",
+)
+@click.option("--answers", is_flag=True, help="Put the cases' inputs and answers on that page.")
+def report(folder: Path, as_json: bool, html: Path | None, answers: bool) -> None:
+    """Print what the job in DIR spent and found, and why it ended."""
+    if answers and html is None:
+        raise BadInput("--answers needs --html. To print a case's answers, use: show DIR CASE")
+    summary = read_summary(folder)
+    if html is not None:
+        _write_page(summary, folder, html, with_answers=answers)
+    if as_json:
+        echo_json(_for_scripts(summary))
+    else:
+        click.echo(report_text(summary))
+
+
+def _for_scripts(summary: Summary) -> dict[str, object]:
+    details = {name: getattr(summary, name) for name in ("title", "case_groups", "outlook")}
+    findings = summary.findings and structs.asdict(summary.findings) | details
+    return structs.asdict(summary.totals) | {"findings": findings}
+
+
+def _write_page(summary: Summary, folder: Path, file: Path, *, with_answers: bool) -> None:
     try:
         from .._jobs.reporting.page import whole_page
     except ImportError as error:
         raise BadInput("--html needs the 'cli' extra of adk-runctx; missing: jinja2") from error
     if file.resolve() in {folder / name for name in (*formats.JOB_FILES, LOCK_FILE)}:
         raise BadInput(f"--html would replace the job's own {file.name}: name another file")
-    best_file = folder / formats.BEST_PROMPT
-    best_prompt = read_text(best_file) if record is None and best_file.exists() else None
-    with in_folder(folder) if with_answers else nullcontext() as find:
-        page = whole_page(report, record, best_prompt, find)
+    with answers_in(folder) if with_answers else nullcontext() as find:
+        page = whole_page(summary, find)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(file, page.encode())
@@ -44,7 +68,19 @@ def write_page(
         raise BadInput(f"cannot write {file}: {error.strerror}") from error
 
 
-def render(report: Report) -> str:
+def headline_text(summary: Summary) -> str:
+    """Return what `optimize` and `compare` print above the report: the score and the diff."""
+    unchanged = "the same prompts" if summary.totals.is_a_comparison else "no improvement"
+    if summary.findings is None or summary.findings.best_score is None:
+        unchanged += " (nothing was scored)"
+    diff = escape_controls(diffs.as_text(summary.diff or []))
+    return "\n".join(
+        [f"Score: {summary.score_line}", *summary.short_verdict, "", diff or unchanged]
+    )
+
+
+def report_text(summary: Summary) -> str:
+    totals, found = summary.totals, summary.findings
     spend = [
         (
             one_line(row.stage),
@@ -52,34 +88,33 @@ def render(report: Report) -> str:
             f"{row.started_calls:,}",
             f"{row.charged_tokens:,}",
         )
-        for row in (*report.spend, report.total)
+        for row in (*totals.spend, totals.total)
     ]
-    ending = f"Ended: {report.run_status or 'unknown'} ({one_line(report.why)})"
-    found = report.findings
-    parts = [
-        [] if found is None else list(_findings(found)),
-        [] if found is None or report.is_a_comparison else _candidates(found.candidates),
-        [] if found is None else found.outlook,
+    paragraphs = [
+        list(_findings(summary)),
+        [] if found is None or totals.is_a_comparison else _candidates(found.candidates),
+        summary.outlook,
         table([("stage", "model", "calls", "tokens"), *spend], "<<>>"),
-        [*sentences_on_the_spend(report), ending],
+        [*summary.spend_lines, f"Ended: {totals.run_status or 'unknown'} ({one_line(totals.why)})"],
     ]
-    return "\n\n".join("\n".join(part) for part in parts if part)
+    return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
 
-def _findings(found: Details) -> Iterator[str]:
-    if found.cases and found.best_score is not None:
-        yield verdict_line(found)
+def _findings(summary: Summary) -> Iterator[str]:
+    found = summary.findings
+    if found and found.cases and found.best_score is not None:
+        yield summary.verdict
         on_average = " on average" if found.score_basis == "validation" else ""
-        yield f"Cases: {len(found.cases):,}, {score_line(found)}{on_average}"
-    for label, cases in found.case_groups.items():
-        if label in WORTH_READING:
+        yield f"Cases: {len(found.cases):,}, {summary.score_line}{on_average}"
+    for label, cases in summary.case_groups.items():
+        if label in NOTABLE:
             yield from _group(label, cases)
-    for text in found.notes:
-        yield f"Note: {one_line(text)}"
+    for note in summary.notes:
+        yield f"Note: {one_line(note.text)}"
 
 
 def _group(label: str, cases: list[ListedCase]) -> Iterator[str]:
-    """Cases that went the same way for the same reason share a line."""
+    """List one group of cases. Those with the same reason share a line."""
     by_reason: dict[str, list[str]] = {}
     for case in cases:
         scores = f"{score_text(case.baseline)} -> {score_text(case.best)}"
@@ -90,21 +125,21 @@ def _group(label: str, cases: list[ListedCase]) -> Iterator[str]:
         yield f"  {len(cases):,} {label}: {lines[0]}"
         return
     yield f"  {len(cases):,} {label}:"
-    yield from (f"    {line}" for line in lines[:_SHOWN])
-    if more := sum(map(len, list(by_reason.values())[_SHOWN:])):
+    yield from (f"    {line}" for line in lines[:_MAX_LISTED])
+    if more := sum(map(len, list(by_reason.values())[_MAX_LISTED:])):
         yield f"    and {more:,} more"
 
 
 def _some_of(ids: Sequence[str]) -> str:
-    more = f", and {len(ids) - _SHOWN:,} more" if len(ids) > _SHOWN else ""
-    return ", ".join(one_line(each, limit=100) for each in ids[:_SHOWN]) + more
+    more = f", and {len(ids) - _MAX_LISTED:,} more" if len(ids) > _MAX_LISTED else ""
+    return ", ".join(one_line(each, limit=100) for each in ids[:_MAX_LISTED]) + more
 
 
 def _candidates(candidates: Sequence[CandidateRow]) -> list[str]:
-    """Of a long search, the seed and the highest scores."""
+    """Tabulate the candidates. For a long search, only the seed and the top scores are shown."""
     if len(candidates) < 2:
         return []
-    top = sorted(candidates, key=lambda each: (each.number > 0, -each.score))[:_SHOWN]
+    top = sorted(candidates, key=lambda each: (each.number > 0, -each.score))[:_MAX_LISTED]
     rows = [
         (
             str(each.number or "0 (seed)"),

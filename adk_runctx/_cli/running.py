@@ -20,16 +20,17 @@ from .._core.errors import (
 )
 from .._core.observer_events import RunStarted
 from .._core.values import OptimizationRunSnapshot, RunStatus
-from .._jobs.reporting.report import read_report
-from .._jobs.results import ComparisonResult, JobResult, report_on
+from .._jobs.reporting.summary import read_summary
+from .._jobs.results import ComparisonResult, JobResult, summary_of
 from .._jobs.storage.folder import CannotWrite
-from .._jobs.terminal import print_note
+from .._jobs.terminal import one_line, print_note
 from .._project.loading import Project
 from .._runtime.context import OptimizationRunContext, run_of
 from .._runtime.files import FolderInUse
-from . import report, result_text, signals
+from . import next_steps, signals
 from .options import Options
 from .output_dir import choose_folder
+from .report import headline_text, report_text
 from .shared_budgets import SharedBudgets
 
 R = TypeVar("R", JobResult, ComparisonResult)
@@ -40,17 +41,19 @@ _EXIT_STATUS = {
     RunStatus.BUDGET_EXCEEDED: 3,
     RunStatus.CANCELLED: 4,
 }
-_DEFAULT_CONCURRENCY = 4
+_CONCURRENCY = 4
 _LEFTOVER_WAIT_SECONDS = 5
 
 
 class Output(NamedTuple):
+    """What a command prints to stdout, and how it exits."""
+
     lines: list[str]
     exit_status: int
 
 
 class Command(ABC, Generic[R]):
-    """Building one chooses the folder, so a subclass checks its input first."""
+    """Runs a job or a comparison. `__init__` may make a folder, so check all input before it."""
 
     def __init__(self, options: Options, project: Project) -> None:
         self.options = options
@@ -58,30 +61,26 @@ class Command(ABC, Generic[R]):
             options.budgets, timeout=options.timeout, cancel_grace=options.cancel_grace
         )
         self.folder = choose_folder(options)
-        parallelism = getattr(local_eval_config(project.sampler), "parallelism", None)  # newer ADKs
-        self.settings: dict[str, Any] = {
+        parallelism = getattr(
+            local_eval_config(project.sampler), "parallelism", None
+        )  # ADK 2.10 lacks it.
+        self.settings: dict[str, Any] = options.job_settings | {
             "folder": options.started_in / self.folder,
-            "max_total_calls": options.max_total_calls,
-            "max_total_tokens": options.max_total_tokens,
-            "hard": options.hard,
-            "output_cap": options.output_cap,
-            "concurrency": options.concurrency or parallelism or _DEFAULT_CONCURRENCY,
-            "retries": options.retries,
-            "case_timeout": options.case_timeout,
-            "reuse_verdicts": not options.no_reuse_verdicts,
+            "concurrency": options.job_settings["concurrency"] or parallelism or _CONCURRENCY,
             "app": project.app,
             "progress": True,
-            "observers": [self._say_where],
+            "observers": [self._print_folder],
         }
         """The keywords that a `Job` and a `Comparison` both take."""
 
     @abstractmethod
     async def run(self) -> R: ...
 
-    @abstractmethod
-    def lines_above_the_report(self, done: R) -> list[str]: ...
+    def extra_lines(self, done: R) -> list[str]:
+        """Return what this command prints between the diff and the report."""
+        return []
 
-    def carry_out(
+    def execute(
         self, loop: asyncio.AbstractEventLoop, stdout: TextIO, shared: SharedBudgets
     ) -> int:
         """Run, print the result and return the exit status."""
@@ -89,7 +88,7 @@ class Command(ABC, Generic[R]):
         while not task.done():
             try:
                 loop.run_until_complete(asyncio.wait([task]))
-            except (SystemExit, KeyboardInterrupt) as error:  # a tool's; it stops asyncio's loop
+            except (SystemExit, KeyboardInterrupt) as error:  # A tool raised it, out of the loop.
                 if run_of(self.context).is_attached:
                     run_of(self.context).record_error(error)
                 self.context.request_cancel("exit", grace=0)
@@ -102,10 +101,11 @@ class Command(ABC, Generic[R]):
         except FolderInUse as error:
             raise BadInput(str(error)) from error
         with suppress(OSError):  # a closed pipe changes nothing about how the run ended
-            print(*lines, result_text.files_line(self.folder), sep="\n", file=stdout, flush=True)
+            print(*lines, f"Files: {one_line(self.folder)}", sep="\n", file=stdout, flush=True)
         return status if status or is_delivered else 1
 
     async def output(self) -> Output:
+        """Run, and turn every way of ending into an `Output`."""
         signals.cancel_on_signal(self.context)
         try:
             done = await self.run()
@@ -116,30 +116,30 @@ class Command(ABC, Generic[R]):
             raise
         except BaseException as error:  # The job has written its files on this way out too.
             print_note(f"error: the run was ended by {type(error).__name__}")
-            return Output([report.render(read_report(self.settings["folder"]))], 1)
+            return Output([report_text(read_summary(self.settings["folder"]))], 1)
         return Output(self._result_lines(done), 0)
 
-    def _say_where(self, record: object) -> None:
+    def _print_folder(self, record: object) -> None:
         if isinstance(record, RunStarted):
             print_note(f"writing to {self.folder}")
 
     def _result_lines(self, done: R, refusal: RootBudgetExceeded | None = None) -> list[str]:
-        return [
-            *self.lines_above_the_report(done),
-            report.render(report_on(done)),
-            *result_text.how_to_carry_on(done.receipt, self.options, self.folder, refusal),
-            *result_text.how_to_settle_it(done.receipt, self.options, self.folder),
-        ]
+        summary = summary_of(done)
+        lines = [headline_text(summary), *self.extra_lines(done), "", report_text(summary)]
+        lines += next_steps.how_to_resume(done.receipt, self.options, self.folder, refusal)
+        if summary.has_note("may_be_chance"):
+            lines.append(next_steps.how_to_test(self.options, self.folder))
+        return lines
 
 
 def exit_status_after(stop: OptimizationStopped) -> int:
-    """Return it, having named the stop's cause on stderr."""
-    _note_cause(stop)
+    """Print the stop's cause to stderr, and return the exit status for it."""
+    _print_cause(stop)
     return 1 if isinstance(stop.__cause__, CannotWrite) else _exit_status(stop.snapshot)
 
 
-def _note_cause(stop: OptimizationStopped) -> None:
-    """An error's own words may quote a prompt, so they go to stderr and not into the receipt."""
+def _print_cause(stop: OptimizationStopped) -> None:
+    """Print the original error. Its text may quote a prompt, so the receipt does not have it."""
     for cause in causes(stop):
         if not isinstance(cause, OptimizationStopped | SafeToQuoteError | RootBudgetExceeded):
             print_note(f"error: {type(cause).__name__}: {cause}")
@@ -147,7 +147,7 @@ def _note_cause(stop: OptimizationStopped) -> None:
 
 
 async def _end_leftover_tasks() -> None:
-    """Those that the agent's code or a model's client started and left."""
+    """Cancel the tasks that the agent's code or a model client left running."""
     if leftovers := asyncio.all_tasks() - {asyncio.current_task()}:
         for task in leftovers:
             task.cancel()

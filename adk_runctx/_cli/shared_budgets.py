@@ -21,6 +21,7 @@ _SECONDS_TO_DELIVER = 5
 
 @contextmanager
 def connected(loop: asyncio.AbstractEventLoop) -> Iterator[Directory]:
+    """Yield the budgets of the Redis that the environment names, and close the client after."""
     try:
         from .._redis.address import client_for
         from .._redis.directory import Directory
@@ -39,7 +40,7 @@ def connected(loop: asyncio.AbstractEventLoop) -> Iterator[Directory]:
     directory = Directory(client)
     try:
         yield directory
-    except RootStoreError as error:  # A job's own become its ending, and never get here.
+    except RootStoreError as error:  # During a job, it ends the run instead.
         raise BadInput(f"{error} (the address is from {URL_VARIABLE})") from error
     finally:
         loop.run_until_complete(directory.close())
@@ -69,7 +70,7 @@ class SharedBudgets:
         names = ", ".join(repr(entry.name) for entry in self._entries)
         print_note(
             f"error: could not deliver every charge to Redis in {_SECONDS_TO_DELIVER} seconds, so "
-            f"the counts of {names} may be off by this run's last calls. The job's own are whole"
+            f"the counts of {names} may be off by this run's last calls. The job's own counts are complete"
         )
         return False
 

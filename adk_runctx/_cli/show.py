@@ -1,4 +1,7 @@
-"""What `show` prints: a candidate's prompts, or what is behind its score for one case."""
+"""The `show` command: a candidate's prompts, or its answers to one case.
+
+It makes no model call, and does not import ADK.
+"""
 
 from __future__ import annotations
 
@@ -7,24 +10,47 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
+import click
 from msgspec import Struct
 
 from .._core.answers import Answers, ToolCall
 from .._core.candidates import Prompts
 from .._core.errors import BadInput
-from .._jobs.record import Candidate, Record, TargetSpec
+from .._jobs.legacy.files import best_prompt_in
+from .._jobs.record import Candidate, JobRecord, TargetSpec
 from .._jobs.reporting.case_view import Side, metric_line, sides_of
 from .._jobs.storage import formats
-from .._jobs.storage.saved_answers import in_folder
+from .._jobs.storage.saved_answers import answers_in
 from .._jobs.storage.scores_file import read_record
 from .._jobs.terminal import escape_controls, one_line, score_text
-from .._jobs.text_files import read_text
+from .options import JOB_FOLDER, JSON_FLAG, echo_json
+
+
+@click.command()
+@JOB_FOLDER
+@click.argument("case", required=False)
+@click.option(
+    "--candidate",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Take this candidate in place of the best. `report` lists their numbers.",
+)
+@JSON_FLAG
+def show(folder: Path, case: str | None, candidate: int | None, as_json: bool) -> None:
+    """Print the best prompts in DIR, or how the seed and the best answered one CASE."""
+    shown = _prompts_in(folder, candidate) if case is None else _case_in(folder, case, candidate)
+    if as_json:
+        echo_json(shown)
+    else:
+        click.echo(shown.text())
 
 
 class ShownPrompts(Struct, frozen=True):
+    """One candidate's prompts. The fields are the keys of `show DIR --json`."""
+
     candidate: int | None
     prompts: dict[str, str]
-    """By the agent's name. An older folder calls its root `root`."""
+    """By the agent's name, which is `root` if the folder does not name its root."""
     skills: dict[str, str]
 
     def text(self) -> str:
@@ -37,6 +63,8 @@ class ShownPrompts(Struct, frozen=True):
 
 
 class ShownCase(Struct, frozen=True):
+    """One case. The fields are the keys of `show DIR CASE --json`."""
+
     case: str
     candidates: list[Side]
 
@@ -45,37 +73,40 @@ class ShownCase(Struct, frozen=True):
         return "\n\n".join([f"Case {one_line(self.case)}", *sides])
 
 
-def prompts_in(folder: Path, number: int | None) -> ShownPrompts:
-    record, best_file = read_record(folder), folder / formats.BEST_PROMPT
-    if number is None and (record is None or not record.has_a_result) and best_file.exists():
-        return ShownPrompts(None, {"root": read_text(best_file)}, {})
+def _prompts_in(folder: Path, number: int | None) -> ShownPrompts:
+    record = read_record(folder)
+    lacks_a_result = record is None or not record.has_a_result
+    if number is None and lacks_a_result and (prompt := best_prompt_in(folder)) is not None:
+        return ShownPrompts(None, {"root": prompt}, {})
     record = _required(record, folder)
-    candidate = _numbered(record, number)
+    candidate = _candidate_numbered(record, number)
     prompts = candidate.prompts or Prompts("")
-    changes, aim = prompts.changes_from(record.seed_prompts), record.aim
-    texts = {name: prompts.agents[name] for name in aim.targets if name in prompts.agents}
-    shows_the_root = aim.root in aim.targets or (aim == TargetSpec() and prompts.prompt)
-    root = {aim.root or "root": prompts.prompt} if shows_the_root else {}
+    changes, spec = prompts.changes_from(record.seed_prompts), record.target_spec
+    texts = {name: prompts.agents[name] for name in spec.targets if name in prompts.agents}
+    shows_the_root = spec.root in spec.targets or (spec == TargetSpec() and prompts.prompt)
+    root = {spec.root or "root": prompts.prompt} if shows_the_root else {}
     return ShownPrompts(record.number_of(candidate), root | texts | changes.agents, changes.skills)
 
 
-def case_in(folder: Path, case_id: str, number: int | None) -> ShownCase:
+def _case_in(folder: Path, case_id: str, number: int | None) -> ShownCase:
     record = _required(read_record(folder), folder)
     if case_id not in (ids := record.validation_ids):
         close = difflib.get_close_matches(case_id[:200], ids, n=1) or ids[:1]
         example = f"; did you mean {close[0]!r}?" if close else ""
         raise BadInput(f"the job in {folder} has no validation case {case_id!r}{example}")
-    with in_folder(folder) as find:
-        return ShownCase(case_id, sides_of(record, case_id, find, _numbered(record, number)))
+    with answers_in(folder) as find:
+        return ShownCase(
+            case_id, sides_of(record, case_id, find, _candidate_numbered(record, number))
+        )
 
 
-def _required(record: Record | None, folder: Path) -> Record:
+def _required(record: JobRecord | None, folder: Path) -> JobRecord:
     if record is None:
         raise BadInput(f"{folder} has no {formats.SCORES}, so no candidate or case is recorded")
     return record
 
 
-def _numbered(record: Record, number: int | None) -> Candidate:
+def _candidate_numbered(record: JobRecord, number: int | None) -> Candidate:
     if number is None:
         return record.best
     candidates = record.candidates
@@ -126,7 +157,7 @@ def _answers(answers: Answers) -> Iterator[str]:
 
 
 def _labelled(label: str, text: str) -> str:
-    """Further lines are set off, so that an answer cannot pass for one of our own lines."""
+    """Indent a text's further lines, so that they cannot be mistaken for our own."""
     return f"{label}: " + "\n  | ".join(text.replace("\r\n", "\n").split("\n"))
 
 

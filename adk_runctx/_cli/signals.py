@@ -14,7 +14,7 @@ if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.S
 
 
 def exit_on_signal() -> None:
-    """Before the run there is nothing to save. An exception could be swallowed by an import."""
+    """Exit at once on a signal. For start-up, where an import could swallow an exception."""
     for name, status in EXIT_STATUS.items():
         signal.signal(signal.Signals[name], lambda *_, status=status: os._exit(status))
 

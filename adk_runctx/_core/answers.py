@@ -1,16 +1,18 @@
-"""What is behind one case's score. It holds the agent's answers, so it is never in a receipt."""
+"""What happened in one run of a case. It holds the agent's answers, so it is never in a receipt."""
 
 from typing import Literal
 
 from msgspec import Struct
 
 MAX_CHARACTERS = 4000
-"""Of each text."""
+"""The longest text that is saved in full."""
 MAX_ITEMS = 30
-"""Of a case's turns, and of a turn's tool calls."""
+"""The most turns of a case, and tool calls of a turn, that are saved."""
 
 
 class ToolCall(Struct, frozen=True, kw_only=True):
+    """A tool call that an agent made, or that the case expected."""
+
     agent: str | None = None
     name: str
     arguments: str
@@ -18,6 +20,8 @@ class ToolCall(Struct, frozen=True, kw_only=True):
 
 
 class Turn(Struct, frozen=True, kw_only=True):
+    """One message of the user's, with the expected and the actual response."""
+
     input: str
     expected_answer: str | None = None
     expected_tool_calls: list[ToolCall] = []
@@ -27,12 +31,16 @@ class Turn(Struct, frozen=True, kw_only=True):
 
 
 class FailedRubric(Struct, frozen=True):
+    """A rubric that the judge found unmet."""
+
     rubric: str
     reason: str | None
     """The judge's, where ADK keeps one."""
 
 
 class Metric(Struct, frozen=True, kw_only=True):
+    """One metric's result for the whole case."""
+
     name: str
     status: Literal["passed", "failed", "no verdict", "skipped"]
     score: float | None = None
@@ -41,7 +49,7 @@ class Metric(Struct, frozen=True, kw_only=True):
 
 
 class Answers(Struct, frozen=True, kw_only=True):
-    """One run of a case."""
+    """The conversation and the verdicts of one run of a case."""
 
     turns: list[Turn] = []
     metrics: list[Metric] = []

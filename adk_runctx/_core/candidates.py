@@ -1,4 +1,4 @@
-"""A candidate's texts, and why a search evaluates one."""
+"""A candidate's texts, why a search evaluates one, and the keys of its saved cases."""
 
 import hashlib
 import json
@@ -13,6 +13,8 @@ _NAMES_SHOWN = 50
 
 
 class Purpose(StrEnum):
+    """Why a batch of cases is evaluated."""
+
     VALIDATION = "validation"
     """To score a candidate on the validation cases."""
     CHECKPOINT = "checkpoint"
@@ -20,7 +22,7 @@ class Purpose(StrEnum):
     TRIAL = "trial"
     """To try a new proposal on some training cases."""
     TRAINING = "training"
-    """Any other use of training cases, such as finding the mistakes that a proposal is to mend."""
+    """Any other use of training cases, such as finding the mistakes that a proposal should fix."""
     BASELINE = "baseline"
     """With `CANDIDATE`, the two sides of a comparison."""
     CANDIDATE = "candidate"
@@ -40,12 +42,17 @@ class Prompts(Struct, frozen=True, dict=True):
     def candidate(self) -> str:
         """A digest that is equal for texts that differ only in line ends or surrounding space."""
         named = [
-            {k: _tidied(v) for k, v in each.items() if v} for each in (self.skills, self.agents)
+            {k: _normalized(v) for k, v in each.items() if v} for each in (self.skills, self.agents)
         ]
-        return digest([_tidied(self.prompt), named])
+        return digest([_normalized(self.prompt), named])
+
+    @cached_property
+    def exact_digest(self) -> str:
+        """A digest that is equal only for exactly the same texts."""
+        return digest([self.prompt, self.skills, self.agents])
 
     def changes_from(self, seed: "Prompts") -> "Prompts":
-        """Keep the root's texts, and of the other agents' only those that are not the seed's."""
+        """Return the root's texts, and those of the other agents that differ from the seed's."""
         skills = dict.fromkeys(seed.skills, "") | self.skills  # One that is gone counts as empty.
         agents = dict.fromkeys(seed.agents, "") | self.agents
         skills = {k: v for k, v in skills.items() if "/" not in k or v != seed.skills.get(k)}
@@ -57,7 +64,7 @@ class Prompts(Struct, frozen=True, dict=True):
         return Prompts(self.prompt, seed.skills | self.skills, seed.agents | self.agents)
 
 
-def _tidied(text: str) -> str:
+def _normalized(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
@@ -66,17 +73,20 @@ def digest(value: object) -> str:
 
 
 def join_names(names: list[str]) -> str:
-    """Join agents' names, for a message."""
+    """Join names for a message, leaving out the end of a long list."""
     more = f", and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(names[:_NAMES_SHOWN]) + more
 
 
 def batch_key(changes: Prompts, example_set: ExampleSet) -> str:
-    """`changes` are from the seed. Saved work is found by this, so it must never change."""
+    """Return the part of a saved case's key that stands for its candidate and its set.
+
+    `changes` are the candidate's from the seed. Stored folders depend on this exact digest.
+    """
     texts = [changes.prompt, changes.skills, *([changes.agents] if changes.agents else [])]
     return digest([texts, example_set])[:32]
 
 
 def case_key(batch: str, case_id: str) -> str:
-    """The key of saved work goes on with how often the same case had come up."""
+    """Return a saved case's key, less the final number that counts its repeats."""
     return f"case:{batch}:{case_id!a}"

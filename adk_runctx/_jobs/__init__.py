@@ -1,1 +1,1 @@
-"""`Job`: its cases, folder, receipt, journal, estimate and progress."""
+"""`Job` and `Comparison`. Start with `job_run`, which every run goes through."""

@@ -1,9 +1,9 @@
 """A job's own root budget, and the record of its calls.
 
-Theory of operation. The journal is the one record of what a job has spent. A new run adds it up
-in a `History`, and starts its root from those counts. So the limits hold over all runs, killed
-ones too. For that, a call's line is written before its request is sent. If it cannot be, the call
-is refused and the run fails.
+The journal is the only record of what a job has spent. A new run adds the journal up in a `History`
+and starts its budget from those counts, so the limits hold over all runs, including killed ones.
+A call's line is therefore written before its request is sent. If the write fails, the call is
+refused and the run fails.
 """
 
 from __future__ import annotations
@@ -31,6 +31,8 @@ from .storage.journal import (
 
 
 class _JobTerms(RootTerms, frozen=True):
+    """A job's limits, under the names that its refusals use."""
+
     CALL_LIMIT: ClassVar[str] = "max_total_calls"
 
     def __str__(self) -> str:
@@ -59,7 +61,7 @@ class JobBudget:
         self._lock = threading.Lock()
         self._is_closed = False
         self.unwritten: list[JournalLine] = []
-        """The settlements that the journal did not take. It may take them later."""
+        """Settlements that could not be written. The run tries again when it ends."""
 
         parent = next(iter(bound_chain()), None)
         store = memory_store_under(parent)
@@ -77,6 +79,7 @@ class JobBudget:
             self._is_closed = True
 
     def _record(self, record: CallStarted | TokensHeld | CallSettled) -> None:
+        """Journal one event of the budget. A failure to do so ends the run."""
         line: CallStartedLine | TokensHeldLine
         try:
             if isinstance(record, CallSettled):
@@ -88,7 +91,7 @@ class JobBudget:
             return self._record_before_a_request(line)
         except SafeToQuoteError as error:
             self._run.record_error(error)
-            if not isinstance(record, CallSettled):  # whose answer is paid for
+            if not isinstance(record, CallSettled):  # A settled call's answer is already paid for.
                 raise
 
     def _record_before_a_request(self, line: CallStartedLine | TokensHeldLine) -> None:
@@ -108,7 +111,7 @@ class JobBudget:
                 self.unwritten.pop()
 
     def _check_tokens(self) -> None:
-        """Calls in flight together can pass the limit with none of them refused."""
+        """Keep the run from completing if calls in flight together took it over its token limit."""
         limit, charged = self._limits.max_total_tokens, self._counter.charged
         if limit is not None and charged > limit:
             self._run.forbid_success(endings.job_out_of_tokens(limit, charged))

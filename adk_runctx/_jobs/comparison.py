@@ -1,23 +1,44 @@
-"""`Comparison`: two agents on the same cases, with no search."""
+"""`Comparison`: two agents on the same cases, with no search.
+
+Each repeat is one batch, in which every case runs for the baseline and then for the candidate. A
+provider that drifts, or a stop, therefore affects both alike. A case counts once both sides have
+finished it and every case before it. Otherwise a stop would drop exactly the cases that are slow
+or are waiting for a second attempt, and bias the result.
+"""
 
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterable
+from itertools import takewhile
+from typing import cast
 
+from google.adk.agents import LlmAgent
 from google.adk.apps import App
 from google.adk.optimization.data_types import UnstructuredSamplingResult
 from google.adk.optimization.sampler import Sampler
 from google.adk.workflow import BaseNode
+from msgspec import structs
 
+from .._adk.evaluation.case_scope import CaseResult
+from .._adk.optimizers.governing import GovernedRun, govern
+from .._adk.prompts import prompts_of
 from .._adk.tree import checked_root
 from .._core import arguments
+from .._core.errors import BadInput
 from .._core.observer_events import Observer
 from .._runtime.context import OptimizationRunContext, run_of
-from .comparing import Comparing
-from .job_run import context_or_default, run_job
+from .cases.case_runner import CaptureOptions, Case
+from .cases.job_sampler import JobSampler
+from .identity import Identity, parts_of_a_tree
+from .job_run import JobRun, RunKind, context_or_default, run_job
+from .receipt import COMPARE
+from .record import SIDES, JobRecord, Title, score_of_an_error
 from .results import ComparisonResult
 from .settings import Settings
+from .storage.history import History
+from .storage.scores_file import Files
 
 
 class Comparison:
@@ -30,18 +51,8 @@ class Comparison:
         candidate: The one whose gain is measured. It may differ in any way, or in none.
         sampler: Any that can score one case at a time. Only its validation cases are run.
         repeats: How often each agent runs each case. It may be raised between runs.
-        folder: Where the saved work and the receipt go. With `None` nothing is written.
-        max_total_calls: A limit on all model calls, over all runs of the comparison.
-        max_total_tokens: The same for tokens. Calls in flight can pass it.
-        hard: Whether the token limit is a ceiling that is never passed.
-        output_cap: Under a hard limit, the most tokens for an answer that has no cap of its own.
-        concurrency: How many cases may be in flight.
-        retries: How often a call is tried again after a passing fault.
-        case_timeout: How many seconds a case may run, our own waits aside, before it errors.
-        reuse_verdicts: Whether a judge's vote is reused when the same request comes up again.
-        app: An `App` whose plugins a `LocalEvalSampler` is to run both agents with.
-        progress: Whether to show progress on stderr.
-        observers: Callables that hear of every call, and of the run's start, batches and end.
+
+    The other keywords mean what they do for a `Job`.
     """
 
     def __init__(
@@ -66,34 +77,106 @@ class Comparison:
     ) -> None:
         self._sides = checked_root("baseline", baseline), checked_root("candidate", candidate)
         self._repeats = arguments.count("repeats", repeats, at_least=1)
-        self._notes: list[str] = []
-        self._settings = Settings.checked(
-            sampler,
-            folder=folder,
-            max_total_calls=max_total_calls,
-            max_total_tokens=max_total_tokens,
-            hard=hard,
-            output_cap=output_cap,
-            concurrency=concurrency,
-            retries=retries,
-            case_timeout=case_timeout,
-            reuse_verdicts=reuse_verdicts,
-            app=app,
-            progress=progress,
-            observers=observers,
-        )
+        self._seen_by_search: dict[str, int] = {}
+        self._settings = Settings.from_arguments(locals())
 
     async def run(self, run_context: OptimizationRunContext | None = None) -> ComparisonResult:
-        """Run the comparison, or carry on from where it stopped. It ends as `Job.run` does.
+        """Run the comparison, or resume from where it stopped. It ends as `Job.run` does.
 
         After a stop, the scores and the gain rest on the cases before the first unfinished one.
         """
         context = context_or_default(run_context)
         (run := run_of(context)).require_unused(self)
-        work = Comparing(self._sides, self._repeats, self._settings, context, self._notes)
-        return await run_job(work, self._settings, run)
+        kind = ComparisonRun(self._sides, self._repeats, self._settings, context)
+        kind.seen_by_search = self._seen_by_search
+        return await run_job(kind, self._settings, run)
 
 
-def add_notes(comparison: Comparison, notes: Iterable[str]) -> None:
-    """For the command, which knows where the prompts came from."""
-    comparison._notes += notes
+def note_seen_cases(comparison: Comparison, counts: dict[str, int]) -> None:
+    """Tell a comparison how many of its cases each earlier search saw, by that search's folder."""
+    comparison._seen_by_search = counts
+
+
+class ComparisonRun(RunKind[ComparisonResult]):
+    """Runs the two sides in turn, one batch for each repeat."""
+
+    def __init__(
+        self,
+        agents: tuple[BaseNode, BaseNode],
+        repeats: int,
+        settings: Settings,
+        context: OptimizationRunContext,
+    ) -> None:
+        self.agents = agents
+        self.example_sets = ["validation"]
+        self.seen_by_search: dict[str, int] = {}
+        self._repeats = repeats
+        self._context = context
+        self._ids = list(dict.fromkeys(settings.sampler.get_validation_example_ids()))
+        if not self._ids:
+            raise BadInput("the sampler has no validation case to compare the agents on")
+        self.planned_cases = len(SIDES) * len(self._ids) * repeats
+        parts = {"the optimizer": COMPARE, "the candidate": parts_of_a_tree(agents[1])}
+        self.identity = Identity(agents[0], settings.sampler, settings.app, parts)
+        # The repeat in progress: each case for the two sides, and the results by a case's `id()`.
+        self._pairs: list[tuple[Case, ...]] = []
+        self._results: dict[int, CaseResult] = {}
+        self._score_of_an_error = 0.0
+
+    def new_record(self, history: History) -> JobRecord:
+        return JobRecord(
+            seed_prompts=self.identity.seed,
+            score_basis="validation",
+            validation_ids=self._ids,
+            chosen=prompts_of(self.agents[1]),
+            is_a_comparison=True,
+            title=Title(self.agents[0].name, COMPARE, time.time()),
+            repeats=self._repeats,
+            seen_by_search=self.seen_by_search,
+        )
+
+    async def execute(self, job: JobRun) -> None:
+        async def run_one_repeat(*_: object) -> dict[str, CaseResult]:
+            capture = CaptureOptions(every_metric=False)
+            sides = [job.cases(agent, "validation", self._ids, capture) for agent in self.agents]
+            self._pairs = list(zip(*sides, strict=True))
+            results = await job.evaluate([case for pair in self._pairs for case in pair])
+            self._record_finished_pairs(job)
+            await job.save_record()
+            return dict(
+                zip(self._ids, results[1::2], strict=True)
+            )  # Observers get the candidate's.
+
+        async def body(run: GovernedRun) -> None:
+            run.keep(self)  # `govern` returns after a budget stop only if something was kept.
+            sampler = run.sampler(JobSampler(job.sampler, run_one_repeat))
+            for _ in range(self._repeats):
+                await sampler.sample_and_score(cast(LlmAgent, self.agents[1]))
+
+        await govern(self._context, body)
+
+    def case_ended(self, job: JobRun, case: Case, result: CaseResult) -> None:
+        self._results[id(case)] = result
+
+    def completion_reason(self) -> str:
+        return "both agents ran every case"
+
+    async def finish(self, job: JobRun, why: str) -> tuple[ComparisonResult, Files]:
+        self._record_finished_pairs(job)
+        receipt, files = await job.receipt_and_files(why)
+        done = ComparisonResult(receipt=receipt, _record=job.record, _answers=job.storage.answers)
+        return done, files
+
+    def _record_finished_pairs(self, job: JobRun) -> None:
+        """Record the repeat in progress, up to its first case that either side has not finished."""
+        results, pairs = self._results, self._pairs
+        self._results, self._pairs = {}, []
+        finished = list(takewhile(lambda pair: all(id(c) in results for c in pair), pairs))
+        scores = (each.score for each in results.values())
+        self._score_of_an_error = lowest = score_of_an_error([self._score_of_an_error, *scores])
+        for side, purpose in enumerate(SIDES if finished else ()):
+            saved = {pair[side].id: results[id(pair[side])] for pair in finished}
+            scored = {
+                i: structs.replace(r, score=lowest) if r.error else r for i, r in saved.items()
+            }
+            job.add_to_record(self.agents[side], purpose, scored)

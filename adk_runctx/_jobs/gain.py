@@ -45,7 +45,7 @@ class Gain(Struct, frozen=True, kw_only=True):
 
 
 def gain_of(pairs: Sequence[tuple[float, float]], *, picked_from: int = 1) -> Gain | None:
-    """Each pair is one case's score before and after. With none there is no gain to speak of."""
+    """Return the gain over `pairs` of scores before and after, for the best of `picked_from`."""
     if not pairs:
         return None
     scores = [score for pair in pairs for score in pair]
@@ -53,8 +53,8 @@ def gain_of(pairs: Sequence[tuple[float, float]], *, picked_from: int = 1) -> Ga
     span = max(max(scores) - min(scores), 1)
     # In units of the span, so that no square can overflow.
     differences = [(after - before) / span for before, after in pairs]
-    low = _end_of_the_interval(differences, _EACH_TAIL / picked_from)
-    high = _end_of_the_interval(differences, 1 - _EACH_TAIL)
+    low = _interval_bound(differences, _EACH_TAIL / picked_from)
+    high = _interval_bound(differences, 1 - _EACH_TAIL)
     if is_from_0_to_1:
         low, high = max(low, -1), min(high, 1)
     return Gain(
@@ -66,7 +66,7 @@ def gain_of(pairs: Sequence[tuple[float, float]], *, picked_from: int = 1) -> Ga
     )
 
 
-def _end_of_the_interval(differences: list[float], quantile: float) -> float:
+def _interval_bound(differences: list[float], quantile: float) -> float:
     z = NormalDist().inv_cdf(quantile)
     values, weights = [*differences, 0, 1, -1], [1] * len(differences) + [1, z * z / 3, z * z / 3]
     middle = fmean(values, weights)

@@ -19,7 +19,7 @@ from .._runtime.context import OptimizationRunContext, run_of
 from .job_run import context_or_default, run_job
 from .receipt import Estimate
 from .results import JobResult
-from .searching import Estimating, Optimizer, Search
+from .search import EstimateRun, Optimizer, SearchRun
 from .settings import Settings
 
 
@@ -68,26 +68,12 @@ class Job:
         progress: bool = False,
         observers: Iterable[Observer] = (),
     ) -> None:
-        self._settings = Settings.checked(
-            sampler,
-            folder=folder,
-            max_total_calls=max_total_calls,
-            max_total_tokens=max_total_tokens,
-            hard=hard,
-            output_cap=output_cap,
-            concurrency=concurrency,
-            retries=retries,
-            case_timeout=case_timeout,
-            reuse_verdicts=reuse_verdicts,
-            app=app,
-            progress=progress,
-            observers=observers,
-        )
+        self._settings = Settings.from_arguments(locals())
         self._optimizer = optimizer
         self._targets = Targets(checked_root("agent", agent), targets, is_gepa=is_gepa(optimizer))
 
     async def run(self, run_context: OptimizationRunContext | None = None) -> JobResult:
-        """Run the job, or carry on from where its last run stopped.
+        """Run the job, or resume from where its last run stopped.
 
         It returns and raises as `optimize` does under `run_context`, with a `JobResult` as the
         result and as a stop error's `partial_result`. With no context, a budget stop returns.
@@ -97,7 +83,7 @@ class Job:
         run = run_of(run_context)
         require_support(self._optimizer, run)
         run.require_unused(self)
-        search = Search(self._optimizer, self._targets, self._settings, run_context)
+        search = SearchRun(self._optimizer, self._targets, self._settings, run_context)
         return await run_job(search, self._settings, run)
 
     async def estimate(self) -> Estimate:
@@ -110,8 +96,8 @@ class Job:
             name = type(self._optimizer).__name__
             raise ValueError(f"only a built-in optimizer's cost can be estimated; got {name}")
         context = OptimizationRunContext()
-        estimating = Estimating(self._optimizer, self._targets, self._settings, context)
-        estimate = await run_job(estimating, self._settings, run_of(context))
+        kind = EstimateRun(self._optimizer, self._targets, self._settings, context)
+        estimate = await run_job(kind, self._settings, run_of(context))
         if estimate is None:
             raise ValueError("there is no case to estimate from: the seed's first batch is empty")
         return estimate

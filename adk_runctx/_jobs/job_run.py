@@ -1,10 +1,12 @@
-"""One run of a job: its folder, its budget, its retries and its ending, whatever work it does.
+"""One run of a job: opens its folder, binds its budget, runs its cases and writes its files.
 
-To add a kind of run, write a `RunKind` and hand it to `run_job`. `searching` has two.
+What happens between the opening and the ending depends on the `RunKind`: a search, an estimate or
+a comparison.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -25,7 +27,7 @@ from .._adk.prompts import prompts_of
 from .._budgets.root import is_under_a_hard_root
 from .._calls.retries import RetryPolicy
 from .._core import endings
-from .._core.candidates import ExampleSet, Purpose, batch_key, digest, join_names
+from .._core.candidates import ExampleSet, Purpose, batch_key
 from .._core.errors import (
     OptimizationBudgetExceeded,
     OptimizationCancelledError,
@@ -46,125 +48,129 @@ from .cases.case_limiter import CaseLimiter
 from .cases.case_runner import CaptureOptions, Case, CaseRunner
 from .cases.evaluator import Evaluator
 from .findings import findings_of
-from .receipt import Cost, Receipt, Savings, Versions
-from .record import Evaluation, Record, mean
+from .identity import Identity
+from .receipt import Cost, Receipt, Savings, UnfitProposals, Versions
+from .record import Evaluation, JobRecord, mean
 from .reporting.progress import Progress
 from .settings import Settings
 from .spend import total
 from .storage import formats
-from .storage.folder import CannotWrite, Identity, JobStorage
+from .storage.folder import CannotWrite, JobStorage
 from .storage.history import History
 from .storage.journal import RunEndedLine, RunStartedLine
 from .storage.scores_file import Files, files_of
 
 R = TypeVar("R")
-_OUTRANKED_BY_AN_UNWRITTEN_FILE = (
+# If a file cannot be written, the caller gets that failure in place of one of these stops.
+_OUTRANKED_BY_A_WRITE_FAILURE = (
     OptimizationBudgetExceeded | OptimizationCancelledError | OptimizationProviderError
 )
 
 
 class RunKind(ABC, Generic[R]):
-    """What one kind of run does, which gives an `R`. An object serves one run."""
+    """What one kind of run does. It gives a result of type `R`, and an object serves one run."""
 
     is_estimate = False
     identity: Identity
+    """What the saved work depends on."""
     example_sets: Sequence[ExampleSet] = ("train", "validation")
-    """Those whose cases it may run."""
+    """The sets whose cases it may run."""
     agents: Sequence[BaseNode] = ()
-    """Those that it starts from."""
-
-    @property
-    def planned_cases(self) -> int | None:
-        """How many cases it will have run by its end, if that is known."""
-        return None
+    """The agents that it starts from."""
+    planned_cases: int | None = None
+    """How many cases it will have run by its end, if that is known."""
 
     @abstractmethod
-    def blank_record(self, history: History) -> Record:
-        """Return the record, less its evaluations. A `BadInput` refuses the run."""
+    def new_record(self, history: History) -> JobRecord:
+        """Return a record with no evaluations, or raise `BadInput` to refuse the run."""
 
     @abstractmethod
-    async def perform(self, job: JobRun) -> None:
-        """Attach the run and do the work. Raise the stop error if there is one."""
+    async def execute(self, job: JobRun) -> None:
+        """Attach the run context and do the work. Raise the stop error if there is one."""
 
     def case_ended(self, job: JobRun, case: Case, result: CaseResult) -> None:
-        """One more case has been run or replayed."""
+        """Called after each case that was run or replayed."""
 
     @abstractmethod
-    def why_it_completed(self) -> str: ...
+    def completion_reason(self) -> str:
+        """Return the receipt's `why` for a run that completed."""
 
     @abstractmethod
-    async def conclude(self, job: JobRun, why: str) -> tuple[R, Files]:
-        """Return the result and the files to write, on every way out. This must not wait."""
+    async def finish(self, job: JobRun, why: str) -> tuple[R, Files]:
+        """Return the result and the files to write. It runs after a cancel too: never wait."""
 
 
 def context_or_default(context: OptimizationRunContext | None) -> OptimizationRunContext:
-    """With no context, a budget stop returns."""
+    """Return the caller's context, or else one under which a budget stop returns."""
     returning = OptimizationBudgets(on_budget_exceeded="return_partial")
     return OptimizationRunContext(returning) if context is None else context
 
 
-async def run_job(work: RunKind[R], settings: Settings, run: Run) -> R:
+async def run_job(kind: RunKind[R], settings: Settings, run: Run) -> R:
     """Open the storage, do the work under the job's budget, and write the files however it ends."""
     if settings.limits.hard or is_under_a_hard_root():
-        # Before the folder is opened, which would hold the job to these cases.
-        refuse_cases_with_media(settings.sampler, work.example_sets, work.agents, settings.app)
+        # This comes first, because a new folder is tied to its cases once it is opened.
+        refuse_cases_with_media(settings.sampler, kind.example_sets, kind.agents, settings.app)
     storage = settings.storage()
-    await storage.open(work.identity)
+    await storage.open(kind.identity)
     try:
-        job = JobRun(work, settings, storage, run)
+        job = JobRun(kind, settings, storage, run)
     except BaseException:
         await storage.close({}, ())
         raise
     try:
-        await job.perform()
+        await job.execute()
     except BaseException as error:
-        result, problems = await _end(work, job)
+        result, failures = await _finish(kind, job)
         if isinstance(error, OptimizationStopped):
             error.partial_result = result
-        if isinstance(error, CannotWrite):  # before the work could start
-            problems = [error]
-        elif not (problems and isinstance(error, _OUTRANKED_BY_AN_UNWRITTEN_FILE)):
+        if isinstance(error, CannotWrite):  # The work never started.
+            failures = [error]
+        elif not (failures and isinstance(error, _OUTRANKED_BY_A_WRITE_FAILURE)):
             raise
     else:
-        result, problems = await _end(work, job)
-    if problems:
-        raise OptimizationFailedError(str(problems[0]), run.snapshot(), result) from problems[0]
+        result, failures = await _finish(kind, job)
+    if failures:
+        raise OptimizationFailedError(str(failures[0]), run.snapshot(), result) from failures[0]
     return result
 
 
-async def _end(work: RunKind[R], job: JobRun) -> tuple[R, list[CannotWrite]]:
+async def _finish(kind: RunKind[R], job: JobRun) -> tuple[R, list[CannotWrite]]:
+    """Build the result and close the storage. Also return the writes that failed."""
     files: Files = {}
-    last_line = job.last_line()
+    last_line = job.last_journal_line()
     job.storage.history.add(last_line)
     try:
-        result, files = await work.conclude(job, last_line.why)
+        result, files = await kind.finish(job, last_line.why)
     finally:
-        problems = await job.storage.close(files, [*job.budget.unwritten, last_line])
-    for message in dict.fromkeys(map(str, problems)):
+        failures = await job.storage.close(files, [*job.budget.unwritten, last_line])
+    for message in dict.fromkeys(map(str, failures)):
         logger.error("%s", message)
-    return result, problems
+    return result, failures
 
 
 class JobRun:
-    """The parts that a `RunKind` uses."""
+    """The parts of one run, and the steps that every `RunKind` takes with them."""
 
     def __init__(
-        self, work: RunKind[Any], settings: Settings, storage: JobStorage, run: Run
+        self, kind: RunKind[Any], settings: Settings, storage: JobStorage, run: Run
     ) -> None:
         self.settings = settings
         self.storage = storage
         self.run = run
         self.scores_pass_or_fail = scores_pass_or_fail(settings.sampler)
+        self._kind = kind
         self._metrics_skipped = 0
-        self._work = work
         self._repeats: Counter[tuple[str, Purpose]] = Counter()
-        earlier = storage.record.evaluations if storage.record else ()
-        storage.record = structs.replace(work.blank_record(storage.history), evaluations=earlier)
-        self._saved_record = storage.record
+        self._has_unsaved_evaluations = False
+        self._answers_in_memory: list[Evaluation] = []
+        earlier = storage.record.evaluations if storage.record else []
+        self.record = kind.new_record(storage.history)
+        self.update_record(evaluations=earlier)
         self._retries = RetryPolicy(
             settings.retries,
             run,
-            lambda w: self._progress.retry_due(w),
+            lambda wait: self._progress.retry_due(wait),
             output_cap=settings.output_cap,
         )
         self._progress: Progress = Progress(
@@ -172,10 +178,10 @@ class JobRun:
             spend=storage.history.spend,
             limits=settings.limits,
             best_score=lambda: self.record.best.compared.score,
-            planned_cases=work.planned_cases,
+            planned_cases=kind.planned_cases,
         )
-        places = CaseLimiter(settings.concurrency)
-        self._observers = (*settings.observers, self._progress.observe, places.observe)
+        limiter = CaseLimiter(settings.concurrency)
+        self._observers = (*settings.observers, self._progress.observe, limiter.observe)
         self.budget = JobBudget(
             run, settings.limits, storage.history, storage.write_line, self._observers
         )
@@ -183,27 +189,48 @@ class JobRun:
         self.sampler = case_by_case(metered_sampler(settings.sampler), self._votes, settings.app)
         self._runner = CaseRunner(self.sampler, run, settings, self._progress.case_is_slow)
         self._evaluator = Evaluator(
-            self.sampler, self._runner, run, storage, places, self._case_ended
+            self.sampler, self._runner, run, storage, limiter, self._case_ended
         )
 
-    @property
-    def record(self) -> Record:
-        assert self.storage.record is not None
-        return self.storage.record
+    async def execute(self) -> None:
+        """Do the work under the job's budget. However it ends, the run context is sealed."""
+        started = RunStartedLine(is_estimate=self._kind.is_estimate)
+        self.run.observers += (self._forward_to_observers,)
+        self.storage.history.add(started)
+        try:
+            self.storage.write_line(started)
+            if not started.is_estimate:  # If this run is killed, the old receipt would be wrong.
+                await self.storage.write({formats.RECEIPT: None})
+            with (
+                self.budget.root.bind(),
+                inheriting(retry_policy=self._retries),
+                self._progress.shown() if self.settings.progress else nullcontext(),
+            ):
+                await self._kind.execute(self)
+        except BaseException as error:
+            self._seal_after(error)
+            raise
+        finally:
+            self.budget.close()
+            await self._evaluator.aclose()
 
     def cases(
-        self, candidate: BaseNode, example_set: ExampleSet, ids: list[str], wanted: CaptureOptions
+        self, candidate: BaseNode, example_set: ExampleSet, ids: list[str], capture: CaptureOptions
     ) -> list[Case]:
+        """Return one candidate's cases, for `evaluate`."""
         key = batch_key(prompts_of(candidate).changes_from(self.record.seed_prompts), example_set)
-        if not self.scores_pass_or_fail:  # The sampler may make its score of several metrics.
-            wanted = structs.replace(wanted, every_metric=True)
-        return [Case(candidate, example_set, each, wanted, key) for each in ids]
+        if not self.scores_pass_or_fail:  # The sampler may combine several metrics into its score.
+            capture = structs.replace(capture, every_metric=True)
+        return [Case(candidate, example_set, each, capture, key) for each in ids]
 
     async def evaluate(self, cases: list[Case]) -> list[CaseResult]:
         """Run or replay one batch, whose cases may be of several candidates."""
         if cases:
             self._progress.batch_started(cases[0].example_set, len(cases))
         return await self._evaluator.evaluate(cases)
+
+    def update_record(self, **changes: Any) -> None:
+        self.record = self.storage.record = dataclasses.replace(self.record, **changes)
 
     def add_to_record(
         self,
@@ -213,14 +240,15 @@ class JobRun:
         parent: BaseNode | None = None,
         example_set: ExampleSet = "validation",
     ) -> Evaluation:
+        """Record one candidate's results on a batch, which are keyed by case id."""
         prompts, spent = prompts_of(candidate), total(self.storage.history.spend.rows())
-        self._repeats[key := (digest(structs.astuple(prompts)), purpose)] += 1
+        self._repeats[prompts.exact_digest, purpose] += 1
         tokens = [each.agent_tokens for each in results.values() if each.error is None]
         known = [each for each in tokens if each is not None]
         evaluation = Evaluation(
             prompts=prompts,
             purpose=purpose,
-            repeat=self._repeats[key],
+            repeat=self._repeats[prompts.exact_digest, purpose],
             scores={case_id: each.score for case_id, each in results.items()},
             errors={case_id: str(each.error) for case_id, each in results.items() if each.error},
             lacking_a_verdict=[case_id for case_id in results if results[case_id].lacks_a_verdict],
@@ -232,87 +260,73 @@ class JobRun:
             parent=None if parent is None else prompts_of(parent).candidate,
             spent=Cost(spent.started_calls, spent.charged_tokens),
         )
-        self.storage.record = self.record.plus(evaluation)
+        self._has_unsaved_evaluations |= self.record.add(evaluation)
+        if purpose is Purpose.VALIDATION:
+            self._answers_in_memory.append(evaluation)
         return evaluation
 
     async def save_record(self) -> None:
-        """Write it and the best prompts, unless a replay has left them as they were."""
-        if self.record is not self._saved_record:
-            self._saved_record = self.record
-            self._drop_the_answers_of_beaten_candidates()
+        """Write the record and the best prompts, unless a replay has left them unchanged."""
+        if self._has_unsaved_evaluations:
+            self._has_unsaved_evaluations = False
+            self._free_answers_of_losers()
             await self.storage.write(files_of(self.record))
 
-    async def receipt(self, optimizer: str, why: str) -> Receipt:
-        history = self.storage.history
-        findings = findings_of(self.record, history)
-        cut_off = list(dict.fromkeys(map(repr, self._runner.unfinished)))
-        if cut_off and self.run.ending and self.run.ending.status is RunStatus.CANCELLED:
-            note = (
-                f"the cancel cut off these cases, which a resume runs again: "
-                f"{join_names(cut_off)}. "
-                "To get past a case that hangs, set a case_timeout"
-            )
-            findings = structs.replace(findings, notes=(*findings.notes, note))
-        return Receipt(
+    async def receipt_and_files(self, why: str) -> tuple[Receipt, Files]:
+        """Complete the record, and return the receipt and all the files of a finished run."""
+        history, snapshot = self.storage.history, self.run.snapshot()
+        unfinished = self._runner.unfinished if snapshot.run_status is RunStatus.CANCELLED else []
+        self.update_record(
+            cancelled_cases=list(dict.fromkeys(unfinished)), killed_runs=history.killed_runs
+        )
+        record, is_complete = self.record, snapshot.run_status is RunStatus.COMPLETED
+        receipt = Receipt(
             format_version=formats.FORMAT_VERSION,
-            optimizer=optimizer,
+            optimizer=record.title.optimizer or "",
             why=why,
             usage_coverage=history.spend.coverage(),
             spend=history.spend.rows(),
             root_limits=self.settings.limits,
             root=await self.budget.root.usage(),
-            run=self.run.snapshot(),
+            run=snapshot,
             versions=_versions(),
             tokens_at_most=history.tokens_at_most,
             retries=history.retries,
             judge_calls_saved=history.savings,
             earlier_runs=history.earlier_runs,
-            **structs.asdict(findings),
+            unfit_proposals=UnfitProposals(**record.rejected_proposals),
+            next_candidate=None if is_complete else record.next_candidate,
+            **structs.asdict(findings_of(record, history.spend.rows())),
         )
+        return receipt, files_of(record) | {formats.RECEIPT: formats.as_json(receipt)}
 
-    async def perform(self) -> None:
-        """Do the work under the job's budget. However it ends, the run is sealed."""
-        started = RunStartedLine(is_estimate=self._work.is_estimate)
-        self.run.observers += (self._pass_on,)
-        self.storage.history.add(started)
-        try:
-            self.storage.write_line(started)
-            if not started.is_estimate:  # After a kill, the last run's receipt would be false.
-                await self.storage.write({formats.RECEIPT: None})
-            with (
-                self.budget.root.bind(),
-                inheriting(retry_policy=self._retries),
-                self._progress.shown() if self.settings.progress else nullcontext(),
-            ):
-                await self._work.perform(self)
-        except BaseException as error:
-            self._end_the_run_for(error)
-            raise
-        finally:
-            self.budget.close()
-            await self._evaluator.aclose()
-
-    def last_line(self) -> RunEndedLine:
+    def last_journal_line(self) -> RunEndedLine:
         ending, votes = self.run.ending, self._votes
         return RunEndedLine(
             run_status=ending and ending.status,
-            why=(ending and ending.message) or self._work.why_it_completed(),
+            why=(ending and ending.message) or self._kind.completion_reason(),
             retries=self._retries.retries_sent,
             judge_calls_saved=Savings(
                 votes.saved_by_stopping_early, votes.saved_by_reuse, self._metrics_skipped
             ),
         )
 
-    def _drop_the_answers_of_beaten_candidates(self) -> None:
-        """That is, from memory. A folder keeps them all."""
+    def _free_answers_of_losers(self) -> None:
+        """A job with no folder keeps answers in memory, so it keeps only those that it may show."""
         record, answers = self.record, self.storage.saved.answers
-        for candidate in record.candidates[1:] if answers else ():
-            for each in () if candidate is record.best else candidate.validated.evaluations:
-                for case_id in each.scores:
-                    answers.pop(record.saved_key(each, case_id), None)
+        shown = {record.seed_prompts.candidate, record.best_prompts.candidate}
+        scored = {each.prompts.candidate for each in record.candidates if each.prompts}
+        losers = scored - shown
+        evaluations, self._answers_in_memory = self._answers_in_memory, []
+        for each in evaluations if answers else ():
+            if each.prompts is None or each.prompts.candidate not in losers:
+                self._answers_in_memory.append(each)
+                continue
+            for case_id in each.scores:
+                answers.pop(record.saved_key(each, case_id), None)
 
-    def _end_the_run_for(self, error: BaseException) -> None:
-        """Seal the run if the optimizer did not: a user's may forget, or may not have started."""
+    def _seal_after(self, error: BaseException) -> None:
+        """Seal the run context if the optimizer did not. A custom one may forget to."""
         run = self.run
         if run.is_sealed or isinstance(error, GeneratorExit):
             return
@@ -323,15 +337,15 @@ class JobRun:
         else:
             run.seal_as_cancelled(endings.NATIVE_CANCEL)
 
-    def _pass_on(self, event: Event) -> None:
-        """The job's root reports every call, the optimizer's too."""
+    def _forward_to_observers(self, event: Event) -> None:
+        """Pass the run context's events on, except for calls, which the job's budget reports."""
         if not isinstance(event, CallStarted | CallSettled):
             notify(self._observers, event)
 
     def _case_ended(self, case: Case, result: CaseResult, was_replayed: bool) -> None:
         self._metrics_skipped += 0 if was_replayed else result.skipped_metrics
         self._progress.case_ended(was_replayed=was_replayed)
-        self._work.case_ended(self, case, result)
+        self._kind.case_ended(self, case, result)
 
 
 @functools.cache

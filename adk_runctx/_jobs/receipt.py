@@ -15,6 +15,8 @@ COMPARE = "compare"
 
 
 class Cost(Struct, frozen=True):
+    """A number of model calls, and their tokens."""
+
     calls: int = 0
     tokens: int = 0
 
@@ -31,12 +33,16 @@ class Estimate(Struct, frozen=True, kw_only=True):
 
 
 class RootLimits(Struct, frozen=True, kw_only=True):
+    """The job's own limits."""
+
     max_total_calls: int | None
     max_total_tokens: int | None
     hard: bool = False
 
 
 class Versions(Struct, frozen=True, rename="kebab"):
+    """The versions of the packages that ran the job."""
+
     adk_runctx: str
     google_adk: str
     gepa: str
@@ -58,6 +64,8 @@ class CaseRow(Struct, frozen=True):
 
 
 class CaseCounts(Struct, frozen=True):
+    """A count of cases, for the seed and for the best prompt."""
+
     baseline: int = 0
     best: int = 0
 
@@ -75,11 +83,15 @@ class CandidateRow(Struct, frozen=True):
 
 
 class TokensPerCase(Struct, frozen=True):
+    """The agent's mean tokens on a case, with the seed and with the best prompt."""
+
     baseline: float | None = None
     best: float | None = None
 
 
 class UnfitProposals(Struct, frozen=True):
+    """How many proposals were rejected without being evaluated, by reason."""
+
     empty: int = 0
     cut_off: int = 0
     think_block: int = 0
@@ -97,6 +109,8 @@ class Savings(Struct, frozen=True):
 
 
 class EarlierRuns(Struct, frozen=True):
+    """How many runs came before the latest, and what they spent."""
+
     runs: int = 0
     calls: int = 0
     tokens: int = 0
@@ -134,11 +148,11 @@ class Receipt(Struct, frozen=True, kw_only=True):
     errored_cases: CaseCounts = CaseCounts()
     """How many cases could not be scored."""
     cases_lacking_a_verdict: CaseCounts = CaseCounts()
-    """Those for which at least one metric gave none."""
+    """How many cases had a metric that gave no verdict."""
     unfit_proposals: UnfitProposals = UnfitProposals()
     """How many proposals were never evaluated, for each reason."""
     retries: int = 0
-    """How many requests were sent again after a passing fault."""
+    """How many requests were sent again after a transient error."""
     judge_calls_saved: Savings = Savings()
     earlier_runs: EarlierRuns = EarlierRuns()
     """Their share of `spend` and `root`."""
@@ -158,7 +172,7 @@ class Receipt(Struct, frozen=True, kw_only=True):
 
 
 def _name_publicly(owner: type, *parts: type) -> None:
-    """A pickle names each class. This has it say `Receipt.CaseRow`, and not a private module."""
+    """Make pickles name each part by a public path, such as `adk_runctx.Receipt.CaseRow`."""
     for part in parts:
         part.__module__, part.__qualname__ = "adk_runctx", f"{owner.__name__}.{part.__name__}"
         setattr(owner, part.__name__, part)

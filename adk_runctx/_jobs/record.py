@@ -1,17 +1,16 @@
-"""The record of a job's evaluations. Every score that the job reports follows from it.
+"""The record of a job's evaluations, from which every reported score is computed.
 
-Theory of operation. Each batch that is scored whole becomes an `Evaluation`. A `Record` is the list
-of those over all of a job's runs, and is never changed: adding one makes a new record. A resumed
-run replays its search, so what it adds may be there already, and then keeps its place. The
-candidates, the seed's score and the best candidate are queries over the list. There is no I/O here.
+Each finished batch of cases becomes an `Evaluation`. A `JobRecord` lists the evaluations of all the
+job's runs and groups them into candidates. A resumed run replays its search, so an evaluation that
+it adds may already be in the record; it then keeps its position. This module does no I/O.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable
-from functools import cached_property
+from collections.abc import Collection, Hashable, Iterable
+from dataclasses import dataclass, field
 
 from msgspec import Struct, structs
 
@@ -20,16 +19,18 @@ from .receipt import Cost, ScoreBasis
 
 _ON_VALIDATION = (Purpose.VALIDATION, Purpose.CHECKPOINT)
 _ON_TRAINING = (Purpose.TRAINING, Purpose.TRIAL)
+SIDES = (Purpose.BASELINE, Purpose.CANDIDATE)
+"""The two sides of a comparison."""
 
 
 class Evaluation(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One candidate's results on one batch. `scores` and `errors` are by the case's id."""
+    """One candidate's results on one batch. The dictionaries are keyed by case id."""
 
     prompts: Prompts | None = None
-    """`None` only for what an older folder kept of the candidates between the seed and the best."""
+    """Only a partial evaluation can lack them."""
     purpose: Purpose
     repeat: int = 1
-    """How often the search had evaluated these very texts for this purpose, counting this time."""
+    """How often the search had evaluated these exact texts for this purpose, counting this time."""
     scores: dict[str, float] = {}
     errors: dict[str, str] = {}
     lacking_a_verdict: list[str] = []
@@ -37,74 +38,76 @@ class Evaluation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Why a case failed or errored, in words that quote no answer."""
     example_set: ExampleSet = "validation"
     occurrences: dict[str, int] = {}
-    """With `example_set`, what finds a case in the saved work. One that is left out is 1."""
+    """The number at the end of each case's key in the saved work, where that is not 1."""
     agent_tokens: float | None = None
-    """The mean of the cases that did not error."""
+    """The agent's mean tokens on the cases that did not error."""
     agents: list[str] = []
-    """Those that took part in any case, as far as the sampler shows that."""
+    """The agents that took part in any case, as far as the sampler shows that."""
     parent: str | None = None
-    """The `Prompts.candidate` that this one is a rewrite of."""
+    """The `Prompts.candidate` digest of the candidate that this one is a rewrite of."""
     spent: Cost | None = None
     """What the job had spent by the end of the batch."""
     older_mean: float | None = None
-    """The score, if this comes from an older folder and has not been replayed since."""
+    """The mean score of a partial evaluation."""
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether `legacy` made it from a bare score. A resume replaces it with the full one."""
+        return self.older_mean is not None
 
     @property
     def mean(self) -> float:
         return mean(self.scores.values()) if self.scores else self.older_mean or 0
 
-    def is_replayed_by(self, new: Evaluation) -> bool:
-        if self.purpose is not new.purpose:
-            return False
-        if self.purpose in (Purpose.BASELINE, Purpose.CANDIDATE):
-            return self.repeat == new.repeat
-        if self.prompts is None:  # A replay comes to these in their order.
-            return True
-        is_same_time = self.repeat == new.repeat or self.older_mean is not None
-        return is_same_time and self.prompts == new.prompts
+    @property
+    def replay_key(self) -> Hashable:
+        """Equal for an evaluation and its replay in a later run."""
+        texts = None if self.purpose in SIDES or self.prompts is None else self.prompts.exact_digest
+        return self.purpose, texts, self.repeat
 
 
 class PooledScores(Struct, frozen=True):
     """Several evaluations of one candidate, taken together. A case's repeats are averaged."""
 
     score: float | None = None
-    """`None` until all the cases that it stands for have been run."""
+    """The mean, or `None` until every case has been run."""
     cases: dict[str, float] = {}
     errors: dict[str, str] = {}
     lacking_a_verdict: int = 0
     agent_tokens: float | None = None
     evaluations: list[Evaluation] = []
 
-    def why_it_failed(self, case_id: str) -> str | None:
+    def failure_of(self, case_id: str) -> str | None:
+        """Return why the case failed or errored, over all of its repeats."""
         reasons = [each.failures[case_id] for each in self.evaluations if case_id in each.failures]
         return "; ".join(dict.fromkeys(reasons)) or self.errors.get(case_id)
 
 
 class Candidate(Struct, frozen=True):
+    """One set of prompts with all of its results."""
+
     prompts: Prompts | None
-    """As they were first written."""
+    """The texts as they were first written. `None` if only partial evaluations are known."""
     compared: PooledScores = PooledScores()
-    """Its results on the cases by which the search compares its candidates."""
+    """The results by which the search ranks it: on validation cases or, for Simple, on batches."""
     validated: PooledScores = PooledScores()
     parent: str | None = None
     spent: Cost | None = None
-    """What the job had spent when it was first compared."""
+    """What the job had spent when the candidate was first evaluated."""
 
 
 class TargetSpec(Struct, frozen=True):
-    """Which agents the job rewrites. An older folder does not say, and means its root."""
+    """Which agents the job rewrites. With no `targets`, that is the root."""
 
     targets: list[str] = []
     root: str | None = None
     """The root's name, if it is an `LlmAgent`."""
     is_the_default: bool = False
+    """Whether the user named no target."""
 
     @property
     def is_root_only(self) -> bool:
         return self.targets in ([], [self.root])
-
-
-Aim = TargetSpec  # the name in older pickles
 
 
 class Title(Struct, frozen=True):
@@ -116,76 +119,85 @@ class Title(Struct, frozen=True):
     """When the latest run began, in seconds since the epoch."""
 
 
-class Record(Struct, frozen=True, kw_only=True, dict=True):
+@dataclass(kw_only=True)
+class JobRecord:
+    """A job's evaluations, and the facts that its summary needs.
+
+    `scores.json` stores every field. Only `add` changes a record in place. To change another field,
+    use `dataclasses.replace`, which groups the evaluations again.
+    """
+
     seed_prompts: Prompts
     score_basis: ScoreBasis
     validation_ids: list[str]
-    aim: TargetSpec = TargetSpec()
+    evaluations: list[Evaluation] = field(default_factory=list)
+    target_spec: TargetSpec = field(default_factory=TargetSpec)
+    title: Title = field(default_factory=Title)
     is_built_in: bool = True
-    """False for an optimizer of the user's own, which tells of no proposal and is not replayed."""
-    evaluations: tuple[Evaluation, ...] = ()
-    chosen: Prompts | None = None
-    """The winner that an optimizer of the user's own has named, or a comparison's candidate."""
+    """False for a custom optimizer, which reports no proposals and is never replayed."""
     is_a_comparison: bool = False
-    title: Title = Title()
-    was_cut_short: bool = False
-    """Whether the latest run stopped while a proposal was on its way to a score."""
-    next_candidate: Cost | None = None
-    case_digests: list[str] = []
-    """Of what a search's cases hold, so that a comparison can tell whether its own are new."""
-    trained_on: list[str] = []
-    """The validation cases that are among the training cases too."""
+    chosen: Prompts | None = None
+    """The winner that a custom optimizer named, or a comparison's candidate."""
+    case_digests: list[str] = field(default_factory=list)
+    """A digest of each case of a search, by which a later comparison recognizes seen cases."""
+    trained_on: list[str] = field(default_factory=list)
+    """The validation cases that are also training cases."""
 
-    def plus(self, new: Evaluation) -> Record:
-        """Return this very record if it has the evaluation already."""
-        evaluations = self.evaluations
-        for place, old in enumerate(evaluations if self.is_built_in else ()):
-            if old.is_replayed_by(new):
-                if (new := structs.replace(new, spent=old.spent)) == old:
-                    return self
-                replaced = (*evaluations[:place], new, *evaluations[place + 1 :])
-                return structs.replace(self, evaluations=replaced)
-        return structs.replace(self, evaluations=(*evaluations, new))
+    # Facts about the latest run
+    was_cut_short: bool = False
+    """Whether it stopped between a proposal and that proposal's score."""
+    next_candidate: Cost | None = None
+    cancelled_cases: list[str] = field(default_factory=list)
+    """The cases that were in flight when a cancel ended it."""
+    rejected_proposals: dict[str, int] = field(default_factory=dict)
+    """How many proposals were never evaluated, by reason."""
+    lost_rounds: int = 0
+    """How many rounds were skipped because the provider refused their request."""
+    killed_runs: int = 0
+    """How many earlier runs have no ending."""
+    repeats: int | None = None
+    """How many repeats a comparison asked for."""
+    seen_by_search: dict[str, int] = field(default_factory=dict)
+    """By the name of a search's folder, how many of a comparison's cases that search saw."""
+
+    def __post_init__(self) -> None:
+        self.evaluations = list(self.evaluations)
+        self._regroup()
+
+    def add(self, new: Evaluation) -> bool:
+        """Add an evaluation, or update the one that it replays. Return whether anything changed."""
+        position = self._position_replayed_by(new) if self.is_built_in else None
+        if position is None:
+            self.evaluations.append(new)
+            if (key := self._index(len(self.evaluations) - 1)) is not None:
+                self._pool(key)
+                self._rank()
+            return True
+        old = self.evaluations[position]
+        if (new := structs.replace(new, spent=old.spent)) == old:
+            return False
+        self.evaluations[position] = new
+        self._regroup()
+        return True
+
+    @property
+    def aim(self) -> TargetSpec:
+        return self.target_spec
 
     @property
     def compares_on_validation(self) -> bool:
         return self.score_basis != "training_batch"
 
     @property
-    def seed(self) -> Candidate:
-        return self._by_digest[self.seed_prompts.candidate]
-
-    @property
-    def candidates(self) -> list[Candidate]:
-        """The seed, and then each other one that has a score. Its place here is its number."""
-        seed, *others = self._by_digest.values()
-        return [seed, *(each for each in others if each.compared.score is not None)]
-
-    @cached_property
-    def best(self) -> Candidate:
-        """The first with the highest score, or the one `chosen`, unless the seed beats that."""
-        if self.is_a_comparison:
-            return self._by_digest[Purpose.CANDIDATE]
-        if self.chosen is not None:
-            chosen = self._by_digest.get(self.chosen.candidate, Candidate(self.chosen))
-            if chosen.compared.score is None or not _beats(self.seed, chosen):
-                return chosen
-        best = self.seed
-        for each in self.candidates:
-            if each.prompts is not None and _beats(each, best):
-                best = each
-        return best
-
-    @property
     def best_prompts(self) -> Prompts:
         return self.best.prompts or self.seed_prompts
 
     def best_instructions(self) -> dict[str, str]:
-        """Return the best candidate's text for each target, by its name."""
-        best = self.best_prompts
+        """Return the best candidate's instruction for each target, by the target's name."""
+        best, spec = self.best_prompts, self.target_spec
         return {
-            n: best.prompt if n == self.aim.root else best.agents.get(n, "")
-            for n in self.aim.targets
+            name: best.prompt if name == spec.root else best.agents.get(name, "")
+            for name in spec.targets
         }
 
     @property
@@ -202,53 +214,98 @@ class Record(Struct, frozen=True, kw_only=True, dict=True):
         return next((n for n, each in enumerate(self.candidates) if each is candidate), None)
 
     def saved_key(self, evaluation: Evaluation, case_id: str) -> str:
-        """Return the key under which one of its cases is in the saved work."""
+        """Return the key under which one case of an evaluation is in the saved work."""
         prompts = self.chosen if evaluation.purpose is Purpose.CANDIDATE else evaluation.prompts
         changes = (prompts or self.seed_prompts).changes_from(self.seed_prompts)
         key = case_key(batch_key(changes, evaluation.example_set), case_id)
         return f"{key}:{evaluation.occurrences.get(case_id, 1)}"
 
     def has(self, prompts: Prompts) -> bool:
-        return prompts.candidate in self._by_digest
+        return prompts.candidate in self._candidates
 
-    @cached_property
-    def _by_digest(self) -> dict[str, Candidate]:
-        """The seed comes first, and the others in the order in which they were first evaluated."""
-        if self.is_a_comparison:
-            return self._sides()
-        groups: defaultdict[str, list[Evaluation]] = defaultdict(list)
-        for place, each in enumerate(self.evaluations):
-            if not self.compares_on_validation or each.purpose in _ON_VALIDATION:
-                groups[each.prompts.candidate if each.prompts else str(place)].append(each)
-        seed = self._candidate(self.seed_prompts, groups.pop(self.seed_prompts.candidate, []))
-        others = {key: self._candidate(group[0].prompts, group) for key, group in groups.items()}
-        return {self.seed_prompts.candidate: seed} | others
+    def _position_replayed_by(self, new: Evaluation) -> int | None:
+        """A replay reaches the partial evaluations that have no prompts in their stored order."""
+        partial = (
+            position
+            for position in self._partial_positions
+            if self.evaluations[position].purpose is new.purpose
+            and self.evaluations[position].prompts in (None, new.prompts)
+        )
+        matches = (self._positions.get(new.replay_key), next(partial, None))
+        return min((each for each in matches if each is not None), default=None)
 
-    def _sides(self) -> dict[str, Candidate]:
-        """They are never pooled. Each evaluation has only the cases that both sides finished."""
+    def _regroup(self) -> None:
+        """Build the indexes and the candidates from all the evaluations."""
+        self._positions: dict[Hashable, int] = {}
+        self._partial_positions: list[int] = []
+        first_keys = SIDES if self.is_a_comparison else [self.seed_prompts.candidate]
+        self._groups: dict[str, list[Evaluation]] = {key: [] for key in first_keys}
+        self._candidates: dict[str, Candidate] = {}
+        for position in range(len(self.evaluations)):
+            self._index(position)
+        for key in self._groups:
+            self._pool(key)
+        self._rank()
 
-        def side(prompts: Prompts | None, purpose: Purpose) -> Candidate:
-            group = [each for each in self.evaluations if each.purpose is purpose]
-            pooled = _pooled(group, [*{case: None for each in group for case in each.scores}])
-            return Candidate(prompts, pooled, pooled, spent=group[0].spent if group else None)
+    def _index(self, position: int) -> str | None:
+        """File one evaluation. Return its candidate's key, if it counts towards a score."""
+        evaluation = self.evaluations[position]
+        if evaluation.is_partial:
+            self._partial_positions.append(position)
+        else:
+            self._positions.setdefault(evaluation.replay_key, position)
+        if self.is_a_comparison:  # The sides stay apart, even if their texts are equal.
+            key: str = evaluation.purpose
+        elif self.compares_on_validation and evaluation.purpose not in _ON_VALIDATION:
+            return None
+        else:
+            key = evaluation.prompts.candidate if evaluation.prompts else str(position)
+        self._groups.setdefault(key, []).append(evaluation)
+        return key
 
-        return {
-            self.seed_prompts.candidate: side(self.seed_prompts, Purpose.BASELINE),
-            Purpose.CANDIDATE: side(self.chosen, Purpose.CANDIDATE),
-        }
+    def _pool(self, key: str) -> None:
+        """Compute one candidate's scores from its evaluations."""
+        group = list(self._groups[key])
+        first = group[0] if group else Evaluation(purpose=Purpose.VALIDATION)
+        is_seed = key == next(iter(self._groups))
+        if self.is_a_comparison:  # Each evaluation has only the cases that both sides finished.
+            finished = list(dict.fromkeys(case for each in group for case in each.scores))
+            compared = validated = _pooled(group, finished)
+        else:
+            on_validation = [each for each in group if each.purpose in _ON_VALIDATION]
+            compared = validated = _pooled(on_validation, self.validation_ids)
+            if not self.compares_on_validation:
+                compared = _pooled([each for each in group if each.purpose in _ON_TRAINING], None)
+        prompts = self.chosen if self.is_a_comparison else first.prompts
+        prompts, parent = (self.seed_prompts, None) if is_seed else (prompts, first.parent)
+        self._candidates[key] = Candidate(prompts, compared, validated, parent, first.spent)
 
-    def _candidate(self, prompts: Prompts | None, group: list[Evaluation]) -> Candidate:
-        if not group:
-            return Candidate(prompts)
-        validated = _pooled([e for e in group if e.purpose in _ON_VALIDATION], self.validation_ids)
-        batches = [each for each in group if each.purpose in _ON_TRAINING]
-        compared = validated if self.compares_on_validation else _pooled(batches, None)
-        parent = None if prompts is self.seed_prompts else group[0].parent
-        return Candidate(prompts, compared, validated, parent, group[0].spent)
+    def _rank(self) -> None:
+        """Set `seed`, `candidates` and `best`. The progress display reads them from a thread."""
+        seed, *others = self._candidates.values()
+        self.seed = seed
+        self.candidates = [seed, *(each for each in others if each.compared.score is not None)]
+        """The seed, then each other candidate that has a score. The index is its number."""
+        self.best = others[0] if self.is_a_comparison else self._winner()
+
+    def _winner(self) -> Candidate:
+        """Return the `chosen` one unless the seed beats it, or else the first top scorer."""
+        if self.chosen is not None:
+            chosen = self._candidates.get(self.chosen.candidate, Candidate(self.chosen))
+            if chosen.compared.score is None or not _beats(self.seed, chosen):
+                return chosen
+        best = self.seed
+        for each in self.candidates:
+            if each.prompts is not None and _beats(each, best):
+                best = each
+        return best
 
 
 def _pooled(evaluations: list[Evaluation], ids: list[str] | None) -> PooledScores:
-    """With no `ids`, the batches are of one size and drawn at random, and each counts the same."""
+    """Pool evaluations on the cases `ids`.
+
+    With no `ids` they are Simple's random batches, which have one size and count equally.
+    """
     if not evaluations:
         return PooledScores()
     repeats: defaultdict[str, list[float]] = defaultdict(list)
@@ -256,13 +313,13 @@ def _pooled(evaluations: list[Evaluation], ids: list[str] | None) -> PooledScore
         for case_id, score in each.scores.items():
             repeats[case_id].append(score)
     cases = {case_id: mean(repeats[case_id]) for case_id in ids or repeats if case_id in repeats}
-    if ids is None or any(each.older_mean is not None for each in evaluations):
-        whole: float | None = mean([each.mean for each in evaluations])
+    if ids is None or any(each.is_partial for each in evaluations):
+        overall: float | None = mean([each.mean for each in evaluations])
     else:
-        whole = mean(cases.values()) if cases and len(cases) == len(ids) else None
+        overall = mean(cases.values()) if cases and len(cases) == len(ids) else None
     tokens = [(e.agent_tokens, len(e.scores)) for e in evaluations if e.agent_tokens is not None]
     return PooledScores(
-        whole,
+        overall,
         cases,
         {case_id: error for each in evaluations for case_id, error in each.errors.items()},
         len({case_id for each in evaluations for case_id in each.lacking_a_verdict}),
@@ -272,7 +329,7 @@ def _pooled(evaluations: list[Evaluation], ids: list[str] | None) -> PooledScore
 
 
 def _beats(one: Candidate, other: Candidate) -> bool:
-    """The order in which scores are added up can change their sum's last digit."""
+    """Whether `one` scores higher, by more than the rounding error of adding scores up."""
     score, to_beat = one.compared.score, other.compared.score
     if score is None or to_beat is None:
         return score is not None
@@ -284,5 +341,5 @@ def mean(values: Collection[float]) -> float:
 
 
 def score_of_an_error(true_scores: Iterable[float]) -> float:
-    """A case must never gain by erroring, as it would with 0 among negative scores."""
+    """Return 0, or the lowest score if that is negative, so that no case gains by erroring."""
     return min((0.0, *true_scores))

@@ -1,66 +1,82 @@
-"""What a job returns."""
+"""What `Job.run` and `Comparison.run` return."""
 
 # Annotations are not postponed here: msgspec would look them up in the public module.
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from google.adk.optimization.data_types import OptimizerResult
-from msgspec import Struct
+from msgspec import Struct, convert, structs, to_builtins
 
 from .._core.answers import Answers
 from .._runtime.log import logger
+from .legacy import pickles  # noqa: F401 - Each pickle names a class of this module first.
 from .receipt import Receipt
-from .record import Record
-from .reporting.report import Report, report_of
-from .storage.saved_answers import in_folder
+from .record import JobRecord
+from .reporting.summary import Summary, summarize
+from .storage.saved_answers import answers_in
+from .storage.scores_file import record_as_data, record_from_data
 
 
-class JobResult(Struct, frozen=True, kw_only=True):
+class _Result(Struct, frozen=True, kw_only=True):
+    """Shows a result in a notebook, and pickles it without naming a private class."""
+
+    receipt: Receipt
+    """What all the runs spent and found."""
+    _record: JobRecord | None = None
+    _answers: Path | dict[str, Answers] = {}
+    """The job's folder or, if it has none, the answers by their keys."""
+
+    def _repr_html_(self) -> str | None:
+        try:
+            from .reporting.page import notebook_fragment
+        except ImportError:
+            logger.warning("to see a result as a report, install the 'cli' extra of adk-runctx")
+            return None
+        if isinstance(self._answers, dict):
+            return notebook_fragment(summary_of(self), self._answers.get)
+        with answers_in(self._answers, may_be_running_here=True) as find:
+            return notebook_fragment(summary_of(self), find)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        answers = self._answers if isinstance(self._answers, Path) else to_builtins(self._answers)
+        plain = {"_record": self._record and record_as_data(self._record), "_answers": answers}
+        return type(self)._from_pickle, (structs.asdict(self) | plain,)
+
+    @classmethod
+    def _from_pickle(cls, fields: dict[str, Any]) -> Self:
+        """Stored pickles name this method, so it must keep its name."""
+        if fields["_record"]:
+            fields["_record"] = record_from_data(fields["_record"], "the pickle")
+        if isinstance(fields["_answers"], dict):
+            fields["_answers"] = convert(fields["_answers"], dict[str, Answers])
+        return cls(**fields)
+
+
+class JobResult(_Result, frozen=True, kw_only=True):
     """What a job found, and what that cost. A notebook shows it as the HTML report."""
 
     best_agent: Any
     """The best of all the job's runs, or the seed if nothing beat it. It is of the seed's class."""
     result: OptimizerResult[Any]
     """The optimizer's own result, or its partial one after a stop."""
-    receipt: Receipt
-    """What all the job's runs spent and found."""
-    _record: Record | None = None
-    _answers: Path | dict[str, Answers] = {}
+    _standing: JobRecord | None = None
+    """What the earliest pickles call `_record`."""
 
-    def _repr_html_(self) -> str | None:
-        return _page_of(self.receipt, self._record, self._answers)
-
-
-class ComparisonResult(Struct, frozen=True, kw_only=True):
-    """What a comparison found, and what that cost. A notebook shows it as the HTML report."""
-
-    receipt: Receipt
-    """The candidate's figures are under `best`, even if it is worse. `gain` has the verdict."""
-    _record: Record | None = None
-    _answers: Path | dict[str, Answers] = {}
-
-    def _repr_html_(self) -> str | None:
-        return _page_of(self.receipt, self._record, self._answers)
+    def __post_init__(self) -> None:
+        structs.force_setattr(self, "_record", self._record or self._standing)
+        structs.force_setattr(self, "_standing", None)
 
 
-def _page_of(
-    receipt: Receipt, record: Record | None, answers: Path | dict[str, Answers]
-) -> str | None:
-    """`answers` is the job's folder or, if it has none, the answers by their keys."""
-    try:
-        from .reporting.page import part_of_a_page
-    except ImportError:
-        logger.warning("to see a result as a report, install the 'cli' extra of adk-runctx")
-        return None
-    report = report_of(receipt, record)
-    if isinstance(answers, dict):
-        return part_of_a_page(report, record, answers.get)
-    with in_folder(answers, may_run_here=True) as find:
-        return part_of_a_page(report, record, find)
+class ComparisonResult(_Result, frozen=True, kw_only=True):
+    """What a comparison found, and what that cost. A notebook shows it as the HTML report.
+
+    The receipt has the candidate's figures under `best`, even if it is worse, and the verdict
+    under `gain`.
+    """
 
 
-def report_on(result: JobResult | ComparisonResult) -> Report:
-    return report_of(result.receipt, result._record)
+def summary_of(result: _Result) -> Summary:
+    return summarize(result.receipt, result._record)
 
 
 JobResult.__module__ = ComparisonResult.__module__ = "adk_runctx"  # for pickles

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -21,11 +22,13 @@ from .._core.candidates import ExampleSet, Purpose
 from .._runtime.inherited import inherited, inheriting
 from .._runtime.log import logger
 from .._runtime.saved import Occurrences
-from .cases.case_runner import CaptureOptions
+from .cases.case_runner import CaptureOptions, Case
 from .job_run import JobRun
 
 
 class JobHost(SearchHost):
+    """Answers a built-in search's requests from the job's saved work, and records its batches."""
+
     accepts_any_answer = True
 
     def __init__(self, job: JobRun, targets: Targets) -> None:
@@ -33,24 +36,25 @@ class JobHost(SearchHost):
         self._targets = targets
         self._job = job
         self._saved = saved = job.storage.saved
-        # A checkpoint would skip what a replay counts on.
+        # GEPA's checkpoint would skip the very steps that a replay has to repeat.
         self.allows_a_checkpoint = job.storage.history.earlier_runs.runs == 0 or saved.is_empty
         self.proposals = Proposals(saved)
         self.result: object = None
         self.is_scoring_a_proposal = False
         self.evaluated: list[BaseNode] = []
         self._draws = Occurrences()
-        self._not_validated_on: defaultdict[str, set[str]] = defaultdict(
+        self._unvalidated_cases: defaultdict[str, set[str]] = defaultdict(
             lambda: set(job.record.validation_ids)
         )
-        # A replay must end where the search did, so that is decided without later evaluations.
-        self._so_far = structs.replace(job.record, evaluations=(), chosen=None)
+        # The job's record also has what earlier runs found later on. A replay must not end early
+        # because of that, so the search's ending is decided from this run's evaluations alone.
+        self._this_run = dataclasses.replace(job.record, evaluations=[], chosen=None)
 
     @property
     def found_a_perfect_candidate(self) -> bool:
-        record = self._so_far
-        is_the_top = self._job.scores_pass_or_fail and record.compares_on_validation
-        return is_the_top and record.best.compared.score == 1
+        record = self._this_run
+        one_is_perfect = self._job.scores_pass_or_fail and record.compares_on_validation
+        return one_is_perfect and record.best.compared.score == 1
 
     @property
     def should_end_search(self) -> bool:
@@ -68,7 +72,7 @@ class JobHost(SearchHost):
             super().warn_of_shared_ids(train, validation)
 
     def evaluating(self, reason: EvaluationReason) -> AbstractContextManager[object]:
-        """The reason is inherited, since a subclass of the optimizer may wrap our sampler."""
+        """Pass `reason` to `score` through the context, since a subclass may wrap the sampler."""
         self.is_scoring_a_proposal = reason.parent is not None
         return inheriting(reason=reason)
 
@@ -99,25 +103,21 @@ class JobHost(SearchHost):
         """Evaluate a batch for the optimizer's sampler, and record it."""
         job, reason = self._job, inherited().reason
         # GEPA asks for data with most batches, but reflects only on a parent's minibatch.
-        is_read = captures_data
+        is_reflected_on = captures_data
         if isinstance(reason, EvaluationReason):
-            is_read &= reason.purpose is Purpose.TRAINING
+            is_reflected_on &= reason.purpose is Purpose.TRAINING
         else:
-            reason = self._reason_of_another_optimizer(example_set, ids)
+            reason = self._infer_reason(example_set, ids)
         tree = self.whole_tree(candidate)
-        followed = self._targets.traced_agents(tree) if is_read else {}
-        wanted = CaptureOptions(
-            captures_data, is_read, followed, reason.purpose is Purpose.VALIDATION
+        traced = self._targets.traced_agents(tree) if is_reflected_on else {}
+        capture = CaptureOptions(
+            captures_data, is_reflected_on, traced, reason.purpose is Purpose.VALIDATION
         )
-        cases = job.cases(tree, example_set, ids, wanted)
+        cases = job.cases(tree, example_set, ids, capture)
         try:
             results = dict(zip(ids, await job.evaluate(cases), strict=True))
         except EvaluationOutage:
-            # Simple may have drawn only bad cases for its seed, so a resume draws anew.
-            if not (
-                job.record.evaluations or await self._saved.cases([f"{c.key}:1" for c in cases])
-            ):
-                await self._saved.forget(["draw:1"])
+            await self._forget_a_failed_first_draw(cases)
             raise
         self.is_scoring_a_proposal = False
         if not results:
@@ -125,14 +125,21 @@ class JobHost(SearchHost):
         is_first = not job.record.evaluations
         self._record(tree, reason, results, example_set)
         if is_first:
-            self._warn_of_what_is_unseen(results.values())
-        if reason.purpose is Purpose.TRIAL or self._gives_a_score(tree, reason.purpose, ids):
+            self._warn_after_first_batch(results.values())
+        if reason.purpose is Purpose.TRIAL or self._completes_a_score(tree, reason.purpose, ids):
             await job.save_record()
-        if not followed:
+        if not traced:
             return results
-        return {each: _with_steps_in_its_data(each, results[each], followed) for each in results}
+        return {each: _with_steps_in_data(each, results[each], traced) for each in results}
 
-    def _warn_of_what_is_unseen(self, first_batch: Collection[CaseResult]) -> None:
+    async def _forget_a_failed_first_draw(self, cases: list[Case]) -> None:
+        """Simple may have drawn only bad cases for its seed, so let a resume draw other ones."""
+        first_runs = [f"{case.key}:1" for case in cases]
+        if not (self._job.record.evaluations or await self._saved.cases(first_runs)):
+            await self._saved.forget(["draw:1"])
+
+    def _warn_after_first_batch(self, first_batch: Collection[CaseResult]) -> None:
+        """Warn if the first batch shows that the agent is not metered, or no target is reached."""
         saw_a_call = any(each.calls for each in first_batch)
         if saw_a_call and not self._job.storage.history.spend.has_stage("agent"):
             logger.warning(
@@ -147,10 +154,8 @@ class JobHost(SearchHost):
                 "by its own reference is not the one that the job rewrites"
             )
 
-    def _reason_of_another_optimizer(
-        self, example_set: ExampleSet, ids: list[str]
-    ) -> EvaluationReason:
-        """Where the training cases are the validation cases, either name may be used for them."""
+    def _infer_reason(self, example_set: ExampleSet, ids: list[str]) -> EvaluationReason:
+        """Work out why a custom optimizer, which gives no reason, evaluates these cases."""
         record = self._job.record
         is_the_same_set = record.score_basis == "training" and set(ids) == set(
             record.validation_ids
@@ -158,14 +163,14 @@ class JobHost(SearchHost):
         is_validation = example_set == "validation" or is_the_same_set
         return EvaluationReason(Purpose.VALIDATION if is_validation else Purpose.TRAINING)
 
-    def _gives_a_score(self, tree: BaseNode, purpose: Purpose, ids: list[str]) -> bool:
-        """An optimizer of the user's own may validate a candidate one case at a time."""
+    def _completes_a_score(self, tree: BaseNode, purpose: Purpose, ids: list[str]) -> bool:
+        """Whether the candidate has a score now. A custom optimizer may validate case by case."""
         record = self._job.record
         if purpose is not Purpose.VALIDATION:
             return not record.compares_on_validation
-        lacking = self._not_validated_on[prompts_of(tree).candidate]
-        lacking.difference_update(ids)
-        return not lacking
+        missing = self._unvalidated_cases[prompts_of(tree).candidate]
+        missing.difference_update(ids)
+        return not missing
 
     def _record(
         self,
@@ -175,13 +180,14 @@ class JobHost(SearchHost):
         example_set: ExampleSet = "validation",
     ) -> None:
         parent = None if reason.parent is None else self.whole_tree(reason.parent)
-        self._so_far = self._so_far.plus(
+        self._this_run.add(
             self._job.add_to_record(tree, reason.purpose, results, parent, example_set)
         )
         self.evaluated.append(tree)
 
 
-def _with_steps_in_its_data(case_id: str, result: CaseResult, targets: Iterable[str]) -> CaseResult:
+def _with_steps_in_data(case_id: str, result: CaseResult, targets: Iterable[str]) -> CaseResult:
+    """Add what each target received and did to the case's data, for the reflection to read."""
     if not result.steps:  # The sampler does not show who took part.
         return result
     steps = {name: to_builtins(result.steps[name]) for name in targets if name in result.steps}

@@ -1,11 +1,11 @@
-"""The arguments that every kind of run has."""
+"""The keywords that `Job` and `Comparison` share, checked once."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from google.adk.apps import App
 
@@ -17,11 +17,15 @@ from .receipt import RootLimits
 from .storage.folder import Folder, JobStorage
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(kw_only=True)
 class Settings:
+    """Each field is the keyword of the same name, which `Job` documents."""
+
     sampler: AnySampler
     folder: Path | None
-    limits: RootLimits
+    max_total_calls: int | None
+    max_total_tokens: int | None
+    hard: bool
     output_cap: int | None
     concurrency: int
     retries: int
@@ -30,55 +34,35 @@ class Settings:
     app: App | None
     progress: bool
     observers: tuple[Observer, ...]
-    _in_memory: JobStorage = field(default_factory=JobStorage)
 
     @classmethod
-    def checked(
-        cls,
-        sampler: AnySampler,
-        *,
-        folder: str | os.PathLike[str] | None,
-        max_total_calls: int | None,
-        max_total_tokens: int | None,
-        hard: bool,
-        output_cap: int | None,
-        concurrency: int,
-        retries: int,
-        case_timeout: float | None,
-        reuse_verdicts: bool,
-        app: App | None,
-        progress: bool,
-        observers: Iterable[Observer],
-    ) -> Settings:
-        if not callable(getattr(sampler, "sample_and_score", None)):
-            raise TypeError(f"sampler must be a Sampler; got {type(sampler).__name__}")
-        if app is not None and not isinstance(app, App):
-            raise TypeError(f"app must be an App or None; got {type(app).__name__}")
-        if app is not None and not local_evals_in(sampler):
+    def from_arguments(cls, given: Mapping[str, Any]) -> Settings:
+        """Pick the settings out of a constructor's `locals()`."""
+        return cls(**{each.name: given[each.name] for each in dataclasses.fields(cls)})
+
+    def __post_init__(self) -> None:
+        if not callable(getattr(self.sampler, "sample_and_score", None)):
+            raise TypeError(f"sampler must be a Sampler; got {type(self.sampler).__name__}")
+        if self.app is not None and not isinstance(self.app, App):
+            raise TypeError(f"app must be an App or None; got {type(self.app).__name__}")
+        if self.app is not None and not local_evals_in(self.sampler):
             raise ValueError("app needs a LocalEvalSampler; another sampler runs the agent itself")
-        if output_cap is not None:
-            output_cap = arguments.count("output_cap", output_cap, at_least=1)
-        if case_timeout is not None:
-            case_timeout = arguments.positive_seconds("case_timeout", case_timeout)
-        return cls(
-            sampler=sampler,
-            # Absolute, because the agent's code may change directory.
-            folder=None if folder is None else Path(folder).absolute(),
-            limits=RootLimits(
-                max_total_calls=arguments.limit("max_total_calls", max_total_calls),
-                max_total_tokens=arguments.limit("max_total_tokens", max_total_tokens),
-                hard=arguments.hardness(hard, max_total_tokens),
-            ),
-            output_cap=output_cap,
-            concurrency=arguments.count("concurrency", concurrency, at_least=1),
-            retries=arguments.count("retries", retries, at_least=0),
-            case_timeout=case_timeout,
-            reuse_verdicts=reuse_verdicts,
-            app=app,
-            progress=progress,
-            observers=checked_observers(observers),
+        if self.output_cap is not None:
+            self.output_cap = arguments.count("output_cap", self.output_cap, at_least=1)
+        if self.case_timeout is not None:
+            self.case_timeout = arguments.positive_seconds("case_timeout", self.case_timeout)
+        if self.folder is not None:  # The agent's code may change the working directory.
+            self.folder = Path(self.folder).absolute()
+        self.limits = RootLimits(
+            max_total_calls=arguments.limit("max_total_calls", self.max_total_calls),
+            max_total_tokens=arguments.limit("max_total_tokens", self.max_total_tokens),
+            hard=arguments.hardness(self.hard, self.max_total_tokens),
         )
+        self.concurrency = arguments.count("concurrency", self.concurrency, at_least=1)
+        self.retries = arguments.count("retries", self.retries, at_least=0)
+        self.observers = checked_observers(self.observers)
+        self._storage_in_memory = JobStorage()
 
     def storage(self) -> JobStorage:
-        """Return where one run is to keep its work."""
-        return self._in_memory if self.folder is None else Folder(self.folder)
+        """Return where the next run keeps its work."""
+        return self._storage_in_memory if self.folder is None else Folder(self.folder)

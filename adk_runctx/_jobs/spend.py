@@ -7,6 +7,8 @@ from .._core.values import ModelCallEvent, UsageCoverage
 
 
 class SpendRow(Struct, frozen=True):
+    """The calls and tokens of one model in one stage."""
+
     stage: str
     model: str | None
     started_calls: int = 0
@@ -16,15 +18,13 @@ class SpendRow(Struct, frozen=True):
 
 
 class Spend:
-    """Takes each call twice: as it starts, and as it settles."""
+    """Running totals. It is told of each call twice: as it starts, and as it settles."""
 
     def __init__(self) -> None:
         self._rows: dict[tuple[str, str], SpendRow] = {}
         self._coverages: set[UsageCoverage | None] = set()
-        self.started_calls = 0
 
     def add_start(self, call: ModelCallEvent) -> None:
-        self.started_calls += 1
         row = self._row_for(call)
         self._rows[_key(call)] = structs.replace(row, started_calls=row.started_calls + 1)
 
@@ -55,7 +55,7 @@ class Spend:
         return any(row.stage == stage for row in self.rows())
 
     def coverage(self) -> UsageCoverage | None:
-        """As a run's, except that a call that never settled keeps it from being verified."""
+        """How complete the usage reports are. A call that never settled counts as unreported."""
         coverages = set(self._coverages)
         if any(row.started_calls > row.settled_calls for row in self._rows.values()):
             coverages.add(UsageCoverage.UNREPORTED)
@@ -67,6 +67,7 @@ def _key(call: ModelCallEvent) -> tuple[str, str]:
 
 
 def total(rows: tuple[SpendRow, ...]) -> SpendRow:
+    """Add up each count over the rows."""
     return SpendRow(
         "total", "", *map(sum, zip(*(structs.astuple(r)[2:] for r in rows), strict=True))
     )

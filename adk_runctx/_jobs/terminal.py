@@ -1,4 +1,4 @@
-"""Keeps text from users and models from acting on a terminal."""
+"""Formats text for a terminal, so that no user's or model's text can act as a control code."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 # Control codes other than tab and newline, line separators, reordering marks and surrogates.
-_ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def escape_controls(text: str) -> str:
-    """Spell out whatever a terminal would act on."""
-    return _ACTIVE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    """Replace each character that a terminal would act on with its escape sequence."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def one_line(text: str, limit: int = 1000) -> str:
@@ -22,12 +22,13 @@ def one_line(text: str, limit: int = 1000) -> str:
 
 
 def print_note(text: str) -> None:
-    with suppress(OSError):  # Ctrl-C ends the reader of a pipe too, and the files are still owed
+    """Print one line to stderr."""
+    with suppress(OSError):  # Ctrl-C may have closed the pipe, and the run must go on.
         print(one_line(text), file=sys.stderr, flush=True)
 
 
 def score_text(score: float | None) -> str:
-    """Three decimals, unless those would show a tiny score as 0 or a huge one at great length."""
+    """Give three decimals, unless those would show a tiny score as 0 or a huge one at great length."""
     if score is None:
         return "none"
     is_ordinary = abs(score) < 1e-12 or 0.0005 <= abs(score) < 1e9
@@ -40,7 +41,7 @@ def signed(difference: float) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
-    """`sides` has a `<` or a `>` for each column, to say how it is aligned."""
+    """Lay out rows in columns. `sides` has a `<` or a `>` for each column's alignment."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     cells = (zip(row, sides, widths, strict=True) for row in rows)
     return ["  ".join(f"{cell:{side}{width}}" for cell, side, width in row) for row in cells]

@@ -42,8 +42,8 @@ def read_json(path: Path) -> Any:
 
 
 def parse_json(text: str, source: str, **hooks: Any) -> Any:
-    """Given no `hooks` for `json.loads`, it refuses a repeated key and NaN."""
-    # Parsed, a value can take a hundred times the room of its text.
+    """Parse JSON within the limits. Unless `hooks` say otherwise, refuse repeated keys and NaN."""
+    # A parsed value can take a hundred times the memory of its text.
     if sum(map(text.count, ",[{")) > MAX_VALUES:
         raise BadInput(f"{source} has more than the limit of {MAX_VALUES:,} commas and brackets")
     too_deep = BadInput(f"{source} is nested deeper than the limit of {MAX_DEPTH} levels")

@@ -109,7 +109,7 @@ async def test_a_pickled_receipt_loads():
     assert pickle.loads(pickled) == receipt_in(SAMPLES / "63ddc1d/gepa-root-finished")
 
 
-@pytest.mark.parametrize("release", ["37fe46f"])
+@pytest.mark.parametrize("release", ["63ddc1d", "37fe46f"])
 class TestPickles:
     def load(self, release, name):
         value = pickle.loads((SAMPLES / release / f"{name}.pickle").read_bytes())
@@ -132,6 +132,14 @@ class TestPickles:
 
     async def test_a_bounded_calls_result_loads(self, release):
         assert self.load(release, "BoundedCallResult").text == "Fine."
+
+
+@pytest.mark.parametrize("name", ["JobResult", "ComparisonResult"])
+async def test_a_new_pickle_names_only_public_paths_and_keeps_the_report(name):
+    done = pickle.loads((SAMPLES / f"37fe46f/{name}.pickle").read_bytes())
+    pickled = pickle.dumps(done)
+    assert b"adk_runctx._" not in pickled
+    assert pickle.loads(pickled)._repr_html_() == done._repr_html_()
 
 
 async def test_a_pickled_comparison_loads_with_its_answers():

@@ -1,18 +1,21 @@
-"""Sorts the cases by what became of them, each into one group, and says why."""
+"""Groups the cases by how their scores changed, and says why each one failed."""
 
 import math
 
 from msgspec import Struct
 
 from ..receipt import CaseRow
-from ..record import PooledScores, Record
+from ..record import JobRecord, PooledScores
 
 LABELS = ("worse", "errored", "better", "still failing", "failing", "unchanged", "not compared")
 """Bad news comes first. A case is `failing` if the seed was never run on it."""
-WORTH_READING = LABELS[:5]
+NOTABLE = LABELS[:5]
+"""The groups that the text lists, and whose answers the page includes first."""
 
 
 class ListedCase(Struct, frozen=True):
+    """One row of a group."""
+
     id: str
     baseline: float | None
     best: float | None
@@ -24,8 +27,8 @@ def side_names(is_a_comparison: bool) -> tuple[str, str]:
     return ("baseline", "candidate") if is_a_comparison else ("seed", "best")
 
 
-def case_groups(rows: tuple[CaseRow, ...], record: Record | None) -> dict[str, list[ListedCase]]:
-    """Within a group, the largest change comes first."""
+def case_groups(rows: tuple[CaseRow, ...], record: JobRecord | None) -> dict[str, list[ListedCase]]:
+    """Return the groups that have cases. Within a group, the largest change comes first."""
     seed, best = (
         (record.seed.validated, record.best.validated)
         if record
@@ -41,12 +44,12 @@ def case_groups(rows: tuple[CaseRow, ...], record: Record | None) -> dict[str, l
     for row in sorted(rows, key=lambda row: -abs(_change_in(row))):
         label = _label_of(row, top_is_1)
         if label == "errored":
-            errors = [(n, s.why_it_failed(row.id)) for n, s in sides.items() if row.id in s.errors]
+            errors = [(n, s.failure_of(row.id)) for n, s in sides.items() if row.id in s.errors]
             why = "; ".join(f"for the {name}: {error}" for name, error in errors) or row.error
         elif label == "better":
-            why = (before := seed.why_it_failed(row.id)) and f"the {names[0]}: {before}"
+            why = (before := seed.failure_of(row.id)) and f"the {names[0]}: {before}"
         else:
-            why = best.why_it_failed(row.id)
+            why = best.failure_of(row.id)
         groups[label].append(ListedCase(row.id, row.baseline, row.best, why))
     return {label: cases for label, cases in groups.items() if cases}
 
@@ -63,5 +66,5 @@ def _label_of(row: CaseRow, top_is_1: bool) -> str:
 
 
 def _change_in(row: CaseRow) -> float:
-    """0.3 is no worse than 0.1 + 0.2."""
+    """Return the change in score, ignoring rounding errors such as 0.3 against 0.1 + 0.2."""
     return 0 if math.isclose(row.baseline or 0, row.best or 0, rel_tol=1e-9) else row.change

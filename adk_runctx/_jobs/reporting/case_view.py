@@ -4,22 +4,26 @@ from msgspec import Struct
 
 from ..._core.answers import Answers, Metric
 from ..._core.candidates import Purpose
-from ..record import Candidate, Record
-from ..storage.saved_answers import Find
+from ..record import Candidate, JobRecord
+from ..storage.saved_answers import FindAnswers
 from ..terminal import score_text
 from .case_groups import side_names
 
 
 class CaseRun(Struct, frozen=True, kw_only=True):
+    """One run of the case, for one candidate."""
+
     score: float
     error: str | None
     why: str | None
     """The metric that failed, or the block, the cut-off or the error, in words."""
     answers: Answers | None
-    """`None` where they were not saved, as with a sampler of the user's own."""
+    """`None` where they were not saved, as with a custom sampler."""
 
 
 class Side(Struct, frozen=True, kw_only=True):
+    """All of one candidate's runs of the case."""
+
     name: str
     number: int | None
     score: float | None
@@ -28,9 +32,9 @@ class Side(Struct, frozen=True, kw_only=True):
 
 
 def sides_of(
-    record: Record, case_id: str, find: Find, other: Candidate | None = None
+    record: JobRecord, case_id: str, find: FindAnswers, other: Candidate | None = None
 ) -> list[Side]:
-    """Return the seed's side, and that of the best candidate or of `other`, unless that is it."""
+    """Return the seed's side, and that of `other` or the best candidate if it is not the seed."""
     first, second = side_names(record.is_a_comparison)
     if other is not None and other is not record.best:
         second = "candidate"
@@ -48,12 +52,14 @@ def sides_of(
     ]
 
 
-def _runs_of(candidate: Candidate, record: Record, case_id: str, find: Find) -> list[CaseRun]:
+def _runs_of(
+    candidate: Candidate, record: JobRecord, case_id: str, find: FindAnswers
+) -> list[CaseRun]:
     runs = []
     for each in candidate.validated.evaluations:
         if case_id in each.scores and each.prompts is not None:
-            # An older folder does not say which run of a training case was its validation.
-            is_ambiguous = each.older_mean is not None and each.example_set == "train"
+            # A partial evaluation does not say which run of a training case it was.
+            is_ambiguous = each.is_partial and each.example_set == "train"
             is_known = not is_ambiguous and each.purpose is not Purpose.CHECKPOINT
             run = CaseRun(
                 score=each.scores[case_id],

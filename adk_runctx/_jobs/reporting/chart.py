@@ -19,6 +19,8 @@ class Dot(NamedTuple):
 
 
 class Line(NamedTuple):
+    """One segment of the best score so far."""
+
     x1: float
     y1: float
     x2: float
@@ -26,7 +28,7 @@ class Line(NamedTuple):
 
 
 class Chart:
-    """`milestones` are the candidates' scores, each with the spend by then. There must be one."""
+    """A step chart of `milestones`: at least one score, each with what was spent by then."""
 
     def __init__(self, milestones: list[tuple[float, Cost]], total: SpendRow) -> None:
         has_tokens = total.charged_tokens > 0
@@ -77,7 +79,7 @@ class Chart:
 
 
 def _short(score: float) -> str:
-    """It must fit the chart's margin on a phone."""
+    """Format a score so that it fits the chart's margin on a phone."""
     for size, suffix in ((1e6, "M"), (1e3, "k")):
         if size <= abs(score) < 999.5 * size:
             return f"{score / size:.3g}{suffix}"

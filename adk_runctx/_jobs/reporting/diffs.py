@@ -21,6 +21,8 @@ Spans = tuple[tuple[int, int], ...]
 
 
 class DiffLine(NamedTuple):
+    """One line of a diff, with its leading `+`, `-` or space."""
+
     kind: Literal["heading", "same", "removed", "added"]
     text: str
     changed: Spans = ()
@@ -53,7 +55,7 @@ def diff_of(seed: Prompts, best: Prompts, *, is_a_comparison: bool = False) -> l
 
 
 def _hunks(before: list[str], after: list[str]) -> Iterator[DiffLine]:
-    """Only the part from the first change to the last is compared."""
+    """Yield the diff of two texts. Only the part from the first change to the last is compared."""
     same_start = _lines_in_common(before, after)
     same_end = _lines_in_common(before[same_start:][::-1], after[same_start:][::-1])
     start, end = max(same_start - _CONTEXT, 0), max(same_end - _CONTEXT, 0)
@@ -83,7 +85,7 @@ def _replacement(old: list[str], new: list[str]) -> Iterator[DiffLine]:
 
 
 def _changed_words(old: str, new: str) -> tuple[Spans, Spans]:
-    """Nothing is marked in lines that are short, very long, or have little in common."""
+    """Find the words that differ, unless the lines are short, very long or hardly alike."""
     words = [list(_WORD.finditer(line, 1)) for line in (old, new)]
     if not all(_FEWEST_WORDS_TO_MARK <= len(each) <= _MOST_WORDS_TO_MARK for each in words):
         return (), ()
@@ -99,7 +101,7 @@ def _changed_words(old: str, new: str) -> tuple[Spans, Spans]:
 
 
 def as_text(diff: list[DiffLine]) -> str:
-    """A terminal has no colours to rely on, so a long line is followed by what changed in it."""
+    """Lay the diff out for a terminal, where a long line is followed by its changed words."""
     lines = []
     for line in diff:
         lines.append(line.text)

@@ -13,7 +13,7 @@ from rich.text import Text
 
 @contextmanager
 def live_panel(lines: Callable[[], list[str]]) -> Iterator[bool]:
-    """Give whether the terminal can show them."""
+    """Show `lines()` until the block ends. Yield whether the terminal is able to."""
     console = Console(file=sys.stderr)
     if not console.is_interactive:
         yield False

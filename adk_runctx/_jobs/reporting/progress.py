@@ -36,7 +36,7 @@ class Progress:
         self._limits = limits
         self._best_score = best_score
         self._planned_cases = planned_cases
-        self._optimizers_spend = Spend()
+        self._optimizer_spend = Spend()
         self._batch_name, self._batch_size, self._batch_done = "first", 0, 0
         self._cases = self._cases_run = 0
         self._started_at = self._last_line_at = monotonic()
@@ -64,7 +64,7 @@ class Progress:
         self._cases += 1
         self._cases_run += not was_replayed
         if monotonic() - self._last_line_at >= _SECONDS_BETWEEN_LINES:
-            self._write_line(self._batch())
+            self._write_line(self._batch_text())
 
     def case_is_slow(self, case_id: str, seconds: float) -> None:
         self._slow_case = one_line(f"case {case_id!r} is slow: it has run for over {seconds:.0f} s")
@@ -73,7 +73,7 @@ class Progress:
 
     def retry_due(self, wait: Wait) -> None:
         if self._writes_lines:
-            print_note(self._waiting(wait))
+            print_note(self._retry_text(wait))
 
     def observe(self, record: object) -> None:
         if isinstance(record, BatchScored):
@@ -82,33 +82,33 @@ class Progress:
                     f"{record.example_set} batch scored {score_text(record.mean_score)}"
                 )
         elif isinstance(record, CallStarted | CallSettled) and record.in_ledger:
-            self._optimizers_spend.observe(record)
+            self._optimizer_spend.observe(record)
             if record.call.status:
                 self._write_line(f"{record.call.stage} call {record.call.status}")
 
     def _write_line(self, step: str) -> None:
         self._last_line_at = monotonic()
         if self._writes_lines:
-            print_note(" | ".join(filter(None, [step, self._search(), *self._figures()])))
+            print_note(" | ".join(filter(None, [step, self._share_done(), *self._figures()])))
 
     def _panel(self) -> list[str]:
-        """Another thread calls this."""
+        """Return the lines of the live display. Its own thread calls this."""
         bar = ""
         if self._planned_cases:
             filled = min(_BAR_WIDTH * self._cases // self._planned_cases, _BAR_WIDTH)
-            bar = f"[{'#' * filled:-<{_BAR_WIDTH}}] {self._search()}"
-        lines = [bar, self._batch(), *self._figures(), self._slow_case]
+            bar = f"[{'#' * filled:-<{_BAR_WIDTH}}] {self._share_done()}"
+        lines = [bar, self._batch_text(), *self._figures(), self._slow_case]
         if waits := tuple(self._retries.waits):
             others = f", and {len(waits) - 1} more calls wait" if len(waits) > 1 else ""
-            lines.append(self._waiting(min(waits, key=lambda wait: wait.until)) + others)
+            lines.append(self._retry_text(min(waits, key=lambda wait: wait.until)) + others)
         if self._run.is_stopping:
             lines.append("stopping after the cases in flight")
         return [line for line in lines if line]
 
-    def _batch(self) -> str:
+    def _batch_text(self) -> str:
         return f"{self._batch_name} batch: {self._batch_done}/{self._batch_size} cases"
 
-    def _search(self) -> str:
+    def _share_done(self) -> str:
         if not self._planned_cases:
             return ""
         share = f"{min(self._cases / self._planned_cases, 1):.0%}"
@@ -118,7 +118,7 @@ class Progress:
         seconds = round(left * (monotonic() - self._started_at) / self._cases_run)
         return f"{share}, about {seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02} left"
 
-    def _waiting(self, wait: Wait) -> str:
+    def _retry_text(self, wait: Wait) -> str:
         retry = f"retry {wait.retry} of {self._retries.limit}"
         seconds = max(wait.until - monotonic(), 0)
         return f"{wait.stage} call failed with {wait.reason}: {retry} in {seconds:.0f} s"
@@ -128,12 +128,12 @@ class Progress:
         own_limits = budgets.max_model_calls, budgets.max_provider_reported_tokens
         return [
             f"{self._cases} evaluations, best {score_text(self._best_score())}",
-            f"optimizer: {_against(self._optimizers_spend, *own_limits)}",
-            f"in all: {_against(self._spend, limits.max_total_calls, limits.max_total_tokens)}",
+            f"optimizer: {_usage_text(self._optimizer_spend, *own_limits)}",
+            f"in all: {_usage_text(self._spend, limits.max_total_calls, limits.max_total_tokens)}",
         ]
 
 
-def _against(spend: Spend, max_calls: int | None, max_tokens: int | None) -> str:
+def _usage_text(spend: Spend, max_calls: int | None, max_tokens: int | None) -> str:
     spent = total(spend.rows())
     pairs = (
         (spent.started_calls, max_calls, "calls"),

@@ -30,19 +30,21 @@ _SCHEMA = f"""
     CREATE TABLE job (part TEXT PRIMARY KEY, digest TEXT NOT NULL);
     CREATE TABLE work (key TEXT PRIMARY KEY, value TEXT NOT NULL, checksum INTEGER NOT NULL);
 """
-# An older folder lacks this table. Only `show` and `report` read it.
+# This table is created with its first row. Only `show` and `report` read it.
 _ANSWERS = "CREATE TABLE IF NOT EXISTS answers (key TEXT PRIMARY KEY, value TEXT NOT NULL)"
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 
 class Database:
+    """The open, locked file."""
+
     def __init__(self, path: Path) -> None:
-        """Lock the file and check all its work. One that is new stays empty until `create`."""
+        """Lock the file and verify its contents. A new file stays empty until `create`."""
         self._path = path
         self.identity: dict[str, str] = {}
         self.values: dict[str, Any] = {}
-        """For a case there is only `True`, and `get` reads it."""
-        with suppress(FileExistsError):  # It holds the agent's answers.
+        """Every saved value by its key. A case is large, so it is `True` here: use `get`."""
+        with suppress(FileExistsError):  # Only the owner may read the agent's answers.
             os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
         self._connection = sqlite3.connect(path, timeout=0, isolation_level=None)
         try:
@@ -125,7 +127,7 @@ def _checksum(key: str, text: str) -> int:
 
 
 def _as_plain_data(value: object, depth: int) -> Any:
-    """What JSON cannot hold becomes its printed text, which is all that GEPA shows of it."""
+    """Return JSON data. Any other value becomes its `str`, which is all that GEPA shows of it."""
     if value is None or type(value) in (str, int, float, bool):
         return value
     if depth and isinstance(value, dict):

@@ -1,7 +1,7 @@
 """Where a job keeps its work between runs: in a folder, or else in memory.
 
-All of a folder's slow I/O is done by one thread of its own, in the order in which it was asked
-for. A cancel never cuts it short. The journal's lines alone are written on the spot.
+Each folder has one thread that does its slow I/O, in order. A cancel never interrupts that thread.
+Only the journal's lines are written directly, since each must precede its request.
 """
 
 from __future__ import annotations
@@ -14,15 +14,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from ..._core.answers import Answers
-from ..._core.candidates import Prompts, digest
+from ..._core.candidates import Prompts
 from ..._core.errors import BadInput, SafeToQuoteError
 from ..._runtime.files import write_atomically
 from ..._runtime.loops import drain
 from ..._runtime.saved import SavedWork
-from ..record import Record
+from ..record import JobRecord
 from . import formats
 from .database import Database
 from .history import History
@@ -32,21 +32,19 @@ from .scores_file import Files, read_record
 T = TypeVar("T")
 
 
-class Identity(NamedTuple):
-    """What a job's saved work depends on."""
+class Identity(Protocol):
+    """What a folder needs of `identity.Identity`, which cannot be imported without ADK."""
 
-    digests: Mapping[str, str]
-    """Of each part, under the name that a refusal uses."""
-    first_digests: Callable[[], Mapping[str, str]]
-    """Works out the same as a folder with no `RECIPE` recorded them."""
     seed: Prompts
+    digests: dict[str, str]
+
+    def changed_parts(self, stored: Mapping[str, str]) -> list[str]: ...
 
 
-RECIPE = {"the recipe of the digests": "2"}
 _RESULTS = [name for name in formats.JOB_FILES if name not in (formats.JOURNAL, formats.SAVED_WORK)]
 
 
-_START_ANEW = (
+_START_AGAIN = (
     "use a new folder. To start that from this job's best prompts, give this folder to --prompts "
     "or with_prompts"
 )
@@ -62,13 +60,13 @@ class JobStorage:
     def __init__(self) -> None:
         self.saved = SavedWork()
         self.history = History()
-        self.record: Record | None = None
+        self.record: JobRecord | None = None
         self._digests: Mapping[str, str] = {}
         self._in_use = threading.Lock()
 
     @property
     def answers(self) -> Path | dict[str, Answers]:
-        """Where a result finds them."""
+        """Where a result can look the cases' answers up."""
         return dict(self.saved.answers)
 
     async def open(self, identity: Identity) -> None:
@@ -76,13 +74,13 @@ class JobStorage:
         _refuse_another_job(self._digests, identity, "the job", "make a new Job")
         if not self._in_use.acquire(blocking=False):
             raise BadInput("this job is running already: wait for it, or make another Job")
-        self._digests = RECIPE | dict(identity.digests)
+        self._digests = identity.digests
 
     def write_line(self, line: JournalLine) -> None:
-        pass
+        """Append a line to the journal."""
 
     async def write(self, files: Files) -> None:
-        """Write each file whole."""
+        """Write each file atomically."""
 
     async def close(self, files: Files, lines: Iterable[JournalLine]) -> list[CannotWrite]:
         """Write all that can be written, end the claim, and return what went wrong."""
@@ -91,7 +89,7 @@ class JobStorage:
 
 
 class Folder(JobStorage):
-    """Serves one run."""
+    """The work of a job that has a folder. An object serves one run."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -137,6 +135,8 @@ class Folder(JobStorage):
             self._thread.shutdown()
 
     async def with_database(self, use: Callable[[Database], T]) -> T:
+        """Call `use` in the folder's thread, which owns the SQLite connection."""
+
         def commit() -> T:
             assert self._database is not None
             with _writing(self._path / formats.SAVED_WORK):
@@ -161,9 +161,9 @@ class Folder(JobStorage):
             self._database = database = Database(path / formats.SAVED_WORK)
             if not database.identity:
                 self._refuse_files_without_saved_work()
-                database.create(RECIPE | dict(identity.digests))
+                database.create(identity.digests)
             where = f"the job in {str(path)!r}"
-            _refuse_another_job(database.identity, identity, where, _START_ANEW)
+            _refuse_another_job(database.identity, identity, where, _START_AGAIN)
             self.saved = _SavedInFolder(self, database.values)
             self.record = read_record(path, identity.seed)
             if (path / formats.JOURNAL).exists():
@@ -178,7 +178,7 @@ class Folder(JobStorage):
         if name := earlier_file_in(self._path):
             raise BadInput(
                 f"{self._path} already holds {name} from an earlier run, but no saved work to "
-                "carry on from: use a new folder"
+                "resume from: use a new folder"
             )
 
     def _write(self, name: str, content: bytes | None) -> None:
@@ -198,13 +198,15 @@ class Folder(JobStorage):
                 step()
             except CannotWrite as problem:
                 problems.append(problem)
-        for opened in (self._journal, self._database):  # the lock last
+        for opened in (self._journal, self._database):  # The database holds the folder's lock.
             if opened is not None:
                 opened.close()
         return problems
 
 
 class _SavedInFolder(SavedWork):
+    """Saved work that commits each value to the database before it is used."""
+
     def __init__(self, folder: Folder, values: dict[str, object]) -> None:
         super().__init__(values)
         self._folder = folder
@@ -232,11 +234,8 @@ def earlier_file_in(path: Path) -> str | None:
     return next((n for n in (*_RESULTS, formats.JOURNAL) if os.path.lexists(path / n)), None)
 
 
-def _refuse_another_job(theirs: Mapping[str, str], now: Identity, job: str, remedy: str) -> None:
-    ours = now.digests
-    if theirs and not RECIPE.keys() & theirs.keys():  # Such a job could only rewrite its root.
-        ours, theirs = now.first_digests(), {**theirs, "the targets": digest(None)}
-    if changed := [part for part, digest in theirs.items() if ours.get(part, digest) != digest]:
+def _refuse_another_job(stored: Mapping[str, str], now: Identity, job: str, remedy: str) -> None:
+    if changed := now.changed_parts(stored):
         raise BadInput(
             f"{' and '.join(changed)} changed since {job} began, so its saved work no longer "
             f"applies: undo the change, or {remedy}"
@@ -245,6 +244,7 @@ def _refuse_another_job(theirs: Mapping[str, str], now: Identity, job: str, reme
 
 @contextmanager
 def _writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write `path` into `CannotWrite`."""
     try:
         yield
     except (OSError, sqlite3.Error) as error:

@@ -42,5 +42,5 @@ def convert(data: Any, shape: Any, source: str) -> Any:
 
 
 def as_json(value: object, *, indent: int | None = 2) -> bytes:
-    """Unlike msgspec's encoder, this takes any text, even half of a surrogate pair."""
+    """Encode a file. Unlike msgspec's encoder, this takes half of a surrogate pair too."""
     return json.dumps(msgspec.to_builtins(value), indent=indent).encode() + b"\n"

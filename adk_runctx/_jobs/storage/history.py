@@ -23,18 +23,19 @@ class History:
     def __init__(self, lines: Iterable[JournalLine] = ()) -> None:
         self.spend = Spend()
         self.runs = 0
+        """How many runs have started, not counting estimates."""
         self.earlier_runs = EarlierRuns()
         self.retries = 0
         self.savings = Savings()
         self.ending: RunEndedLine | None = None
-        """Of the latest run. An estimate's counts only until the search has begun."""
+        """How the latest run ended. An estimate counts only if no search came before it."""
         self.killed_runs = 0
-        """Those before the latest that have no ending, estimates too."""
+        """How many runs before the latest have no ending, estimates included."""
         self.has_only_estimates = False
-        self._under_way: RunStartedLine | None = None
+        self._current_run: RunStartedLine | None = None
         # By sequence. `None` is a call that reserved nothing, so its cost has no upper bound.
-        self._held_by_open_calls: dict[int, int | None] = {}
-        self._reserved_for_good = 0
+        self._reserved_by_open_calls: dict[int, int | None] = {}
+        self._permanently_reserved = 0
         self._has_an_unbounded_call = False
         for line in lines:
             self.add(line)
@@ -44,8 +45,8 @@ class History:
             spent = total(self.spend.rows())
             self.earlier_runs = EarlierRuns(self.runs, spent.started_calls, spent.charged_tokens)
             self.runs += not line.is_estimate
-            self.killed_runs += self._under_way is not None
-            self._under_way = line
+            self.killed_runs += self._current_run is not None
+            self._current_run = line
             self.has_only_estimates = self.runs == 0
             if not self._is_a_later_estimate():
                 self.ending = None
@@ -55,30 +56,31 @@ class History:
             self.retries += line.retries
             if not self._is_a_later_estimate():
                 self.ending = line
-            self._under_way = None
+            self._current_run = None
         elif isinstance(line, TokensHeldLine):
-            self._held_by_open_calls[line.sequence] = line.reserved_tokens
+            self._reserved_by_open_calls[line.sequence] = line.reserved_tokens
         elif isinstance(line, CallStartedLine):
             self.spend.add_start(line.call)
-            self._held_by_open_calls[line.call.sequence] = line.reserved_tokens or None
+            self._reserved_by_open_calls[line.call.sequence] = line.reserved_tokens or None
         else:
             self.spend.add_settlement(line.call, line.charge, line.usage_is_lower_bound)
-            self._reserved_for_good += line.reserved_tokens
-            held = self._held_by_open_calls.pop(line.call.sequence, None)
+            self._permanently_reserved += line.reserved_tokens
+            reserved = self._reserved_by_open_calls.pop(line.call.sequence, None)
             is_verified = line.call.total_tokens is not None and not line.usage_is_lower_bound
-            self._has_an_unbounded_call |= held is None and not is_verified
+            self._has_an_unbounded_call |= reserved is None and not is_verified
 
     def _is_a_later_estimate(self) -> bool:
-        return self._under_way is not None and self._under_way.is_estimate and self.runs > 0
+        """Whether the current run is an estimate that follows a search."""
+        return self._current_run is not None and self._current_run.is_estimate and self.runs > 0
 
     @property
     def reserved_tokens(self) -> int:
-        """A call that was killed in flight keeps all that it held."""
-        return self._reserved_for_good + sum(filter(None, self._held_by_open_calls.values()))
+        """The tokens that a hard limit must keep reserved, those of killed calls included."""
+        return self._permanently_reserved + sum(filter(None, self._reserved_by_open_calls.values()))
 
     @property
     def tokens_at_most(self) -> int | None:
-        """`None` if a call with no final total had no reservation either."""
-        if self._has_an_unbounded_call or None in self._held_by_open_calls.values():
+        """The most that was spent, or `None` if some call had neither a total nor a reservation."""
+        if self._has_an_unbounded_call or None in self._reserved_by_open_calls.values():
             return None
         return total(self.spend.rows()).charged_tokens + self.reserved_tokens

@@ -23,6 +23,8 @@ MAX_LINE_CHARACTERS = 65_536
 
 
 class _Line(Struct, frozen=True, kw_only=True):
+    """What every line has. `docs/formats.md` describes each type."""
+
     format_version: int = FORMAT_VERSION
 
 
@@ -42,7 +44,7 @@ class TokensHeldLine(_Line, frozen=True, kw_only=True, tag="tokens_held"):
 
 class CallSettledLine(_Line, frozen=True, kw_only=True, tag="call_settled"):
     call: ModelCallEvent
-    charged_tokens: int | None = None  # The earliest journals have neither of these.
+    charged_tokens: int | None = None  # If it is missing, `charge` works it out.
     usage_is_lower_bound: bool = False
     reserved_tokens: int = 0
 
@@ -77,14 +79,14 @@ _TYPES = [shape.__struct_config__.tag for shape in get_args(JournalLine)]
 def read_journal(
     path: Path, on_torn_end: Callable[[], object] = lambda: None
 ) -> Iterator[JournalLine]:
-    """Only the last line can have been cut short. It is left out, and other damage is an error."""
-    return (line for _, line in _whole_lines(path, on_torn_end) if line is not None)
+    """Yield the lines. A kill can tear the last one, which is skipped. Other damage is an error."""
+    return (line for _, line in _intact_lines(path, on_torn_end) if line is not None)
 
 
-def _whole_lines(
+def _intact_lines(
     path: Path, on_torn_end: Callable[[], object] = lambda: None
 ) -> Iterator[tuple[str, JournalLine | None]]:
-    """Yield each line's text and meaning. One of a type that we do not know has no meaning."""
+    """Yield each line's text and its parsed form, which is `None` for an unknown type."""
     torn: BadInput | None = None
     with open_text(path, errors="replace") as file:  # a tear can split a character
         for number in itertools.count(1):
@@ -98,7 +100,7 @@ def _whole_lines(
                 continue
             if torn is not None:
                 raise torn
-            if line := _ordinary_line(text):
+            if line := _parse_quickly(text):
                 yield text, line
                 continue
             try:
@@ -106,20 +108,20 @@ def _whole_lines(
             except BadInput as problem:
                 torn = problem
             else:
-                shape = _Line if _is_of_another_type(data) else JournalLine
+                shape = _Line if _has_unknown_type(data) else JournalLine
                 line = convert(data, shape, f"{path} line {number}")
                 yield text, None if shape is _Line else line
     if torn is not None:
         on_torn_end()
 
 
-def _is_of_another_type(data: object) -> bool:
+def _has_unknown_type(data: object) -> bool:
     kind = data.get("type") if isinstance(data, dict) else None
     return isinstance(kind, str) and kind not in _TYPES
 
 
-def _ordinary_line(text: str) -> JournalLine | None:
-    """Many times quicker than the way that can say what is wrong with a line."""
+def _parse_quickly(text: str) -> JournalLine | None:
+    """Parse a valid line of today's format, many times faster than `parse_json` and `convert`."""
     with suppress(msgspec.DecodeError, ValueError, RecursionError):
         line: JournalLine = _decode(text)
         if line.format_version == FORMAT_VERSION:
@@ -128,15 +130,15 @@ def _ordinary_line(text: str) -> JournalLine | None:
 
 
 class JournalWriter:
-    """Appends whole lines. Each goes to the operating system at once, and so outlives a kill."""
+    """Appends whole lines. Each goes to the operating system at once, so it survives a kill."""
 
     def __init__(self, path: Path) -> None:
-        _mend_end(path)
+        _repair_end(path)
         self._file = path.open("ab", buffering=0)
         self._size = self._file.tell()
 
     def append(self, line: JournalLine) -> None:
-        """After an `OSError`, no part of the line is in the file."""
+        """Append a line. After an `OSError`, no part of it is in the file."""
         data = msgspec.json.encode(line) + b"\n"
         try:
             written = 0
@@ -151,8 +153,8 @@ class JournalWriter:
         self._file.close()
 
 
-def _mend_end(path: Path) -> None:
-    """Make the file fit to append to, after a kill or an editor left it in another state."""
+def _repair_end(path: Path) -> None:
+    """Rewrite the file if a kill tore its last line, or an editor changed its encoding."""
     if not path.exists() or not path.stat().st_size:
         return
     with path.open("rb") as file:
@@ -160,4 +162,4 @@ def _mend_end(path: Path) -> None:
         file.seek(-1, os.SEEK_END)
         if starts_plain and file.read() == b"\n":
             return
-    write_atomically(path, "".join(f"{text.strip()}\n" for text, _ in _whole_lines(path)).encode())
+    write_atomically(path, "".join(f"{text.strip()}\n" for text, _ in _intact_lines(path)).encode())

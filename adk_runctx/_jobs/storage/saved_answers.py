@@ -1,4 +1,4 @@
-"""Finds what is behind the scores of a record, in a job's folder or in its memory."""
+"""Looks a case's answers up in a job's folder."""
 
 from __future__ import annotations
 
@@ -9,29 +9,29 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from ..._core.answers import MAX_ITEMS, Answers, Metric, ToolCall, Turn, truncate
+from ..._core.answers import Answers
 from ..._core.errors import BadInput
+from ..legacy.files import answers_in_sampler_data
 from . import formats
 
-Find = Callable[[str], Answers | None]
-"""Takes the key of a saved case."""
+FindAnswers = Callable[[str], Answers | None]
+"""Takes the key of a saved case, and returns its answers if they were saved."""
 
 
 @contextmanager
-def in_folder(folder: Path, *, may_run_here: bool = False) -> Iterator[Find]:
-    """Read the saved work, and neither lock it nor change it.
+def answers_in(folder: Path, *, may_be_running_here: bool = False) -> Iterator[FindAnswers]:
+    """Open the saved work for reading, without locking or changing it.
 
-    If the job is running or was killed, its latest work is in a log that only SQLite's lock makes
-    readable. So a copy is read. But a process that copies a file drops its own lock on that file,
-    and so nothing is found if the job is running and `may_run_here`, in this process.
+    If the job is running or was killed, its latest work is in SQLite's write-ahead log, which
+    cannot be read without the lock. So we read a copy. But a process that copies a file loses its
+    own lock on that file. If the job `may_be_running_here`, in this process, we find nothing.
     """
     path = folder / formats.SAVED_WORK
     log = path.with_name(f"{path.name}-wal")
-    if not path.exists() or (may_run_here and log.exists()):
+    if not path.exists() or (may_be_running_here and log.exists()):
         yield lambda key: None
         return
     try:
@@ -56,41 +56,4 @@ def _find(database: sqlite3.Connection, key: str) -> Answers | None:
 
     if text := value_in("answers"):
         return msgspec.convert(json.loads(text), Answers)
-    return _in_adks_data(json.loads(value_in("work") or "{}").get("data"))
-
-
-def _in_adks_data(data: Any) -> Answers | None:
-    """An older folder has only the data that GEPA asked for, which leaves out the seed."""
-    try:
-        (of_the_case,) = data.values()
-        turns = of_the_case["invocations"][:MAX_ITEMS]
-        results = [each for turn in turns for each in turn["eval_metric_results"]]
-        metrics = [
-            Metric(name=each["metric_name"], status=_STATUSES[status], score=each["score"])
-            for each in results
-            if (status := each["eval_status"]) in _STATUSES
-        ]
-        return Answers(turns=list(map(_turn_in, turns)), metrics=metrics)
-    except (AttributeError, KeyError, TypeError, ValueError):  # It is another sampler's.
-        return None
-
-
-_STATUSES: dict[str, Any] = {"PASSED": "passed", "FAILED": "failed"}
-
-
-def _turn_in(data: dict[str, Any]) -> Turn:
-    actual, expected = data["actual_invocation"], data.get("expected_invocation", {})
-    expected_calls, calls = (
-        [
-            ToolCall(name=c["name"], arguments=truncate(str(c["args"])))
-            for c in each.get("tool_calls", ())
-        ]
-        for each in (expected, actual)
-    )
-    return Turn(
-        input=truncate(actual["user_prompt"]),
-        expected_answer=truncate(expected.get("agent_response", "")) or None,
-        expected_tool_calls=expected_calls[:MAX_ITEMS],
-        answer=truncate(actual["agent_response"]),
-        tool_calls=calls[:MAX_ITEMS],
-    )
+    return answers_in_sampler_data(json.loads(value_in("work") or "{}").get("data"))

@@ -1,4 +1,7 @@
-"""The digests that a folder with no recipe recorded. It is held to these, so they never change."""
+"""Computes a job's digests as earlier releases did, to check a folder that one of them made.
+
+Stored folders depend on every detail here, so none of it may change.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +24,12 @@ from ..._adk.seams.clients import client_arguments
 from ..._adk.seams.gepa import skills_of
 from ..._core.candidates import digest
 
+IMPLIED = {"the targets": digest(None)}
+"""The first release could only rewrite the root, so it stored no digest of the targets."""
+
 
 def first_digests(seed: BaseNode, sampler: AnySampler, app: App | None) -> dict[str, str]:
-    """Return those that are worked out differently today."""
+    """Return the first release's digests, for the parts that are computed differently today."""
     agents = list(_agents_in(seed, set()))
     parts = {
         "the agent's models": [(each.name, _model_of(each)) for each in agents if _model_of(each)],

@@ -14,25 +14,26 @@ _TOKENS_OF_A_CASE_SHOWN = 100
 _CHARACTERS_IN_A_TOKEN = 4
 
 
-class Forecast:
-    """With no plan, as for an optimizer of the user's own, there is never an estimate."""
+class CostEstimator:
+    """Scales the cost of the first cases up to a search. A custom optimizer has no `plan`."""
 
     def __init__(self, plan: Plan | None, prompt: str) -> None:
         self._plan = plan
         self._prompt = prompt
         self._cases: list[CaseResult] = []
-        self._cut_short: list[CaseResult] = []  # They serve until one was judged on every metric.
+        # These understate the cost, so they serve only until a case was judged on every metric.
+        self._partly_judged: list[CaseResult] = []
 
     def add(self, case: CaseResult) -> bool:
-        """Return whether the case counts towards the estimate."""
-        kind = self._cut_short if case.skipped_metrics else self._cases
-        if counts := case.error is None and len(kind) < CASES_FOR_AN_ESTIMATE:
-            kind.append(case)
+        """Take in a finished case, and return whether it counts towards the estimate."""
+        sample = self._partly_judged if case.skipped_metrics else self._cases
+        if counts := case.error is None and len(sample) < CASES_FOR_AN_ESTIMATE:
+            sample.append(case)
         return counts
 
     def estimate(self) -> Estimate | None:
-        """Scale up what the cases cost, or would have cost with no verdict reused."""
-        plan, cases = self._plan, self._cases or self._cut_short
+        """Return the estimate, for which no verdict is reused, or `None` if there is none yet."""
+        plan, cases = self._plan, self._cases or self._partly_judged
         if plan is None or not cases:
             return None
         calls = mean([case.calls + case.reused_calls for case in cases])
@@ -52,6 +53,7 @@ class Forecast:
         )
 
     def next_candidate(self, *, with_the_seed: bool) -> Cost | None:
+        """Return what it takes to validate one more candidate."""
         if (estimate := self.estimate()) is None:
             return None
         seed, candidate = estimate.seed if with_the_seed else Cost(), estimate.candidate

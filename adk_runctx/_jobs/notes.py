@@ -1,0 +1,188 @@
+"""The notes of a result: what a reader must know before trusting its scores.
+
+To add one, yield a `Note` below. The receipt, the text, the page and the JSON all show it.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .._core.candidates import Purpose, join_names
+from .gain import Gain
+from .record import JobRecord, score_of_an_error
+from .spend import SpendRow
+
+
+class Note(NamedTuple):
+    code: str
+    """Names the kind of note. Code branches on this, and never on the text."""
+    text: str
+
+
+def notes_on(record: JobRecord, gain: Gain | None, spend: tuple[SpendRow, ...]) -> Iterator[Note]:
+    if record.is_a_comparison:
+        yield from _on_a_comparison(record)
+        yield from _on_errors(record, "the baseline", "the candidate")
+    else:
+        yield from _on_the_validation_cases(record)
+        yield from _on_the_optimizer(record)
+        yield from _on_the_targets(record)
+        yield from _on_errors(record, "the seed", "the best prompt")
+        yield from _on_the_gain(record, gain)
+    yield from _on_the_spend(record, spend)
+    yield from _on_the_latest_run(record)
+
+
+def _on_a_comparison(record: JobRecord) -> Iterator[Note]:
+    baseline, cases = record.seed.compared, len(record.validation_ids)
+    for folder, seen in record.seen_by_search.items():
+        yield Note(
+            "seen_cases",
+            f"the search in {folder!r} has seen {seen:,} of these {cases:,} cases and adapted to "
+            "them, so they flatter its prompts: only cases that it never saw give an unbiased "
+            "figure",
+        )
+    if 0 < (finished := len(baseline.cases)) < cases:
+        yield Note(
+            "unfinished_cases",
+            f"the scores rest on the {finished:,} of {cases:,} cases that both sides finished",
+        )
+    if record.repeats and (repeats := len(baseline.evaluations)) > record.repeats:
+        yield Note("more_repeats", f"the scores rest on all {repeats} repeats that have been run")
+
+
+def _on_the_validation_cases(record: JobRecord) -> Iterator[Note]:
+    shared, cases = len(record.trained_on), len(record.validation_ids)
+    if record.score_basis == "training":
+        yield Note(
+            "no_validation_set",
+            "there is no separate validation set, so the scores come from the training cases and "
+            "may flatter the best prompt",
+        )
+    elif record.score_basis == "validation" and shared:
+        yield Note(
+            "trained_on_validation_cases",
+            f"{shared:,} of the {cases:,} validation cases are training cases too, so the gain "
+            "leaves them out",
+        )
+    elif 0 < shared == cases:
+        yield Note(
+            "no_validation_set",
+            "there is no separate validation set, so it validates on training cases",
+        )
+
+
+def _on_the_optimizer(record: JobRecord) -> Iterator[Note]:
+    if record.chosen is not None and record.best.compared.score is None:
+        yield Note(
+            "winner_not_validated",
+            "the optimizer chose a prompt that it had not run on every validation case",
+        )
+    validated_another = any(each.validated.cases for each in record.candidates)
+    if validated_another and not (record.compares_on_validation or record.best.validated.cases):
+        yield Note(
+            "winner_not_validated",
+            "the optimizer validated another prompt than the one that did best over all of its "
+            "training batches, which therefore has no validation score",
+        )
+    minibatches = [e.scores.values() for e in record.evaluations if e.purpose is Purpose.TRAINING]
+    skipped = [scores for scores in minibatches if min(scores, default=0) >= 1]
+    is_gepa = record.is_built_in and record.compares_on_validation
+    if is_gepa and any(max(scores) > 1 for scores in skipped):
+        yield Note(
+            "scores_above_one",
+            f"GEPA takes a score of 1 or more for perfect, and so skipped {len(skipped)} of its "
+            f"{len(minibatches)} rounds: scale the scores to lie from 0 to 1",
+        )
+
+
+def _on_the_targets(record: JobRecord) -> Iterator[Note]:
+    spec, seed, best = record.target_spec, record.seed_prompts, record.best_prompts
+    if spec.is_root_only:
+        unchanged = (name for name, text in seed.agents.items() if best.agents.get(name) == text)
+        if spec.is_the_default and (others := [name for name in unchanged if name.isidentifier()]):
+            yield Note(
+                "root_only",
+                "the root alone was rewritten, and these agents were left as they are: "
+                f"{join_names(others)}. To rewrite any of them, name it as a target",
+            )
+        return
+    reached = {name for each in record.evaluations for name in each.agents}
+    if reached and (missed := [name for name in spec.targets if name not in reached]):
+        yield Note(
+            "target_not_reached",
+            f"no case reached these targets, so no score depends on them: {join_names(missed)}",
+        )
+
+
+def _on_errors(record: JobRecord, seed_name: str, best_name: str) -> Iterator[Note]:
+    seed = record.seed.compared
+    best = record.best.validated if record.best.validated.cases else record.best.compared
+    scores = [*seed.cases.values(), *best.cases.values()]
+    if seed.errors or best.errors:
+        worth = "the lowest score so far" if score_of_an_error(scores) else "0"
+        counts = f"{seed_name} has {len(seed.errors)}, and {best_name} {len(best.errors)}"
+        yield Note("errored_cases", f"cases that errored count as {worth} ({counts})")
+    if "agent_raised" in (*seed.errors.values(), *best.errors.values()):
+        yield Note(
+            "agent_raised",
+            "a resume keeps the agent's errors: once they are fixed, use a new folder",
+        )
+    if seed.errors and seed.cases and seed.score is not None and best.score is not None:
+        top = max(scores)  # Without its error, each of those cases might have scored this.
+        lost = sum(top - seed.cases.get(each, top) for each in seed.errors) / len(seed.cases)
+        if 0 < best.score - seed.score <= lost + 1e-9:
+            yield Note("errors_explain_gain", f"{seed_name}'s errors could explain the whole gain")
+    if seed.lacking_a_verdict or best.lacking_a_verdict:
+        yield Note(
+            "missing_verdicts",
+            f"a metric gave no verdict on {seed.lacking_a_verdict} of {seed_name}'s cases and "
+            f"{best.lacking_a_verdict} of {best_name}'s",
+        )
+
+
+def _on_the_gain(record: JobRecord, gain: Gain | None) -> Iterator[Note]:
+    seed, best = record.seed, record.best
+    if best is not seed and (gain is None or gain.verdict == "unclear"):
+        yield Note(
+            "may_be_chance",
+            "the rise may be chance: to settle it, compare the two on cases that the search never "
+            "saw",
+        )
+    has_same_cases = seed.compared.cases.keys() == best.compared.cases.keys()
+    if not (record.compares_on_validation or has_same_cases):
+        yield Note(
+            "different_batches",
+            "the seed and the best prompt were scored on different training batches",
+        )
+
+
+def _on_the_spend(record: JobRecord, spend: tuple[SpendRow, ...]) -> Iterator[Note]:
+    has_run_cases = any(each.purpose is not Purpose.CHECKPOINT for each in record.evaluations)
+    if has_run_cases and not any(row.stage == "agent" for row in spend):
+        yield Note(
+            "agent_not_counted",
+            "no call of the agent was counted: if the sampler runs one, the true spend is higher",
+        )
+    if record.killed_runs:
+        yield Note(
+            "killed_runs",
+            f"{record.killed_runs} of the earlier runs had no ending, so their retries and saved "
+            "judge calls are missing from the counts",
+        )
+
+
+def _on_the_latest_run(record: JobRecord) -> Iterator[Note]:
+    if ids := [repr(each) for each in record.cancelled_cases]:
+        yield Note(
+            "cancelled_cases",
+            f"the cancel cut off these cases, which a resume runs again: {join_names(ids)}. "
+            "To get past a case that hangs, set a case_timeout",
+        )
+    if rejected := record.rejected_proposals:
+        counts = ", ".join(f"{count} {reason}" for reason, count in rejected.items())
+        yield Note("rejected_proposals", f"rejected proposals, never evaluated: {counts}")
+    if record.lost_rounds:
+        yield Note(
+            "lost_rounds",
+            f"rounds lost, as the provider kept rejecting their request: {record.lost_rounds}",
+        )

@@ -1,0 +1,269 @@
+"""The two kinds of run that a `Job` has: its search, and an estimate of that search's cost."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, TypeVar
+
+from google.adk.agents import LlmAgent
+from google.adk.optimization.data_types import OptimizerResult
+from google.adk.workflow import BaseNode
+
+from .._adk.case_contents import short_digests
+from .._adk.evaluation.case_scope import CaseResult
+from .._adk.evaluation.fingerprint import settings_of
+from .._adk.optimizers.governing import GovernedRun, govern
+from .._adk.optimizers.table import built_in_of
+from .._adk.prompts import prompts_of, tree_with
+from .._adk.seams.optimizers import config_of
+from .._adk.targets import Targets
+from .._core.candidates import ExampleSet, Prompts
+from .._core.errors import BadInput, OptimizationStopped
+from .._core.values import RunStatus
+from .._runtime.context import OptimizationRunContext
+from .._runtime.inherited import inheriting
+from .._runtime.log import logger
+from .cases.case_runner import CaptureOptions, Case
+from .cases.job_sampler import JobSampler
+from .estimator import CASES_FOR_AN_ESTIMATE, CostEstimator
+from .identity import Identity
+from .job_run import JobRun, RunKind
+from .receipt import Estimate, ScoreBasis
+from .record import JobRecord, TargetSpec, Title
+from .results import JobResult
+from .search_host import JobHost
+from .settings import Settings
+from .storage.history import History
+from .storage.scores_file import Files
+
+R = TypeVar("R")
+
+# These config fields set the search's length, its log and its transport. They do not affect what
+# it finds, so they may change between runs.
+_MAY_CHANGE = {
+    "max_metric_calls": True,
+    "num_iterations": True,
+    "run_dir": True,
+    "model_configuration": {"http_options"},
+}
+
+
+class Optimizer(Protocol):
+    """Any optimizer that a job accepts."""
+
+    @property
+    def optimize(self) -> Callable[..., Awaitable[Any]]:
+        """Takes the agent, the sampler and `run_context=`."""
+
+
+class _OptimizerRun(RunKind[R]):
+    """What a search and its estimate share: the identity, the record and the cost estimator."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        targets: Targets,
+        settings: Settings,
+        context: OptimizationRunContext,
+    ) -> None:
+        self._optimizer = optimizer
+        self._targets = targets
+        self._seed = targets.root
+        self.agents = [targets.root]
+        self._context = context
+        self._sampler = sampler = settings.sampler
+        self._built_in = built_in = built_in_of(optimizer)
+        self._name = built_in.name if built_in else type(optimizer).__name__
+        self._train = sampler.get_train_example_ids()
+        self._validation = ids = list(dict.fromkeys(sampler.get_validation_example_ids()))
+        self._validates_on_training_cases = bool(ids) and set(ids) <= set(self._train)
+        self._plan = optimizer_settings = None
+        if built_in is not None:
+            config = config_of(optimizer)
+            self._plan = built_in.plan(config, len(self._train), len(self._validation))
+            self.planned_cases = None if self.is_estimate else self._plan.whole
+            # The model is named even where it is the default, since a later ADK may have another.
+            optimizer_settings = [config.optimizer_model, settings_of(config, exclude=_MAY_CHANGE)]
+        parts = {
+            "the optimizer": self._name,
+            "the optimizer's settings": optimizer_settings,
+            "the targets": None if targets.is_root_only else targets.names,
+        }
+        self.identity = Identity(self._seed, sampler, settings.app, parts)
+        seed = self.identity.seed
+        longest = max((seed.agents.get(name, seed.prompt) for name in targets.names), key=len)
+        self._estimator = CostEstimator(self._plan, longest)
+
+    def new_record(self, history: History) -> JobRecord:
+        if history.runs and self._built_in is None:
+            raise BadInput(
+                f"this job has run before, and {self._name} cannot resume, as only the built-in "
+                "optimizers can: use a new Job and folder"
+            )
+        basis: ScoreBasis = "training" if self._validates_on_training_cases else "validation"
+        if self._built_in and self._built_in.compares_on_training_batches:
+            basis = "training_batch"
+        train, validation = (short_digests(self._sampler, each) for each in ("train", "validation"))
+        seen = set(train.values() or self._train)  # A custom sampler shows only its ids.
+        root = self._seed.name if isinstance(self._seed, LlmAgent) else None
+        return JobRecord(
+            seed_prompts=self.identity.seed,
+            score_basis=basis,
+            validation_ids=self._validation,
+            target_spec=TargetSpec(self._targets.names, root, self._targets.is_the_default),
+            case_digests=[*train.values(), *validation.values()],
+            trained_on=[each for each in self._validation if validation.get(each, each) in seen],
+            title=Title(self._seed.name, self._name, time.time()),
+            is_built_in=self._built_in is not None,
+        )
+
+
+class SearchRun(_OptimizerRun[JobResult]):
+    """Runs the optimizer, with a sampler whose cases the job runs, saves and replays."""
+
+    _host: JobHost | None = None
+    _has_warned_of_its_limit = False
+
+    async def execute(self, job: JobRun) -> None:
+        self._host = host = JobHost(job, self._targets)
+        agent, sampler = self._targets.agent_for_optimizer(), JobSampler(job.sampler, host.score)
+        try:
+            with inheriting(host=host, reason=None):
+                host.keep(await self._optimizer.optimize(agent, sampler, run_context=self._context))
+        except OptimizationStopped as stop:
+            host.keep(stop.partial_result)
+            raise
+
+    def case_ended(self, job: JobRun, case: Case, result: CaseResult) -> None:
+        is_new_estimate = self._estimator.add(result)
+        if is_new_estimate and len(job.record.candidates) == 1:
+            self._warn_if_the_limit_is_too_low(job)
+
+    def completion_reason(self) -> str:
+        if self._built_in and self._host and self._host.found_a_perfect_candidate:
+            return "a prompt passed every validation case"
+        if self._host and self._host.proposals.is_stalled:
+            return "the optimizer's model stopped giving usable proposals"
+        return "the optimizer finished"
+
+    async def finish(self, job: JobRun, why: str) -> tuple[JobResult, Files]:
+        host = self._host or JobHost(job, self._targets)
+        result, rejected = self._with_whole_trees(host.result), host.proposals.unfit
+        seed_needs_a_score = job.record.seed.compared.score is None
+        job.update_record(
+            chosen=self._named_winner(job.record, result),
+            was_cut_short=host.is_scoring_a_proposal,
+            next_candidate=self._estimator.next_candidate(with_the_seed=seed_needs_a_score),
+            rejected_proposals={str(reason): count for reason, count in rejected.most_common()},
+            lost_rounds=host.proposals.lost_rounds,
+        )
+        receipt, files = await job.receipt_and_files(why)
+        done = JobResult(
+            best_agent=self._agent_with(job.record.best_prompts, _ranked(result) + host.evaluated),
+            result=result,
+            receipt=receipt,
+            _record=job.record,
+            _answers=job.storage.answers,
+        )
+        return done, files
+
+    def _warn_if_the_limit_is_too_low(self, job: JobRun) -> None:
+        """Warn, once, if a limit cannot pay for the seed and one validated candidate."""
+        needed = self._estimator.next_candidate(with_the_seed=True)
+        if needed is None or self._has_warned_of_its_limit:
+            return
+        for unit, need, limit in (
+            ("calls", needed.calls, job.settings.limits.max_total_calls),
+            ("tokens", needed.tokens, job.settings.limits.max_total_tokens),
+        ):
+            if limit is not None and limit < need:
+                self._has_warned_of_its_limit = True
+                logger.warning(
+                    f"max_total_{unit} is {limit:,}, but scoring the seed and validating one "
+                    f"candidate takes about {need:,} {unit}, unless verdicts can be reused"
+                )
+
+    def _with_whole_trees(self, result: Any) -> Any:
+        """The optimizer saw only the targets, so put each agent of its result back in the tree."""
+        if self._targets.is_root_only or not isinstance(result, OptimizerResult):
+            return result
+        agents = [
+            each.model_copy(
+                update={"optimized_agent": self._targets.tree_for(each.optimized_agent)}
+            )
+            for each in result.optimized_agents
+        ]
+        return result.model_copy(update={"optimized_agents": agents})
+
+    def _named_winner(self, record: JobRecord, result: object) -> Prompts | None:
+        """Return the prompts that the optimizer picked, unless the record's scores decide.
+
+        A custom optimizer may have its own reasons, so its choice counts. Its scores never do.
+        """
+        offered = getattr(result, "optimized_agents", ())
+        names_a_winner = any(each.overall_score is not None for each in offered)
+        if not offered or (not names_a_winner and record.best.compared.score is not None):
+            return None
+        winner = prompts_of(_ranked(result)[0])
+        return None if self._built_in and record.has(winner) else winner
+
+    def _agent_with(self, prompts: Prompts, known: list[BaseNode]) -> BaseNode:
+        """Return an agent with these prompts: if possible a `known` one, with its other changes."""
+        same = (agent for agent in (*known, self._seed) if prompts_of(agent) == prompts)
+        return next(same, None) or tree_with(self._seed, prompts)
+
+
+def _ranked(result: object) -> list[BaseNode]:
+    """Return the agents of an optimizer's result, from the highest score that it claims down."""
+    offered = getattr(result, "optimized_agents", ())
+    ranked = sorted(
+        offered, key=lambda each: (each.overall_score is None, -(each.overall_score or 0))
+    )
+    return [each.optimized_agent for each in ranked]
+
+
+class EstimateRun(_OptimizerRun[Estimate | None]):
+    """Runs a few of the cases that the search would start with, and saves them for it."""
+
+    is_estimate = True
+
+    async def execute(self, job: JobRun) -> None:
+        async def score(
+            agent: LlmAgent, example_set: ExampleSet, ids: list[str], captures_data: bool
+        ) -> dict[str, CaseResult]:
+            # Capture everything, since the search may later replay these cases for any purpose.
+            capture = CaptureOptions(data=True, steps_of=self._targets.traced_agents(self._seed))
+            results = await job.evaluate(job.cases(self._seed, example_set, ids, capture))
+            if all(each.skipped_metrics for each in results):  # Replayed ones understate the cost.
+                results = await job.evaluate(job.cases(self._seed, example_set, ids, capture))
+            return dict(zip(ids, results, strict=True))
+
+        async def body(run: GovernedRun) -> None:
+            example_set, ids = await self._first_batch(job)
+            await run.sampler(JobSampler(job.sampler, score)).sample_and_score(
+                self._targets.agent_for_optimizer(), example_set, ids[:CASES_FOR_AN_ESTIMATE]
+            )
+
+        await govern(self._context, body)
+
+    async def _first_batch(self, job: JobRun) -> tuple[ExampleSet, list[str]]:
+        """Return the set and the ids on which the search will first score the seed."""
+        if job.record.compares_on_validation:  # ADK tells GEPA's sets apart by their ids alone.
+            return "train" if self._validates_on_training_cases else "validation", self._validation
+        # Simple draws from the global generator. A copy gives the same batch and leaves it unused.
+        generator = random.Random()
+        generator.setstate(random.getstate())
+        batch = generator.sample(self._train, self._plan.seed if self._plan else 0)
+        return "train", await JobHost(job, self._targets).draw(batch)
+
+    def case_ended(self, job: JobRun, case: Case, result: CaseResult) -> None:
+        self._estimator.add(result)
+
+    def completion_reason(self) -> str:
+        return "only an estimate was made"
+
+    async def finish(self, job: JobRun, why: str) -> tuple[Estimate | None, Files]:
+        is_complete = job.run.snapshot().run_status is RunStatus.COMPLETED
+        return self._estimator.estimate() if is_complete else None, {}
