@@ -70,7 +70,7 @@ class SharedBudgets:
         names = ", ".join(repr(entry.name) for entry in self._entries)
         print_note(
             f"error: could not deliver every charge to Redis in {_SECONDS_TO_DELIVER} seconds, so "
-            f"the counts of {names} may be off by this run's last calls. The job's own counts are complete"
+            f"the counts of {names} may be off by this run's last calls. The job's own are right"
         )
         return False
 

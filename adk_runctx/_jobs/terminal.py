@@ -28,7 +28,7 @@ def print_note(text: str) -> None:
 
 
 def score_text(score: float | None) -> str:
-    """Give three decimals, unless those would show a tiny score as 0 or a huge one at great length."""
+    """Give three decimals, unless those would show a tiny score as 0 or make a huge one long."""
     if score is None:
         return "none"
     is_ordinary = abs(score) < 1e-12 or 0.0005 <= abs(score) < 1e9

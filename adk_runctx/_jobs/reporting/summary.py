@@ -15,11 +15,11 @@ from ..._core.values import RunStatus, UsageCoverage
 from ..findings import Findings, findings_of
 from ..legacy import files as legacy
 from ..notes import Note, notes_on
-from ..receipt import COMPARE, Cost, EarlierRuns, Receipt, Savings
+from ..receipt import COMPARE, Cost, Receipt
 from ..record import JobRecord, Title
 from ..spend import SpendRow, total
 from ..storage import formats
-from ..storage.history import History
+from ..storage.history import History, SpendTotals
 from ..storage.journal import read_journal
 from ..storage.scores_file import read_record
 from ..terminal import print_note, score_text, signed
@@ -38,19 +38,13 @@ _SHORT_VERDICTS = {
 }
 
 
-class Totals(Struct, frozen=True, kw_only=True):
+class Totals(SpendTotals, frozen=True, kw_only=True):
     """How a job ended and what it spent. These are the top-level keys of `report --json`."""
 
     source: Literal["receipt", "journal"]
     run_status: RunStatus | None
     why: str
-    usage_coverage: UsageCoverage | None
-    spend: tuple[SpendRow, ...]
     total: SpendRow
-    tokens_at_most: int | None
-    retries: int
-    judge_calls_saved: Savings
-    earlier_runs: EarlierRuns
     is_a_comparison: bool
 
 
@@ -85,12 +79,12 @@ def summarize(
     outcome: Receipt | History, record: JobRecord | None, folder: Path | None = None
 ) -> Summary:
     """Summarize a job from its receipt or, if it was killed, from its journal's history."""
+    totals, title = _totals(outcome, record), Title()
     if isinstance(outcome, Receipt):
-        totals, title = _totals_in_receipt(outcome), legacy.title_from(outcome)
+        title = legacy.title_from(outcome)
         has_scores = outcome.cases or outcome.best_score is not None
         found = convert(outcome, Findings, from_attributes=True) if has_scores else None
     else:
-        totals, title = _totals_in_history(outcome, record), Title()
         found = findings_of(record, totals.spend) if record else None
     summary = Summary(
         totals=totals,
@@ -140,39 +134,26 @@ def read_summary(folder: Path) -> Summary:
     return summarize(history, record, folder)
 
 
-def _totals_in_receipt(receipt: Receipt) -> Totals:
+def _totals(outcome: Receipt | History, record: JobRecord | None) -> Totals:
+    if isinstance(outcome, Receipt):
+        spent = convert(outcome, SpendTotals, from_attributes=True)
+        status, why = outcome.run.run_status, outcome.why
+        is_a_comparison = outcome.optimizer == COMPARE
+    else:
+        spent, ending = outcome.totals(), outcome.ending
+        status, why = (ending.run_status, ending.why) if ending else (None, _NO_ENDING)
+        if status is RunStatus.COMPLETED and outcome.has_only_estimates:
+            status, why = None, f"{why}, so the search is unfinished"
+        if not outcome.runs:
+            spent = structs.replace(spent, tokens_at_most=None)
+        is_a_comparison = record is not None and record.is_a_comparison
     return Totals(
-        source="receipt",
-        run_status=receipt.run.run_status,
-        why=receipt.why,
-        usage_coverage=receipt.usage_coverage,
-        spend=receipt.spend,
-        total=total(receipt.spend),
-        tokens_at_most=receipt.tokens_at_most,
-        retries=receipt.retries,
-        judge_calls_saved=receipt.judge_calls_saved,
-        earlier_runs=receipt.earlier_runs,
-        is_a_comparison=receipt.optimizer == COMPARE,
-    )
-
-
-def _totals_in_history(history: History, record: JobRecord | None) -> Totals:
-    ending, rows = history.ending, history.spend.rows()
-    status, why = (ending.run_status, ending.why) if ending else (None, _NO_ENDING)
-    if status is RunStatus.COMPLETED and history.has_only_estimates:
-        status, why = None, f"{why}, so the search is unfinished"
-    return Totals(
-        source="journal",
+        source="receipt" if isinstance(outcome, Receipt) else "journal",
         run_status=status,
         why=why,
-        usage_coverage=history.spend.coverage(),
-        spend=rows,
-        total=total(rows),
-        tokens_at_most=history.tokens_at_most if history.runs else None,
-        retries=history.retries,
-        judge_calls_saved=history.savings,
-        earlier_runs=history.earlier_runs,
-        is_a_comparison=record is not None and record.is_a_comparison,
+        total=total(spent.spend),
+        is_a_comparison=is_a_comparison,
+        **structs.asdict(spent),
     )
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from msgspec import structs
+from msgspec import Struct, structs
 
+from ..._core.values import UsageCoverage
 from ..receipt import EarlierRuns, Savings
-from ..spend import Spend, total
+from ..spend import Spend, SpendRow, total
 from .journal import (
     CallStartedLine,
     JournalLine,
@@ -15,6 +16,17 @@ from .journal import (
     RunStartedLine,
     TokensHeldLine,
 )
+
+
+class SpendTotals(Struct, frozen=True, kw_only=True):
+    """The fields of a `Receipt` that the journal alone can supply. `Receipt` documents them."""
+
+    usage_coverage: UsageCoverage | None
+    spend: tuple[SpendRow, ...]
+    tokens_at_most: int | None
+    retries: int
+    judge_calls_saved: Savings
+    earlier_runs: EarlierRuns
 
 
 class History:
@@ -69,6 +81,16 @@ class History:
             is_verified = line.call.total_tokens is not None and not line.usage_is_lower_bound
             self._has_an_unbounded_call |= reserved is None and not is_verified
 
+    def totals(self) -> SpendTotals:
+        return SpendTotals(
+            usage_coverage=self.spend.coverage(),
+            spend=self.spend.rows(),
+            tokens_at_most=self._tokens_at_most(),
+            retries=self.retries,
+            judge_calls_saved=self.savings,
+            earlier_runs=self.earlier_runs,
+        )
+
     def _is_a_later_estimate(self) -> bool:
         """Whether the current run is an estimate that follows a search."""
         return self._current_run is not None and self._current_run.is_estimate and self.runs > 0
@@ -78,8 +100,7 @@ class History:
         """The tokens that a hard limit must keep reserved, those of killed calls included."""
         return self._permanently_reserved + sum(filter(None, self._reserved_by_open_calls.values()))
 
-    @property
-    def tokens_at_most(self) -> int | None:
+    def _tokens_at_most(self) -> int | None:
         """The most that was spent, or `None` if some call had neither a total nor a reservation."""
         if self._has_an_unbounded_call or None in self._reserved_by_open_calls.values():
             return None
