@@ -7,7 +7,7 @@ from pathlib import Path
 from google.adk.models.registry import LLMRegistry
 from google.adk.workflow import BaseNode
 
-from .._adk.case_contents import short_digests
+from .._adk.evaluation.fingerprint import case_digests_by_id
 from .._adk.metering.samplers import AnySampler
 from .._adk.targets import Targets
 from .._adk.tree import llm_agents_in
@@ -66,7 +66,7 @@ def _cases_seen(path: Path, sampler: AnySampler) -> int:
     """If `path` is a search's folder, return how many of the cases to compare on it has run."""
     if (record := read_record(path)) is None:
         return 0
-    cases, seen = [*short_digests(sampler, "validation").values()], set(record.case_digests)
+    cases, seen = [*case_digests_by_id(sampler, "validation").values()], set(record.case_digests)
     if not seen:  # The record has only ids to go by.
         cases = sampler.get_validation_example_ids()
         seen = {*record.validation_ids, *sampler.get_train_example_ids()}

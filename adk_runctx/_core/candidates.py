@@ -87,6 +87,6 @@ def batch_key(changes: Prompts, example_set: ExampleSet) -> str:
     return digest([texts, example_set])[:32]
 
 
-def case_key(batch: str, case_id: str) -> str:
-    """Return a saved case's key, less the final number that counts its repeats."""
-    return f"case:{batch}:{case_id!a}"
+def case_key(batch: str, case_id: str, occurrence: int) -> str:
+    """Return a saved case's key. `occurrence` counts how often the job has asked for the case."""
+    return f"case:{batch}:{case_id!a}:{occurrence}"

@@ -19,7 +19,6 @@ from google.adk.apps import App
 from google.adk.optimization.data_types import UnstructuredSamplingResult
 from google.adk.optimization.sampler import Sampler
 from google.adk.workflow import BaseNode
-from msgspec import structs
 
 from .._adk.evaluation.case_scope import CaseResult
 from .._adk.optimizers.governing import GovernedRun, govern
@@ -34,7 +33,7 @@ from .cases.job_sampler import JobSampler
 from .identity import Identity, parts_of_a_tree
 from .job_run import JobRun, RunKind, context_or_default, run_job
 from .receipt import COMPARE
-from .record import SIDES, JobRecord, Title, score_of_an_error
+from .record import SIDES, JobRecord, Title
 from .results import ComparisonResult
 from .settings import Settings
 from .storage.history import History
@@ -121,7 +120,6 @@ class ComparisonRun(RunKind[ComparisonResult]):
         # The repeat in progress: each case for the two sides, and the results by a case's `id()`.
         self._pairs: list[tuple[Case, ...]] = []
         self._results: dict[int, CaseResult] = {}
-        self._score_of_an_error = 0.0
 
     def new_record(self, history: History) -> JobRecord:
         return JobRecord(
@@ -169,14 +167,10 @@ class ComparisonRun(RunKind[ComparisonResult]):
 
     def _record_finished_pairs(self, job: JobRun) -> None:
         """Record the repeat in progress, up to its first case that either side has not finished."""
-        results, pairs = self._results, self._pairs
+        scored = job.evaluator.with_error_scores(list(self._results.values()))
+        results = dict(zip(self._results, scored, strict=True))
+        finished = list(takewhile(lambda pair: all(id(c) in results for c in pair), self._pairs))
         self._results, self._pairs = {}, []
-        finished = list(takewhile(lambda pair: all(id(c) in results for c in pair), pairs))
-        scores = (each.score for each in results.values())
-        self._score_of_an_error = lowest = score_of_an_error([self._score_of_an_error, *scores])
         for side, purpose in enumerate(SIDES if finished else ()):
-            saved = {pair[side].id: results[id(pair[side])] for pair in finished}
-            scored = {
-                i: structs.replace(r, score=lowest) if r.error else r for i, r in saved.items()
-            }
-            job.add_to_record(self.agents[side], purpose, scored)
+            by_id = {pair[side].id: results[id(pair[side])] for pair in finished}
+            job.add_to_record(self.agents[side], purpose, by_id)

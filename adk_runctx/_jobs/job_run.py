@@ -19,7 +19,7 @@ from google.adk.workflow import BaseNode
 from msgspec import structs
 
 from .._adk.evaluation.case_scope import CaseResult
-from .._adk.evaluation.local_cases import case_by_case
+from .._adk.evaluation.local_cases import adapt_for_job
 from .._adk.evaluation.media import refuse_cases_with_media
 from .._adk.evaluation.votes import Votes
 from .._adk.metering.samplers import metered_sampler, scores_pass_or_fail
@@ -186,9 +186,9 @@ class JobRun:
             run, settings.limits, storage.history, storage.write_line, self._observers
         )
         self._votes = Votes(storage.saved)
-        self.sampler = case_by_case(metered_sampler(settings.sampler), self._votes, settings.app)
+        self.sampler = adapt_for_job(metered_sampler(settings.sampler), self._votes, settings.app)
         self._runner = CaseRunner(self.sampler, run, settings, self._progress.case_is_slow)
-        self._evaluator = Evaluator(
+        self.evaluator = Evaluator(
             self.sampler, self._runner, run, storage, limiter, self._case_ended
         )
 
@@ -212,7 +212,7 @@ class JobRun:
             raise
         finally:
             self.budget.close()
-            await self._evaluator.aclose()
+            await self.evaluator.aclose()
 
     def cases(
         self, candidate: BaseNode, example_set: ExampleSet, ids: list[str], capture: CaptureOptions
@@ -227,7 +227,7 @@ class JobRun:
         """Run or replay one batch, whose cases may be of several candidates."""
         if cases:
             self._progress.batch_started(cases[0].example_set, len(cases))
-        return await self._evaluator.evaluate(cases)
+        return await self.evaluator.evaluate(cases)
 
     def update_record(self, **changes: Any) -> None:
         self.record = self.storage.record = dataclasses.replace(self.record, **changes)

@@ -217,8 +217,8 @@ class JobRecord:
         """Return the key under which one case of an evaluation is in the saved work."""
         prompts = self.chosen if evaluation.purpose is Purpose.CANDIDATE else evaluation.prompts
         changes = (prompts or self.seed_prompts).changes_from(self.seed_prompts)
-        key = case_key(batch_key(changes, evaluation.example_set), case_id)
-        return f"{key}:{evaluation.occurrences.get(case_id, 1)}"
+        batch = batch_key(changes, evaluation.example_set)
+        return case_key(batch, case_id, evaluation.occurrences.get(case_id, 1))
 
     def has(self, prompts: Prompts) -> bool:
         return prompts.candidate in self._candidates

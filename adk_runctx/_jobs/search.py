@@ -11,9 +11,8 @@ from google.adk.agents import LlmAgent
 from google.adk.optimization.data_types import OptimizerResult
 from google.adk.workflow import BaseNode
 
-from .._adk.case_contents import short_digests
 from .._adk.evaluation.case_scope import CaseResult
-from .._adk.evaluation.fingerprint import settings_of
+from .._adk.evaluation.fingerprint import case_digests_by_id, settings_of
 from .._adk.optimizers.governing import GovernedRun, govern
 from .._adk.optimizers.table import built_in_of
 from .._adk.prompts import prompts_of, tree_with
@@ -105,7 +104,9 @@ class _OptimizerRun(RunKind[R]):
         basis: ScoreBasis = "training" if self._validates_on_training_cases else "validation"
         if self._built_in and self._built_in.compares_on_training_batches:
             basis = "training_batch"
-        train, validation = (short_digests(self._sampler, each) for each in ("train", "validation"))
+        train, validation = (
+            case_digests_by_id(self._sampler, each) for each in ("train", "validation")
+        )
         seen = set(train.values() or self._train)  # A custom sampler shows only its ids.
         root = self._seed.name if isinstance(self._seed, LlmAgent) else None
         return JobRecord(
@@ -234,7 +235,9 @@ class EstimateRun(_OptimizerRun[Estimate | None]):
             agent: LlmAgent, example_set: ExampleSet, ids: list[str], captures_data: bool
         ) -> dict[str, CaseResult]:
             # Capture everything, since the search may later replay these cases for any purpose.
-            capture = CaptureOptions(data=True, steps_of=self._targets.traced_agents(self._seed))
+            capture = CaptureOptions(
+                data=True, traced_agents=self._targets.traced_agents(self._seed)
+            )
             results = await job.evaluate(job.cases(self._seed, example_set, ids, capture))
             if all(each.skipped_metrics for each in results):  # Replayed ones understate the cost.
                 results = await job.evaluate(job.cases(self._seed, example_set, ids, capture))

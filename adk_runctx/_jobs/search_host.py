@@ -18,7 +18,7 @@ from .._adk.optimizers.proposals import Proposals
 from .._adk.optimizers.team import STEPS
 from .._adk.prompts import prompts_of
 from .._adk.targets import Targets
-from .._core.candidates import ExampleSet, Purpose
+from .._core.candidates import ExampleSet, Purpose, case_key
 from .._runtime.inherited import inherited, inheriting
 from .._runtime.log import logger
 from .._runtime.saved import Occurrences
@@ -134,7 +134,7 @@ class JobHost(SearchHost):
 
     async def _forget_a_failed_first_draw(self, cases: list[Case]) -> None:
         """Simple may have drawn only bad cases for its seed, so let a resume draw other ones."""
-        first_runs = [f"{case.key}:1" for case in cases]
+        first_runs = [case_key(case.batch_key, case.id, 1) for case in cases]
         if not (self._job.record.evaluations or await self._saved.cases(first_runs)):
             await self._saved.forget(["draw:1"])
 

@@ -33,10 +33,11 @@ def cases_digest(sampler: AnySampler, example_set: str, *, with_event_ids: bool 
     return digest([list(map(str, ids)), cases])
 
 
-def content_digest(case: BaseModel) -> str:
-    """Digest the contents of one eval case, without its id."""
+def case_digests_by_id(sampler: AnySampler, example_set: str) -> dict[str, str]:
+    """Digest each case's contents, without its id. Only a `LocalEvalSampler` shows them."""
     ignored = _GENERATED_FIELDS | _GENERATED_EVENT_FIELDS | {"eval_id": True}
-    return digest(settings_of(case, exclude=ignored))
+    cases = local_eval_cases(sampler, example_set, ids_in(sampler, example_set))
+    return {case.eval_id: digest(settings_of(case, exclude=ignored))[:12] for case in cases}
 
 
 def criteria_digest(sampler: object) -> str:

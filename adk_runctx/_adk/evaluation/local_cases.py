@@ -50,7 +50,7 @@ _CLOSE_TIMEOUT_SECONDS = 10  # as in ADK's Runner
 _failed_cases_log = logging.getLogger("adk_runctx.cases")  # a logger of its own: it quotes answers
 
 
-def case_by_case(sampler: AnySampler, votes: Votes, app: App | None) -> AnySampler:
+def adapt_for_job(sampler: AnySampler, votes: Votes, app: App | None) -> AnySampler:
     """Return `sampler`, with each `LocalEvalSampler` in it adapted to run one case at a time."""
 
     def adapt(local: Any) -> Any:

@@ -25,7 +25,7 @@ from ..tree import N, TreeCopy, is_a_part
 from . import unseen
 from .models import Meter, metered_stage, route_of, routed
 from .requests import Responses, Send
-from .steps import with_its_step_noted
+from .steps import with_step_logged
 
 AGENT_STAGE = "agent"
 ADVISOR_STAGE = "advisor"
@@ -105,7 +105,7 @@ class _AgentMeter(Meter):
 
     def __call__(self, llm: BaseLlm, request: LlmRequest, stream: bool, send: Send) -> Responses:
         meter_tools(request)
-        return with_its_step_noted(request, super().__call__(llm, request, stream, send))
+        return with_step_logged(request, super().__call__(llm, request, stream, send))
 
 
 def _as_agent_model(llm: BaseLlm) -> BaseLlm:

@@ -60,7 +60,7 @@ class StepLog:
         return steps[-1]
 
 
-def with_its_step_noted(request: LlmRequest, responses: Responses) -> Responses:
+def with_step_logged(request: LlmRequest, responses: Responses) -> Responses:
     """Pass on the responses to an agent's request, and add the call to the case's `StepLog`."""
     log = cast(StepLog | None, inherited().step_log)
     agent = agent_behind(request)

@@ -15,7 +15,7 @@ from ..._adk.evaluation.case_scope import CaseError, CaseResult, CaseScope, Fail
 from ..._adk.metering.samplers import AnySampler
 from ..._adk.metering.steps import StepLog
 from ..._core.answers import Answers
-from ..._core.candidates import ExampleSet, case_key
+from ..._core.candidates import ExampleSet
 from ..._runtime.batch import BatchAbandoned
 from ..._runtime.inherited import inheriting
 from ..._runtime.run import Run
@@ -31,7 +31,7 @@ class CaptureOptions(Struct, frozen=True):
     """Whether to ask the sampler for its full evaluation data."""
     every_metric: bool = True
     """If false, evaluation stops at the first metric that fails the case."""
-    steps_of: Mapping[str, str] = {}
+    traced_agents: Mapping[str, str] = {}
     """The agents whose steps are logged, by name, each with its instruction template."""
     answers: bool = True
     """Whether to save the case's answers, tool calls and verdicts."""
@@ -46,10 +46,6 @@ class Case(Struct, frozen=True):
     capture: CaptureOptions
     batch_key: str
     """Identifies the candidate and the example set, in the keys of saved work."""
-
-    @property
-    def key(self) -> str:
-        return case_key(self.batch_key, self.id)
 
 
 class CaseAttempt(NamedTuple):
@@ -93,7 +89,7 @@ class CaseRunner:
             answers=case.capture.answers and not is_control,
             reuse_verdicts=self._reuse_verdicts and not is_control,
         )
-        step_log, score, data = StepLog(case.capture.steps_of), None, None
+        step_log, score, data = StepLog(case.capture.traced_agents), None, None
         unfinished = [] if is_control else self.unfinished
         unfinished.append(case.id)
         async with self._timer.timing(scope):

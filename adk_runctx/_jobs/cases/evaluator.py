@@ -23,6 +23,7 @@ from msgspec import Struct, convert, structs
 
 from ..._adk.evaluation.case_scope import CaseResult, EvaluationOutage
 from ..._adk.metering.samplers import AnySampler, ids_in, local_evals_in
+from ..._core.candidates import case_key
 from ..._runtime.asyncio_host import AsyncioHost
 from ..._runtime.run import Run
 from ..record import score_of_an_error
@@ -81,7 +82,7 @@ class Evaluator:
         ids, runs = partial(ids_in, sampler), storage.history.runs
         self._controls = Controls(runner, limiter, run, ids, earlier_runs=runs)
         self._on_case = on_case
-        self._occurrences: Counter[str] = Counter()
+        self._occurrences: Counter[tuple[str, str]] = Counter()
         self._has_a_record = bool(storage.record and storage.record.evaluations)
         self._error_score = 0.0
         self._needs_asyncio = bool(local_evals_in(sampler))
@@ -91,21 +92,22 @@ class Evaluator:
         await self._asyncio_host.aclose()
 
     async def evaluate(self, cases: list[Case]) -> list[CaseResult]:
-        """Return each case's result, or raise the run's stop error.
-
-        An errored case gets the lowest score of the run so far, or 0 if none was negative.
-        """
+        """Return each case's result, or raise the run's stop error."""
         is_first = bool(cases) and not self._occurrences
         work = partial(self._evaluate, _BatchState([self._new_task(c) for c in cases], is_first))
         results = await (self._asyncio_host.run(work) if self._needs_asyncio else work())
+        return self.with_error_scores(results)
+
+    def with_error_scores(self, results: list[CaseResult]) -> list[CaseResult]:
+        """Give each errored case the lowest score of the run so far, or 0 if none was negative."""
         lowest = score_of_an_error([self._error_score, *(each.score for each in results)])
         self._error_score = lowest
         return [structs.replace(each, score=lowest) if each.error else each for each in results]
 
     def _new_task(self, case: Case) -> _Task:
-        self._occurrences[case.key] += 1
-        occurrence = self._occurrences[case.key]
-        return _Task(case, occurrence, f"{case.key}:{occurrence}")
+        self._occurrences[case.batch_key, case.id] += 1
+        occurrence = self._occurrences[case.batch_key, case.id]
+        return _Task(case, occurrence, case_key(case.batch_key, case.id, occurrence))
 
     async def _evaluate(self, batch: _BatchState) -> list[CaseResult]:
         await self._replay_saved(batch)
