@@ -36,8 +36,7 @@ from ._core.values import (
 )
 from ._jobs.gain import Gain
 from ._jobs.receipt import Estimate, Receipt
-from ._runtime.capabilities import capabilities_of, run_optimizer
-from ._runtime.context import OptimizationRunContext
+from ._runtime.context import OptimizationRunContext, capabilities_of, run_optimizer
 
 # Importing ADK takes seconds, so the names that need it load on first use.
 _NEEDS_ADK = {

@@ -25,7 +25,7 @@ from pydantic import BaseModel, TypeAdapter
 from .._core.candidates import digest
 from .metering.clients import models_held_by
 from .seams.clients import client_arguments
-from .seams.parts import settings_of_adks
+from .seams.parts import adk_settings_of
 
 SAMPLING = (
     *("temperature", "top_p", "top_k", "seed", "stop", "frequency_penalty", "presence_penalty"),
@@ -82,7 +82,7 @@ def _settings_of(value: Any) -> dict[str, object] | None:
         return fields_of(value)
     if dataclasses.is_dataclass(value):
         return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value) if f.init}
-    if (adk_settings := settings_of_adks(value)) is not None:
+    if (adk_settings := adk_settings_of(value)) is not None:
         return _without_volatile(adk_settings)
     return {"doc": value.__doc__, "call": value.__call__} if callable(value) else None
 

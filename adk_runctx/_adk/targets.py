@@ -16,7 +16,7 @@ from google.adk.workflow import BaseNode
 
 from .._core.candidates import Prompts, join_names
 from .._core.errors import BadInput
-from .optimizers.team import TargetGroup
+from .optimizers.target_group import TargetGroup
 from .prompts import instruction_of, prompts_of, tree_with
 from .seams.gepa import skills_of
 from .tree import N, llm_agents_in
@@ -63,14 +63,16 @@ class Targets:
     """The agents that a job rewrites, and the mapping between the tree and their stand-in.
 
     `names` is the user's `targets` argument. With `None`, the target is the root if that is an
-    `LlmAgent`, and otherwise every `LlmAgent`. `is_gepa` says whether the optimizer can take
-    several.
+    `LlmAgent`, and otherwise every `LlmAgent`. Only an optimizer that `rewrites_several_agents`
+    can take more than one.
     """
 
-    def __init__(self, root: BaseNode, names: Iterable[str] | None, *, is_gepa: bool) -> None:
+    def __init__(
+        self, root: BaseNode, names: Iterable[str] | None, *, rewrites_several_agents: bool
+    ) -> None:
         self.root = root
         self.is_the_default = names is None
-        self._uses_target_group = is_gepa
+        self._uses_target_group = rewrites_several_agents
         if names is None and isinstance(root, LlmAgent):
             self._agents = {root.name: root}
         else:
@@ -78,7 +80,7 @@ class Targets:
         self.names = list(self._agents)
         if not self.names:
             raise BadInput(f"{root.name!r} holds no LlmAgent with a text instruction to rewrite")
-        if len(self.names) > 1 and not is_gepa:
+        if len(self.names) > 1 and not rewrites_several_agents:
             raise BadInput(
                 "only the GEPA optimizers can rewrite several agents: use one of them, or name one "
                 f"target of these: {join_names(self.names)}"

@@ -97,7 +97,7 @@ class RootBudget:
             name,
             arguments.limit("max_model_calls", max_model_calls),
             arguments.limit("max_total_tokens", max_total_tokens),
-            arguments.hardness(hard, max_total_tokens),
+            arguments.hard_flag(hard, max_total_tokens),
         )
         parent_root = None if parent is None else parent._root
         backend: Store[Any] = (
@@ -131,10 +131,10 @@ class RootBudget:
             changes["max_calls"] = arguments.limit("max_model_calls", max_model_calls)
         if max_total_tokens is not _UNCHANGED:
             changes["max_tokens"] = arguments.limit("max_total_tokens", max_total_tokens)
-            arguments.hardness(root.is_hard, max_total_tokens)
+            arguments.hard_flag(root.is_hard, max_total_tokens)
         if changes:
             await root.counter.set_limits(changes)
-            root.counter.waiting_room.wake_the_first()
+            root.counter.waiting_room.wake_first()
 
 
 def current_root() -> RootBudget | None:
@@ -161,7 +161,7 @@ def bound_chain() -> tuple[Root, ...]:
     return () if bound is None else bound._root.chain
 
 
-def is_under_a_hard_root() -> bool:
+def has_hard_limit() -> bool:
     """Whether the bound root or any of its ancestors has a hard token limit."""
     bound = current_root()
     return bound is not None and bound._root.chain_is_hard

@@ -39,7 +39,7 @@ class WaitingRoom:
         self._waiters: dict[Waiter, None] = {}
 
     @property
-    def has_a_line(self) -> bool:
+    def has_waiters(self) -> bool:
         return bool(self._waiters)
 
     @contextmanager
@@ -53,7 +53,7 @@ class WaitingRoom:
         finally:
             with self._lock:
                 del self._waiters[waiter]
-            self.wake_the_first()
+            self.wake_first()
 
     def is_first(self, waiter: Waiter) -> bool:
         return self._first() is waiter
@@ -62,7 +62,7 @@ class WaitingRoom:
         """Return how long `waiter` may sleep if nothing wakes it."""
         return self._poll_seconds if self.is_first(waiter) else math.inf
 
-    def wake_the_first(self) -> None:
+    def wake_first(self) -> None:
         if first := self._first():
             first.wake()
 

@@ -69,7 +69,7 @@ class Attempt:
         self._error_code = self._error_code or code
         self._has_output |= code is None
 
-    def reach_end(self) -> None:
+    def record_end(self) -> None:
         """Note that the model has sent its last response."""
         status = CallStatus.PROVIDER_ERROR if self._error_code else CallStatus.COMPLETED
         has_ending = self._finish_reason or self._error_code
@@ -110,7 +110,7 @@ class Attempt:
             error_type,
             usage_is_lower_bound=not is_complete and self._usage is not NO_USAGE,
             cause=error,
-            was_cut_off_by_us=bool(self._added_cap) and "MAX_TOKENS" in (self._finish_reason, code),
+            hit_added_cap=bool(self._added_cap) and "MAX_TOKENS" in (self._finish_reason, code),
             had_output=self._has_output,
             body_error_code=self._body_error_code,
             added_cap=self._added_cap,

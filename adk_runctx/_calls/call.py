@@ -161,7 +161,7 @@ class ModelCall:
                                 self._before_first_yield(attempt)
                             while buffered:
                                 yield buffered.popleft()
-                    attempt.reach_end()
+                    attempt.record_end()
                 except Exception as error:
                     self._record_error(attempt, status_on_error, error)
                 self._retry_strategy.end_turn(attempt.outcome)
@@ -356,7 +356,7 @@ class ModelCall:
     def _warn_about_added_cap(self) -> None:
         """Log a warning if the cap that a hard budget added cut off or may have failed the call."""
         stage, outcome = self._admission.stage, self.outcome
-        if outcome.was_cut_off_by_us:
+        if outcome.hit_added_cap:
             logger.warning(
                 f"an answer of the {stage} was cut off at the cap that a hard budget sets: "
                 + self._policy.cut_off_advice

@@ -17,7 +17,7 @@ from .._core.faults import fault_of, output_cap_advice
 from .._core.outcome import Outcome
 from .._runtime.inherited import inherited
 from .._runtime.sampler_calls import internal_wait, is_batch_discarded
-from .._runtime.waiting import run_that_ends_waits, sleep_unless_stopped
+from .._runtime.waiting import interrupting_run, sleep_unless_stopped
 
 _jitter = random.Random()  # The optimizer draws its batches from the global generator.
 
@@ -119,7 +119,7 @@ class RequestedRetryStrategy(RetryStrategy):
         return bool(self._waits) and self._policy.is_retryable(outcome, self._status_codes)
 
     async def wait_for_retry(self, failed: Outcome) -> bool:
-        seconds, run = self._waits.pop(0) * _jitter.uniform(1, 1.25), run_that_ends_waits()
+        seconds, run = self._waits.pop(0) * _jitter.uniform(1, 1.25), interrupting_run()
         with internal_wait():
             await (sleep_unless_stopped(seconds, run) if run else anyio.sleep(seconds))
         return not ((run and run.is_stopping) or is_batch_discarded())

@@ -30,7 +30,7 @@ from .._runtime.inherited import inherited
 from .._runtime.log import logger
 from .._runtime.observers import notify
 from .._runtime.sampler_calls import discard_batches, internal_wait
-from .._runtime.waiting import run_that_ends_waits
+from .._runtime.waiting import interrupting_run
 from .attempt import Attempt
 from .cost_bound import TokensNeeded, unreported_tokens
 from .gates import AdmissionRequest, Gate, OutcomeFor, Reservation
@@ -106,7 +106,7 @@ class RootGate:
         if not call.may_wait:
             return await ask()
         rooms = (root.counter.waiting_room for root in self.hard_roots)
-        room = next((room for room in rooms if room.has_a_line), None)
+        room = next((room for room in rooms if room.has_waiters), None)
         while True:
             answer = await (ask() if room is None else self._wait_in(room, ask, call, tokens))
             if (room := self._room_to_wait_in(answer, tokens)) is None:
@@ -120,8 +120,8 @@ class RootGate:
         tokens: int,
     ) -> T | Refused:
         """Queue in `room`, and ask whenever first. Return once the answer is not to stay there."""
-        run = inherited().run if call.in_ledger else run_that_ends_waits()
-        with room.joined() as place, run.listening_for_a_stop(place.wake) if run else nullcontext():
+        run = inherited().run if call.in_ledger else interrupting_run()
+        with room.joined() as place, run.on_stop(place.wake) if run else nullcontext():
             while True:
                 wakeup = place.listen()
                 if run and run.is_stopping:
@@ -150,7 +150,7 @@ class RootGate:
 
     def wake_waiting_calls(self) -> None:
         for root in self.hard_roots:
-            root.counter.waiting_room.wake_the_first()
+            root.counter.waiting_room.wake_first()
 
 
 class RootReservation:

@@ -39,7 +39,7 @@ class Throttles:
     def wake_all_queues(self) -> None:
         """Wake the first call in each model's queue, since any may take room in the window."""
         for throttle in list(self._by_model.values()):
-            throttle.queue.wake_the_first()
+            throttle.queue.wake_first()
 
 
 class Throttle:
@@ -57,13 +57,13 @@ class Throttle:
     @property
     def is_only_queueing(self) -> bool:
         """Whether calls are waiting for a turn, while no request to this model is in flight."""
-        return self.queue.has_a_line and not self._in_flight
+        return self.queue.has_waiters and not self._in_flight
 
     async def acquire(self, run: Run) -> int | None:
         """Wait for a turn, first come, first served. Return `None` if the run stops first."""
-        if not self.queue.has_a_line and (turn := self._try_acquire()):
+        if not self.queue.has_waiters and (turn := self._try_acquire()):
             return turn
-        with internal_wait(), self.queue.joined() as place, run.listening_for_a_stop(place.wake):
+        with internal_wait(), self.queue.joined() as place, run.on_stop(place.wake):
             while True:
                 wakeup, seconds = place.listen(), None
                 if run.is_stopping:

@@ -14,7 +14,7 @@ import click
 
 from .._adk.optimizers import OptimizerName
 from .._core.errors import BadInput
-from .._project.files import advice_on_a_sampler_config, read_config
+from .._project.files import read_config, sampler_config_advice
 from .._project.loading import Project, load_project
 from . import signals
 from .budget import budget
@@ -166,7 +166,7 @@ def _start(agent_dir: str, **arguments: Any) -> Options:
     """Check the flags, and set up signals and logging."""
     folder = Path(agent_dir).resolve()
     if arguments["sampler_config_file_path"] is None:
-        advice = advice_on_a_sampler_config(folder)
+        advice = sampler_config_advice(folder)
         raise BadInput(f"--sampler-config-file-path is required. {advice}")
     options = Options.from_flags(agent_dir=folder, agent_dir_as_given=agent_dir, **arguments)
     if options.resume and options.output_dir is None:

@@ -16,10 +16,10 @@ from .._jobs.results import ComparisonResult
 from .._jobs.storage.scores_file import read_record
 from .._jobs.terminal import one_line
 from .._project import input_log
-from .._project.configs import as_bad_input
-from .._project.keys import check_key
+from .._project.api_keys import check_key
 from .._project.loading import Project
 from .._project.prompt_files import with_prompts
+from .._project.validation import as_bad_input
 from .options import Options
 from .running import Command
 
@@ -56,7 +56,7 @@ def _set_model(model: str, candidate: BaseNode, targets: tuple[str, ...]) -> Non
     """Give each target this model. `candidate` is our own copy, so it is changed in place."""
     with as_bad_input(f"--model {model!r}"):
         check_key(LLMRegistry.new_llm(model))
-    names = Targets(candidate, targets or None, is_gepa=True).names
+    names = Targets(candidate, targets or None, rewrites_several_agents=True).names
     for agent in llm_agents_in(candidate):
         if agent.name in names:
             agent.model = model

@@ -68,8 +68,8 @@ def _estimate_lines(estimate: Estimate) -> list[str]:
 
 def _checked_targets(seed: BaseNode, options: Options) -> Targets:
     """Refuse bad targets before a folder is made."""
-    is_gepa = built_in_named(options.optimizer).gepa_parts is not None
-    targets = Targets(seed, options.target or None, is_gepa=is_gepa)
+    several = built_in_named(options.optimizer).rewrites_several_agents
+    targets = Targets(seed, options.target or None, rewrites_several_agents=several)
     if not isinstance(targets.agent_for_optimizer().instruction, str):
         raise BadInput(
             f"the root agent in {options.agent_dir} has no text instruction to rewrite: "

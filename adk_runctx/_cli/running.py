@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
+import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Generic, NamedTuple, TextIO, TypeVar
 
 import rich.console  # noqa: F401 - for the progress. A missing extra is named before any work.
@@ -22,14 +25,16 @@ from .._core.observer_events import RunStarted
 from .._core.values import OptimizationRunSnapshot, RunStatus
 from .._jobs.reporting.summary import read_summary
 from .._jobs.results import ComparisonResult, JobResult, summary_of
-from .._jobs.storage.folder import CannotWrite
+from .._jobs.storage import formats
+from .._jobs.storage.folder import CannotWrite, earlier_file_in
+from .._jobs.storage.history import History
+from .._jobs.storage.journal import read_journal
 from .._jobs.terminal import one_line, print_note
 from .._project.loading import Project
 from .._runtime.context import OptimizationRunContext, run_of
 from .._runtime.files import FolderInUse
 from . import next_steps, signals
 from .options import Options
-from .output_dir import choose_folder
 from .report import headline_text, report_text
 from .shared_budgets import SharedBudgets
 
@@ -159,3 +164,39 @@ def _exit_status(run: OptimizationRunSnapshot) -> int:
     if run.run_status is RunStatus.CANCELLED:
         return signals.EXIT_STATUS.get(run.cancel_reason or "", status)
     return status
+
+
+def choose_folder(options: Options) -> str:
+    """Return the folder's name, relative to where the command started."""
+    if options.output_dir is None:
+        try:
+            return _new_folder(options.started_in)
+        except OSError as error:
+            raise BadInput(f"cannot write to {options.started_in}: {error.strerror}") from error
+    path = options.started_in / options.output_dir
+    name = earlier_file_in(path)
+    if name and not (options.resume or options.estimate or _holds_only_estimates(path, name)):
+        can_resume = (path / formats.SAVED_WORK).exists()
+        remedy = "add --resume to continue it, or " if can_resume else ""
+        raise BadInput(
+            f"{path} already holds {name} from an earlier run: {remedy}choose another --output-dir"
+        )
+    return str(options.output_dir)
+
+
+def _holds_only_estimates(path: Path, earlier_file: str) -> bool:
+    if earlier_file != formats.JOURNAL or not (path / formats.SAVED_WORK).exists():
+        return False
+    return History(read_journal(path / formats.JOURNAL)).runs == 0
+
+
+def _new_folder(base: Path) -> str:
+    name = stem = time.strftime("adk-runctx-%Y%m%d-%H%M%S")
+    numbers = itertools.count(2)
+    while True:
+        try:
+            (base / name).mkdir()
+        except FileExistsError:
+            name = f"{stem}-{next(numbers)}"
+        else:
+            return name

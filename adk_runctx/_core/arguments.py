@@ -22,7 +22,7 @@ def limit(name: str, value: object) -> int | None:
     return number
 
 
-def hardness(hard: object, max_total_tokens: object) -> bool:
+def hard_flag(hard: object, max_total_tokens: object) -> bool:
     """Check the `hard` flag, which needs a token limit."""
     if not isinstance(hard, bool):
         raise ValueError(f"hard must be True or False; got {reprlib.repr(hard)}")

@@ -27,7 +27,7 @@ class Outcome(Struct, frozen=True):
     """What was raised. It becomes a stop error's `__cause__`, and is never part of an event."""
     tokens_without_total: int = 0
     """When `usage` sums several reports: the tokens to charge for those that had no total."""
-    was_cut_off_by_us: bool = False
+    hit_added_cap: bool = False
     """Whether the answer was cut off at `added_cap`."""
     had_output: bool = False
     """Whether any response without an error code arrived."""
@@ -66,7 +66,7 @@ class Outcome(Struct, frozen=True):
         return structs.replace(
             self,
             usage=usage,
-            was_cut_off_by_us=any(part.was_cut_off_by_us for part in (self, *parts)),
+            hit_added_cap=any(part.hit_added_cap for part in (self, *parts)),
             usage_is_lower_bound=usage != NO_USAGE and not all(p.is_verified for p in billed),
             tokens_without_total=max(sum(p.charged_tokens for p in billed) - usage.tokens, 0),
         )

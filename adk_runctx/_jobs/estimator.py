@@ -38,7 +38,7 @@ class CostEstimator:
             return None
         calls = mean([case.calls + case.reused_calls for case in cases])
         tokens = mean([case.tokens + case.reused_tokens for case in cases])
-        shown = plan.shown_in_a_proposal * _TOKENS_OF_A_CASE_SHOWN
+        shown = plan.cases_per_proposal * _TOKENS_OF_A_CASE_SHOWN
         # The prompt goes in, and about as much comes out.
         proposal = _TOKENS_OF_ADKS_REQUEST + shown + 2 * len(self._prompt) / _CHARACTERS_IN_A_TOKEN
 

@@ -10,12 +10,11 @@ from google.adk.optimization.data_types import UnstructuredSamplingResult
 from google.adk.optimization.sampler import Sampler
 from google.adk.workflow import BaseNode
 
-from .._adk.optimizers.table import built_in_of, is_gepa
+from .._adk.optimizers.table import built_in_of, rewrites_several_agents
 from .._adk.targets import Targets
 from .._adk.tree import checked_root
 from .._core.observer_events import Observer
-from .._runtime.capabilities import require_support
-from .._runtime.context import OptimizationRunContext, run_of
+from .._runtime.context import OptimizationRunContext, require_support, run_of
 from .job_run import context_or_default, run_job
 from .receipt import Estimate
 from .results import JobResult
@@ -70,7 +69,11 @@ class Job:
     ) -> None:
         self._settings = Settings.from_arguments(locals())
         self._optimizer = optimizer
-        self._targets = Targets(checked_root("agent", agent), targets, is_gepa=is_gepa(optimizer))
+        self._targets = Targets(
+            checked_root("agent", agent),
+            targets,
+            rewrites_several_agents=rewrites_several_agents(optimizer),
+        )
 
     async def run(self, run_context: OptimizationRunContext | None = None) -> JobResult:
         """Run the job, or resume from where its last run stopped.

@@ -24,7 +24,7 @@ from .._adk.evaluation.media import refuse_cases_with_media
 from .._adk.evaluation.votes import Votes
 from .._adk.metering.samplers import metered_sampler, scores_pass_or_fail
 from .._adk.prompts import prompts_of
-from .._budgets.root import is_under_a_hard_root
+from .._budgets.root import has_hard_limit
 from .._calls.retries import RetryPolicy
 from .._core import endings
 from .._core.candidates import ExampleSet, Purpose, batch_key
@@ -108,7 +108,7 @@ def context_or_default(context: OptimizationRunContext | None) -> OptimizationRu
 
 async def run_job(kind: RunKind[R], settings: Settings, run: Run) -> R:
     """Open the storage, do the work under the job's budget, and write the files however it ends."""
-    if settings.limits.hard or is_under_a_hard_root():
+    if settings.limits.hard or has_hard_limit():
         # This comes first, because a new folder is tied to its cases once it is opened.
         refuse_cases_with_media(settings.sampler, kind.example_sets, kind.agents, settings.app)
     storage = settings.storage()

@@ -86,8 +86,8 @@ def _on_the_optimizer(record: JobRecord) -> Iterator[Note]:
         )
     minibatches = [e.scores.values() for e in record.evaluations if e.purpose is Purpose.TRAINING]
     skipped = [scores for scores in minibatches if min(scores, default=0) >= 1]
-    is_gepa = record.is_built_in and record.compares_on_validation
-    if is_gepa and any(max(scores) > 1 for scores in skipped):
+    ran_gepa = record.is_built_in and record.compares_on_validation
+    if ran_gepa and any(max(scores) > 1 for scores in skipped):
         yield Note(
             "scores_above_one",
             f"GEPA takes a score of 1 or more for perfect, and so skipped {len(skipped)} of its "
@@ -181,8 +181,8 @@ def _on_the_latest_run(record: JobRecord) -> Iterator[Note]:
     if rejected := record.rejected_proposals:
         counts = ", ".join(f"{count} {reason}" for reason, count in rejected.items())
         yield Note("rejected_proposals", f"rejected proposals, never evaluated: {counts}")
-    if record.lost_rounds:
+    if record.skipped_rounds:
         yield Note(
-            "lost_rounds",
-            f"rounds lost, as the provider kept rejecting their request: {record.lost_rounds}",
+            "skipped_rounds",
+            f"rounds lost, as the provider kept rejecting their request: {record.skipped_rounds}",
         )

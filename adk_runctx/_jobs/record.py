@@ -151,7 +151,7 @@ class JobRecord:
     """The cases that were in flight when a cancel ended it."""
     rejected_proposals: dict[str, int] = field(default_factory=dict)
     """How many proposals were never evaluated, by reason."""
-    lost_rounds: int = 0
+    skipped_rounds: int = 0
     """How many rounds were skipped because the provider refused their request."""
     killed_runs: int = 0
     """How many earlier runs have no ending."""
@@ -179,10 +179,6 @@ class JobRecord:
         self.evaluations[position] = new
         self._regroup()
         return True
-
-    @property
-    def aim(self) -> TargetSpec:
-        return self.target_spec
 
     @property
     def compares_on_validation(self) -> bool:

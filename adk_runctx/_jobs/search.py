@@ -151,14 +151,14 @@ class SearchRun(_OptimizerRun[JobResult]):
 
     async def finish(self, job: JobRun, why: str) -> tuple[JobResult, Files]:
         host = self._host or JobHost(job, self._targets)
-        result, rejected = self._with_whole_trees(host.result), host.proposals.unfit
+        result, rejected = self._with_whole_trees(host.result), host.proposals.rejected
         seed_needs_a_score = job.record.seed.compared.score is None
         job.update_record(
             chosen=self._named_winner(job.record, result),
             was_cut_short=host.is_scoring_a_proposal,
             next_candidate=self._estimator.next_candidate(with_the_seed=seed_needs_a_score),
             rejected_proposals={str(reason): count for reason, count in rejected.most_common()},
-            lost_rounds=host.proposals.lost_rounds,
+            skipped_rounds=host.proposals.skipped_rounds,
         )
         receipt, files = await job.receipt_and_files(why)
         done = JobResult(

@@ -15,7 +15,7 @@ from msgspec import structs, to_builtins
 from .._adk.evaluation.case_scope import CaseResult, EvaluationOutage
 from .._adk.optimizers.host import Ask, CheckpointEntry, EvaluationReason, SearchHost
 from .._adk.optimizers.proposals import Proposals
-from .._adk.optimizers.team import STEPS
+from .._adk.optimizers.target_group import STEPS
 from .._adk.prompts import prompts_of
 from .._adk.targets import Targets
 from .._core.candidates import ExampleSet, Purpose, case_key
@@ -37,7 +37,7 @@ class JobHost(SearchHost):
         self._job = job
         self._saved = saved = job.storage.saved
         # GEPA's checkpoint would skip the very steps that a replay has to repeat.
-        self.allows_a_checkpoint = job.storage.history.earlier_runs.runs == 0 or saved.is_empty
+        self.allows_checkpoint = job.storage.history.earlier_runs.runs == 0 or saved.is_empty
         self.proposals = Proposals(saved)
         self.result: object = None
         self.is_scoring_a_proposal = False

@@ -56,7 +56,7 @@ class Settings:
         self.limits = RootLimits(
             max_total_calls=arguments.limit("max_total_calls", self.max_total_calls),
             max_total_tokens=arguments.limit("max_total_tokens", self.max_total_tokens),
-            hard=arguments.hardness(self.hard, self.max_total_tokens),
+            hard=arguments.hard_flag(self.hard, self.max_total_tokens),
         )
         self.concurrency = arguments.count("concurrency", self.concurrency, at_least=1)
         self.retries = arguments.count("retries", self.retries, at_least=0)

@@ -26,8 +26,8 @@ from .._adk.tree import llm_agents_in
 from .._core.errors import BadInput
 from .._runtime.asyncio_host import AsyncioHost
 from . import input_log
-from .configs import as_bad_input
-from .keys import check_key
+from .api_keys import check_key
+from .validation import as_bad_input
 
 _ALIAS = "agent"
 # What earlier loads have left in this process.

@@ -17,14 +17,14 @@ from .._adk.evaluation.fingerprint import content_digest
 from .._adk.seams.projects import eval_storage, is_local_storage
 from .._core.errors import BadInput
 from . import input_log
-from .configs import as_bad_input, suggestion, validated
 from .files import (
     EVAL_SET_SUFFIX,
     TEST_FILE_SUFFIX,
-    advice_on_a_sampler_config,
     eval_sets_near,
     read_config,
+    sampler_config_advice,
 )
+from .validation import as_bad_input, suggestion, validated
 
 
 def load_eval_sets(
@@ -90,7 +90,7 @@ def _load_cases(name: str, path: Path | None, agent_dir: Path) -> list[EvalCase]
     raise BadInput(
         f"eval set {name!r} not found in the agent's folder, beside the sampler config or in the "
         f"current folder{file_names}; {suggestion(name, eval_sets_near(agent_dir))} "
-        + advice_on_a_sampler_config(agent_dir)
+        + sampler_config_advice(agent_dir)
     )
 
 

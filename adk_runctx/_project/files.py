@@ -64,10 +64,10 @@ def with_sampler_config_advice(agent_dir: Path) -> Iterator[None]:
         yield
     except BadInput as problem:
         period = "" if str(problem).endswith("?") else "."
-        raise BadInput(f"{problem}{period} {advice_on_a_sampler_config(agent_dir)}") from problem
+        raise BadInput(f"{problem}{period} {sampler_config_advice(agent_dir)}") from problem
 
 
-def advice_on_a_sampler_config(agent_dir: Path) -> str:
+def sampler_config_advice(agent_dir: Path) -> str:
     """Return a sentence with the smallest sampler config that would work for this agent."""
     names = eval_sets_near(agent_dir)
     validation = next((name for name in names if Path(name).name.startswith("val")), None)

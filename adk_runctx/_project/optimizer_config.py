@@ -10,12 +10,12 @@ from google.adk.optimization.local_eval_sampler import LocalEvalSampler
 from .._adk.optimizers import OptimizerName
 from .._adk.optimizers.run_dir import RunDir
 from .._adk.optimizers.table import built_in_named
-from .._adk.optimizers.team import parts_for
+from .._adk.optimizers.target_group import parts_for
 from .._adk.targets import Targets
 from .._core.errors import BadInput
 from .._jobs.searching import Optimizer
-from .configs import as_bad_input, validated
-from .keys import check_key
+from .api_keys import check_key
+from .validation import as_bad_input, validated
 
 _MINIMUMS = {
     "max_metric_calls": 0,

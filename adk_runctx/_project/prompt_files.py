@@ -60,9 +60,9 @@ def _with_best_of_job(root: N, folder: Path) -> N:
     texts = {name: text for name, text in best.agents.items() if name in current.agents}
     # If the root's instruction was a function, the record has only the function's name.
     has_root_text = best.prompt and (root.name in files or not best.prompt.isidentifier())
-    if record and record.aim.root not in (None, root.name):
+    if record and record.target_spec.root not in (None, root.name):
         input_log.warning(
-            f"the job in {folder} was on {record.aim.root!r}, and not on {root.name!r}"
+            f"the job in {folder} was on {record.target_spec.root!r}, and not on {root.name!r}"
         )
     elif has_root_text:
         texts[root.name] = best.prompt

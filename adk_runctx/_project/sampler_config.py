@@ -19,8 +19,8 @@ from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEv
 from .._adk.metering.models import models_of
 from .._adk.seams.evaluation import evaluator_class
 from .._core.errors import BadInput
-from .configs import as_bad_input, suggestion, validated
-from .keys import check_hosted_metric, check_key
+from .api_keys import check_hosted_metric, check_key
+from .validation import as_bad_input, suggestion, validated
 
 
 def checked_config(data: object, path: Path, agent_dir: Path) -> LocalEvalSamplerConfig:

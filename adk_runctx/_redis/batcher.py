@@ -18,7 +18,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from .._runtime.loops import in_a_task_of_its_own
+from .._runtime.loops import run_in_new_task
 from .messages import Answer, Operation
 
 _MAX_BATCH_SIZE = 256  # Redis serves nobody else while it runs a batch.
@@ -44,7 +44,7 @@ class PendingOperation:
         try:
             await self.ended.wait()
         except asyncio.CancelledError:
-            await in_a_task_of_its_own(self.ended.wait(), interruptible=False)
+            await run_in_new_task(self.ended.wait(), interruptible=False)
             raise
 
 

@@ -47,7 +47,7 @@ class CallCounter(CallListener):
         fault = fault_of(outcome)
         self.calls += 1
         self.tokens += outcome.charged_tokens
-        self.saw_a_failure |= fault is not None or outcome.was_cut_off_by_us
+        self.saw_a_failure |= fault is not None or outcome.hit_added_cap
         if fault is None and outcome.cause is None:
             self.answered_by.add(model)
 

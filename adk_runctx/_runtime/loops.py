@@ -127,7 +127,7 @@ async def drain(
     return interruption
 
 
-async def in_a_task_of_its_own(work: Coroutine[Any, Any, T], *, interruptible: bool = True) -> T:
+async def run_in_new_task(work: Coroutine[Any, Any, T], *, interruptible: bool = True) -> T:
     """On asyncio: await `work` in a new task, and wait for that task to end even if cancelled.
 
     A cancel reaches the work as one `Task.cancel()`, so its cleanup can still await. If the work is

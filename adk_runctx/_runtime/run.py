@@ -86,7 +86,7 @@ class Run:
             return self._ledger.snapshot()
 
     @contextmanager
-    def listening_for_a_stop(self, listener: Callable[[], object]) -> Iterator[None]:
+    def on_stop(self, listener: Callable[[], object]) -> Iterator[None]:
         """Within this block, call `listener` at each cancel request and when the run ends.
 
         The listener may be called in any thread, with the lock held, so it must only wake a waiter.
@@ -98,7 +98,7 @@ class Run:
             self._stop_listeners.remove(listener)
 
     @contextmanager
-    def surviving_provider_errors(self) -> Iterator[None]:
+    def tolerating_provider_errors(self) -> Iterator[None]:
         """Within this block, a provider error ends the run only if no other call could succeed."""
         self._ledger.survives_provider_errors = True
         try:

@@ -61,7 +61,7 @@ class Supervisor:
             run.seal_as_cancelled(endings.NATIVE_CANCEL)
             raise
         try:
-            with run.listening_for_a_stop(lambda: call_soon(self._update_grace_deadlines)):
+            with run.on_stop(lambda: call_soon(self._update_grace_deadlines)):
                 await self._start_body_and_wait(body)
         except GeneratorExit:  # The coroutine was abandoned, so the loop may be gone.
             run.seal_as_cancelled(endings.NATIVE_CANCEL)

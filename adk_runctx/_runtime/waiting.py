@@ -23,7 +23,7 @@ class Wakeup:
         await self._event.wait()
 
 
-def run_that_ends_waits() -> Run | None:
+def interrupting_run() -> Run | None:
     """Return the run whose stop interrupts this task's waits, or `None` in a background task."""
     state = inherited()
     return None if state.outlives_run else state.run
@@ -32,6 +32,6 @@ def run_that_ends_waits() -> Run | None:
 async def sleep_unless_stopped(seconds: float, run: Run) -> None:
     """Sleep, but no longer than until the run is asked to stop."""
     stopped = Wakeup()
-    with run.listening_for_a_stop(stopped.set), anyio.move_on_after(seconds):
+    with run.on_stop(stopped.set), anyio.move_on_after(seconds):
         if not run.is_stopping:
             await stopped.wait()

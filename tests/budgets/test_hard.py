@@ -194,7 +194,7 @@ async def test_a_stop_ends_the_wait_and_a_raised_limit_lets_a_waiter_in(hard):
         over.set()
 
     async def until_it_waits():
-        while not root._root.counter.waiting_room.has_a_line:
+        while not root._root.counter.waiting_room.has_waiters:
             await anyio.lowlevel.checkpoint()
 
     with hard(ONE + 10).bind() as root:

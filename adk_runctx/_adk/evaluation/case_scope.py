@@ -169,7 +169,7 @@ class CaseScope(Batch):
 
     def record_call(self, stage: str, model: str | None, outcome: Outcome) -> None:
         self._spent.record_call(stage, model, outcome)
-        if outcome.was_cut_off_by_us:
+        if outcome.hit_added_cap:
             self.record_error(CaseError.CUT_OFF_BY_CAP)
         if stage in (AGENT_STAGE, ADVISOR_STAGE):
             self._agent_calls.append(outcome)

@@ -33,11 +33,16 @@ def cases_digest(sampler: AnySampler, example_set: str, *, with_event_ids: bool 
     return digest([list(map(str, ids)), cases])
 
 
-def case_digests_by_id(sampler: AnySampler, example_set: str) -> dict[str, str]:
-    """Digest each case's contents, without its id. Only a `LocalEvalSampler` shows them."""
+def content_digest(case: BaseModel) -> str:
+    """Digest the contents of one eval case, without its id."""
     ignored = _GENERATED_FIELDS | _GENERATED_EVENT_FIELDS | {"eval_id": True}
+    return digest(settings_of(case, exclude=ignored))[:12]
+
+
+def case_digests_by_id(sampler: AnySampler, example_set: str) -> dict[str, str]:
+    """Return each case's `content_digest`. Only a `LocalEvalSampler` shows its cases."""
     cases = local_eval_cases(sampler, example_set, ids_in(sampler, example_set))
-    return {case.eval_id: digest(settings_of(case, exclude=ignored))[:12] for case in cases}
+    return {case.eval_id: content_digest(case) for case in cases}
 
 
 def criteria_digest(sampler: object) -> str:

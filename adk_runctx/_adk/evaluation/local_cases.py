@@ -26,7 +26,7 @@ from google.adk.tools.base_toolset import BaseToolset
 
 from ..._core.answers import Answers
 from ..._runtime.log import logger
-from ..._runtime.loops import in_a_task_of_its_own
+from ..._runtime.loops import run_in_new_task
 from .. import deriving
 from ..metering.agents import metered_tree
 from ..metering.clients import uses_adk_client
@@ -135,7 +135,7 @@ class _LocalEvalRunner:
         agent = metered_tree(agent)  # A wrapping sampler may pass its own, and not the candidate.
         async with self._toolsets.kept_open_for(agent):
             # ADK's Runner awaits as it cleans up, which a cancelled anyio scope would not allow.
-            results = await in_a_task_of_its_own(self._run(agent, eval_set_id, eval_case_ids))
+            results = await run_in_new_task(self._run(agent, eval_set_id, eval_case_ids))
         for result in results:
             if case := current_case():
                 self._report_to(case, result, eval_set_id)
@@ -247,7 +247,7 @@ class _SharedToolsets:
             self._users.subtract(toolsets)
             if unused := {toolset for toolset in toolsets if not self._users[toolset]}:
                 self._users = +self._users  # Unary plus drops the counts of 0.
-                await in_a_task_of_its_own(_close(unused), interruptible=False)
+                await run_in_new_task(_close(unused), interruptible=False)
 
 
 def _disable_closing(root: LlmAgent) -> Iterator[BaseToolset]:

@@ -22,7 +22,7 @@ from ..seams.parts import (
 )
 from ..seams.plugins import invocation_of
 from ..tree import N, TreeCopy, is_a_part
-from . import unseen
+from . import unmetered
 from .models import Meter, metered_stage, route_of, routed
 from .requests import Responses, Send
 from .steps import with_step_logged
@@ -51,7 +51,7 @@ class MeteredCopy(TreeCopy):
 
     def _stand_in_for(self, value: Any) -> Any:
         if type(value) is FunctionType:
-            unseen.warn_if_embedding_tool(value)
+            unmetered.warn_if_embedding_tool(value)
             engine = simulation_engine_of(value)
             return value if engine is None else _metered_simulation(engine).simulate
         if isinstance(value, BaseLlm):
@@ -64,7 +64,7 @@ class MeteredCopy(TreeCopy):
         if drops_plugins and self._spares == "all":
             return MeteredCopy(self._stage).of(value)
         if is_a_part(value):
-            unseen.warn_if_unmetered_class(value)
+            unmetered.warn_if_unmetered_class(value)
             if (wrapped := with_wrapped_model(value, self._metered_model)) is not None:
                 return wrapped
         return super()._stand_in_for(value)
@@ -95,7 +95,7 @@ def meter_tools(request: LlmRequest, *, under_plugin: bool = False) -> None:
 
 def meter_runner_setup(invocation: Any, *, agents_are_metered: bool) -> None:
     """Meter the invocation's plugins that call models, and warn of what cannot be metered."""
-    unseen.warn_about_runner_setup(invocation, agents_are_metered=agents_are_metered)
+    unmetered.warn_about_runner_setup(invocation, agents_are_metered=agents_are_metered)
     for plugin in invocation.plugin_manager.plugins:
         replace_simulation_engine(plugin, _metered_simulation)
 

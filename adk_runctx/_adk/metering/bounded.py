@@ -17,7 +17,7 @@ from ..._core.values import BoundedCallResult, TokenUsage
 from ..._runtime.asyncio_host import AsyncioHost
 from . import models
 from .clients import turn_off_continuation, uses_adk_client
-from .quiet import keep_refusals_out_of_the_log
+from .log_filter import filter_refusal_logs
 
 _CUT_OFF = types.FinishReason.MAX_TOKENS.value
 
@@ -61,7 +61,7 @@ async def bounded_call(
         ),
     )
     turn_off_continuation(llm, request)
-    keep_refusals_out_of_the_log()
+    filter_refusal_logs()
     stage = stage_name(stage)
     send = llm.generate_content_async
     call, send_once = models.call_for(llm, request, False, send, stage, is_standalone=True)

@@ -15,7 +15,7 @@ from ..seams.evaluation import adapt_local_eval, local_eval_config
 from ..seams.lookup import Step
 from .agents import MeteredCopy, metered_tree
 from .models import Meter, models_of, routed
-from .unseen import warn_unmetered
+from .unmetered import warn_unmetered
 
 # These run on a hosted service, whose model calls cannot be metered.
 HOSTED_METRICS = {

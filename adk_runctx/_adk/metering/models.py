@@ -19,7 +19,7 @@ from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 
-from ..._budgets.root import is_under_a_hard_root
+from ..._budgets.root import has_hard_limit
 from ..._calls.call import ModelCall
 from ..._calls.gates import LastRound, no_last_round
 from ..._calls.policy import current_policy
@@ -27,7 +27,7 @@ from ..._core.normalize import attribute, stage_name
 from .. import deriving
 from ..seams.clients import is_fallback_model, with_wrapped_fallbacks
 from .clients import ROUTE, has_timeout, is_gemini
-from .quiet import keep_refusals_out_of_the_log
+from .log_filter import filter_refusal_logs
 from .requests import Responses, Send, prepare_attempts, requested_model
 
 L = TypeVar("L", bound=BaseLlm)
@@ -101,7 +101,7 @@ def call_for(
 
     `options` are passed on to `ModelCall`.
     """
-    if is_under_a_hard_root() and is_fallback_model(llm):
+    if has_hard_limit() and is_fallback_model(llm):
 
         def metered(inner: BaseLlm) -> BaseLlm:  # Each fallback gets its own reservation.
             return inner if route_of(inner) else routed(inner, Meter(stage))
@@ -166,5 +166,5 @@ def metered_model(llm: L, *, stage: str) -> L:
         llm: Any model. The copy is still an instance of its class.
         stage: The name that its calls are counted under, such as `"advisor"`.
     """
-    keep_refusals_out_of_the_log()
+    filter_refusal_logs()
     return routed(llm, Meter(stage), independent=True)

@@ -23,9 +23,9 @@ from ..._runtime.inherited import inherit_from_now_on, inherited
 from .. import deriving
 from ..seams.plugins import calling_runner, invocation_of
 from .agents import AGENT_STAGE, MeteredCopy, meter_runner_setup, meter_tools
+from .log_filter import filter_refusal_logs
 from .models import Meter, metered_stage, routed
-from .quiet import keep_refusals_out_of_the_log
-from .unseen import warn_if_unmetered_class, warn_unmetered
+from .unmetered import warn_if_unmetered_class, warn_unmetered
 
 _ANSWER_TOOL = "set_model_response"
 _REMEMBERED_INVOCATIONS = 10_000
@@ -63,7 +63,7 @@ class RootBudgetPlugin(BasePlugin):
 
     def __init__(self) -> None:
         super().__init__(name="adk_runctx_root_budget")
-        keep_refusals_out_of_the_log()
+        filter_refusal_logs()
         self._lock = threading.Lock()
         # Maps an invocation's id to the call that got its last round, oldest first. The oldest are
         # dropped, because ADK has no hook that fires on every way out of an invocation.

@@ -12,7 +12,7 @@ from google.adk.models.llm_response import LlmResponse
 from google.genai import types
 from pydantic import BaseModel
 
-from ..._budgets.root import is_under_a_hard_root
+from ..._budgets.root import has_hard_limit
 from ..._calls.cost_bound import CostBound
 from ..._calls.policy import ONE_ATTEMPT, CallPolicy, RequestedRetryStrategy, RetryStrategy
 from ..._core.normalize import attribute
@@ -42,7 +42,7 @@ def prepare_attempts(
     llm: BaseLlm, request: LlmRequest, send: Send, stage: str, policy: CallPolicy
 ) -> PreparedAttempts:
     """Decide who retries the request: the policy, we on the client's behalf, or the client."""
-    is_hard, model = is_under_a_hard_root(), requested_model(llm, request)
+    is_hard, model = has_hard_limit(), requested_model(llm, request)
     if policy.replaces_default_retries and not _has_chosen_retries(llm, request):
         strategy = policy.strategy_for(stage, model, with_retries=True)
     elif is_hard:

@@ -17,7 +17,7 @@ from .. import deriving
 from ..seams.evaluation import is_local_eval, local_eval_set
 from .agents import metered_tree
 from .local_eval import with_metered_evaluation
-from .quiet import keep_refusals_out_of_the_log
+from .log_filter import filter_refusal_logs
 
 AnySampler = Sampler[Any]
 
@@ -130,5 +130,5 @@ def metered_sampler(sampler: Sampler[SamplingResultT]) -> Sampler[SamplingResult
     """
     if not callable(getattr(sampler, "sample_and_score", None)):
         raise TypeError(f"expected a Sampler; got {type(sampler).__name__}")
-    keep_refusals_out_of_the_log()
+    filter_refusal_logs()
     return _MeteredSampler(replace_local_evals(sampler, with_metered_evaluation))

@@ -16,7 +16,7 @@ from google.genai import types
 from msgspec import Struct
 
 from ..._runtime.inherited import inherited
-from ..seams.plugins import agent_behind
+from ..seams.plugins import agent_name_of
 from .requests import Responses
 
 # A reflection prompt holds the steps of several cases, and must fit its model's context window.
@@ -63,7 +63,7 @@ class StepLog:
 def with_step_logged(request: LlmRequest, responses: Responses) -> Responses:
     """Pass on the responses to an agent's request, and add the call to the case's `StepLog`."""
     log = cast(StepLog | None, inherited().step_log)
-    agent = agent_behind(request)
+    agent = agent_name_of(request)
     step = log.begin_step(agent, request) if log and agent else None
     return responses if step is None else _log_responses(step, responses)
 

@@ -31,7 +31,7 @@ from .governed_sampler import GovernedSampler
 from .governing import GovernedRun, governed_model, supervisor_of
 from .host import CheckpointEntry, EvaluationReason, host_of
 from .run_dir import RunDir, logger
-from .team import NoProposal, parts_for
+from .target_group import NoProposal, parts_for
 
 R = TypeVar("R")
 Sample = Callable[[], Awaitable[UnstructuredSamplingResult]]
@@ -79,7 +79,7 @@ class GepaDriver(Generic[R]):
         self._run_dir = RunDir(
             config.run_dir,
             self._host.whole_tree(agent),
-            has_checkpoint=self._host.allows_a_checkpoint,
+            has_checkpoint=self._host.allows_checkpoint,
         )
         self._state: Any = None  # GEPA's `GEPAState`, once the seed is scored
         self._evaluations_before_iteration = 0

@@ -45,7 +45,7 @@ class SearchHost:
 
     accepts_any_answer = False
     """Whether `propose` also gets answers that were truncated or arrived after a stop."""
-    allows_a_checkpoint = True
+    allows_checkpoint = True
     """Whether GEPA may write a checkpoint to its `run_dir`, and resume from it."""
 
     def __init__(self, run: Run) -> None:

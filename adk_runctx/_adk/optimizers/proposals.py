@@ -118,8 +118,8 @@ class Proposals:
     """Gets a job's proposals from its saved work or from the model, and counts the rejected."""
 
     def __init__(self, saved: SavedWork) -> None:
-        self.unfit: Counter[RejectionReason] = Counter()
-        self.lost_rounds = 0
+        self.rejected: Counter[RejectionReason] = Counter()
+        self.skipped_rounds = 0
         self._saved = saved
         self._occurrences = Occurrences()
         self._any_accepted = False
@@ -150,7 +150,7 @@ class Proposals:
             key = self._occurrences.next(f"proposal:{digest(current)}")
             if (answer := await self._saved_or_new_answer(key, llm, ask, rejection)) is None:
                 logger.warning("a round is skipped, since the provider keeps rejecting its request")
-                self.lost_rounds += 1
+                self.skipped_rounds += 1
                 return None
             proposed = text_in(answer.text)
             rejection = _check_proposal(
@@ -160,7 +160,7 @@ class Proposals:
                 self._any_accepted, self._rejected_rounds_in_a_row = True, 0
                 self._rejected_keys.clear()
                 return answer.text
-            self.unfit[rejection.reason] += 1
+            self.rejected[rejection.reason] += 1
             self._rejected_keys.append(key)
         await self._count_rejected_round()
         return None
@@ -181,7 +181,7 @@ class Proposals:
 
     def summary(self) -> str:
         """Return the counts of rejected proposals by reason, such as "2 empty, 1 cut_off"."""
-        return ", ".join(f"{count} {reason}" for reason, count in self.unfit.most_common())
+        return ", ".join(f"{count} {reason}" for reason, count in self.rejected.most_common())
 
     async def _saved_or_new_answer(
         self, key: str, llm: BaseLlm, ask: Ask, rejection: Rejection | None
@@ -230,7 +230,7 @@ class Proposals:
         # The control keeps the request's settings, so a bad setting fails the run, not one round.
         control = request.model_copy(update={"contents": [private_copy(_CONTROL_PROMPT)]})
         try:
-            with run.surviving_provider_errors():
+            with run.tolerating_provider_errors():
                 responses = [each async for each in send(request)]
         except OptimizationStopped:
             raise
@@ -239,7 +239,7 @@ class Proposals:
         else:
             for response in responses:
                 attempt.record_response(response)
-            attempt.reach_end()
+            attempt.record_end()
             if attempt.outcome.status is CallStatus.COMPLETED:
                 return responses
         async for _ in send(control):

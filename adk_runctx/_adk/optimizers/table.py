@@ -27,7 +27,7 @@ class Plan(NamedTuple):
     whole: int
     """The cases run in the whole search."""
     proposals: int
-    shown_in_a_proposal: int = 0
+    cases_per_proposal: int = 0
     """The cases whose details go into each proposal's request."""
 
 
@@ -102,7 +102,7 @@ def built_in_of(optimizer: object) -> BuiltIn | None:
     return next((each for each in BUILT_IN if isinstance(optimizer, each.optimizer_class)), None)
 
 
-def is_gepa(optimizer: object) -> bool:
+def rewrites_several_agents(optimizer: object) -> bool:
     """Whether one search by this optimizer can have several targets. A custom one's cannot."""
     built_in = built_in_of(optimizer)
     return built_in is not None and built_in.rewrites_several_agents

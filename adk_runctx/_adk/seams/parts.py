@@ -21,7 +21,7 @@ _DERIVED_ATTRIBUTES = {
 }
 
 
-def settings_of_adks(part: Any) -> dict[str, object] | None:
+def adk_settings_of(part: Any) -> dict[str, object] | None:
     """Return the non-default settings of a part built on ADK's classes, or `None` for another.
 
     ADK keeps each constructor argument under its own name, with or without a leading underscore.

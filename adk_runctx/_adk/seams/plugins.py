@@ -30,7 +30,7 @@ def invocation_of(callback_context: object) -> Any:
     return require_attribute(callback_context, "_invocation_context")
 
 
-def agent_behind(request: LlmRequest) -> str | None:
+def agent_name_of(request: LlmRequest) -> str | None:
     """Return the name of the agent whose request this is. ADK labels it for Google's billing."""
     label = require_attribute(
         adk_module("flows.llm_flows.core._model_call"), "ADK_AGENT_NAME_LABEL_KEY"

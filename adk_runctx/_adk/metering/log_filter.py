@@ -44,7 +44,7 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
     return is_debugging or not _is_about_a_refusal(record)
 
 
-def keep_refusals_out_of_the_log() -> None:
+def filter_refusal_logs() -> None:
     """Filter refusals out of ADK's logs, except at debug level. Calling this twice is safe."""
     for module in _ADK_MODULES:
         logging.getLogger(f"google_adk.google.adk.{module}").addFilter(_is_worth_logging)
