@@ -13,7 +13,7 @@ from .._adk.optimizers.table import built_in_named
 from .._adk.optimizers.target_group import parts_for
 from .._adk.targets import Targets
 from .._core.errors import BadInput
-from .._jobs.searching import Optimizer
+from .._jobs.search import Optimizer
 from .api_keys import check_key
 from .validation import as_bad_input, validated
 
