@@ -70,7 +70,7 @@ class JobBudget:
         for row in history.spend.rows():
             counts = row.started_calls, row.settled_calls, row.charged_tokens, row.unverified_calls
             counter.carry_over(row.stage, Tally(*counts))
-        root = Root(store, counter, parent, observers, self._record, counter.started + 1)
+        root = Root(store, counter, parent, observers, self._journal, counter.started + 1)
         self.root = budget_of(root)
         self._check_tokens()
 
@@ -78,20 +78,20 @@ class JobBudget:
         with self._lock:
             self._is_closed = True
 
-    def _record(self, record: CallStarted | TokensHeld | CallSettled) -> None:
+    def _journal(self, event: CallStarted | TokensHeld | CallSettled) -> None:
         """Journal one event of the budget. A failure to do so ends the run."""
         line: CallStartedLine | TokensHeldLine
         try:
-            if isinstance(record, CallSettled):
-                return self._record_settlement(CallSettledLine.of(record))
-            if isinstance(record, CallStarted):
-                line = CallStartedLine(call=record.call, reserved_tokens=record.reserved_tokens)
+            if isinstance(event, CallSettled):
+                return self._record_settlement(CallSettledLine.of(event))
+            if isinstance(event, CallStarted):
+                line = CallStartedLine(call=event.call, reserved_tokens=event.reserved_tokens)
             else:
-                line = TokensHeldLine(**structs.asdict(record))
+                line = TokensHeldLine(**structs.asdict(event))
             return self._record_before_a_request(line)
         except SafeToQuoteError as error:
             self._run.record_error(error)
-            if not isinstance(record, CallSettled):  # A settled call's answer is already paid for.
+            if not isinstance(event, CallSettled):  # A settled call's answer is already paid for.
                 raise
 
     def _record_before_a_request(self, line: CallStartedLine | TokensHeldLine) -> None:
@@ -106,7 +106,7 @@ class JobBudget:
         with self._lock:
             if not self._is_closed:
                 self._history.add(line)
-                self.unwritten.append(line)
+                self.unwritten.append(line)  # It stays there if the write raises.
                 self._write(line)
                 self.unwritten.pop()
 

@@ -134,6 +134,8 @@ class ComparisonRun(RunKind[ComparisonResult]):
         )
 
     async def execute(self, job: JobRun) -> None:
+        # Each repeat is made a sampler call, so that the run checks for a stop around it, ends on
+        # its errors, and tells the observers of the candidate's scores.
         async def run_one_repeat(*_: object) -> dict[str, CaseResult]:
             capture = CaptureOptions(every_metric=False)
             sides = [job.cases(agent, "validation", self._ids, capture) for agent in self.agents]
@@ -141,9 +143,8 @@ class ComparisonRun(RunKind[ComparisonResult]):
             results = await job.evaluate([case for pair in self._pairs for case in pair])
             self._record_finished_pairs(job)
             await job.save_record()
-            return dict(
-                zip(self._ids, results[1::2], strict=True)
-            )  # Observers get the candidate's.
+            candidate_results = results[1::2]
+            return dict(zip(self._ids, candidate_results, strict=True))
 
         async def body(run: GovernedRun) -> None:
             run.keep(self)  # `govern` returns after a budget stop only if something was kept.

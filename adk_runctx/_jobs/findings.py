@@ -85,7 +85,7 @@ def _candidate_rows(record: JobRecord) -> tuple[CandidateRow, ...]:
 
 def _proposals_tried(record: JobRecord) -> int | None:
     """Return `None` if the record may lack some, as it does with a custom optimizer."""
-    is_partial = any(each.is_partial for each in record.evaluations)
-    if is_partial or record.is_a_comparison or not record.is_built_in:
+    is_legacy = any(each.is_legacy for each in record.evaluations)
+    if is_legacy or record.is_a_comparison or not record.is_built_in:
         return None
     return sum(each.purpose is Purpose.TRIAL for each in record.evaluations)

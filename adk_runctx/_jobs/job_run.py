@@ -125,8 +125,8 @@ async def run_job(kind: RunKind[R], settings: Settings, run: Run) -> R:
         if isinstance(error, OptimizationStopped):
             error.partial_result = result
         if isinstance(error, CannotWrite):  # The work never started.
-            failures = [error]
-        elif not (failures and isinstance(error, _OUTRANKED_BY_A_WRITE_FAILURE)):
+            raise OptimizationFailedError(str(error), run.snapshot(), result) from error
+        if not failures or not isinstance(error, _OUTRANKED_BY_A_WRITE_FAILURE):
             raise
     else:
         result, failures = await _finish(kind, job)
@@ -163,7 +163,7 @@ class JobRun:
         self._metrics_skipped = 0
         self._repeats: Counter[tuple[str, Purpose]] = Counter()
         self._has_unsaved_evaluations = False
-        self._answers_in_memory: list[Evaluation] = []
+        self._validations_with_answers: list[Evaluation] = []
         earlier = storage.record.evaluations if storage.record else []
         self.record = kind.new_record(storage.history)
         self.update_record(evaluations=earlier)
@@ -262,7 +262,7 @@ class JobRun:
         )
         self._has_unsaved_evaluations |= self.record.add(evaluation)
         if purpose is Purpose.VALIDATION:
-            self._answers_in_memory.append(evaluation)
+            self._validations_with_answers.append(evaluation)
         return evaluation
 
     async def save_record(self) -> None:
@@ -309,16 +309,15 @@ class JobRun:
     def _free_answers_of_losers(self) -> None:
         """A job with no folder keeps answers in memory, so it keeps only those that it may show."""
         record, answers = self.record, self.storage.saved.answers
-        shown = {record.seed_prompts.candidate, record.best_prompts.candidate}
-        scored = {each.prompts.candidate for each in record.candidates if each.prompts}
-        losers = scored - shown
-        evaluations, self._answers_in_memory = self._answers_in_memory, []
-        for each in evaluations if answers else ():
-            if each.prompts is None or each.prompts.candidate not in losers:
-                self._answers_in_memory.append(each)
-                continue
-            for case_id in each.scores:
-                answers.pop(record.saved_key(each, case_id), None)
+        if not answers:
+            return
+        losers = {each.prompts.candidate for each in record.candidates[1:] if each.prompts}
+        losers.discard(record.best_prompts.candidate)
+        for each in list(self._validations_with_answers):
+            if each.prompts and each.prompts.candidate in losers:
+                self._validations_with_answers.remove(each)
+                for case_id in each.scores:
+                    answers.pop(record.saved_key(each, case_id), None)
 
     def _seal_after(self, error: BaseException) -> None:
         """Seal the run context if the optimizer did not. A custom one may forget to."""

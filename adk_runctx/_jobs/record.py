@@ -27,7 +27,7 @@ class Evaluation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One candidate's results on one batch. The dictionaries are keyed by case id."""
 
     prompts: Prompts | None = None
-    """Only a partial evaluation can lack them."""
+    """Only a legacy evaluation can lack them."""
     purpose: Purpose
     repeat: int = 1
     """How often the search had evaluated these exact texts for this purpose, counting this time."""
@@ -48,11 +48,11 @@ class Evaluation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     spent: Cost | None = None
     """What the job had spent by the end of the batch."""
     older_mean: float | None = None
-    """The mean score of a partial evaluation."""
+    """The mean score of a legacy evaluation."""
 
     @property
-    def is_partial(self) -> bool:
-        """Whether `legacy` made it from a bare score. A resume replaces it with the full one."""
+    def is_legacy(self) -> bool:
+        """Whether it was made from an older folder's bare score. A resume replaces it."""
         return self.older_mean is not None
 
     @property
@@ -87,7 +87,7 @@ class Candidate(Struct, frozen=True):
     """One set of prompts with all of its results."""
 
     prompts: Prompts | None
-    """The texts as they were first written. `None` if only partial evaluations are known."""
+    """The texts as they were first written. `None` if only legacy evaluations are known."""
     compared: PooledScores = PooledScores()
     """The results by which the search ranks it: on validation cases or, for Simple, on batches."""
     validated: PooledScores = PooledScores()
@@ -220,20 +220,23 @@ class JobRecord:
         return prompts.candidate in self._candidates
 
     def _position_replayed_by(self, new: Evaluation) -> int | None:
-        """A replay reaches the partial evaluations that have no prompts in their stored order."""
-        partial = (
+        """Return the index of the evaluation that `new` replays, or `None` if `new` is new work.
+
+        Legacy evaluations may lack their prompts. Those match by purpose, in their stored order.
+        """
+        legacy = (
             position
-            for position in self._partial_positions
+            for position in self._legacy_positions
             if self.evaluations[position].purpose is new.purpose
             and self.evaluations[position].prompts in (None, new.prompts)
         )
-        matches = (self._positions.get(new.replay_key), next(partial, None))
+        matches = (self._positions.get(new.replay_key), next(legacy, None))
         return min((each for each in matches if each is not None), default=None)
 
     def _regroup(self) -> None:
         """Build the indexes and the candidates from all the evaluations."""
         self._positions: dict[Hashable, int] = {}
-        self._partial_positions: list[int] = []
+        self._legacy_positions: list[int] = []
         first_keys = SIDES if self.is_a_comparison else [self.seed_prompts.candidate]
         self._groups: dict[str, list[Evaluation]] = {key: [] for key in first_keys}
         self._candidates: dict[str, Candidate] = {}
@@ -246,8 +249,8 @@ class JobRecord:
     def _index(self, position: int) -> str | None:
         """File one evaluation. Return its candidate's key, if it counts towards a score."""
         evaluation = self.evaluations[position]
-        if evaluation.is_partial:
-            self._partial_positions.append(position)
+        if evaluation.is_legacy:
+            self._legacy_positions.append(position)
         else:
             self._positions.setdefault(evaluation.replay_key, position)
         if self.is_a_comparison:  # The sides stay apart, even if their texts are equal.
@@ -272,9 +275,15 @@ class JobRecord:
             compared = validated = _pooled(on_validation, self.validation_ids)
             if not self.compares_on_validation:
                 compared = _pooled([each for each in group if each.purpose in _ON_TRAINING], None)
-        prompts = self.chosen if self.is_a_comparison else first.prompts
-        prompts, parent = (self.seed_prompts, None) if is_seed else (prompts, first.parent)
-        self._candidates[key] = Candidate(prompts, compared, validated, parent, first.spent)
+        if is_seed:
+            self._candidates[key] = Candidate(
+                self.seed_prompts, compared, validated, None, first.spent
+            )
+        else:
+            prompts = self.chosen if self.is_a_comparison else first.prompts
+            self._candidates[key] = Candidate(
+                prompts, compared, validated, first.parent, first.spent
+            )
 
     def _rank(self) -> None:
         """Set `seed`, `candidates` and `best`. The progress display reads them from a thread."""
@@ -309,7 +318,7 @@ def _pooled(evaluations: list[Evaluation], ids: list[str] | None) -> PooledScore
         for case_id, score in each.scores.items():
             repeats[case_id].append(score)
     cases = {case_id: mean(repeats[case_id]) for case_id in ids or repeats if case_id in repeats}
-    if ids is None or any(each.is_partial for each in evaluations):
+    if ids is None or any(each.is_legacy for each in evaluations):
         overall: float | None = mean([each.mean for each in evaluations])
     else:
         overall = mean(cases.values()) if cases and len(cases) == len(ids) else None

@@ -204,11 +204,15 @@ class SearchRun(_OptimizerRun[JobResult]):
         A custom optimizer may have its own reasons, so its choice counts. Its scores never do.
         """
         offered = getattr(result, "optimized_agents", ())
-        names_a_winner = any(each.overall_score is not None for each in offered)
-        if not offered or (not names_a_winner and record.best.compared.score is not None):
+        if not offered:
             return None
+        claims_no_score = all(each.overall_score is None for each in offered)
+        if claims_no_score and record.best.compared.score is not None:
+            return None  # It named no winner, and the record has one.
         winner = prompts_of(_ranked(result)[0])
-        return None if self._built_in and record.has(winner) else winner
+        if self._built_in and record.has(winner):
+            return None  # A built-in optimizer goes by the same scores as the record.
+        return winner
 
     def _agent_with(self, prompts: Prompts, known: list[BaseNode]) -> BaseNode:
         """Return an agent with these prompts: if possible a `known` one, with its other changes."""
@@ -239,7 +243,9 @@ class EstimateRun(_OptimizerRun[Estimate | None]):
                 data=True, traced_agents=self._targets.traced_agents(self._seed)
             )
             results = await job.evaluate(job.cases(self._seed, example_set, ids, capture))
-            if all(each.skipped_metrics for each in results):  # Replayed ones understate the cost.
+            if all(each.skipped_metrics for each in results):
+                # These were replayed from a search that skipped metrics, so they understate the
+                # cost. Asking for a case a second time runs it again, with every metric.
                 results = await job.evaluate(job.cases(self._seed, example_set, ids, capture))
             return dict(zip(ids, results, strict=True))
 

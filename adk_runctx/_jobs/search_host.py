@@ -53,8 +53,8 @@ class JobHost(SearchHost):
     @property
     def found_a_perfect_candidate(self) -> bool:
         record = self._this_run
-        one_is_perfect = self._job.scores_pass_or_fail and record.compares_on_validation
-        return one_is_perfect and record.best.compared.score == 1
+        score_of_1_is_perfect = self._job.scores_pass_or_fail and record.compares_on_validation
+        return score_of_1_is_perfect and record.best.compared.score == 1
 
     @property
     def should_end_search(self) -> bool:
@@ -111,7 +111,10 @@ class JobHost(SearchHost):
         tree = self.whole_tree(candidate)
         traced = self._targets.traced_agents(tree) if is_reflected_on else {}
         capture = CaptureOptions(
-            captures_data, is_reflected_on, traced, reason.purpose is Purpose.VALIDATION
+            data=captures_data,
+            every_metric=is_reflected_on,
+            traced_agents=traced,
+            answers=reason.purpose is Purpose.VALIDATION,
         )
         cases = job.cases(tree, example_set, ids, capture)
         try:

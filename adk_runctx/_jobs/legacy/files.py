@@ -44,7 +44,7 @@ class Overview(Struct, kw_only=True):
     milestones: list[Milestone] = []
 
 
-def partial_evaluations(file: Overview, seed: Prompts) -> list[Evaluation]:
+def legacy_evaluations(file: Overview, seed: Prompts) -> list[Evaluation]:
     """Make one evaluation of each milestone. Only the seed's and the best's have cases."""
     is_simple = file.score_basis == "training_batch"
     first, later = (Purpose.TRAINING, Purpose.TRIAL) if is_simple else (Purpose.VALIDATION,) * 2

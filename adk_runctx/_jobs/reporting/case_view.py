@@ -58,8 +58,8 @@ def _runs_of(
     runs = []
     for each in candidate.validated.evaluations:
         if case_id in each.scores and each.prompts is not None:
-            # A partial evaluation does not say which run of a training case it was.
-            is_ambiguous = each.is_partial and each.example_set == "train"
+            # A legacy evaluation does not say which run of a training case it was.
+            is_ambiguous = each.is_legacy and each.example_set == "train"
             is_known = not is_ambiguous and each.purpose is not Purpose.CHECKPOINT
             run = CaseRun(
                 score=each.scores[case_id],

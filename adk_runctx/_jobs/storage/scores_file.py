@@ -8,7 +8,7 @@ from msgspec import ValidationError, convert, structs, to_builtins
 
 from ..._core.candidates import Prompts
 from ..._core.errors import BadInput
-from ..legacy.files import Milestone, Overview, Scored, partial_evaluations
+from ..legacy.files import Milestone, Overview, Scored, legacy_evaluations
 from ..record import Evaluation, JobRecord, PooledScores
 from ..text_files import read_json
 from . import formats
@@ -107,7 +107,7 @@ def record_from_data(data: Any, source: str, seed: Prompts | None = None) -> Job
     file: _ScoresFile = formats.convert(data, _ScoresFile, source)
     seed = seed or next(iter(file.texts), file.seed.texts if file.seed else Prompts(""))
     texts = {None: None} | {n: each.on_top_of(seed) for n, each in enumerate(file.texts)}
-    if not all(n in texts and (each.scores or each.is_partial) for n, each in file.evaluations):
+    if not all(n in texts and (each.scores or each.is_legacy) for n, each in file.evaluations):
         raise BadInput(f"{source} is damaged: an evaluation lacks its texts or its scores")
     evaluations = [structs.replace(each, prompts=texts[n]) for n, each in file.evaluations]
     others = {name: data[key] for name, key in _KEYS.items() if key in data}
@@ -116,5 +116,5 @@ def record_from_data(data: Any, source: str, seed: Prompts | None = None) -> Job
     except (ValidationError, UnicodeError, OverflowError) as error:
         raise BadInput(f"{source} is damaged: {error}") from error
     return dataclasses.replace(
-        record, evaluations=evaluations if file.texts else partial_evaluations(file, seed)
+        record, evaluations=evaluations if file.texts else legacy_evaluations(file, seed)
     )
