@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from time import monotonic
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from .._core.normalize import MAX_COUNT
 from .._core.outcome import Outcome
@@ -98,16 +98,14 @@ class MemoryStore:
         return ticket
 
 
-class _MemoryTicket:
+class _MemoryTicket(Struct, eq=False):
     """One admitted call in a `MemoryStore`. It implements `Ticket`."""
 
-    hold = NO_HOLD
-    held_since = 0.0
-
-    def __init__(self, counters: Sequence[MemoryCounter], stage: str, lock: threading.Lock) -> None:
-        self._counters = counters
-        self._stage = stage
-        self._lock = lock
+    _counters: Sequence[MemoryCounter]
+    _stage: str
+    _lock: threading.Lock
+    hold: Hold = NO_HOLD
+    held_since: float = 0.0
 
     async def resize(self, hold: Hold) -> Refused | None:
         with self._lock:

@@ -100,9 +100,7 @@ class RootBudget:
             arguments.hard_flag(hard, max_total_tokens),
         )
         parent_root = None if parent is None else parent._root
-        backend: Store[Any] = (
-            memory_store_under(parent_root) if store is None else store_behind(store)
-        )
+        backend = memory_store_under(parent_root) if store is None else store_behind(store)
         self._root: Root = Root(
             backend, backend.open(terms), parent_root, checked_observers(observers)
         )

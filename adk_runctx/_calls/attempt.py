@@ -5,10 +5,12 @@ Responses are read by attribute name, so that this layer does not import ADK.
 
 from __future__ import annotations
 
+from msgspec import Struct
+
 from .._core.error_details import body_error_code_of
 from .._core.normalize import attribute, error_code_of, error_type_of, identifier, model_name
 from .._core.outcome import Outcome
-from .._core.usage import NO_USAGE, read_usage
+from .._core.usage import NO_USAGE, Usage, read_usage
 from .._core.values import CallStatus
 
 _ORDINARY_FINISHES = (None, "STOP", "FINISH_REASON_UNSPECIFIED")
@@ -16,7 +18,7 @@ _ORDINARY_FINISHES = (None, "STOP", "FINISH_REASON_UNSPECIFIED")
 _REPORTS_KEPT = 64
 
 
-class Attempt:
+class Attempt(Struct, eq=False, kw_only=True):
     """Collects the responses to one invocation of a model into an `Outcome`.
 
     Args:
@@ -27,25 +29,19 @@ class Attempt:
             usage as a lower bound. A Gemini stream that is cut between two chunks raises nothing.
     """
 
-    def __init__(
-        self,
-        *,
-        accepts_unfinished: bool = False,
-        added_cap: int | None = None,
-        expects_finish_reason: bool = False,
-    ) -> None:
-        self._expects_finish_reason = expects_finish_reason
-        self._has_output = False
-        self._added_cap = added_cap
-        self._accepts_unfinished = accepts_unfinished
-        self._usage = NO_USAGE
-        self.earlier_reports: tuple[int, ...] = ()
-        """The token count of each usage report that a later chunk replaced."""
-        self._model_version: str | None = None
-        self._finish_reason: str | None = None
-        self._error_code: str | None = None
-        self._body_error_code: str | None = None
-        self._outcome: Outcome | None = None
+    accepts_unfinished: bool = False
+    added_cap: int | None = None
+    expects_finish_reason: bool = False
+
+    earlier_reports: tuple[int, ...] = ()
+    """The token count of each usage report that a later chunk replaced."""
+    _has_output: bool = False
+    _usage: Usage = NO_USAGE
+    _model_version: str | None = None
+    _finish_reason: str | None = None
+    _error_code: str | None = None
+    _body_error_code: str | None = None
+    _outcome: Outcome | None = None
 
     def record_response(self, response: object) -> None:
         """Take in one response. A field that it leaves empty keeps its earlier value."""
@@ -63,7 +59,7 @@ class Attempt:
         code = identifier(attribute(response, "error_code"))
         if code and (failure := identifier(body_error_code_of(response))):
             self._body_error_code = failure
-        elif self._accepts_unfinished and code in (self._finish_reason, "MAX_TOKENS"):
+        elif self.accepts_unfinished and code in (self._finish_reason, "MAX_TOKENS"):
             # The code only says why the answer ended early, so it is kept as the finish reason.
             self._finish_reason, code = code or self._finish_reason, None
         self._error_code = self._error_code or code
@@ -73,7 +69,7 @@ class Attempt:
         """Note that the model has sent its last response."""
         status = CallStatus.PROVIDER_ERROR if self._error_code else CallStatus.COMPLETED
         has_ending = self._finish_reason or self._error_code
-        is_complete = bool(has_ending) or not self._expects_finish_reason
+        is_complete = bool(has_ending) or not self.expects_finish_reason
         self._outcome = self._build_outcome(status, is_complete=is_complete)
 
     def record_interruption(self, status: CallStatus, error: BaseException) -> None:
@@ -110,8 +106,8 @@ class Attempt:
             error_type,
             usage_is_lower_bound=not is_complete and self._usage is not NO_USAGE,
             cause=error,
-            hit_added_cap=bool(self._added_cap) and "MAX_TOKENS" in (self._finish_reason, code),
+            hit_added_cap=bool(self.added_cap) and "MAX_TOKENS" in (self._finish_reason, code),
             had_output=self._has_output,
             body_error_code=self._body_error_code,
-            added_cap=self._added_cap,
+            added_cap=self.added_cap,
         )

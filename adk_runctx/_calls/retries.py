@@ -15,6 +15,7 @@ import random
 import re
 import threading
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from time import monotonic, time
 
@@ -52,6 +53,7 @@ class Wait(Struct, frozen=True, eq=False):
     """When the pause ends, on the monotonic clock."""
 
 
+@dataclass(eq=False)
 class RetryPolicy(CallPolicy):
     """The call policy of one job. All of the job's calls share it, in any thread.
 
@@ -62,22 +64,16 @@ class RetryPolicy(CallPolicy):
         output_cap: Under a hard budget, the cap on output tokens for a request that has none.
     """
 
+    limit: int
+    run: Run
+    on_wait: Callable[[Wait], object]
+    output_cap: int | None = None
+
     replaces_default_retries = True
     cap_setting = "output_cap"
     cut_off_advice = "set a higher output_cap"
 
-    def __init__(
-        self,
-        limit: int,
-        run: Run,
-        on_wait: Callable[[Wait], object],
-        *,
-        output_cap: int | None = None,
-    ) -> None:
-        self.limit = limit
-        self.run = run
-        self.on_wait = on_wait
-        self.output_cap = output_cap
+    def __post_init__(self) -> None:
         self.idle_timeout = IDLE_TIMEOUT_SECONDS
         self.waits: set[Wait] = set()
         """The pauses that are under way."""

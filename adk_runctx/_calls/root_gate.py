@@ -77,9 +77,8 @@ class RootGate:
         return RootReservation(self, answer, call, needed)
 
     def tokens_needed(self, call: AdmissionRequest) -> TokensNeeded:
-        return (
-            call.cost_bound.tokens_needed() if self.hard_roots and call.cost_bound else _NO_TOKENS
-        )
+        bound = call.cost_bound
+        return bound.tokens_needed() if self.hard_roots and bound else _NO_TOKENS
 
     def refusal(self, refused: Refused, call: AdmissionRequest, tokens: int) -> RootBudgetExceeded:
         """Turn the store's refusal into the exception that the caller gets."""
@@ -130,10 +129,7 @@ class RootGate:
                     answer = await ask()
                     if self._room_to_wait_in(answer, tokens) is not room:
                         return answer
-                with (
-                    internal_wait(),
-                    anyio.move_on_after(room.seconds_until_next_check(place)),
-                ):
+                with internal_wait(), anyio.move_on_after(room.seconds_until_next_check(place)):
                     await wakeup.wait()
 
     def _room_to_wait_in(self, answer: object, tokens: int) -> WaitingRoom | None:
@@ -141,10 +137,8 @@ class RootGate:
         if not isinstance(answer, Refused) or not answer.tokens_in_flight:
             return None
         counter, usage = self.roots[answer.position].counter, answer.usage
-        least_total = (
-            usage.charged_tokens + usage.reserved_tokens - answer.tokens_in_flight + tokens
-        )
-        may_fit = counter.terms.is_hard and counter.terms.has_room_for(least_total)
+        stays_used = usage.charged_tokens + usage.reserved_tokens - answer.tokens_in_flight
+        may_fit = counter.terms.is_hard and counter.terms.has_room_for(stays_used + tokens)
         is_out_of_calls = counter.terms.calls_spent(usage.started_calls)
         return counter.waiting_room if may_fit and not is_out_of_calls else None
 

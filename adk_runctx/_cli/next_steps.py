@@ -16,12 +16,12 @@ _ROOM_FOR_A_RESERVATION = 40_000
 
 def how_to_test(options: Options, folder: str) -> str:
     """Return the line with the comparison that would test the winner on new cases."""
-    words = ["adk-runctx", "compare", options.agent_dir_as_given]
+    words = ["compare", options.agent_dir_as_given]
     words += ["--sampler-config-file-path", str(options.sampler_config_file_path)]
     words += [] if options.prompts is None else ["--baseline-prompts", str(options.prompts)]
     words += [word for name in dict.fromkeys(options.budget) for word in ("--budget", name)]
     words += ["--prompts", folder, "--eval-set", "NEW_CASES"]
-    return f"To test the gain: {escape_controls(shlex.join(words))}"
+    return f"To test the gain: {_command_line(words)}"
 
 
 def how_to_resume(
@@ -38,8 +38,12 @@ def how_to_resume(
     elif run.exceeded_limit == "root_budget":
         flags |= _higher_limits(receipt)
     words = [*_without(flags, sys.argv[1:]), *(word for pair in flags.items() for word in pair)]
-    command = shlex.join(["adk-runctx", *words, *([] if options.resume else ["--resume"])])
-    return [*lines, f"To carry on: {escape_controls(command)}"]
+    words += [] if options.resume else ["--resume"]
+    return [*lines, f"To carry on: {_command_line(words)}"]
+
+
+def _command_line(words: list[str]) -> str:
+    return escape_controls(shlex.join(["adk-runctx", *words]))
 
 
 def _how_to_raise(shared_budget: str, exceeded_limit: str | None) -> str:
@@ -48,9 +52,7 @@ def _how_to_raise(shared_budget: str, exceeded_limit: str | None) -> str:
     words = [shared_budget, flag, "N"]
     if shared_budget.startswith("-"):
         words = [flag, "N", "--", shared_budget]
-    command = escape_controls(shlex.join(["adk-runctx", "budget", "set", *words])).replace(
-        "\n", r"\n"
-    )
+    command = _command_line(["budget", "set", *words]).replace("\n", r"\n")
     return f"To raise the shared budget: {command}"
 
 

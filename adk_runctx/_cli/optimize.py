@@ -11,7 +11,6 @@ from .._adk.optimizers.table import built_in_named
 from .._adk.targets import Targets
 from .._core.errors import BadInput, OptimizationStopped
 from .._jobs.job import Job
-from .._jobs.receipt import Estimate
 from .._jobs.reporting.summary import cost_text
 from .._jobs.results import JobResult
 from .._project.loading import Project
@@ -50,20 +49,18 @@ class OptimizeCommand(Command[JobResult]):
             return await super().output()
         try:
             async with asyncio.timeout(self.options.timeout):
-                return Output(_estimate_lines(await self._job.estimate()), 0)
+                estimate = await self._job.estimate()
         except OptimizationStopped as stop:
             return Output([f"No estimate: {stop}"], exit_status_after(stop))
         except TimeoutError:
             return Output(["No estimate: the deadline came first"], 4)
-
-
-def _estimate_lines(estimate: Estimate) -> list[str]:
-    return [
-        "Estimated cost, if no verdict is reused:",
-        f"  to score the seed:      {cost_text(estimate.seed)}",
-        f"  for one more candidate: {cost_text(estimate.candidate)}",
-        f"  for the whole search:   {cost_text(estimate.whole)}",
-    ]
+        lines = [
+            "Estimated cost, if no verdict is reused:",
+            f"  to score the seed:      {cost_text(estimate.seed)}",
+            f"  for one more candidate: {cost_text(estimate.candidate)}",
+            f"  for the whole search:   {cost_text(estimate.whole)}",
+        ]
+        return Output(lines, 0)
 
 
 def _checked_targets(seed: BaseNode, options: Options) -> Targets:

@@ -14,7 +14,6 @@ import msgspec
 
 from .._adk.optimizers import OptimizerName
 from .._core import arguments
-from .._core.values import OptimizationBudgets
 
 HARD_NEEDS_A_LIMIT = "--hard needs --max-total-tokens, which it makes a ceiling"
 _COUNT = re.compile(r"([0-9](?:_?[0-9]){0,18})(?:(\.[0-9]{1,6})?([km]))?", re.IGNORECASE)
@@ -87,11 +86,3 @@ class Options:
     def from_flags(cls, **flags: Any) -> Options:
         own = {each.name: flags.pop(each.name) for each in fields(cls) if each.name in flags}
         return cls(**own, job_settings=flags)
-
-    @property
-    def budgets(self) -> OptimizationBudgets:
-        return OptimizationBudgets(
-            max_model_calls=self.max_model_calls,
-            max_provider_reported_tokens=self.max_provider_reported_tokens,
-            require_verified_usage=self.require_verified_usage,
-        )

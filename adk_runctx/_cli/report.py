@@ -41,15 +41,11 @@ def report(folder: Path, as_json: bool, html: Path | None, answers: bool) -> Non
     if html is not None:
         _write_page(summary, folder, html, with_answers=answers)
     if as_json:
-        echo_json(_for_scripts(summary))
+        details = {name: getattr(summary, name) for name in ("title", "case_groups", "outlook")}
+        findings = summary.findings and structs.asdict(summary.findings) | details
+        echo_json(structs.asdict(summary.totals) | {"findings": findings})
     else:
         click.echo(report_text(summary))
-
-
-def _for_scripts(summary: Summary) -> dict[str, object]:
-    details = {name: getattr(summary, name) for name in ("title", "case_groups", "outlook")}
-    findings = summary.findings and structs.asdict(summary.findings) | details
-    return structs.asdict(summary.totals) | {"findings": findings}
 
 
 def _write_page(summary: Summary, folder: Path, file: Path, *, with_answers: bool) -> None:
@@ -74,9 +70,8 @@ def headline_text(summary: Summary) -> str:
     if summary.findings is None or summary.findings.best_score is None:
         unchanged += " (nothing was scored)"
     diff = escape_controls(diffs.as_text(summary.diff or []))
-    return "\n".join(
-        [f"Score: {summary.score_line}", *summary.short_verdict, "", diff or unchanged]
-    )
+    lines = [f"Score: {summary.score_line}", *summary.short_verdict, "", diff or unchanged]
+    return "\n".join(lines)
 
 
 def report_text(summary: Summary) -> str:
@@ -151,6 +146,5 @@ def _candidates(candidates: Sequence[CandidateRow]) -> list[str]:
     ]
     more = len(candidates) - len(top)
     heading = ("candidate", "rewrite of", "score", "tokens by then")
-    return table([heading, *rows], "<>>>") + (
-        [f"and {more:,} that scored no higher"] if more else []
-    )
+    rest = [f"and {more:,} that scored no higher"] if more else []
+    return table([heading, *rows], "<>>>") + rest

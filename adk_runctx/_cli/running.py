@@ -22,7 +22,7 @@ from .._core.errors import (
     refusal_in,
 )
 from .._core.observer_events import RunStarted
-from .._core.values import OptimizationRunSnapshot, RunStatus
+from .._core.values import OptimizationBudgets, RunStatus
 from .._jobs.reporting.summary import read_summary
 from .._jobs.results import ComparisonResult, JobResult, summary_of
 from .._jobs.storage import formats
@@ -62,13 +62,17 @@ class Command(ABC, Generic[R]):
 
     def __init__(self, options: Options, project: Project) -> None:
         self.options = options
+        budgets = OptimizationBudgets(
+            max_model_calls=options.max_model_calls,
+            max_provider_reported_tokens=options.max_provider_reported_tokens,
+            require_verified_usage=options.require_verified_usage,
+        )
         self.context = OptimizationRunContext(
-            options.budgets, timeout=options.timeout, cancel_grace=options.cancel_grace
+            budgets, timeout=options.timeout, cancel_grace=options.cancel_grace
         )
         self.folder = choose_folder(options)
-        parallelism = getattr(
-            local_eval_config(project.sampler), "parallelism", None
-        )  # ADK 2.10 lacks it.
+        eval_config = local_eval_config(project.sampler)
+        parallelism = getattr(eval_config, "parallelism", None)  # ADK 2.10 lacks it.
         self.settings: dict[str, Any] = options.job_settings | {
             "folder": options.started_in / self.folder,
             "concurrency": options.job_settings["concurrency"] or parallelism or _CONCURRENCY,
@@ -139,16 +143,17 @@ class Command(ABC, Generic[R]):
 
 def exit_status_after(stop: OptimizationStopped) -> int:
     """Print the stop's cause to stderr, and return the exit status for it."""
-    _print_cause(stop)
-    return 1 if isinstance(stop.__cause__, CannotWrite) else _exit_status(stop.snapshot)
-
-
-def _print_cause(stop: OptimizationStopped) -> None:
-    """Print the original error. Its text may quote a prompt, so the receipt does not have it."""
     for cause in causes(stop):
         if not isinstance(cause, OptimizationStopped | SafeToQuoteError | RootBudgetExceeded):
+            # Its text may quote a prompt, so the receipt does not have it.
             print_note(f"error: {type(cause).__name__}: {cause}")
-            return
+            break
+    if isinstance(stop.__cause__, CannotWrite):
+        return 1
+    run = stop.snapshot
+    if run.run_status is RunStatus.CANCELLED and run.cancel_reason in signals.EXIT_STATUS:
+        return signals.EXIT_STATUS[run.cancel_reason]
+    return _EXIT_STATUS[run.run_status or RunStatus.FAILED]
 
 
 async def _end_leftover_tasks() -> None:
@@ -157,13 +162,6 @@ async def _end_leftover_tasks() -> None:
         for task in leftovers:
             task.cancel()
         await asyncio.wait(leftovers, timeout=_LEFTOVER_WAIT_SECONDS)
-
-
-def _exit_status(run: OptimizationRunSnapshot) -> int:
-    status = _EXIT_STATUS[run.run_status or RunStatus.FAILED]
-    if run.run_status is RunStatus.CANCELLED:
-        return signals.EXIT_STATUS.get(run.cancel_reason or "", status)
-    return status
 
 
 def choose_folder(options: Options) -> str:
@@ -194,9 +192,7 @@ def _new_folder(base: Path) -> str:
     name = stem = time.strftime("adk-runctx-%Y%m%d-%H%M%S")
     numbers = itertools.count(2)
     while True:
-        try:
+        with suppress(FileExistsError):
             (base / name).mkdir()
-        except FileExistsError:
-            name = f"{stem}-{next(numbers)}"
-        else:
             return name
+        name = f"{stem}-{next(numbers)}"

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from msgspec import Struct
+
 from .._budgets.root import budget_of
 from .._core.errors import BadInput, RootStoreError
 from .._jobs.terminal import print_note
@@ -52,22 +54,21 @@ def checked_name(name: str) -> str:
     return name
 
 
-class SharedBudgets:
+class SharedBudgets(Struct, frozen=True):
     """The budgets that one command charges, which may be none."""
 
-    def __init__(self, directory: Directory | None = None, entries: Sequence[Entry] = ()) -> None:
-        self._directory = directory
-        self._entries = entries
+    directory: Directory | None = None
+    entries: Sequence[Entry] = ()
 
     async def deliver_charges(self) -> bool:
         """Return whether Redis has them all. If not, say so, and leave tasks that go on trying."""
-        if self._directory is None:
+        if self.directory is None:
             return True
-        delivery = asyncio.create_task(self._directory.deliver_charges(self._entries[0]))
+        delivery = asyncio.create_task(self.directory.deliver_charges(self.entries[0]))
         if (await asyncio.wait([delivery], timeout=_SECONDS_TO_DELIVER))[0]:
             delivery.result()
             return True
-        names = ", ".join(repr(entry.name) for entry in self._entries)
+        names = ", ".join(repr(entry.name) for entry in self.entries)
         print_note(
             f"error: could not deliver every charge to Redis in {_SECONDS_TO_DELIVER} seconds, so "
             f"the counts of {names} may be off by this run's last calls. The job's own are right"

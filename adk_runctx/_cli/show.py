@@ -95,9 +95,8 @@ def _case_in(folder: Path, case_id: str, number: int | None) -> ShownCase:
         example = f"; did you mean {close[0]!r}?" if close else ""
         raise BadInput(f"the job in {folder} has no validation case {case_id!r}{example}")
     with answers_in(folder) as find:
-        return ShownCase(
-            case_id, sides_of(record, case_id, find, _candidate_numbered(record, number))
-        )
+        sides = sides_of(record, case_id, find, _candidate_numbered(record, number))
+    return ShownCase(case_id, sides)
 
 
 def _required(record: JobRecord | None, folder: Path) -> JobRecord:

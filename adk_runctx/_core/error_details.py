@@ -62,9 +62,8 @@ def error_chain(error: BaseException) -> list[BaseException]:
 
 def status_of(error: BaseException) -> int | None:
     """Return the 4xx or 5xx status of this one error, without looking at those that it wraps."""
-    return status_from_code(error_code_of(error)) or status_from_code(
-        str(_status_of_response(error))
-    )
+    own_status = status_from_code(error_code_of(error))
+    return own_status or status_from_code(str(_status_of_response(error)))
 
 
 def response_status(error: BaseException) -> int | None:

@@ -80,10 +80,8 @@ def fault_of(outcome: Outcome) -> Fault | None:
     if outcome.status in (CallStatus.COMPLETED, CallStatus.CANCELLED):
         return None
     if outcome.cause is None:
-        codes = {outcome.body_error_code or outcome.error_code or ""}
-        by_status = _fault_of_status(
-            status_from_code(outcome.body_error_code or outcome.error_code)
-        )
+        code = outcome.body_error_code or outcome.error_code or ""
+        codes, by_status = {code}, _fault_of_status(status_from_code(code))
         otherwise = Fault.SERVER_ERROR if outcome.body_error_code else None
     elif is_raised_by_this_library(outcome.cause):
         return None
@@ -92,12 +90,8 @@ def fault_of(outcome: Outcome) -> Fault | None:
         by_status = next(filter(None, map(_fault_of_error, error_chain(outcome.cause))), None)
     if by_status is Fault.RATE_LIMITED and any("PerDay" in code for code in codes):
         return Fault.DAILY_QUOTA_SPENT  # Gemini names the quota in a `quotaId`.
-    return (
-        _look_up(codes, _ACCOUNT_CODES)
-        or by_status
-        or _look_up(codes, _BODY_ERROR_CODES)
-        or otherwise
-    )
+    account_fault = _look_up(codes, _ACCOUNT_CODES)
+    return account_fault or by_status or _look_up(codes, _BODY_ERROR_CODES) or otherwise
 
 
 def likely_cause(outcome: Outcome) -> str | None:

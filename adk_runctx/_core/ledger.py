@@ -53,14 +53,15 @@ class Ledger:
         # An open call is stored as its handle until a snapshot needs its event.
         self._events: list[ModelCallEvent | ModelCallHandle] = []
         self._open: dict[ModelCallHandle, int] = {}  # each with its index among the events
-        self._closed_by_seal: frozenset[ModelCallHandle] = frozenset()
+        self.closed_by_seal: frozenset[ModelCallHandle] = frozenset()
+        """The calls that were still open when the run was sealed."""
         self._tokens = 0
         self._unverified = {UsageCoverage.PARTIAL: 0, UsageCoverage.UNREPORTED: 0}
         self._may_have_spent_more = False
 
         self._cancel_reason: str | None = None
         self._over_token_limit: Ending | None = None  # an ending that `decide` has yet to record
-        self._ending: Ending | None = None
+        self.ending: Ending | None = None
         self._instead_of_success: Ending | None = None
         self.survives_provider_errors = False
         """While true, a provider error ends the run only if its fault is fatal."""
@@ -68,13 +69,9 @@ class Ledger:
         self.is_sealed = False
 
     @property
-    def ending(self) -> Ending | None:
-        return self._ending
-
-    @property
     def cancel_reason(self) -> str | None:
         # A signal handler can slip a request in between the decision to complete and the seal.
-        return None if self._ending is COMPLETED else self._cancel_reason
+        return None if self.ending is COMPLETED else self._cancel_reason
 
     def attach(self) -> None:
         """Start the run. Call this in an event loop, so that anyio can pick the backend."""
@@ -93,16 +90,16 @@ class Ledger:
     def decide(self, proposed: Ending | None = None) -> Ending | None:
         """Return the run's ending, if it has one now, and record it. `proposed` is a candidate."""
         self.require_attached()
-        if self._ending is None:
+        if self.ending is None:
             reason = self._cancel_reason
-            self._ending = (
+            self.ending = (
                 endings.cancelled(reason) if reason else proposed or self._over_token_limit
             )
-        return self._ending
+        return self.ending
 
     def refusal(self) -> Ending | None:
         """Return the ending that a call would be refused with now, without taking a slot."""
-        if self._ending is COMPLETED:
+        if self.ending is COMPLETED:
             raise RunContextMisuseError("the run has completed, so it admits no more calls")
         limit = None
         if self._budgets.max_model_calls == len(self._events):
@@ -114,7 +111,7 @@ class Ledger:
     def admit(self, stage: str, model: str | None, now: float) -> ModelCallHandle | Ending:
         """Open a call, or return the ending that refuses it."""
         index = len(self._events)
-        is_stopping = self._ending or self._cancel_reason or self._over_token_limit
+        is_stopping = self.ending or self._cancel_reason or self._over_token_limit
         if is_stopping or index == self._slots_end:
             if refusal := self.refusal():
                 return refusal
@@ -153,11 +150,8 @@ class Ledger:
         if call.status is _CALL_COMPLETED:
             if self._budgets.require_verified_usage and not outcome.is_verified:
                 return self.decide(endings.unverified(call.sequence))
-            return (
-                self.decide()
-                if self._ending or self._cancel_reason or self._over_token_limit
-                else None
-            )
+            is_stopping = self.ending or self._cancel_reason or self._over_token_limit
+            return self.decide() if is_stopping else None
         return self._decide_after_failure(call, outcome)
 
     def _decide_after_failure(self, call: ModelCallEvent, outcome: Outcome) -> Ending | None:
@@ -174,15 +168,11 @@ class Ledger:
             self.decide()
         return None
 
-    def was_closed_by_seal(self, handle: ModelCallHandle) -> bool:
-        """Whether the call was still open when the run was sealed."""
-        return handle in self._closed_by_seal
-
     def seal(self, proposed: Ending | None, now: float) -> tuple[Ending, list[ModelCallEvent]]:
         """Fix the ending and close the calls still open. Return the ending and their events."""
         if proposed is None and self._open:
             proposed = endings.left_open(len(self._open))
-        ending = self._ending = self.decide(proposed) or self._instead_of_success or COMPLETED
+        ending = self.ending = self.decide(proposed) or self._instead_of_success or COMPLETED
         if self.is_sealed:
             return ending, []
         self.is_sealed = True
@@ -191,7 +181,7 @@ class Ledger:
         for event in closed:
             self._events[event.sequence - 1] = event
         self._unverified[UsageCoverage.UNREPORTED] += len(closed)
-        self._closed_by_seal, self._open = frozenset(self._open), {}
+        self.closed_by_seal, self._open = frozenset(self._open), {}
         return ending, closed
 
     def snapshot(self) -> OptimizationRunSnapshot:
@@ -200,10 +190,10 @@ class Ledger:
             if events[index] is handle:
                 events[index] = open_event(handle)
         settled = len(events) - len(self._open)
-        ending = self._ending or COMPLETED  # All the details of COMPLETED are None.
+        ending = self.ending or COMPLETED  # All the details of COMPLETED are None.
         return OptimizationRunSnapshot(
             run_id=self._run_id,
-            run_status=None if self._ending is None else ending.status,
+            run_status=None if self.ending is None else ending.status,
             budgets=self._budgets,
             events=tuple(events),  # type: ignore[arg-type]
             started_calls=len(events),

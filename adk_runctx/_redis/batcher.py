@@ -5,8 +5,8 @@ the queue, waits for the reply, and then sends whatever has been queued since. S
 callers needs one connection, and the timeout covers only a round trip, never the wait in our own
 queue.
 
-Some operations, such as a charge, must be delivered. If their round trip fails, they go first in
-every later one. The task retries until none is left, and then ends.
+A `close`, which charges or releases a call, must be delivered. If its round trip fails, it goes
+first in every later one. The task retries until none is left, and then ends.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from msgspec import Struct, field
+
 from .._runtime.loops import run_in_new_task
 from .messages import Answer, Operation
 
@@ -26,18 +28,14 @@ _RETRY_SECONDS = 0.25
 _TICKS = 20
 
 
-class PendingOperation:
+class PendingOperation(Struct, eq=False):
     """An operation that is queued or sent, with its counters and, later, its result."""
 
-    def __init__(
-        self, operation: Operation, counters: Sequence[Any], *, must_deliver: bool
-    ) -> None:
-        self.operation = operation
-        self.counters = counters
-        self.must_deliver = must_deliver
-        self.answer: Answer | None = None
-        self.failure: Exception | None = None
-        self.ended = asyncio.Event()
+    operation: Operation
+    counters: Sequence[Any]
+    answer: Answer | None = None
+    failure: Exception | None = None
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def wait(self) -> None:
         """Wait for the answer or the failure. A cancel is deferred until one of them is known."""
@@ -103,7 +101,7 @@ class Batcher:
         for pending in failed:
             pending.failure = failure
             pending.ended.set()
-        self._undelivered.extend(pending for pending in failed if pending.must_deliver)
+        self._undelivered.extend(each for each in failed if each.operation.kind == "close")
 
     async def _wait_before_retry(self) -> None:
         self._has_new_operation.clear()

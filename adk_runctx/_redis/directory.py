@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import secrets
 from contextlib import suppress
-from typing import ClassVar, cast
+from typing import ClassVar
 
 from msgspec import Struct
 from redis.asyncio import Redis
@@ -44,7 +44,6 @@ class Directory:
     """
 
     def __init__(self, client: Redis) -> None:
-        self._client = client
         self._store = Store(client, None, _SECONDS_OF_SILENCE)
 
     async def find(self, name: str) -> Entry | None:
@@ -84,7 +83,7 @@ class Directory:
     async def close(self) -> None:
         with suppress(RedisError, OSError):
             async with asyncio.timeout(_SECONDS_OF_SILENCE):
-                await self._client.aclose()
+                await self._store.client.aclose()
 
     async def _names(self) -> set[str]:
         """Scan Redis for the names of all roots."""
@@ -93,8 +92,10 @@ class Directory:
         try:
             while True:
                 async with SilenceTimeout(_SECONDS_OF_SILENCE):
-                    cursor, page = await self._client.scan(cursor, KEY_PREFIX + b"*", count=1000)
-                keys.update(cast("list[bytes]", page))
+                    cursor, page = await self._store.client.scan(
+                        cursor, KEY_PREFIX + b"*", count=1000
+                    )
+                keys.update(page)
                 if cursor == 0:
                     break
         except (RedisError, OSError) as error:

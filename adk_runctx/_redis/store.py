@@ -103,7 +103,7 @@ class Store:
         group = counters[0].group
         if group not in self._batchers:
             self._batchers[group] = Batcher(self._round_trip, partial(self._batchers.pop, group))
-        pending = PendingOperation(operation, counters, must_deliver=operation.kind == "close")
+        pending = PendingOperation(operation, counters)
         self._batchers[group].post(pending)
         return pending
 
@@ -132,11 +132,10 @@ class Store:
         """Run the script on a batch. Then update each counter's state and set each answer."""
         holder_indexes: dict[Counter, int] = {}
         for pending in batch:
-            chain = [
+            pending.operation.holders = [
                 holder_indexes.setdefault(each, len(holder_indexes) + 1)
                 for each in pending.counters
             ]
-            pending.operation.holders = chain
         keys: dict[bytes, int] = {}
         holders = [
             Holder(
@@ -199,9 +198,8 @@ class _Ticket(msgspec.Struct, frozen=True):
 
     async def charge(self, outcomes: Sequence[Outcome], stays_reserved: int = 0) -> None:
         charges = [(str(outcome.charged_tokens), outcome.is_verified) for outcome in outcomes]
-        await self._close(
-            Operation("close", self.id, self.stage, "0", str(stays_reserved), charges)
-        )
+        operation = Operation("close", self.id, self.stage, "0", str(stays_reserved), charges)
+        await self._close(operation)
 
     async def release(self) -> None:
         await self._close(Operation("close", self.id, self.stage))

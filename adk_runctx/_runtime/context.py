@@ -214,10 +214,8 @@ def _why_unsupported(optimizer: Any, run: Run) -> str | None:
     if not capabilities.accepts_run_context or not _accepts_run_context(optimizer):
         return "does not accept a run context"
     budgets = run.budgets
-    limits_tokens, can_cancel = (
-        capabilities.reported_token_limit_enforced,
-        capabilities.cooperative_cancellation,
-    )
+    limits_tokens = capabilities.reported_token_limit_enforced
+    can_cancel = capabilities.cooperative_cancellation
     settings = (
         ("max_model_calls", budgets.max_model_calls, capabilities.logical_call_limit_enforced),
         ("max_provider_reported_tokens", budgets.max_provider_reported_tokens, limits_tokens),

@@ -168,7 +168,7 @@ class Run:
                 _back_off_until_acquired(lock)
             if self.deadline is not None:
                 self._cancel_if_overdue()
-            if ledger.is_sealed and ledger.was_closed_by_seal(handle):
+            if ledger.is_sealed and handle in ledger.closed_by_seal:
                 if outcome.status is not CallStatus.CANCELLED:
                     self.raise_if_stopped()
                 return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import anyio.lowlevel
@@ -57,25 +58,23 @@ class CaseAttempt(NamedTuple):
     answers: Answers | None = None
 
 
+@dataclass(eq=False)
 class CaseRunner:
     """Runs single cases, each in a `CaseScope` and under the case timeout.
 
     `on_slow` is called with the id and the seconds of a case that takes far longer than the others.
     """
 
-    def __init__(
-        self,
-        sampler: AnySampler,
-        run: Run,
-        settings: Settings,
-        on_slow: Callable[[str, float], object],
-    ) -> None:
+    _sampler: AnySampler
+    _run: Run
+    _settings: Settings
+    _on_slow: Callable[[str, float], object]
+
+    def __post_init__(self) -> None:
         self.unfinished: list[str] = []
         """The ids of the cases in flight, and of those that a stop has cut off."""
-        self._sampler = sampler
-        self._run = run
-        self._reuse_verdicts = settings.reuse_verdicts
-        self._timer = CaseTimer(settings.case_timeout, on_slow if settings.progress else None)
+        on_slow = self._on_slow if self._settings.progress else None
+        self._timer = CaseTimer(self._settings.case_timeout, on_slow)
 
     async def run(self, case: Case, *, is_control: bool = False) -> CaseAttempt | None:
         """Attempt the case. Return `None` if it errored during a stop, which may be the cause.
@@ -87,7 +86,7 @@ class CaseRunner:
             case.id,
             every_metric=case.capture.every_metric or is_control,
             answers=case.capture.answers and not is_control,
-            reuse_verdicts=self._reuse_verdicts and not is_control,
+            reuse_verdicts=self._settings.reuse_verdicts and not is_control,
         )
         step_log, score, data = StepLog(case.capture.traced_agents), None, None
         unfinished = [] if is_control else self.unfinished

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
@@ -67,23 +68,17 @@ class _Dependency(NamedTuple):
         return any(map(self.worked_in, controls))
 
 
+@dataclass(eq=False)
 class Controls:
     """Remembers which cases have worked in a run, and runs them as controls when others error."""
 
-    def __init__(
-        self,
-        runner: CaseRunner,
-        limiter: CaseLimiter,
-        run: Run,
-        ids_in: Callable[[ExampleSet], list[str]],
-        *,
-        earlier_runs: int,
-    ) -> None:
-        self._runner = runner
-        self._limiter = limiter
-        self._run = run
-        self._ids_in = ids_in
-        self._earlier_runs = earlier_runs
+    runner: CaseRunner
+    limiter: CaseLimiter
+    run: Run
+    ids_in: Callable[[ExampleSet], list[str]]
+    earlier_runs: int
+
+    def __post_init__(self) -> None:
         # Attempts with no error, latest last. The key is the set, the id and the models used.
         self._known_good: dict[object, CaseAttempt] = {}
         self._models_that_answered: set[str | None] = set()
@@ -121,7 +116,7 @@ class Controls:
             if not suspect.is_cleared_by(controls):
                 controls += await self._run_controls(suspect, self._pick_controls(its_errors[-1]))
             if not suspect.is_cleared_by(controls):
-                if self._run.is_stopping:
+                if self.run.is_stopping:
                     return Confirmation.INTERRUPTED
                 self._raise_unless_status_blames_cases(suspect, its_errors, controls)
         if any(control.has_a_failed_call for control in controls):
@@ -145,7 +140,7 @@ class Controls:
             threshold = _SLOW_ERRORS_BEFORE_CHECK if is_slow else _QUICK_ERRORS_BEFORE_CHECK
             if len(streak) >= threshold * 2 ** self._checks_made[suspect]:  # Each check doubles it.
                 self._checks_made[suspect] += 1
-                if await self._is_down(suspect, latest, waiting) and not self._run.is_stopping:
+                if await self._is_down(suspect, latest, waiting) and not self.run.is_stopping:
                     raise self._outage(latest)
 
     async def _is_down(
@@ -176,7 +171,7 @@ class Controls:
             return known_good
         already_run = {each.case.id for each in self._known_good.values()}
         already_run |= self._failed_ids_by_model[call.model]
-        ids = (each for each in self._ids_in(error.case.example_set) if each not in already_run)
+        ids = (each for each in self.ids_in(error.case.example_set) if each not in already_run)
         return [structs.replace(error.case, id=case_id) for case_id in ids]
 
     def _known_good_cases(self, error: CaseAttempt) -> list[Case]:
@@ -196,10 +191,10 @@ class Controls:
         """Run a few of these cases, one at a time, until one clears the suspect."""
         results = []
         for case in self._shortlist(cases):
-            async with self._limiter.slot():
-                if self._run.is_stopping:
+            async with self.limiter.slot():
+                if self.run.is_stopping:
                     break
-                attempt = await self._runner.run(case, is_control=True)
+                attempt = await self.runner.run(case, is_control=True)
             if attempt is not None:
                 self.record_attempt(attempt)
                 results.append(attempt.result)
@@ -217,7 +212,7 @@ class Controls:
             distinct.setdefault((case.example_set, case.id), case)
         cases = list(distinct.values())
         first, others = cases[:1], cases[1:]
-        start = (_MAX_CONTROLS - 1) * self._earlier_runs % max(len(others), 1)
+        start = (_MAX_CONTROLS - 1) * self.earlier_runs % max(len(others), 1)
         return [*first, *others[start:], *others[:start]][:_MAX_CONTROLS]
 
     def _status_blames_case(self, error: CaseAttempt) -> bool:

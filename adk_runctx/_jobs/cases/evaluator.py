@@ -15,6 +15,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -60,32 +61,27 @@ class _BatchState(Struct, frozen=True):
         return [self.errors[task.key] for task in self.unsaved]
 
 
+@dataclass(eq=False)
 class Evaluator:
     """Evaluates the batches of one run.
 
     `on_case` is called with each case, its result as saved, and whether it was replayed.
     """
 
-    def __init__(
-        self,
-        sampler: AnySampler,
-        runner: CaseRunner,
-        run: Run,
-        storage: JobStorage,
-        limiter: CaseLimiter,
-        on_case: Callable[[Case, CaseResult, bool], object],
-    ) -> None:
-        self._runner = runner
-        self._run = run
-        self._saved = storage.saved
-        self._limiter = limiter
-        ids, runs = partial(ids_in, sampler), storage.history.runs
-        self._controls = Controls(runner, limiter, run, ids, earlier_runs=runs)
-        self._on_case = on_case
+    sampler: AnySampler
+    runner: CaseRunner
+    run: Run
+    storage: JobStorage
+    limiter: CaseLimiter
+    on_case: Callable[[Case, CaseResult, bool], object]
+
+    def __post_init__(self) -> None:
+        ids, runs = partial(ids_in, self.sampler), self.storage.history.runs
+        self._controls = Controls(self.runner, self.limiter, self.run, ids, earlier_runs=runs)
         self._occurrences: Counter[tuple[str, str]] = Counter()
-        self._has_a_record = bool(storage.record and storage.record.evaluations)
+        self._has_a_record = bool(self.storage.record and self.storage.record.evaluations)
         self._error_score = 0.0
-        self._needs_asyncio = bool(local_evals_in(sampler))
+        self._needs_asyncio = bool(local_evals_in(self.sampler))
         self._asyncio_host = AsyncioHost()
 
     async def aclose(self) -> None:
@@ -113,16 +109,16 @@ class Evaluator:
         await self._replay_saved(batch)
         await self._attempt_unsaved(batch, first_round=True)
         await self._attempt_unsaved(batch)  # the second attempt of those that errored
-        if not self._run.is_stopping:
+        if not self.run.is_stopping:
             if batch.is_first and all(result.error for result in batch.saved.values()):
                 raise _every_case_errored(batch)
             await self._confirm_and_save_errors(batch)
-        if batch.unsaved or self._run.ending is not None:
-            self._run.raise_if_stopped()
+        if batch.unsaved or self.run.ending is not None:
+            self.run.raise_if_stopped()
         return [batch.saved[task.key] for task in batch.tasks]
 
     async def _replay_saved(self, batch: _BatchState) -> None:
-        found = await self._saved.cases([task.key for task in batch.tasks])
+        found = await self.storage.saved.cases([task.key for task in batch.tasks])
         results = [(t, convert(found[t.key], CaseResult)) for t in batch.tasks if t.key in found]
         only_errors = sum(bool(result.error) for _, result in results) == len(batch.tasks)
         if only_errors and batch.is_first and not self._has_a_record:
@@ -143,23 +139,23 @@ class Evaluator:
 
         async def worker() -> None:
             try:
-                while queue and not self._run.is_stopping:
+                while queue and not self.run.is_stopping:
                     async with checking:  # The other workers start no case during a check.
                         if queue and first_round:
                             await self._controls.check_for_outage(waiting)
-                    async with self._limiter.slot():
-                        if queue and not self._run.is_stopping:
+                    async with self.limiter.slot():
+                        if queue and not self.run.is_stopping:
                             await self._attempt(batch, queue.popleft())
             except Exception as error:  # The other cases are paid for, so let them finish.
-                self._run.record_error(error)
+                self.run.record_error(error)
 
         async with anyio.create_task_group() as workers:
-            for _ in range(min(self._limiter.concurrency, len(queue))):
+            for _ in range(min(self.limiter.concurrency, len(queue))):
                 workers.start_soon(worker)
 
     async def _attempt(self, batch: _BatchState, task: _Task) -> None:
         """Run one case. Save its result, or hold its error back until that is confirmed."""
-        if (attempt := await self._runner.run(task.case)) is None:
+        if (attempt := await self.runner.run(task.case)) is None:
             return
         self._record_attempt(attempt)
         if attempt.result.error:
@@ -174,7 +170,7 @@ class Evaluator:
         if confirmation is Confirmation.AFTER_A_FAILED_CONTROL:
             # An outage may have just ended, so the cases get one more attempt.
             await self._attempt_unsaved(batch)
-            if self._run.is_stopping:
+            if self.run.is_stopping:
                 return
             confirmation = await self._controls.confirm_case_errors(batch.unsaved_errors)
         if confirmation is not Confirmation.INTERRUPTED:
@@ -182,18 +178,18 @@ class Evaluator:
                 await self._save(batch, task, batch.errors[task.key])
 
     async def _save(self, batch: _BatchState, task: _Task, attempt: CaseAttempt) -> None:
-        await self._saved.put_case(task.key, attempt.result.as_saved(), attempt.answers)
+        await self.storage.saved.put_case(task.key, attempt.result.as_saved(), attempt.answers)
         self._add_result(batch, task, attempt.result, is_replayed=False)
 
     def _add_result(
         self, batch: _BatchState, task: _Task, result: CaseResult, *, is_replayed: bool
     ) -> None:
         batch.saved[task.key] = result = structs.replace(result, occurrence=task.occurrence)
-        self._on_case(task.case, result, is_replayed)
+        self.on_case(task.case, result, is_replayed)
 
     def _record_attempt(self, attempt: CaseAttempt) -> None:
         self._controls.record_attempt(attempt)
-        self._limiter.record_attempt(attempt.result)
+        self.limiter.record_attempt(attempt.result)
 
 
 def _every_case_errored(batch: _BatchState) -> EvaluationOutage:

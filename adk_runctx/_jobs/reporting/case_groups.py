@@ -29,11 +29,8 @@ def side_names(is_a_comparison: bool) -> tuple[str, str]:
 
 def case_groups(rows: tuple[CaseRow, ...], record: JobRecord | None) -> dict[str, list[ListedCase]]:
     """Return the groups that have cases. Within a group, the largest change comes first."""
-    seed, best = (
-        (record.seed.validated, record.best.validated)
-        if record
-        else (PooledScores(), PooledScores())
-    )
+    seed = record.seed.validated if record else PooledScores()
+    best = record.best.validated if record else PooledScores()
     names = side_names(record is not None and record.is_a_comparison)
     sides = dict(zip(names, (seed, best), strict=True))
     if record and record.best is record.seed:

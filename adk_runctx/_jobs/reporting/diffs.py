@@ -46,10 +46,8 @@ def diff_of(seed: Prompts, best: Prompts, *, is_a_comparison: bool = False) -> l
     for name, texts in pairs.items():
         before, after = (re.split(r"\r\n|\n", text) for text in texts)
         if before != after:
-            lines += [
-                DiffLine("heading", f"--- {old} {name}"),
-                DiffLine("heading", f"+++ {new} {name}"),
-            ]
+            lines.append(DiffLine("heading", f"--- {old} {name}"))
+            lines.append(DiffLine("heading", f"+++ {new} {name}"))
             lines += _hunks(before, after)
     return lines
 

@@ -6,6 +6,7 @@ import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from time import monotonic
 
 from ..._calls.retries import RetryPolicy, Wait
@@ -18,24 +19,17 @@ _BAR_WIDTH = 24
 _SECONDS_BETWEEN_LINES = 30
 
 
+@dataclass(eq=False, kw_only=True)
 class Progress:
     """Counts cases and spend, and prints them. `planned_cases` is the whole search's, if known."""
 
-    def __init__(
-        self,
-        *,
-        retries: RetryPolicy,
-        spend: Spend,
-        limits: RootLimits,
-        best_score: Callable[[], float | None],
-        planned_cases: int | None,
-    ) -> None:
-        self._retries = retries
-        self._run = retries.run
-        self._spend = spend
-        self._limits = limits
-        self._best_score = best_score
-        self._planned_cases = planned_cases
+    retries: RetryPolicy
+    spend: Spend
+    limits: RootLimits
+    best_score: Callable[[], float | None]
+    planned_cases: int | None
+
+    def __post_init__(self) -> None:
         self._optimizer_spend = Spend()
         self._batch_name, self._batch_size, self._batch_done = "first", 0, 0
         self._cases = self._cases_run = 0
@@ -78,9 +72,8 @@ class Progress:
     def observe(self, record: object) -> None:
         if isinstance(record, BatchScored):
             if self._cases_run:  # A replay would fill the screen.
-                self._write_line(
-                    f"{record.example_set} batch scored {score_text(record.mean_score)}"
-                )
+                score = score_text(record.mean_score)
+                self._write_line(f"{record.example_set} batch scored {score}")
         elif isinstance(record, CallStarted | CallSettled) and record.in_ledger:
             self._optimizer_spend.observe(record)
             if record.call.status:
@@ -94,14 +87,14 @@ class Progress:
     def _panel(self) -> list[str]:
         """Return the lines of the live display. Its own thread calls this."""
         bar = ""
-        if self._planned_cases:
-            filled = min(_BAR_WIDTH * self._cases // self._planned_cases, _BAR_WIDTH)
+        if self.planned_cases:
+            filled = min(_BAR_WIDTH * self._cases // self.planned_cases, _BAR_WIDTH)
             bar = f"[{'#' * filled:-<{_BAR_WIDTH}}] {self._share_done()}"
         lines = [bar, self._batch_text(), *self._figures(), self._slow_case]
-        if waits := tuple(self._retries.waits):
+        if waits := tuple(self.retries.waits):
             others = f", and {len(waits) - 1} more calls wait" if len(waits) > 1 else ""
             lines.append(self._retry_text(min(waits, key=lambda wait: wait.until)) + others)
-        if self._run.is_stopping:
+        if self.retries.run.is_stopping:
             lines.append("stopping after the cases in flight")
         return [line for line in lines if line]
 
@@ -109,36 +102,32 @@ class Progress:
         return f"{self._batch_name} batch: {self._batch_done}/{self._batch_size} cases"
 
     def _share_done(self) -> str:
-        if not self._planned_cases:
+        if not self.planned_cases:
             return ""
-        share = f"{min(self._cases / self._planned_cases, 1):.0%}"
+        share = f"{min(self._cases / self.planned_cases, 1):.0%}"
         if not self._cases_run:
             return share
-        left = max(self._planned_cases - self._cases, 0)
+        left = max(self.planned_cases - self._cases, 0)
         seconds = round(left * (monotonic() - self._started_at) / self._cases_run)
         return f"{share}, about {seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02} left"
 
     def _retry_text(self, wait: Wait) -> str:
-        retry = f"retry {wait.retry} of {self._retries.limit}"
+        retry = f"retry {wait.retry} of {self.retries.limit}"
         seconds = max(wait.until - monotonic(), 0)
         return f"{wait.stage} call failed with {wait.reason}: {retry} in {seconds:.0f} s"
 
     def _figures(self) -> list[str]:
-        budgets, limits = self._run.budgets, self._limits
+        budgets, limits = self.retries.run.budgets, self.limits
         own_limits = budgets.max_model_calls, budgets.max_provider_reported_tokens
         return [
-            f"{self._cases} evaluations, best {score_text(self._best_score())}",
+            f"{self._cases} evaluations, best {score_text(self.best_score())}",
             f"optimizer: {_usage_text(self._optimizer_spend, *own_limits)}",
-            f"in all: {_usage_text(self._spend, limits.max_total_calls, limits.max_total_tokens)}",
+            f"in all: {_usage_text(self.spend, limits.max_total_calls, limits.max_total_tokens)}",
         ]
 
 
 def _usage_text(spend: Spend, max_calls: int | None, max_tokens: int | None) -> str:
     spent = total(spend.rows())
-    pairs = (
-        (spent.started_calls, max_calls, "calls"),
-        (spent.charged_tokens, max_tokens, "tokens"),
-    )
-    return ", ".join(
-        f"{used:,}{'' if limit is None else f'/{limit:,}'} {unit}" for used, limit, unit in pairs
-    )
+    calls = f"{spent.started_calls:,}" + ("" if max_calls is None else f"/{max_calls:,}")
+    tokens = f"{spent.charged_tokens:,}" + ("" if max_tokens is None else f"/{max_tokens:,}")
+    return f"{calls} calls, {tokens} tokens"
