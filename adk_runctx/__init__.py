@@ -1,7 +1,5 @@
 """Google ADK's agent optimizers as jobs with a budget, a receipt and a way to resume."""
 
-from __future__ import annotations
-
 import importlib as _importlib
 import typing as _typing
 

@@ -1,7 +1,5 @@
 """Reports runs and model calls to OpenTelemetry, with no content. Needs the `otel` extra."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from opentelemetry import metrics, trace

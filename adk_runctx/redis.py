@@ -1,7 +1,5 @@
 """A root budget shared by processes and hosts, through Redis. Needs the `redis` extra."""
 
-from __future__ import annotations
-
 try:
     from redis.asyncio import Redis, RedisCluster
 except ImportError as error:

@@ -1,7 +1,5 @@
 """A scripted model and sampler, for testing your own governance code without a provider."""
 
-from __future__ import annotations
-
 import inspect
 import re
 from collections.abc import AsyncGenerator, Callable, Sequence

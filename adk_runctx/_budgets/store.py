@@ -4,8 +4,6 @@ A `Store` opens a `Counter` for each root. Admitting a call gives a `Ticket`, wh
 or released. Under a hard limit the ticket also has a `Hold` of reserved tokens.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 

@@ -1,7 +1,5 @@
 """A root budget's limits, and the arithmetic that every store shares."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import ClassVar
 

@@ -5,8 +5,6 @@ whenever a call in this process gives tokens back. It also polls, because other 
 and old reservations go stale without any notice.
 """
 
-from __future__ import annotations
-
 import math
 import threading
 from collections.abc import Iterator

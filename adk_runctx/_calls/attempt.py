@@ -3,8 +3,6 @@
 Responses are read by attribute name, so that this layer does not import ADK.
 """
 
-from __future__ import annotations
-
 from msgspec import Struct
 
 from .._core.error_details import body_error_code_of

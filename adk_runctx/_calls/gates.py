@@ -9,8 +9,6 @@ asks the gates in order, and releases the earlier reservations if one refuses. S
 2. The run's ledger. It comes last because an event in the ledger cannot be taken back.
 """
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Protocol

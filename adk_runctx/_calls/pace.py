@@ -17,8 +17,6 @@ answer shortens the gap again. The effect of a 429 depends on what came before i
 - Anything else: the 429 may be random. The next request goes at once, to see if a streak follows.
 """
 
-from __future__ import annotations
-
 import math
 
 # These values trade 429s under a real rate limit against time lost to random 429s.

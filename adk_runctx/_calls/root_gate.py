@@ -9,8 +9,6 @@ A call that does not fit waits in a queue, if it would fit once the calls in fli
 rule out a deadlock, a call never waits while it has tokens in flight itself.
 """
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
 from functools import partial

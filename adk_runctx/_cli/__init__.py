@@ -1,7 +1,5 @@
 """The `adk-runctx` command. It imports ADK only to run cases, and only once it has to."""
 
-from __future__ import annotations
-
 import io
 import os
 import sys

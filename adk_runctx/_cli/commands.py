@@ -1,7 +1,5 @@
 """The commands and their flags."""
 
-from __future__ import annotations
-
 import asyncio
 import sys
 from collections.abc import Callable, Iterator

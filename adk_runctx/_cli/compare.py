@@ -1,7 +1,5 @@
 """`compare`: a `Comparison` of a loaded project's agent with a changed copy of it."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from google.adk.models.registry import LLMRegistry

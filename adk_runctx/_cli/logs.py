@@ -1,7 +1,5 @@
 """The command's log."""
 
-from __future__ import annotations
-
 import logging
 import sys
 import warnings

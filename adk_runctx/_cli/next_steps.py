@@ -1,7 +1,5 @@
 """The commands that `optimize` and `compare` suggest at the end of a run."""
 
-from __future__ import annotations
-
 import shlex
 import sys
 

@@ -1,7 +1,5 @@
 """`optimize`: a `Job` on a loaded project."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 

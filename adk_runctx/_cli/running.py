@@ -1,7 +1,5 @@
 """What `optimize` and `compare` share: running a job to its end, and printing what came of it."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import time

@@ -3,8 +3,6 @@
 It makes no model call, and does not import ADK.
 """
 
-from __future__ import annotations
-
 import difflib
 import textwrap
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Checks of the arguments that callers pass. Each returns the value, or raises a `ValueError`."""
 
-from __future__ import annotations
-
 import math
 import reprlib
 from typing import TypeGuard

@@ -1,7 +1,5 @@
 """Every way a run can end, with its message. `ledger` decides which one wins."""
 
-from __future__ import annotations
-
 from typing import final
 
 from msgspec import Struct, structs

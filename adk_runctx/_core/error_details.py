@@ -4,8 +4,6 @@ A provider's message is never interpreted, since it may only echo the request. T
 exception classes are matched by name, so that no client has to be imported.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator

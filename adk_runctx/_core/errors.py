@@ -1,7 +1,5 @@
 """The library's exceptions: a run's stop errors, a root's refusal, and a caller's mistakes."""
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Iterator
 from typing import Any

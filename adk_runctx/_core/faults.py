@@ -1,7 +1,5 @@
 """Classifies a failed call by its HTTP status and error codes, never by its message."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from enum import Enum, auto
 

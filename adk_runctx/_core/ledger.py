@@ -15,8 +15,6 @@ The ledger takes no lock, reads no clock and calls no observer. It returns an en
 raising it. `Run`, one layer above, adds the lock, the clock, the observers and the raising.
 """
 
-from __future__ import annotations
-
 import anyio
 
 from . import endings

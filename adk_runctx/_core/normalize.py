@@ -3,8 +3,6 @@
 Only `stage_name` raises: a stage comes from the caller, not from a provider.
 """
 
-from __future__ import annotations
-
 import enum
 import operator
 import re

@@ -1,7 +1,5 @@
 """Makes a client from a URL, and keeps the URL's password out of every error."""
 
-from __future__ import annotations
-
 from typing import Any
 from urllib.parse import urlsplit
 

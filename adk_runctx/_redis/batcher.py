@@ -9,8 +9,6 @@ A `close`, which charges or releases a call, must be delivered. If its round tri
 first in every later one. The task retries until none is left, and then ends.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextvars
 from collections import deque

@@ -1,7 +1,5 @@
 """Finds, lists and creates root budgets in Redis by name, for the command line."""
 
-from __future__ import annotations
-
 import asyncio
 import secrets
 from contextlib import suppress

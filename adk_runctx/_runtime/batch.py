@@ -4,8 +4,6 @@ A batch stands for one call of a sampler, and can also refuse the model calls ma
 `sampler_calls.py` puts both kinds around a block of code.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Hashable
 

@@ -1,7 +1,5 @@
 """`OptimizationRunContext`: checks and normalizes what users pass, and hands it to a `Run`."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterable
 from typing import Any

@@ -1,7 +1,5 @@
 """Atomic file writes, and an exclusive lock on a folder."""
 
-from __future__ import annotations
-
 import os
 import sqlite3
 from collections.abc import Iterator

@@ -4,8 +4,6 @@ The library has two other context variables, in `_calls.call`. They cannot be fi
 set between the steps of a generator, where a reset of this variable would undo them, or be undone.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar

@@ -1,7 +1,5 @@
 """Validates and notifies observers."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterable
 

@@ -13,8 +13,6 @@ its snapshot final.
 pass, so arguments are trusted here.
 """
 
-from __future__ import annotations
-
 import math
 import threading
 import uuid

@@ -7,8 +7,6 @@ scores will not be used, so its further model calls are refused too. So are the 
 outlive an interrupted batch.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Collection, Hashable, Iterator
 from contextlib import contextmanager

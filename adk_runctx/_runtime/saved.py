@@ -1,7 +1,5 @@
 """The store of results that a job has paid for, so that a resumed job can replay them."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any

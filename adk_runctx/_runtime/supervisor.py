@@ -12,8 +12,6 @@ A cancel request alone interrupts nothing. The body sees it at its next `before_
 operation in flight sits in a `grace_scope`, whose deadline is the end of the cancel's grace.
 """
 
-from __future__ import annotations
-
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Iterator

@@ -1,7 +1,5 @@
 """Waits that another thread, or another event loop, can end."""
 
-from __future__ import annotations
-
 import anyio
 
 from .inherited import inherited

@@ -5,8 +5,6 @@ beside others only if the remaining budget is likely to finish them all. One cas
 so that the run is ended by the budget, and not by this estimate.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

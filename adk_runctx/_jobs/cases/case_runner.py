@@ -1,7 +1,5 @@
 """Makes one attempt at one case, by calling the sampler with that case alone."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

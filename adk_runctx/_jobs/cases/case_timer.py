@@ -5,8 +5,6 @@ keeps the case waiting. And when one case's tool blocks the event loop, the othe
 are charged one tick, however long the block lasts.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager

@@ -1,7 +1,5 @@
 """The sampler that a job hands to an optimizer."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable
 
 from google.adk.agents import LlmAgent

@@ -1,7 +1,5 @@
 """Lays out the chart of score against spend. Every position is a percentage of the chart's box."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from ..receipt import Cost

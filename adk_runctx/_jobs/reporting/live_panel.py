@@ -1,7 +1,5 @@
 """Keeps a few lines up to date at the foot of a terminal. Needs rich, from the `cli` extra."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress

@@ -1,7 +1,5 @@
 """The report as HTML, with no script and nothing to fetch. Importing this needs the `cli` extra."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import time

@@ -1,7 +1,5 @@
 """Shows how far a job has come, on stderr: live on a terminal, and elsewhere a line at a time."""
 
-from __future__ import annotations
-
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
