@@ -12,7 +12,10 @@ LOCK_FILE = "adk_runctx.lock"
 
 
 class FolderInUse(SafeToQuoteError, ValueError):
-    """Another run has locked the folder whose path is the only argument."""
+    """Another run has locked the folder."""
+
+    def __init__(self, folder: Path | str) -> None:
+        super().__init__(str(folder))
 
     def __str__(self) -> str:
         return f"{self.args[0]!r} is in use by another run: wait for it, or use another folder"
@@ -49,5 +52,5 @@ def folder_lock(folder: Path) -> Iterator[None]:
         except sqlite3.Error as error:
             if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
                 raise OSError(f"cannot lock {path}: {error}") from error
-            raise FolderInUse(str(folder)) from None
+            raise FolderInUse(folder) from None
         yield

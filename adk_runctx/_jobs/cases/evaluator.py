@@ -76,6 +76,7 @@ class Evaluator:
     on_case: Callable[[Case, CaseResult, bool], object]
 
     def __post_init__(self) -> None:
+        self._saved = self.storage.saved
         ids, runs = partial(ids_in, self.sampler), self.storage.history.runs
         self._controls = Controls(self.runner, self.limiter, self.run, ids, earlier_runs=runs)
         self._occurrences: Counter[tuple[str, str]] = Counter()
@@ -118,7 +119,7 @@ class Evaluator:
         return [batch.saved[task.key] for task in batch.tasks]
 
     async def _replay_saved(self, batch: _BatchState) -> None:
-        found = await self.storage.saved.cases([task.key for task in batch.tasks])
+        found = await self._saved.cases([task.key for task in batch.tasks])
         results = [(t, convert(found[t.key], CaseResult)) for t in batch.tasks if t.key in found]
         only_errors = sum(bool(result.error) for _, result in results) == len(batch.tasks)
         if only_errors and batch.is_first and not self._has_a_record:
@@ -178,7 +179,7 @@ class Evaluator:
                 await self._save(batch, task, batch.errors[task.key])
 
     async def _save(self, batch: _BatchState, task: _Task, attempt: CaseAttempt) -> None:
-        await self.storage.saved.put_case(task.key, attempt.result.as_saved(), attempt.answers)
+        await self._saved.put_case(task.key, attempt.result.as_saved(), attempt.answers)
         self._add_result(batch, task, attempt.result, is_replayed=False)
 
     def _add_result(
