@@ -212,7 +212,9 @@ class RootReservation:
     async def settle(self, outcome_for: OutcomeFor) -> None:
         roots, end_time = self.gate.roots, time()
         outcomes = [outcome_for(root.key) for root in roots]
-        stays_reserved = self._unreported_tokens() if self._reserved_for else 0
+        stays_reserved = 0
+        for attempt, tokens in self._reserved_for.items():
+            stays_reserved += unreported_tokens(attempt.outcome, tokens)
         try:
             await self._ticket.charge(outcomes, stays_reserved)
         finally:
@@ -270,10 +272,6 @@ class RootReservation:
             for root, (_, started) in self._observed.items():
                 _write_to_journal(root, TokensHeld(started.call.sequence, hold.total))
         return refused
-
-    def _unreported_tokens(self) -> int:
-        held = self._reserved_for.items()
-        return sum(unreported_tokens(attempt.outcome, tokens) for attempt, tokens in held)
 
 
 def _write_to_journal(root: Root, record: CallStarted | TokensHeld | CallSettled) -> None:

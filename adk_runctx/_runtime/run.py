@@ -18,6 +18,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from time import monotonic, sleep, time
 
 import anyio.lowlevel
@@ -33,27 +34,23 @@ from .._core.values import CallStatus, OptimizationBudgets, OptimizationRunSnaps
 from .observers import notify
 
 
+@dataclass(eq=False)
 class Run:
     """The thread-safe state of one run, which the library uses in place of the public context."""
 
-    def __init__(
-        self,
-        budgets: OptimizationBudgets,
-        timeout: float | None,
-        cancel_grace: float | None,
-        observers: tuple[Observer, ...],
-    ) -> None:
+    budgets: OptimizationBudgets
+    timeout: float | None
+    cancel_grace: float | None
+    observers: tuple[Observer, ...]
+
+    def __post_init__(self) -> None:
         self.id = uuid.uuid4().hex
-        self.budgets = budgets
-        self.timeout = timeout
-        self.cancel_grace = cancel_grace
-        self.observers = observers
         # Both are on the monotonic clock.
         self.deadline: float | None = None
         self.grace_deadline = math.inf
         self._stop_listeners: list[Callable[[], object]] = []
         self._lock = threading.RLock()
-        self._ledger = Ledger(self.id, budgets)
+        self._ledger = Ledger(self.id, self.budgets)
 
     @property
     def is_attached(self) -> bool:
