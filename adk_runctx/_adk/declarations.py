@@ -101,11 +101,7 @@ def declared_model(model: object) -> list[object]:
         if name in SAMPLING or any(_declared_by_google(model, name))
     }
     settings = _without_volatile(fields | client_arguments(model))
-    kept = {
-        name: value
-        for name, value in settings.items()
-        if name != "model" and not _ACCOUNT_SETTING.search(name)
-    }
+    kept = {k: v for k, v in settings.items() if k != "model" and not _ACCOUNT_SETTING.search(k)}
     return [model.model, kept, models_held_by(model)]
 
 
@@ -121,15 +117,12 @@ def fields_of(model: BaseModel) -> dict[str, object]:
         by_google = _declared_by_google(model, name)
         if not any(by_google):
             user_fields |= {name: getattr(model, name)} if name in model.model_fields_set else {}
-        elif (value := getattr(model, name)) not in (
-            [],
-            {},
-            field.default if by_google[0] else None,
-        ):
+            continue
+        default = field.default if by_google[0] else None
+        if (value := getattr(model, name)) not in ([], {}, default):
             google_fields[name] = value
-    return _without_volatile(google_fields) | {
-        name: value for name, value in user_fields.items() if not _SECRET.search(name)
-    }
+    not_secret = {name: value for name, value in user_fields.items() if not _SECRET.search(name)}
+    return _without_volatile(google_fields) | not_secret
 
 
 def _declared_by_google(model: BaseModel, field: str) -> list[bool]:
@@ -168,9 +161,8 @@ def _parameters_of(function: Any) -> list[object]:
     with suppress(Exception):  # a built-in, or a name that only a type checker can see
         parameters = inspect.signature(function).parameters
         hints = typing.get_type_hints(function, include_extras=True)
-    defaults = {
-        name: p.default
-        for name, p in parameters.items()
-        if isinstance(p.default, str | int | float)
-    }
-    return [[name, declared(hints.get(name)), declared(defaults.get(name))] for name in parameters]
+    described: list[object] = []
+    for name, parameter in parameters.items():
+        default = parameter.default if isinstance(parameter.default, str | int | float) else None
+        described.append([name, declared(hints.get(name)), declared(default)])
+    return described

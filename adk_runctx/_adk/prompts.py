@@ -1,7 +1,5 @@
 """Reads the `Prompts` of an agent tree, and builds a tree that has other ones."""
 
-from __future__ import annotations
-
 import copy
 from collections import defaultdict
 from types import MethodType
@@ -98,9 +96,8 @@ class _IndependentCopy(TreeCopy):
     def _stand_in_for(self, value: Any) -> Any:
         if isinstance(value, MethodType) and isinstance(value.__self__, BaseAgent):
             # A callback that is a method of an agent in the tree must act on its copy.
-            return MethodType(
-                value.__func__, self._stand_ins.get(id(value.__self__), value.__self__)
-            )
+            owner = self._stand_ins.get(id(value.__self__), value.__self__)
+            return MethodType(value.__func__, owner)
         return super()._stand_in_for(value)
 
     def _copy_of_agent(self, agent: BaseAgent) -> BaseAgent:

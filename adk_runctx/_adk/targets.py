@@ -6,8 +6,6 @@ GEPA, a `TargetGroup` of all the targets. Each candidate is a version of the sta
 put back into the whole tree before a case runs, and again for the result.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from google.adk.agents import LlmAgent
@@ -53,10 +51,8 @@ def tree_with_texts(root: N, instructions: dict[str, str], skills: dict[str, str
     `instructions` is keyed by agent name, including the root's. `skills` is keyed as in `Prompts`.
     """
     root_text = instructions.get(root.name) if isinstance(root, LlmAgent) else None
-    return tree_with(
-        root,
-        Prompts(instruction_of(root) if root_text is None else root_text, skills, instructions),
-    )
+    prompt = instruction_of(root) if root_text is None else root_text
+    return tree_with(root, Prompts(prompt, skills, instructions))
 
 
 class Targets:

@@ -6,8 +6,6 @@ register that import under both names. Unlike those commands, we may load severa
 process, so each load first removes the earlier loads' modules from `sys.modules`.
 """
 
-from __future__ import annotations
-
 import importlib.util
 import re
 import sys
@@ -96,9 +94,8 @@ def _imports_itself_as(name: str, folder: Path) -> bool:
     modules = "|".join(re.escape(path.stem) for path in folder.iterdir())
     reference = re.compile(rf"(from|import|:) +{re.escape(name)}(\.| import )({modules})\b")
     files = (f for glob in ("*", "[!.]*/**/*") for f in folder.glob(glob) if f.is_file())
-    return any(
-        reference.search(f.read_text("latin-1")) for f in files if f.suffix in (".py", ".yaml")
-    )
+    sources = (f.read_text("latin-1") for f in files if f.suffix in (".py", ".yaml"))
+    return any(map(reference.search, sources))
 
 
 async def load_agent(folder: Path, name: str) -> tuple[BaseNode, App | None]:

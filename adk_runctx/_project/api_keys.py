@@ -1,7 +1,5 @@
 """Reports a missing API key before a run starts, in the cases where that is certain."""
 
-from __future__ import annotations
-
 import importlib
 import os
 

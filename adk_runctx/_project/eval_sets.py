@@ -1,7 +1,5 @@
 """Finds and reads the eval sets that a sampler config names, in any of ADK's three formats."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 from pathlib import Path

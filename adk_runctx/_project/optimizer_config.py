@@ -1,7 +1,5 @@
 """Builds the optimizer that a config describes, and checks that it can start on a project."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from google.adk.models.registry import LLMRegistry

@@ -1,7 +1,5 @@
 """`with_prompts`: copies an agent tree with instructions from a mapping, files or a job."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -32,7 +30,8 @@ def with_prompts(agent: N, prompts: Mapping[str, str] | str | os.PathLike[str]) 
     if isinstance(prompts, Mapping):
         if not all(isinstance(each, str) for pair in prompts.items() for each in pair):
             raise TypeError("prompts must map agents' names to texts")
-        return tree_with_texts(agent, _check_agent_names(agent, dict(prompts)), {})
+        _agents_named(agent, prompts)
+        return tree_with_texts(agent, dict(prompts), {})
     if not os.fspath(prompts):
         raise BadInput("the path of the prompts is empty")
     path = Path(prompts)
@@ -83,12 +82,11 @@ def _edited_files(files: dict[str, str], recorded: dict[str, str]) -> dict[str, 
     return {n: text for n, text in files.items() if Prompts(text).candidate != digests.get(n)}
 
 
-def _check_agent_names(root: BaseNode, texts: dict[str, str]) -> dict[str, str]:
-    """Return `texts`, or raise `BadInput` if a key does not name one rewritable agent."""
+def _agents_named(root: BaseNode, texts: Mapping[str, str]) -> dict[str, LlmAgent]:
+    """Return the agents that `texts` is for. Raise `BadInput` unless each key names just one."""
     if EVERY_AGENT in texts:
         raise BadInput(f"{EVERY_AGENT!r} is no agent's name: give each agent a text of its own")
-    rewritable_agents(root, texts)
-    return texts
+    return rewritable_agents(root, texts)
 
 
 def _check_file_texts(root: BaseNode, texts: dict[str, str], path: Path) -> dict[str, str]:
@@ -96,7 +94,7 @@ def _check_file_texts(root: BaseNode, texts: dict[str, str], path: Path) -> dict
 
     An emptied file is more often a mistake than a wish for no instruction.
     """
-    agents = rewritable_agents(root, _check_agent_names(root, texts))
+    agents = _agents_named(root, texts)
     if emptied := [name for name, agent in agents.items() if agent.instruction and not texts[name]]:
         raise BadInput(f"{path} holds no prompt for {join_names(emptied)}: the file is empty")
     return texts

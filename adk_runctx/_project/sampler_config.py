@@ -1,7 +1,5 @@
 """Reads a sampler config, and checks its metrics. ADK would turn their errors into zero scores."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from itertools import chain

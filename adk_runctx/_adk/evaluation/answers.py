@@ -1,7 +1,5 @@
 """Extracts from ADK's result for a case the answers, tool calls and verdicts behind its score."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections import defaultdict
@@ -104,18 +102,12 @@ def _as_text(value: object) -> str:
 def _metric(overall: EvalMetricResult, result: EvalCaseResult, case: EvalCase | None) -> Metric:
     """Summarize one metric's verdict on the whole case, with the rubrics that failed."""
     turns = result.eval_metric_result_per_invocation
-    rubrics = [
-        *(getattr(overall.criterion, "rubrics", None) or ()),
-        *((case and case.rubrics) or ()),
-    ]
+    rubrics = list(getattr(overall.criterion, "rubrics", None) or ())
+    rubrics += (case and case.rubrics) or ()
     rubrics += [rubric for turn in turns for rubric in turn.actual_invocation.rubrics or ()]
     rubric_texts = {r.rubric_id: r.rubric_content.text_property for r in _valid_rubrics(rubrics)}
-    per_turn = [
-        each
-        for turn in turns
-        for each in turn.eval_metric_results
-        if each.metric_name == overall.metric_name
-    ]
+    of_turns = (each for turn in turns for each in turn.eval_metric_results)
+    per_turn = [each for each in of_turns if each.metric_name == overall.metric_name]
     # ADK keeps the judge's reasons with each turn. Its overall rubric scores have none.
     scores = [s for each in per_turn for s in each.details.rubric_scores or ()]
     failed = [

@@ -8,8 +8,6 @@ To add a kind of case error, add a row to `CaseError`, and call `CaseScope.recor
 where the failure is detected.
 """
 
-from __future__ import annotations
-
 import asyncio
 import math
 import traceback

@@ -1,7 +1,5 @@
 """Digests of what a score depends on, so that saved scores are not mixed with other ones."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from pydantic import BaseModel

@@ -215,14 +215,13 @@ def _log_why_it_failed(result: EvalCaseResult) -> None:
         ]
         if failed and result.final_eval_status.name == "FAILED":
             actual = turn.actual_invocation
-            calls = [
-                (call.name, call.args) for call in get_all_tool_calls(actual.intermediate_data)
-            ]
+            calls = get_all_tool_calls(actual.intermediate_data)
+            called = [(call.name, call.args) for call in calls] or "no tool"
             parts = getattr(actual.final_response, "parts", None) or ()
             answer = "".join(part.text or "" for part in parts if not part.thought)
             _failed_cases_log.info(
                 "case %r failed in turn %d: %s. The agent called %s, and answered %r",
-                *(result.eval_id, number, ", ".join(failed), calls or "no tool", answer),
+                *(result.eval_id, number, ", ".join(failed), called, answer),
             )
 
 

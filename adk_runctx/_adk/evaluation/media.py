@@ -1,7 +1,5 @@
 """Rejects cases with media that a hard budget cannot size, before any other case is paid for."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from google.adk.agents import LlmAgent, LoopAgent, ParallelAgent, SequentialAgent

@@ -90,17 +90,14 @@ class Votes:
             verdict = _Verdict(fields, cost.calls, cost.tokens, tuple(cost.answered_by))
             # A failed or cut-off call may raise nothing, and look like an unreadable sample.
             if result.score is not None and not cost.saw_a_failure:
-                await self._save(key, verdict, case)
+                try:
+                    await self._saved.put(key, structs.asdict(verdict))
+                except Exception as error:
+                    case.discard(error)  # ADK would take it for a judge that gave no verdict.
+                    raise
             return verdict
         finally:
             self._in_progress.pop(key).set()
-
-    async def _save(self, key: str, verdict: _Verdict, case: CaseScope) -> None:
-        try:
-            await self._saved.put(key, structs.asdict(verdict))
-        except Exception as error:
-            case.discard(error)  # ADK would take the error for a judge that gave no verdict.
-            raise
 
     async def _hold_vote(
         self,

@@ -1,7 +1,5 @@
 """Copies an agent tree so that every model in it is metered."""
 
-from __future__ import annotations
-
 import functools
 from types import FunctionType
 from typing import Any, Literal

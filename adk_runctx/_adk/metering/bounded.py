@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import aclosing
+
 import anyio
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
@@ -66,18 +68,21 @@ async def bounded_call(
     send = llm.generate_content_async
     call, send_once = models.call_for(llm, request, False, send, stage, is_standalone=True)
 
-    async def collect() -> tuple[list[LlmResponse], Outcome]:
-        if models.is_governed(llm):
-            return await _ask_governed(llm, request)
-        return await call.collect(send_once), call.outcome
+    is_governed = models.is_governed(llm)
 
-    host = AsyncioHost()
-    needs_asyncio = uses_adk_client(llm) and not models.is_governed(llm)
-    try:
+    async def collect() -> tuple[list[LlmResponse], Outcome]:
+        if not is_governed:
+            return await call.collect(send_once), call.outcome
+        # A governed model is called directly, since its run admits and charges the call.
+        responses, attempt = [response async for response in send(request)], Attempt()
+        for response in responses:
+            attempt.record_response(response)
+        return responses, attempt.outcome
+
+    needs_asyncio = uses_adk_client(llm) and not is_governed
+    async with aclosing(AsyncioHost()) as host:
         with anyio.move_on_after(timeout) as scope:
             responses, outcome = await (host.run(collect) if needs_asyncio else collect())
-    finally:
-        await host.aclose()
     if scope.cancelled_caught:
         raise TimeoutError(f"the {stage} call had no answer after {timeout:g} seconds")
     # Some clients give a cut-off answer an error code. Here the caller asked for that cap.
@@ -88,15 +93,6 @@ async def bounded_call(
         usage=TokenUsage(outcome.usage.coverage, *structs.astuple(outcome.usage)),
         finish_reason=outcome.finish_reason or outcome.error_code,
     )
-
-
-async def _ask_governed(llm: BaseLlm, request: LlmRequest) -> tuple[list[LlmResponse], Outcome]:
-    """Call a governed model directly, since its run admits and charges the call."""
-    responses = [response async for response in llm.generate_content_async(request)]
-    attempt = Attempt()
-    for response in responses:
-        attempt.record_response(response)
-    return responses, attempt.outcome
 
 
 def _check_input(system: str, prompt: str, limit: int | None) -> None:

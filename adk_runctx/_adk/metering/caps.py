@@ -1,7 +1,5 @@
 """The cap on output tokens that a hard budget adds to a request that has none."""
 
-from __future__ import annotations
-
 import os
 import re
 

@@ -1,7 +1,5 @@
 """Finds and inspects ADK's model clients, which a model may be, derive from or wrap."""
 
-from __future__ import annotations
-
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 

@@ -29,15 +29,13 @@ HOSTED_METRICS = {
 
 def with_metered_evaluation(sampler: Any) -> Any:
     """Return a copy of a `LocalEvalSampler` whose agent, judges and simulated users are metered."""
-    from google.adk.evaluation.simulation.llm_backed_user_simulator import (
-        LlmBackedUserSimulatorConfig,
-    )
+    from google.adk.evaluation.simulation import llm_backed_user_simulator as backed
 
     config = local_eval_config(sampler)
     for metric in sorted(HOSTED_METRICS.intersection(config.criteria)):
         warn_unmetered(f"the hosted metric {metric!r}")
-    simulator = config.user_simulator_config or LlmBackedUserSimulatorConfig()
-    if type(simulator) is LlmBackedUserSimulatorConfig:
+    simulator = config.user_simulator_config or backed.LlmBackedUserSimulatorConfig()
+    if type(simulator) is backed.LlmBackedUserSimulatorConfig:
         simulator = _metered_simulator_config().model_construct(**dict(simulator))
         config = config.model_copy(update={"user_simulator_config": simulator})
     elif type(simulator) is not _metered_simulator_config():

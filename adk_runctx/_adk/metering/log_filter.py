@@ -4,8 +4,6 @@ A refusal is an ordinary event, which the budget's owner gets as an exception. A
 only its own logger's records, so every ADK module that logs such a traceback is listed here.
 """
 
-from __future__ import annotations
-
 import logging
 
 from ..._core.errors import RootBudgetExceeded, causes
@@ -30,18 +28,12 @@ _ADK_MODULES = (
 )
 
 
-def _is_about_a_refusal(record: logging.LogRecord) -> bool:
-    arguments = record.args if isinstance(record.args, tuple) else ()
-    errors = [
-        each for each in (*(record.exc_info or ()), *arguments) if isinstance(each, Exception)
-    ]
-    wrapped = (cause for error in errors for cause in causes(error))
-    return any(isinstance(each, RootBudgetExceeded | BatchAbandoned) for each in wrapped)
-
-
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    is_debugging = logging.getLogger(record.name).isEnabledFor(logging.DEBUG)
-    return is_debugging or not _is_about_a_refusal(record)
+    if logging.getLogger(record.name).isEnabledFor(logging.DEBUG):
+        return True
+    logged = (*(record.exc_info or ()), *(record.args if isinstance(record.args, tuple) else ()))
+    errors = (cause for each in logged if isinstance(each, Exception) for cause in causes(each))
+    return not any(isinstance(each, RootBudgetExceeded | BatchAbandoned) for each in errors)
 
 
 def filter_refusal_logs() -> None:

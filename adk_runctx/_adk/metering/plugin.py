@@ -1,7 +1,5 @@
 """`RootBudgetPlugin`: charges the agents of an ordinary `Runner` to the bound root."""
 
-from __future__ import annotations
-
 import threading
 from functools import partial
 from typing import Any
@@ -43,9 +41,8 @@ class _MeteringProxy:
 
     async def canonical_model_async(self, ctx: object) -> BaseLlm:
         agent, last_round = vars(invocation_of(ctx))[_REAL_AGENT]
-        llm = await agent.canonical_model_async(ctx)
-        metered: BaseLlm = routed(llm, Meter(metered_stage(llm) or AGENT_STAGE, last_round))
-        return metered
+        llm: BaseLlm = await agent.canonical_model_async(ctx)
+        return routed(llm, Meter(metered_stage(llm) or AGENT_STAGE, last_round))
 
 
 def _restore_agent(invocation: Any) -> None:
@@ -203,6 +200,4 @@ def _remove_tools(request: LlmRequest) -> None:
     ]
     request.config.tools = [types.Tool(function_declarations=kept)] if kept else None
     request.config.tool_config = None  # It may require a tool that was removed.
-    request.tools_dict = {
-        name: tool for name, tool in request.tools_dict.items() if name == _ANSWER_TOOL
-    }
+    request.tools_dict = {k: tool for k, tool in request.tools_dict.items() if k == _ANSWER_TOOL}

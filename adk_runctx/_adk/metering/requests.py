@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
@@ -26,34 +26,26 @@ Responses = AsyncGenerator[LlmResponse, None]
 Send = Callable[[LlmRequest], Responses]
 
 
-class PreparedAttempts(NamedTuple):
-    """What a `ModelCall` needs to make the attempts of one request."""
-
-    send_once: Callable[[], Responses]
-    retry_strategy: RetryStrategy
-    cost_bound: CostBound | None
-
-
 def requested_model(llm: BaseLlm, request: LlmRequest) -> object:
     return attribute(request, "model") or llm.model
 
 
 def prepare_attempts(
     llm: BaseLlm, request: LlmRequest, send: Send, stage: str, policy: CallPolicy
-) -> PreparedAttempts:
-    """Decide who retries the request: the policy, we on the client's behalf, or the client."""
+) -> tuple[Callable[[], Responses], RetryStrategy, CostBound | None]:
+    """Decide who retries the request: the policy, we on the client's behalf, or the client.
+
+    Return the function that sends one attempt, the retry strategy, and a hard budget's cost bound.
+    """
     is_hard, model = has_hard_limit(), requested_model(llm, request)
     if policy.replaces_default_retries and not _has_chosen_retries(llm, request):
         strategy = policy.strategy_for(stage, model, with_retries=True)
     elif is_hard:
         strategy = _requested_retries(llm, request, policy)
     else:  # The client retries, so retries of ours on top would multiply the requests.
-        strategy = policy.strategy_for(stage, model, with_retries=False)
-        return PreparedAttempts(partial(send, request), strategy, None)
+        return partial(send, request), policy.strategy_for(stage, model, with_retries=False), None
     cost_bound = _cost_bound_of(llm, request, stage, policy) if is_hard else None
-    return PreparedAttempts(
-        partial(_send_copy, llm, request, send, cost_bound), strategy, cost_bound
-    )
+    return partial(_send_copy, llm, request, send, cost_bound), strategy, cost_bound
 
 
 def _cost_bound_of(llm: BaseLlm, request: LlmRequest, stage: str, policy: CallPolicy) -> CostBound:

@@ -1,7 +1,5 @@
 """`metered_sampler`, and helpers that look inside samplers which wrap other samplers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -46,13 +44,9 @@ def ids_in(sampler: AnySampler, example_set: str) -> list[str]:
 
 def _inner_samplers(sampler: object, outer: tuple[object, ...]) -> dict[str, Any]:
     """Return the attributes that are samplers. Those in `outer` are skipped, to avoid cycles."""
-    names = getattr(sampler, "__dict__", ())
-    held = {name: getattr(sampler, name, None) for name in names}
-    return {
-        name: inner
-        for name, inner in held.items()
-        if isinstance(inner, Sampler) and not any(inner is seen for seen in (sampler, *outer))
-    }
+    held = {name: getattr(sampler, name, None) for name in getattr(sampler, "__dict__", ())}
+    seen = set(map(id, (sampler, *outer)))
+    return {name: v for name, v in held.items() if isinstance(v, Sampler) and id(v) not in seen}
 
 
 def _layers_of(sampler: object, outer: tuple[object, ...] = ()) -> Iterator[Any]:

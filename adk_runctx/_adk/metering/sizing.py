@@ -4,8 +4,6 @@ No tokenizer makes more tokens of a text than the text has bytes, so the input i
 size. The output is bounded by a cap, which `caps` adds if the request has none.
 """
 
-from __future__ import annotations
-
 import json
 import typing
 import warnings
@@ -137,9 +135,7 @@ def _extra_bodies(request: LlmRequest, clients: list[BaseLlm]) -> Iterator[objec
         arguments = client_arguments(client)
         yield getattr(client, "extra_request_args", None)
         yield arguments.get("extra_body")
-        yield {
-            name: arguments[name] for name in ("web_search_options", "best_of") if name in arguments
-        }
+        yield {key: arguments[key] for key in ("web_search_options", "best_of") if key in arguments}
 
 
 def _unknown_size_of(part: types.Part) -> str | None:

@@ -4,8 +4,6 @@ ADK's own data for a case names no agent, and leaves out all that happens behind
 An agent's model calls show both, with any sampler that runs the candidate.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import aclosing

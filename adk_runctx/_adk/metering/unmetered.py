@@ -1,7 +1,5 @@
 """Warns of the model calls in ADK that a root budget cannot count."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 

@@ -76,11 +76,8 @@ class GepaDriver(Generic[R]):
         self._result_type = result_type
         self._bridge = Bridge(self._supervisor)
         self._host = host_of(self._run)
-        self._run_dir = RunDir(
-            config.run_dir,
-            self._host.whole_tree(agent),
-            has_checkpoint=self._host.allows_checkpoint,
-        )
+        tree, has_checkpoint = self._host.whole_tree(agent), self._host.allows_checkpoint
+        self._run_dir = RunDir(config.run_dir, tree, has_checkpoint=has_checkpoint)
         self._state: Any = None  # GEPA's `GEPAState`, once the seed is scored
         self._evaluations_before_iteration = 0
         self._is_proposing = False
@@ -113,14 +110,9 @@ class GepaDriver(Generic[R]):
         host.warn_of_shared_ids(set(train), set(validation))
         self._track_proposals(adapter)
         self._seed = parts.seed(self._agent)
+        examples = {"trainset": train, "valset": validation}
         return partial(
-            self._run_engine,
-            self._seed,
-            sampler,
-            trainset=train,
-            valset=validation,
-            adapter=adapter,
-            reflection_lm=reflect,
+            self._run_engine, sampler, adapter=adapter, reflection_lm=reflect, **examples
         )
 
     def _track_proposals(self, adapter: Any) -> None:
@@ -160,22 +152,23 @@ class GepaDriver(Generic[R]):
         except Exception:
             logger.exception("GEPA's validated candidates could not be built into a result")
 
+    def _agent_for(self, candidate: Candidate) -> LlmAgent:
+        return self._parts.agent(self._agent, candidate)
+
     def _build_result(self, gepa_result: Any) -> R:
         scored = zip(gepa_result.candidates, gepa_result.val_aggregate_scores, strict=True)
         agents = [
-            AgentWithScores(
-                optimized_agent=self._parts.agent(self._agent, candidate), overall_score=score
-            )
+            AgentWithScores(optimized_agent=self._agent_for(candidate), overall_score=score)
             for candidate, score in scored
         ]
         return self._result_type(optimized_agents=agents, gepa_result=gepa_result.to_dict())
 
     # The rest runs in GEPA's thread.
 
-    def _run_engine(self, seed: Candidate, sampler: AnySampler, **arguments: Any) -> Any:
+    def _run_engine(self, sampler: AnySampler, **arguments: Any) -> Any:
         from gepa.api import optimize
 
-        config = self._config
+        config, seed = self._config, self._seed
         with self._run_dir.claimed(seed, sampler, partial(self._resume_from, arguments["valset"])):
             if self._should_stop():
                 raise Abort
@@ -208,7 +201,7 @@ class GepaDriver(Generic[R]):
     # A batch with no callbacks around it is a validation.
 
     def on_candidate_selected(self, event: Mapping[str, Any]) -> None:
-        self._parent = self._parts.agent(self._agent, event["candidate"])
+        self._parent = self._agent_for(event["candidate"])
 
     def on_evaluation_start(self, event: Mapping[str, Any]) -> None:
         self._is_proposing = False
@@ -264,13 +257,12 @@ class GepaDriver(Generic[R]):
         """Tell the host about the candidates in a checkpoint. `ids` are the validation cases."""
 
         def entries() -> Iterator[CheckpointEntry]:
-            agents = [self._parts.agent(self._agent, each) for each in state.program_candidates]
+            agents = [self._agent_for(each) for each in state.program_candidates]
             for number, scores in enumerate(state.prog_candidate_val_subscores):
                 parent = state.parent_program_for_candidate[number][0]
                 by_id = {ids[index]: score for index, score in sorted(scores.items())}
-                yield CheckpointEntry(
-                    agents[number], None if parent is None else agents[parent], by_id
-                )
+                parent_agent = None if parent is None else agents[parent]
+                yield CheckpointEntry(agents[number], parent_agent, by_id)
 
         self._remember_state(state)
         self._host.resume_from(entries())

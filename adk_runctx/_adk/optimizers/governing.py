@@ -58,18 +58,12 @@ def governed_model(
     a stop is still returned. A job needs both: it rejects the first itself, and saves the second.
     """
     models.check_model(llm)
-    needs_asyncio = uses_adk_client(llm)
+    run, needs_asyncio = supervisor.run, uses_adk_client(llm)
 
     async def route(governed: BaseLlm, request: LlmRequest, stream: bool, send: Send) -> Responses:
         await supervisor.before_operation()
         call, send_once = models.call_for(
-            llm,
-            request,
-            stream,
-            send,
-            stage,
-            run=supervisor.run,
-            accepts_unfinished=accepts_any_answer,
+            llm, request, stream, send, stage, run=run, accepts_unfinished=accepts_any_answer
         )
         try:
             responses = await supervisor.perform(partial(call.collect, send_once), needs_asyncio)
@@ -110,9 +104,8 @@ async def govern(
         await run._supervisor.supervise(run_body)
     except OptimizationStopped as stop:
         # A body can return and still be stopped, as when a cancel races its success.
-        kept: T | None = (
-            results[0] if results and run._partial_result is None else run._partial_result
-        )
+        has_only_a_result = results and run._partial_result is None
+        kept: T | None = results[0] if has_only_a_result else run._partial_result
         stop.partial_result = kept
         returns_partial = run_of(context).budgets.on_budget_exceeded == "return_partial"
         if returns_partial and isinstance(stop, OptimizationBudgetExceeded) and kept is not None:

@@ -5,8 +5,6 @@ proposals. The default `SearchHost` does each of these as ADK would. A job has a
 saves, checks and records them. So no search has to ask whether it is in a job.
 """
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple

@@ -69,23 +69,20 @@ def _check_proposal(
     `current` is the text that the proposal rewrites, and `seed` is that text's first version.
     """
     if was_cut_off:
-        return Rejection(
-            RejectionReason.CUT_OFF, "it was cut off before its end. Write a shorter one"
-        )
+        feedback = "it was cut off before its end. Write a shorter one"
+        return Rejection(RejectionReason.CUT_OFF, feedback)
     if not proposed.strip():
         return Rejection(RejectionReason.EMPTY, "it was empty")
     if _THINK_TAG.search(proposed) and not _THINK_TAG.search(seed):
-        return Rejection(
-            RejectionReason.THINK_BLOCK, "it held a <think> block. Leave your reasoning out"
-        )
+        feedback = "it held a <think> block. Leave your reasoning out"
+        return Rejection(RejectionReason.THINK_BLOCK, feedback)
     placeholders = placeholders_in(proposed)
     if missing := _required(placeholders_in(current)) - placeholders.keys():
         feedback = f"it left out {_in_braces(missing)}. Keep each placeholder exactly as it is"
         return Rejection(RejectionReason.MISSING_PLACEHOLDER, feedback)
     if added := _required(placeholders) - _required(placeholders_in(seed)):
-        feedback = (
-            f"it added {_in_braces(added)}, which nothing fills in. Put no new name in braces"
-        )
+        names = _in_braces(added)
+        feedback = f"it added {names}, which nothing fills in. Put no new name in braces"
         return Rejection(RejectionReason.NEW_PLACEHOLDER, feedback)
     return None
 
@@ -133,13 +130,7 @@ class Proposals:
         return self._rejected_rounds_in_a_row >= _MAX_REJECTED_ROUNDS
 
     async def propose(
-        self,
-        llm: BaseLlm,
-        ask: Ask,
-        *,
-        current: str,
-        seed: str,
-        text_in: Callable[[str], str] = str,
+        self, llm: BaseLlm, ask: Ask, *, current: str, seed: str, text_in: Callable[[str], str]
     ) -> str | None:
         """Return the model's whole answer, or `None` if it was rejected twice or cannot be had.
 

@@ -5,8 +5,6 @@ changed since. Its result then compares scores that have nothing to do with each
 digests of the cases and criteria beside the checkpoint, and refuse one that is not this run's.
 """
 
-from __future__ import annotations
-
 import logging
 import warnings
 from collections.abc import Callable, Iterator
@@ -66,42 +64,35 @@ class RunDir:
         sampler: AnySampler,
         on_checkpoint: Callable[[Any], object] = lambda _: None,
     ) -> Iterator[None]:
-        """Lock the folder and check its checkpoint, if it has one.
+        """Lock the folder and check its checkpoint. If it has none, record this run's digests.
 
         `on_checkpoint` is called with the state that GEPA will resume from.
         """
         with ExitStack() as stack:
-            if self._path is not None:
+            if (folder := self._path) is not None:
+                lock_error = None
                 try:
-                    self._path.mkdir(parents=True, exist_ok=True)
-                    stack.enter_context(folder_lock(self._path))
-                except OSError as error:  # The checkpoint can still be the partial result.
-                    self._check_or_start(self._path, seed, sampler, on_checkpoint, may_write=False)
-                    raise UnwritableRunDir(f"cannot write to run_dir: {error}") from error
-                self._check_or_start(self._path, seed, sampler, on_checkpoint, may_write=True)
+                    folder.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(folder_lock(folder))
+                except OSError as error:  # Raised below: the checkpoint can be the partial result.
+                    lock_error = error
+                if self.checkpoint_dir is not None:
+                    current = self._provenance(sampler)
+                    if (folder / _CHECKPOINT_FILE).exists():
+                        on_checkpoint(_load_matching_checkpoint(folder, seed, sampler, current))
+                    elif lock_error is None:
+                        encoded = msgspec.json.encode(current)
+                        write_atomically(folder / _PROVENANCE_FILE, encoded + b"\n")
+                if lock_error is not None:
+                    raise UnwritableRunDir(f"cannot write to run_dir: {lock_error}") from lock_error
             yield
 
-    def _check_or_start(
-        self,
-        folder: Path,
-        seed: dict[str, str],
-        sampler: AnySampler,
-        on_checkpoint: Callable[[Any], object],
-        *,
-        may_write: bool,
-    ) -> None:
-        """Load and check the folder's checkpoint. If it has none, record this run's digests."""
-        if self.checkpoint_dir is None:
-            return
-        current = _Provenance(
+    def _provenance(self, sampler: AnySampler) -> _Provenance:
+        return _Provenance(
             validation_cases=cases_digest(sampler, "validation"),
             criteria=criteria_digest(sampler),
             prompts=prompts_of(self._tree).candidate,
         )
-        if (folder / _CHECKPOINT_FILE).exists():
-            on_checkpoint(_load_matching_checkpoint(folder, seed, sampler, current))
-        elif may_write:
-            write_atomically(folder / _PROVENANCE_FILE, msgspec.json.encode(current) + b"\n")
 
     def has_stop_file(self) -> bool:
         return self._path is not None and (self._path / "gepa.stop").exists()
@@ -124,9 +115,8 @@ def _load_matching_checkpoint(
     saved = _read_provenance(folder / _PROVENANCE_FILE)
     if state.program_candidates[0] != seed:
         raise _mismatch_error(folder, "another seed prompt", "prompt and skills")
-    same_size = len(state.prog_candidate_val_subscores[0]) == len(
-        sampler.get_validation_example_ids()
-    )
+    seed_scores = state.prog_candidate_val_subscores[0]
+    same_size = len(seed_scores) == len(sampler.get_validation_example_ids())
     if not same_size or (saved and not _has_same_cases(saved, current, sampler)):
         raise _mismatch_error(folder, "other validation cases", "cases")
     if saved and saved.criteria != current.criteria:

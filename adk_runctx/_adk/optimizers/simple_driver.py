@@ -1,19 +1,12 @@
 """Runs ADK's `SimplePromptOptimizer` under a run context."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from google.adk.agents import LlmAgent
-from google.adk.optimization.data_types import (
-    AgentWithScores,
-    OptimizerResult,
-    UnstructuredSamplingResult,
-)
-from google.adk.optimization.sampler import Sampler
+from google.adk.optimization.data_types import AgentWithScores, OptimizerResult
 from google.adk.optimization.simple_prompt_optimizer import SimplePromptOptimizer
 
 from ..._core.candidates import ExampleSet, Purpose
@@ -26,16 +19,16 @@ from .governing import governed_model
 from .host import EvaluationReason, SearchHost, host_of
 
 
-class _HostBatchSampler(SamplerWrapper[UnstructuredSamplingResult]):
+class _HostBatchSampler(SamplerWrapper[Any]):
     """Lets the host replace each random batch, so that a resumed job gets the same cases."""
 
-    def __init__(self, inner: Sampler[UnstructuredSamplingResult], host: SearchHost) -> None:
+    def __init__(self, inner: AnySampler, host: SearchHost) -> None:
         super().__init__(inner)
         self._host = host
 
     async def sample_and_score(  # type: ignore[override]
         self, agent: LlmAgent, example_set: ExampleSet, batch: list[str], **options: bool
-    ) -> UnstructuredSamplingResult:
+    ) -> Any:
         batch = await self._host.draw(batch)
         return await self._inner.sample_and_score(agent, example_set, batch, **options)
 
@@ -58,11 +51,9 @@ class SimpleDriver:
         self._on_best = on_best
         self._host = host = host_of(supervisor.run)
         self._adk_steps = SimpleParts(optimizer, private_copy(config_of(optimizer)))
+        llm, stage = self._adk_steps.llm, "candidate_generation"
         self._llm = governed_model(
-            supervisor,
-            self._adk_steps.llm,
-            "candidate_generation",
-            accepts_any_answer=host.accepts_any_answer,
+            supervisor, llm, stage, accepts_any_answer=host.accepts_any_answer
         )
         # Why the next batch is scored. It is `None` in a round that has no proposal.
         self._reason: EvaluationReason | None = EvaluationReason(Purpose.TRAINING)

@@ -1,7 +1,5 @@
 """The table of built-in optimizers. Code that depends on the optimizer reads a field here."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -61,9 +59,8 @@ def _plan_gepa(config: GEPARootAgentOptimizerConfig, train: int, validation: int
     # GEPA fills a minibatch from a small set by repeating cases, and counts the repeats.
     metric_calls_per_round = max(2 * minibatch + validation, 1)
     rounds = max(math.ceil((config.max_metric_calls - validation) / metric_calls_per_round), 0)
-    return Plan(
-        validation, cases_per_round, validation + rounds * cases_per_round, rounds, minibatch
-    )
+    whole = validation + rounds * cases_per_round
+    return Plan(validation, cases_per_round, whole, rounds, minibatch)
 
 
 BUILT_IN = (

@@ -4,8 +4,6 @@ ADK's own adapter still builds each agent's reflection request. This module choo
 rewrite next, and adds to the request what that agent received and did.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -101,14 +99,12 @@ class _TargetGroupAdapter:
     ) -> None:
         self._parts = parts
         self._group = group
-        self._adk_adapter_for = partial(
-            parts.adk_parts.adapter, blocking_sampler=sampler, reflect=reflect
-        )
+        adapter = parts.adk_parts.adapter
+        self._adk_adapter_for = partial(adapter, blocking_sampler=sampler, reflect=reflect)
         self._adk_adapter = self._adk_adapter_for(group)
         # If ADK's adapter has `None` here, so must this one: GEPA then uses its own prompt.
-        self.propose_new_texts = (
-            self._adk_adapter.propose_new_texts and self._propose_with_adk_prompt
-        )
+        adk_proposer = self._adk_adapter.propose_new_texts
+        self.propose_new_texts = adk_proposer and self._propose_with_adk_prompt
 
     def evaluate(self, batch: list[str], candidate: Candidate, capture_traces: bool = False) -> Any:
         """Score a candidate. Its texts are in the group's members, so the group's own is empty."""

@@ -1,7 +1,5 @@
 """Access to the private parts of ADK's model clients."""
 
-from __future__ import annotations
-
 import copy
 import importlib
 from collections.abc import Callable
@@ -44,9 +42,7 @@ def is_fallback_model(llm: BaseLlm) -> bool:
     """Whether the model is ADK's `FallbackModel`, and the user has not overridden its calls."""
     method = adk_module("models._fallback_model").FallbackModel.generate_content_async
     definitions = (vars(cls).get("generate_content_async") for cls in type(llm).__mro__)
-    not_ours = (
-        each for each in definitions if each and not each.__module__.startswith("adk_runctx.")
-    )
+    not_ours = (f for f in definitions if f and not f.__module__.startswith("adk_runctx."))
     return next(not_ours, None) is method
 
 

@@ -1,7 +1,5 @@
 """ADK's adapters, prompts and keys for the gepa engine."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -55,9 +53,8 @@ class GepaParts:
         self.generate_reflection = require_attribute(shared, "generate_reflection_response")
         self._static_instruction = require_attribute(shared, "require_static_instruction")
         self.prompt_key = require_attribute(self.module, self._prompt_key_name)
-        self._adapter_class = _adapter_class(
-            require_attribute(self.module, "_create_agent_gepa_adapter_class")
-        )
+        create_adapter_class = require_attribute(self.module, "_create_agent_gepa_adapter_class")
+        self._adapter_class = _adapter_class(create_adapter_class)
         self.llm_class: Callable[..., BaseLlm] = require_attribute(optimizer, "_llm_class")
 
     def adapter(self, agent: LlmAgent, blocking_sampler: object, reflect: Reflect) -> Any:

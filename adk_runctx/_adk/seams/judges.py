@@ -68,9 +68,8 @@ def majority_judge(evaluator: Any) -> MajorityJudge | None:
         return is_in_adk and getattr(method, "__qualname__", "").startswith(f"{class_name}.")
 
     per_turn, aggregate = "PerTurnUserSimulatorQualityV1", "aggregate_per_invocation_samples"
-    if is_from_adk("_aggregate_samples", per_turn) and is_from_adk(
-        "_evaluate_intermediate_turn", per_turn
-    ):
+    per_turn_methods = ("_aggregate_samples", "_evaluate_intermediate_turn")
+    if all(is_from_adk(method_name, per_turn) for method_name in per_turn_methods):
         return _UserSimulatorJudge(evaluator)
     aggregator = type(getattr(evaluator, "_per_invocation_results_aggregator", None)).__name__
     by_majority = is_from_adk(aggregate, "FinalResponseMatchV2Evaluator") or (

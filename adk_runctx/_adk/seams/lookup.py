@@ -1,7 +1,5 @@
 """Finds a private name of ADK's, or says that the installed ADK lacks it."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import sys
@@ -24,9 +22,8 @@ def require_attribute(owner: object, name: str) -> Any:
     try:
         return getattr(owner, name)
     except AttributeError:
-        raise _unsupported_error(
-            f"{getattr(owner, '__name__', type(owner).__name__)}.{name}"
-        ) from None
+        owner_name = getattr(owner, "__name__", type(owner).__name__)
+        raise _unsupported_error(f"{owner_name}.{name}") from None
 
 
 def _unsupported_error(name: str) -> UnsupportedAdkError:

@@ -1,7 +1,5 @@
 """ADK's optimizers' private state, the steps of Simple's loop, and a prompt's placeholders."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Access to the private state of an agent's parts: tools, plugins, classifiers and simulations."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
@@ -103,16 +101,14 @@ def copy_simulation_engine(
         return engine
     update = {"simulation_model": name}
     # Newer ADKs adjust the request's config by the model's name, so that is done first.
-    if adjust := getattr(
-        adk_module(f"{_SIMULATION}engine"), "_simulation_model_configuration", None
-    ):
+    engine_module = adk_module(f"{_SIMULATION}engine")
+    if adjust := getattr(engine_module, "_simulation_model_configuration", None):
         update["simulation_model_configuration"] = adjust(config)
     analyzer = require_attribute(engine, "_analyzer")
+    analyzer_model = wrap_parts(require_attribute(analyzer, "_llm"))
     changed = {
         "_config": config.model_copy(update=update),
-        "_analyzer": deriving.overlay(
-            analyzer, {"_llm": wrap_parts(require_attribute(analyzer, "_llm"))}
-        ),
+        "_analyzer": deriving.overlay(analyzer, {"_llm": analyzer_model}),
         "_args_matchers": wrap_parts(getattr(engine, "_args_matchers", {})),
     }
     return deriving.overlay(engine, changed)

@@ -1,7 +1,5 @@
 """Finds what a plugin or a metered model needs from ADK, and is not handed."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 
@@ -32,7 +30,6 @@ def invocation_of(callback_context: object) -> Any:
 
 def agent_name_of(request: LlmRequest) -> str | None:
     """Return the name of the agent whose request this is. ADK labels it for Google's billing."""
-    label = require_attribute(
-        adk_module("flows.llm_flows.core._model_call"), "ADK_AGENT_NAME_LABEL_KEY"
-    )
+    module = adk_module("flows.llm_flows.core._model_call")
+    label = require_attribute(module, "ADK_AGENT_NAME_LABEL_KEY")
     return ((request.config and request.config.labels) or {}).get(label)

@@ -1,7 +1,5 @@
 """How ADK's own command finds a user's files."""
 
-from __future__ import annotations
-
 import importlib
 from pathlib import Path
 from typing import Any
