@@ -7,7 +7,7 @@ change the requests that it sends. An instance of a derived class passes those c
 from __future__ import annotations
 
 import functools
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel
 
@@ -22,8 +22,7 @@ def _subclass(*bases: type[Any], **namespace: Any) -> type[Any]:
     base = bases[-1]
     namespace.update(__module__=base.__module__, __qualname__=base.__qualname__)
     metaclass: Any = type(base)
-    derived: type[Any] = metaclass(base.__name__, bases, namespace)
-    return derived
+    return cast(type[Any], metaclass(base.__name__, bases, namespace))
 
 
 @functools.lru_cache(maxsize=256)
@@ -39,8 +38,7 @@ def _with_mixin(base: type[Any], mixin: type) -> type[Any]:
 
 def _blank(base: type[M], mixin: type) -> M:
     """Return an uninitialized instance of `base` with `mixin`. Pickles refer to this name."""
-    blank: M = object.__new__(base if issubclass(base, mixin) else _with_mixin(base, mixin))
-    return blank
+    return cast(M, object.__new__(base if issubclass(base, mixin) else _with_mixin(base, mixin)))
 
 
 def view(original: M, mixin: type) -> M:

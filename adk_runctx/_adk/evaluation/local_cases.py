@@ -13,7 +13,7 @@ import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, cast
 
 from google.adk.agents import LlmAgent
 from google.adk.apps import App
@@ -144,8 +144,7 @@ class _LocalEvalRunner:
 
     async def _run(self, agent: LlmAgent, eval_set_id: str, ids: list[str]) -> list[Any]:
         if self._override is not None:
-            results: list[Any] = await self._override(agent, eval_set_id, ids)
-            return results
+            return cast(list[Any], await self._override(agent, eval_set_id, ids))
         case = current_case()
         run = functools.partial(
             run_case,

@@ -2,7 +2,7 @@
 
 import functools
 from types import FunctionType
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from google.adk.agents import BaseAgent, LlmAgent
 from google.adk.models.base_llm import BaseLlm
@@ -81,8 +81,7 @@ class MeteredCopy(TreeCopy):
 def metered_tree(agent: N) -> N:
     """Return a metered copy of `agent` and of everything that it can hand work to."""
     # A metered copy is copied again, because a sampler may have put its own agents into it.
-    metered: N = MeteredCopy(skips="none").of(agent)
-    return metered
+    return cast(N, MeteredCopy(skips="none").of(agent))
 
 
 def meter_tools(request: LlmRequest, *, under_plugin: bool = False) -> None:

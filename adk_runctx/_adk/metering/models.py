@@ -54,10 +54,6 @@ class _Routed:
         return state[ROUTE](self, llm_request, stream, send)
 
 
-def _fields(llm: BaseLlm) -> dict[str, object]:
-    return {name: vars(llm).get(name) for name in type(llm).model_fields}
-
-
 def routed(llm: L, route: Route, *, independent: bool = False) -> L:
     """Return a copy of `llm` whose calls go through `route`.
 
@@ -67,7 +63,8 @@ def routed(llm: L, route: Route, *, independent: bool = False) -> L:
     check_model(llm)
     clone = deriving.view(copy.copy(llm), _Routed)
     if not (is_governed(llm) and isinstance(route, Meter)):  # Its run charges the root already.
-        vars(clone).update({ROUTE: route, _ORIGINAL: (None if independent else llm, _fields(llm))})
+        fields = {name: vars(llm).get(name) for name in type(llm).model_fields}
+        vars(clone).update({ROUTE: route, _ORIGINAL: (None if independent else llm, fields)})
     return clone
 
 

@@ -71,7 +71,12 @@ class RootBudgetPlugin(BasePlugin):
             return
         meter_runner_setup(invocation_context, agents_are_metered=False)
         if invocation_context.agent is None:
-            _meter_root_workflow()
+            # The root is a workflow. No callback can reach the model of a classifier or of a tool
+            # node, so the runner gets a metered copy.
+            if (runner := calling_runner()) is None:
+                warn_unmetered("the classifiers and tool nodes of a Runner's root workflow")
+            else:
+                runner.agent = _with_metered_parts(runner.agent)
 
     async def before_agent_callback(
         self, *, agent: BaseAgent, callback_context: CallbackContext
@@ -151,17 +156,6 @@ class RootBudgetPlugin(BasePlugin):
 def _with_metered_parts(part: object) -> Any:
     """Return `part` with its models metered. Its agents are left to the plugin's callbacks."""
     return MeteredCopy(skips="all").of(part)
-
-
-def _meter_root_workflow() -> None:
-    """Give the runner a metered copy of its workflow.
-
-    No callback can reach the model of a classifier or of a tool node.
-    """
-    if (runner := calling_runner()) is None:
-        warn_unmetered("the classifiers and tool nodes of a Runner's root workflow")
-    else:
-        runner.agent = _with_metered_parts(runner.agent)
 
 
 def _outermost_invocation_id(context: CallbackContext) -> str:

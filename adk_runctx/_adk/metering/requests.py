@@ -68,10 +68,12 @@ def _send_copy(
     """
     update = {"config": private_copy(request.config), "contents": private_copy(request.contents)}
     copied = request.model_copy(update=update)
-    if cost_bound is None:
-        _turn_off_retries(llm, copied)
-    elif not is_fallback_model(llm):  # Its metered models each prepare the request themselves.
-        _turn_off_retries(llm, copied)
+    if cost_bound is not None and is_fallback_model(llm):
+        return send(copied)  # Its metered models each prepare the request themselves.
+    # LiteLlm reads `attempts` as the number of retries. google-genai counts the first attempt too.
+    http = copied.config.http_options = copied.config.http_options or types.HttpOptions()
+    http.retry_options = types.HttpRetryOptions(attempts=1 if is_gemini(llm) else 0)
+    if cost_bound is not None:
         turn_off_continuation(llm, copied)
         set_cap(llm, copied, cost_bound.added_cap)
         cost_bound.last_request = copied
@@ -87,12 +89,6 @@ def _has_chosen_retries(llm: BaseLlm, request: LlmRequest) -> bool:
     """Whether the user set retry options, as opposed to the defaults that ADK's evaluation adds."""
     options = _retry_options(llm, request)
     return options is not None and options != default_retry_options()
-
-
-def _turn_off_retries(llm: BaseLlm, request: LlmRequest) -> None:
-    # LiteLlm reads `attempts` as the number of retries. google-genai counts the first attempt too.
-    http = request.config.http_options = request.config.http_options or types.HttpOptions()
-    http.retry_options = types.HttpRetryOptions(attempts=1 if is_gemini(llm) else 0)
 
 
 def _requested_retries(llm: BaseLlm, request: LlmRequest, policy: CallPolicy) -> RetryStrategy:

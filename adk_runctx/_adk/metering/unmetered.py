@@ -41,15 +41,12 @@ def warn_about_runner_setup(invocation: Any, *, agents_are_metered: bool) -> Non
     config, compaction = invocation.run_config, invocation.events_compaction_config
     if invocation.live_request_queue is not None or (config and config.support_cfc):
         warn_unmetered("a live session")
-    if compaction is not None and not _is_metered(compaction.summarizer, agents_are_metered):
-        warn_unmetered("event compaction, unless its summarizer has a metered_model")
+    if compaction is not None:
+        summarizer = compaction.summarizer  # With none, ADK uses the root agent's model.
+        stages = map(metered_stage, models_of(summarizer).values())
+        if not (agents_are_metered if summarizer is None else all(stages)):
+            warn_unmetered("event compaction, unless its summarizer has a metered_model")
     if invocation.context_cache_config is not None:
         warn_unmetered("a context cache's creation, which Gemini bills apart")
     if "MongoDbMemoryService" in class_names(invocation.memory_service):
         warn_unmetered("MongoDbMemoryService, which asks for embeddings")
-
-
-def _is_metered(summarizer: object, agents_are_metered: bool) -> bool:
-    if summarizer is None:  # ADK then uses the root agent's model.
-        return agents_are_metered
-    return all(map(metered_stage, models_of(summarizer).values()))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from google.adk.agents import LlmAgent
 from google.adk.models.base_llm import BaseLlm
@@ -21,11 +21,10 @@ from ..._core.errors import OptimizationStopped
 from ..._core.values import OptimizerCapabilities
 from ..._runtime.context import OptimizationRunContext
 from ..._runtime.loops import stagger_across_loop_turns
-from ..metering.requests import private_copy
 from ..seams.gepa import GepaParts, GepaRootParts
-from ..seams.optimizers import config_of, init_with_model
+from ..seams.optimizers import init_with_model
 from .gepa_driver import GepaDriver
-from .governing import GovernedRun, govern, supervisor_of
+from .governing import GovernedRun, govern, supervisor_of, unscored_result
 from .simple_driver import SimpleDriver
 
 R = TypeVar("R", bound=OptimizerResult[Any])
@@ -80,12 +79,8 @@ class SimplePromptOptimizer(_RunContextMixin, adk_simple.SimplePromptOptimizer):
         if run_context is None:
             return await super().optimize(initial_agent, sampler)
 
-        async def body(run: GovernedRun) -> Any:
-            def keep(best: LlmAgent) -> None:
-                run.keep(_unscored_result(OptimizerResult, best))
-
-            driver = SimpleDriver(supervisor_of(run), self, initial_agent, on_best=keep)
-            return await driver.optimize(sampler)
+        async def body(run: GovernedRun) -> OptimizerResult[AgentWithScores]:
+            return await SimpleDriver(run, self, initial_agent).optimize(sampler)
 
         return await _govern_search(OptimizerResult, initial_agent, run_context, body)
 
@@ -117,8 +112,8 @@ class GEPARootAgentPromptOptimizer(_RunContextMixin, adk_prompt.GEPARootAgentPro
         """
         if run_context is None:
             return await super().optimize(initial_agent, sampler)
-        parts, result_type = GepaParts, adk_prompt.GEPARootAgentPromptOptimizerResult
-        return await _govern_gepa(self, parts, result_type, initial_agent, sampler, run_context)
+        result = await _govern_gepa(self, GepaParts, initial_agent, sampler, run_context)
+        return cast(adk_prompt.GEPARootAgentPromptOptimizerResult, result)
 
 
 class GEPARootAgentOptimizer(_RunContextMixin, adk_root.GEPARootAgentOptimizer):
@@ -148,27 +143,25 @@ class GEPARootAgentOptimizer(_RunContextMixin, adk_root.GEPARootAgentOptimizer):
         """
         if run_context is None:
             return await super().optimize(initial_agent, sampler)
-        parts, result_type = GepaRootParts, adk_root.GEPARootAgentOptimizerResult
-        return await _govern_gepa(self, parts, result_type, initial_agent, sampler, run_context)
+        result = await _govern_gepa(self, GepaRootParts, initial_agent, sampler, run_context)
+        return cast(adk_root.GEPARootAgentOptimizerResult, result)
 
 
 async def _govern_gepa(
     optimizer: object,
     parts: type[GepaParts],
-    result_type: type[R],
     agent: LlmAgent,
     sampler: Sampler[UnstructuredSamplingResult],
     context: OptimizationRunContext,
-) -> R:
+) -> Any:
     """Run either GEPA optimizer under a run context. `parts` holds what differs between them."""
 
-    async def body(run: GovernedRun) -> R:
+    async def body(run: GovernedRun) -> Any:
         await stagger_across_loop_turns()  # Setting up and starting a thread block the loop.
         await supervisor_of(run).before_operation()
-        config = private_copy(config_of(optimizer))
-        return await GepaDriver(run, parts(optimizer), config, agent, result_type).optimize(sampler)
+        return await GepaDriver(run, optimizer, parts, agent).optimize(sampler)
 
-    return await _govern_search(result_type, agent, context, body)
+    return await _govern_search(parts.result_type, agent, context, body)
 
 
 async def _govern_search(
@@ -180,7 +173,7 @@ async def _govern_search(
     """Run `body` with `govern`. The partial result is the initial agent until `body` sets one."""
 
     async def keep_results(run: GovernedRun) -> R:
-        run.keep(_unscored_result(result_type, agent))
+        run.keep(unscored_result(result_type, agent))
         result = await body(run)
         run.keep(result)
         return result
@@ -189,14 +182,5 @@ async def _govern_search(
         return await govern(context, keep_results)
     except OptimizationStopped as stop:
         if stop.partial_result is None:  # cancelled before the body could start
-            stop.partial_result = _unscored_result(result_type, agent)
+            stop.partial_result = unscored_result(result_type, agent)
         raise
-
-
-def _unscored_result(result_type: type[R], agent: LlmAgent) -> R:
-    """Wrap one agent in a result, with no score.
-
-    This skips pydantic's validation: it must succeed even if the run is about to reject the agent.
-    """
-    best = AgentWithScores.model_construct(optimized_agent=agent, overall_score=None)
-    return result_type.model_construct(optimized_agents=[best])

@@ -15,7 +15,7 @@ import dataclasses
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, cast
 
 from google.adk.agents import LlmAgent
 from google.adk.models.base_llm import BaseLlm
@@ -25,15 +25,16 @@ from ..._core import endings
 from ..._core.candidates import Purpose
 from ..._core.errors import OptimizationStopped
 from ..._runtime.bridge import Abort, Bridge
+from ..metering.requests import private_copy
 from ..metering.samplers import AnySampler, SamplerWrapper
 from ..seams.gepa import Candidate, GepaParts
+from ..seams.optimizers import config_of
 from .governed_sampler import GovernedSampler
 from .governing import GovernedRun, governed_model, supervisor_of
 from .host import CheckpointEntry, EvaluationReason, host_of
 from .run_dir import RunDir, logger
 from .target_group import NoProposal, parts_for
 
-R = TypeVar("R")
 Sample = Callable[[], Awaitable[UnstructuredSamplingResult]]
 
 
@@ -56,24 +57,19 @@ def _extract_instruction(answer: str) -> str:
     return text
 
 
-class GepaDriver(Generic[R]):
+class GepaDriver:
     """One run of the gepa engine. This object is also GEPA's logger and its callback handler."""
 
     def __init__(
-        self,
-        governed: GovernedRun,
-        parts: GepaParts,
-        config: Any,
-        agent: LlmAgent,
-        result_type: Callable[..., R],
+        self, governed: GovernedRun, optimizer: object, parts: type[GepaParts], agent: LlmAgent
     ) -> None:
         self._governed = governed
         self._supervisor = supervisor_of(governed)
         self._run = self._supervisor.run
-        self._parts = parts_for(parts, agent)
-        self._config = config
+        self._config = config = private_copy(config_of(optimizer))
+        self._parts = parts_for(parts(optimizer), agent)
         self._agent = agent
-        self._result_type = result_type
+        self._result_type = parts.result_type
         self._bridge = Bridge(self._supervisor)
         self._host = host_of(self._run)
         tree, has_checkpoint = self._host.whole_tree(agent), self._host.allows_checkpoint
@@ -87,7 +83,7 @@ class GepaDriver(Generic[R]):
         # For each component that this iteration has yet to rewrite: its current and seed texts.
         self._texts_to_rewrite: list[tuple[str, str]] = []
 
-    async def optimize(self, sampler: AnySampler) -> R:
+    async def optimize(self, sampler: AnySampler) -> Any:
         engine = self._build_engine(sampler)
         try:
             return self._build_result(await self._bridge.run(engine))
@@ -155,7 +151,7 @@ class GepaDriver(Generic[R]):
     def _agent_for(self, candidate: Candidate) -> LlmAgent:
         return self._parts.agent(self._agent, candidate)
 
-    def _build_result(self, gepa_result: Any) -> R:
+    def _build_result(self, gepa_result: Any) -> Any:
         scored = zip(gepa_result.candidates, gepa_result.val_aggregate_scores, strict=True)
         agents = [
             AgentWithScores(optimized_agent=self._agent_for(candidate), overall_score=score)

@@ -6,9 +6,10 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
 
+from google.adk.agents import LlmAgent
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
-from google.adk.optimization.data_types import SamplingResultT
+from google.adk.optimization.data_types import AgentWithScores, SamplingResultT
 from google.adk.optimization.sampler import Sampler
 
 from ..._core.errors import OptimizationBudgetExceeded, OptimizationStopped
@@ -75,6 +76,15 @@ def governed_model(
             yield response
 
     return models.routed(llm, route)
+
+
+def unscored_result(result_type: type[Any], agent: LlmAgent) -> Any:
+    """Wrap one agent in a result, with no score.
+
+    This skips pydantic's validation: it must succeed even if the run is about to reject the agent.
+    """
+    best = AgentWithScores.model_construct(optimized_agent=agent, overall_score=None)
+    return result_type.model_construct(optimized_agents=[best])
 
 
 def supervisor_of(run: GovernedRun) -> Supervisor:

@@ -144,9 +144,8 @@ def _read_provenance(path: Path) -> _Provenance | None:
     except FileNotFoundError:
         return None
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise ForeignCheckpointError(
-            f"{path} is damaged, or from a later adk-runctx: {error}"
-        ) from error
+        problem = f"{path} is damaged, or from a later adk-runctx: {error}"
+        raise ForeignCheckpointError(problem) from error
 
 
 def _mismatch_error(folder: Path, difference: str, remedy: str) -> ForeignCheckpointError:

@@ -1,7 +1,6 @@
 """Runs ADK's `SimplePromptOptimizer` under a run context."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,12 +9,11 @@ from google.adk.optimization.data_types import AgentWithScores, OptimizerResult
 from google.adk.optimization.simple_prompt_optimizer import SimplePromptOptimizer
 
 from ..._core.candidates import ExampleSet, Purpose
-from ..._runtime.supervisor import Supervisor
 from ..metering.requests import private_copy
 from ..metering.samplers import AnySampler, SamplerWrapper
 from ..seams.optimizers import SimpleParts, config_of
 from .governed_sampler import GovernedSampler
-from .governing import governed_model
+from .governing import GovernedRun, governed_model, supervisor_of, unscored_result
 from .host import EvaluationReason, SearchHost, host_of
 
 
@@ -36,19 +34,13 @@ class _HostBatchSampler(SamplerWrapper[Any]):
 class SimpleDriver:
     """One run of ADK's own loop, with its three steps wrapped: propose, score and validate.
 
-    `on_best` is called with the best agent so far, before each proposal and the final validation.
+    The run keeps the best agent so far, before each proposal and the final validation.
     """
 
-    def __init__(
-        self,
-        supervisor: Supervisor,
-        optimizer: SimplePromptOptimizer,
-        seed: LlmAgent,
-        on_best: Callable[[LlmAgent], None],
-    ) -> None:
-        self._supervisor = supervisor
+    def __init__(self, run: GovernedRun, optimizer: SimplePromptOptimizer, seed: LlmAgent) -> None:
+        self._run = run
+        self._supervisor = supervisor = supervisor_of(run)
         self._seed = seed
-        self._on_best = on_best
         self._host = host = host_of(supervisor.run)
         self._adk_steps = SimpleParts(optimizer, private_copy(config_of(optimizer)))
         llm, stage = self._adk_steps.llm, "candidate_generation"
@@ -65,7 +57,7 @@ class SimpleDriver:
 
     async def _propose(self, best: LlmAgent, best_score: float) -> object:
         """Return a new instruction or, if there is none, the best agent's unchanged."""
-        self._on_best(best)
+        self._run.keep(unscored_result(OptimizerResult, best))
         ask = partial(self._adk_steps.propose, best=best, best_score=best_score)
         current, seed, text = str(best.instruction), str(self._seed.instruction), None
         if not self._host.should_end_search:
@@ -84,6 +76,6 @@ class SimpleDriver:
             return await self._adk_steps.score(agent, _HostBatchSampler(sampler, self._host), ids)
 
     async def _validate(self, best: LlmAgent, sampler: AnySampler) -> Any:
-        self._on_best(best)
+        self._run.keep(unscored_result(OptimizerResult, best))
         with self._host.evaluating(EvaluationReason(Purpose.VALIDATION)):
             return await self._adk_steps.validate(best, sampler)

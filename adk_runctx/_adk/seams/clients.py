@@ -3,7 +3,7 @@
 import copy
 import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from google.adk.models.base_llm import BaseLlm
 
@@ -29,8 +29,7 @@ def is_litellm(llm: BaseLlm) -> bool:
 def litellm_model_table() -> dict[str, dict[str, Any]]:
     """Return LiteLLM's table of models. Its `get_model_info` would contact some providers."""
     require_attribute(adk_module("models.lite_llm"), "_ensure_litellm_imported")()
-    table: dict[str, dict[str, Any]] = importlib.import_module("litellm").model_cost
-    return table
+    return cast(dict[str, dict[str, Any]], importlib.import_module("litellm").model_cost)
 
 
 def http_options_of(genai_client: object) -> object:
@@ -48,8 +47,7 @@ def is_fallback_model(llm: BaseLlm) -> bool:
 
 def primary_model_of(fallback_model: Any) -> BaseLlm:
     """Return the model that a `FallbackModel` asks first."""
-    primary: BaseLlm = require_attribute(fallback_model, "_delegate")(fallback_model.models[0])
-    return primary
+    return cast(BaseLlm, require_attribute(fallback_model, "_delegate")(fallback_model.models[0]))
 
 
 def with_wrapped_fallbacks(fallback_model: BaseLlm, wrap: Callable[[BaseLlm], BaseLlm]) -> Any:

@@ -11,7 +11,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 from google.adk.agents import LlmAgent
 from google.adk.apps import App
@@ -41,8 +41,7 @@ def local_eval_set(sampler: object, example_set: str) -> Any:
 def default_retry_options() -> types.HttpRetryOptions:
     """Return the retry options that ADK's evaluation puts on a request that has none."""
     module = adk_module("evaluation._retry_options_utils")
-    options: types.HttpRetryOptions = require_attribute(module, "_DEFAULT_HTTP_RETRY_OPTIONS")
-    return options
+    return cast(types.HttpRetryOptions, require_attribute(module, "_DEFAULT_HTTP_RETRY_OPTIONS"))
 
 
 def eval_sets_of(sampler: object) -> Any:
@@ -102,8 +101,7 @@ def _unwrapped_run_cases(sampler: Any) -> Step:
     method: Any = require_attribute(sampler, "_evaluate_agent")
     method = method if inspect.ismethod(method) else getattr(method, "__wrapped__", method)
     is_from_class = getattr(method, "__func__", None) is type(sampler)._evaluate_agent
-    bound: Step = MethodType(method.__func__, sampler) if is_from_class else method
-    return bound
+    return cast(Step, MethodType(method.__func__, sampler) if is_from_class else method)
 
 
 def is_overridden(run_cases: Step) -> bool:

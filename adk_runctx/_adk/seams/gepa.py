@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, cast
 
 from google.adk.agents import LlmAgent
 from google.adk.models.base_llm import BaseLlm
@@ -44,6 +44,7 @@ class GepaParts:
     """
 
     module: Any = prompt_module
+    result_type: type[Any] = prompt_module.GEPARootAgentPromptOptimizerResult
     next_component = "round_robin"
     """GEPA's `module_selector`. ADK uses this default."""
     _prompt_key_name = "_AGENT_PROMPT_NAME"
@@ -86,6 +87,7 @@ class GepaRootParts(GepaParts):
     """The same for `GEPARootAgentOptimizer`, which also rewrites skills."""
 
     module = root_module
+    result_type = root_module.GEPARootAgentOptimizerResult
     _prompt_key_name = "_AGENT_PROMPT_KEY"
 
     def __init__(self, optimizer: object) -> None:
@@ -101,8 +103,7 @@ class GepaRootParts(GepaParts):
         return skills | super().seed(agent)  # GEPA takes the components in this order
 
     def agent(self, initial: LlmAgent, candidate: Candidate) -> LlmAgent:
-        built: LlmAgent = self._build_agent(initial, candidate)
-        return built
+        return cast(LlmAgent, self._build_agent(initial, candidate))
 
 
 def skills_of(agent: LlmAgent) -> dict[str, str]:

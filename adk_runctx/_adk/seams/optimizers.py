@@ -1,7 +1,7 @@
 """ADK's optimizers' private state, the steps of Simple's loop, and a prompt's placeholders."""
 
 import copy
-from typing import Any
+from typing import Any, cast
 
 from google.adk.agents import LlmAgent
 from google.adk.models.base_llm import BaseLlm
@@ -43,8 +43,7 @@ class SimpleParts:
     async def propose(self, llm: BaseLlm, best: LlmAgent, best_score: float) -> str:
         """Run ADK's proposal step with `llm` as its model."""
         self._optimizer._llm = llm
-        text: str = await self._propose(best, best_score)
-        return text
+        return cast(str, await self._propose(best, best_score))
 
     def with_steps(self, propose: Step, score: Step, validate: Step) -> Any:
         """Return an optimizer whose loop takes these steps in place of its own."""
