@@ -142,6 +142,7 @@ __all__ = [
 ]
 
 # Pickles and tracebacks name a class by its module. The private layout must stay free to change.
+# This reaches only the classes that are loaded by now. `_jobs.results` does it for its own.
 for _name in __all__:
     if isinstance(globals().get(_name), type):
         globals()[_name].__module__ = __name__

@@ -45,7 +45,7 @@ class CallNode:
         covered: Budgets = frozenset() if outer is None else outer._add_inner_call(self)
         self.needs_admission_from: Budgets = budgets - covered
         """The budgets that must admit this call, since no outer call's admission covers it."""
-        self._covered: Budgets = budgets | covered
+        self._admitted_by: Budgets = budgets | covered
 
     def add_attempt(self, attempt: Attempt) -> None:
         self._attempts[attempt] = []
@@ -53,7 +53,10 @@ class CallNode:
         self._latest_inner = None
 
     def outcome_for(self, budget: Hashable | None) -> Outcome:
-        """Return the last attempt's outcome, with the usage to charge `budget`, or with all."""
+        """Return the last attempt's outcome, with the usage that `budget` is to be charged.
+
+        With `None`, the usage includes that of every inner call.
+        """
         last = self._last_attempt.outcome
         if len(self._attempts) == 1 and not self.has_inner_calls:
             return last
@@ -87,26 +90,30 @@ class CallNode:
         """Register an inner call. Return the budgets whose admission it shares with this call."""
         self._attempts[self._last_attempt].append(inner)
         self.has_inner_calls = True
-        is_under_other_roots = inner._budgets and inner._budgets.isdisjoint(self._covered)
+        is_under_other_roots = inner._budgets and inner._budgets.isdisjoint(self._admitted_by)
         if is_under_other_roots or not inner.may_share:
             return frozenset()
         previous, self._latest_inner = self._latest_inner, inner
-        is_first_or_fallback = previous is None or previous._has_failed()
-        return self._covered if is_first_or_fallback else frozenset()
+        is_first_or_fallback = previous is None or previous._passes_on_admission()
+        return self._admitted_by if is_first_or_fallback else frozenset()
 
-    def _has_failed(self) -> bool:
+    def _passes_on_admission(self) -> bool:
         """Whether the next inner call is a fallback for this one, and so inherits its admission."""
         if self.was_refused:  # A call that was refused its own admission has none to pass on.
             return not self.needs_admission_from
         return bool(self._attempts) and self._last_attempt.has_failed
 
     def _is_counted_by(self, budget: Hashable | None) -> bool:
-        """Whether `budget` counts this inner call. A root does not if the model bound another."""
+        """Whether `budget` counts this call. A root skips one made under a different root."""
         return budget is None or isinstance(budget, Run) or budget in self._budgets
 
 
 def _repeats_inner_usage(own: Outcome, inner: list[CallNode]) -> bool:
-    """Whether a model's own usage report only passes on what its inner calls reported."""
+    """Whether a model's own usage report only passes on what its inner calls reported.
+
+    This is a guess from equal counts. After inner calls of 10 and 20 tokens, a report of 10, 20 or
+    30 is a repeat, and so is a count that one of them streamed on the way.
+    """
     if not inner:
         return False
     spent = [call.outcome_for(None).charged_tokens for call in inner]

@@ -15,7 +15,7 @@ class Fault(Enum):
 
     RATE_LIMITED = auto()
     SERVER_ERROR = auto()
-    """A 5xx, a 499, a timeout or a failure inside a 200. A single bad request can cause it."""
+    """A 5xx, a 499, a timeout or an error in an HTTP 200. A single bad request can cause it."""
     CONNECTION_LOST = auto()
     BAD_KEY = auto()
     NO_CREDIT = auto()

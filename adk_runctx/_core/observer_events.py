@@ -1,6 +1,5 @@
 """The records that observers receive."""
 
-# Annotations are not postponed here: msgspec would look them up in the public module.
 from collections.abc import Callable
 from typing import Any
 

@@ -1,6 +1,5 @@
 """The frozen values that callers build and read."""
 
-# Annotations are not postponed here: msgspec would look them up in the public module.
 import reprlib
 from enum import StrEnum
 from typing import Literal

@@ -6,8 +6,6 @@ A call's line is therefore written before its request is sent. If the write fail
 refused and the run fails.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from typing import ClassVar

@@ -50,8 +50,18 @@ class Comparison:
         candidate: The one whose gain is measured. It may differ in any way, or in none.
         sampler: Any that can score one case at a time. Only its validation cases are run.
         repeats: How often each agent runs each case. It may be raised between runs.
-
-    The other keywords mean what they do for a `Job`.
+        folder: Where the saved work and the receipt go. With `None` nothing is written.
+        max_total_calls: A limit on all model calls, over all runs of the comparison.
+        max_total_tokens: The same for tokens. Calls in flight can pass it.
+        hard: Whether the token limit is a ceiling that is never passed.
+        output_cap: Under a hard limit, the most tokens for an answer that has no cap of its own.
+        concurrency: How many cases may be in flight.
+        retries: How often a call is tried again after a transient error.
+        case_timeout: How many seconds a case may run, our own waits aside, before it errors.
+        reuse_verdicts: Whether a judge's vote is reused when the same request comes up again.
+        app: An `App` whose plugins a `LocalEvalSampler` is to run both agents with.
+        progress: Whether to show progress on stderr.
+        observers: Callables that hear of every call, and of the run's start, batches and end.
     """
 
     def __init__(

@@ -1,7 +1,5 @@
 """Works out what a search will cost, from its plan and from what its first cases cost."""
 
-from __future__ import annotations
-
 from .._adk.evaluation.case_scope import CaseResult
 from .._adk.optimizers.table import Plan
 from .receipt import Cost, Estimate

@@ -20,7 +20,6 @@ What no formula can allow for is that a search builds on its earlier winners, an
 validation cases. Only a comparison on other cases is free of that.
 """
 
-# Annotations are not postponed here: msgspec would look them up in the public module.
 import math
 from collections.abc import Sequence
 from statistics import NormalDist, fmean

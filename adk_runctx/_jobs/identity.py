@@ -1,7 +1,5 @@
 """Tells whether saved work belongs to a job, by digests of all that the work depends on."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from google.adk.agents import LlmAgent

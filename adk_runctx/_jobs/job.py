@@ -1,7 +1,5 @@
 """`Job`: an optimization whose unit of work is one case."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 

@@ -1,6 +1,5 @@
 """What a job spent and found, as `receipt.json` holds it, and what one is expected to cost."""
 
-# Annotations are not postponed here: msgspec would look them up in the public module.
 from typing import Literal
 
 from msgspec import Struct

@@ -1,6 +1,5 @@
 """What `Job.run` and `Comparison.run` return."""
 
-# Annotations are not postponed here: msgspec would look them up in the public module.
 from pathlib import Path
 from typing import Any, Self
 

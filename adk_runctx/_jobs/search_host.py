@@ -1,7 +1,5 @@
 """The job's side of a search: it saves draws and proposals, and records what is evaluated."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping

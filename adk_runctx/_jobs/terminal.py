@@ -1,7 +1,5 @@
 """Formats text for a terminal, so that no user's or model's text can act as a control code."""
 
-from __future__ import annotations
-
 import re
 import sys
 from collections.abc import Sequence

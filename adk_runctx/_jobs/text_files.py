@@ -1,7 +1,5 @@
 """Reads text and JSON files as people save them, and says in one line what is wrong."""
 
-from __future__ import annotations
-
 import io
 import json
 from collections.abc import Iterator

@@ -5,7 +5,8 @@ has a random id that stays in the hash while the call is open, so an operation t
 counts once. That makes it safe to send again whatever Redis did not confirm.
 
 Each counter remembers the newest state that Redis has shown it. If Redis later shows an older one,
-it has lost data. Starting again from zero would overspend, so the counter raises instead.
+it has lost data. Starting again from zero would overspend, so the counter raises instead. A
+new counter for that root has no such memory, so there the store can only warn.
 
 On one server a whole chain is one operation. In a cluster its roots lie in different slots, so
 each is a group of its own and has its own `Batcher`.
@@ -130,6 +131,7 @@ class Store:
 
     async def _round_trip(self, batch: list[PendingOperation]) -> None:
         """Run the script on a batch. Then update each counter's state and set each answer."""
+        # The script calls a counter a holder. It refers to holders and keys by index, from 1.
         holder_indexes: dict[Counter, int] = {}
         for pending in batch:
             pending.operation.holders = [
@@ -171,7 +173,11 @@ class Store:
     def _warn_if_counts_were_lost(self, counter: Counter, state: State, now: int) -> None:
         """Warn if a root has started a new period before its last one was due to end."""
         before = self._last_states.pop(counter.redis_key, None)
-        if before and before.epoch != state.epoch and now < int(before.expiry or now + 1):
+        if (
+            before
+            and before.epoch != state.epoch
+            and (not before.expiry or now < int(before.expiry))
+        ):
             logger.warning(
                 f"Redis has lost the counts of {counter.terms}, so its limits start again from "
                 "zero: turn on persistence, and do not let Redis evict these keys"
@@ -218,9 +224,12 @@ class Counter:
         self.terms = terms
         self.ttl_milliseconds = ttl_milliseconds
         self.knows_ttl = True
+        """False for a root found by name whose key expires, but whose ttl was never stored."""
         self.redis_key = KEY_PREFIX + name.encode("utf-8", "surrogatepass")
         self.key: Hashable = (id(store.client), name)
+        """Equal for all the counters of this root on this client."""
         self.group: Hashable = (store, name) if store.is_cluster else store
+        """Equal for the roots that one atomic operation can change together."""
         self.waiting_room = store.waiting_rooms.setdefault(
             self.redis_key, WaitingRoom(_POLL_SECONDS)
         )

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 import threading
@@ -139,6 +140,7 @@ async def test_a_stopped_redis_fails_closed_and_a_charge_lands_once_later(
 async def test_an_operation_whose_answer_never_came_counts_once(redis_server, redis_client, during):
     def freeze(_=None):
         redis_server.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, redis_server.process.pid, os.WSTOPPED | os.WNOWAIT)
 
     root = root_in(redis_client, timeout=2)
     await spend(root)

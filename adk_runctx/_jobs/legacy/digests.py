@@ -3,8 +3,6 @@
 Stored folders depend on every detail here, so none of it may change.
 """
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator
 from typing import Any

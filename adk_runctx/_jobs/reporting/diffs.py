@@ -54,10 +54,10 @@ def diff_of(seed: Prompts, best: Prompts, *, is_a_comparison: bool = False) -> l
 
 def _hunks(before: list[str], after: list[str]) -> Iterator[DiffLine]:
     """Yield the diff of two texts. Only the part from the first change to the last is compared."""
-    same_start = _lines_in_common(before, after)
-    same_end = _lines_in_common(before[same_start:][::-1], after[same_start:][::-1])
-    start, end = max(same_start - _CONTEXT, 0), max(same_end - _CONTEXT, 0)
-    old, new = before[start : len(before) - end], after[start : len(after) - end]
+    same_start = _common_prefix_length(before, after)
+    same_end = _common_prefix_length(before[same_start:][::-1], after[same_start:][::-1])
+    start, tail = max(same_start - _CONTEXT, 0), max(same_end - _CONTEXT, 0)
+    old, new = before[start : len(before) - tail], after[start : len(after) - tail]
     if max(len(old), len(new)) > _MOST_LINES_TO_COMPARE:
         sizes = f"{len(old):,} lines became {len(new):,}, from line {start + 1:,}"
         yield DiffLine("heading", f"(too long to compare: {sizes})")
@@ -84,7 +84,7 @@ def _replacement(old: list[str], new: list[str]) -> Iterator[DiffLine]:
 
 def _changed_words(old: str, new: str) -> tuple[Spans, Spans]:
     """Find the words that differ, unless the lines are short, very long or hardly alike."""
-    words = [list(_WORD.finditer(line, 1)) for line in (old, new)]
+    words = [list(_WORD.finditer(line, 1)) for line in (old, new)]  # after the - or +
     if not all(_FEWEST_WORDS_TO_MARK <= len(each) <= _MOST_WORDS_TO_MARK for each in words):
         return (), ()
     before, after = ([word[0] for word in each] for each in words)
@@ -109,6 +109,6 @@ def as_text(diff: list[DiffLine]) -> str:
     return "\n".join(lines)
 
 
-def _lines_in_common(one: list[str], other: list[str]) -> int:
+def _common_prefix_length(one: list[str], other: list[str]) -> int:
     differing = (at for at, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
     return next(differing, min(len(one), len(other)))

@@ -4,8 +4,6 @@ The connection holds SQLite's exclusive lock from its opening to its close, and 
 the whole folder. It ends with its process, even after `kill -9`. Every method blocks.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import sqlite3

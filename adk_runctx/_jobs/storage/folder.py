@@ -4,8 +4,6 @@ Each folder has one thread that does its slow I/O, in order. A cancel never inte
 Only the journal's lines are written directly, since each must precede its request.
 """
 
-from __future__ import annotations
-
 import os
 import sqlite3
 import threading

@@ -1,7 +1,5 @@
 """Adds up a journal: what all the runs of a job have spent, and how the latest one ended."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from msgspec import Struct, structs

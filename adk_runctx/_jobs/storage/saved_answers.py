@@ -1,7 +1,5 @@
 """Looks a case's answers up in a job's folder."""
 
-from __future__ import annotations
-
 import json
 import shutil
 import sqlite3
