@@ -1,13 +1,11 @@
 """The parsed flags of `optimize` and `compare`, and the argument types that commands share."""
 
-from __future__ import annotations
-
 import json
 import re
 from dataclasses import dataclass, field, fields
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import click
 import msgspec
@@ -83,6 +81,6 @@ class Options:
     repeats: int = 1
 
     @classmethod
-    def from_flags(cls, **flags: Any) -> Options:
+    def from_flags(cls, **flags: Any) -> Self:
         own = {each.name: flags.pop(each.name) for each in fields(cls) if each.name in flags}
         return cls(**own, job_settings=flags)

@@ -25,8 +25,7 @@ _SECONDS_TO_DELIVER = 5
 def connected(loop: asyncio.AbstractEventLoop) -> Iterator[Directory]:
     """Yield the budgets of the Redis that the environment names, and close the client after."""
     try:
-        from .._redis.address import client_for
-        from .._redis.directory import Directory
+        from .._redis.directory import Directory, client_for
     except ImportError as error:
         raise BadInput(
             f"shared budgets need the 'redis' extra of adk-runctx; missing: {error.name or error}"

@@ -6,8 +6,6 @@ finished it and every case before it. Otherwise a stop would drop exactly the ca
 or are waiting for a second attempt, and bias the result.
 """
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Iterable

@@ -84,8 +84,8 @@ class Job:
         run = run_of(run_context)
         require_support(self._optimizer, run)
         run.require_unused(self)
-        search = SearchRun(self._optimizer, self._targets, self._settings, run_context)
-        return await run_job(search, self._settings, run)
+        kind = SearchRun(self._optimizer, self._targets, self._settings, run_context)
+        return await run_job(kind, self._settings, run)
 
     async def estimate(self) -> Estimate:
         """Run at most five of the seed's cases, and work out from them what the job will cost.

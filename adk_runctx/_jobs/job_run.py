@@ -35,8 +35,7 @@ from .._core.errors import (
     OptimizationProviderError,
     OptimizationStopped,
 )
-from .._core.observer_events import CallSettled, CallStarted
-from .._core.observer_events import Record as Event
+from .._core.observer_events import CallSettled, CallStarted, Record
 from .._core.values import OptimizationBudgets, RunStatus
 from .._runtime.context import OptimizationRunContext
 from .._runtime.inherited import inheriting
@@ -331,7 +330,7 @@ class JobRun:
         else:
             run.seal_as_cancelled(endings.NATIVE_CANCEL)
 
-    def _forward_to_observers(self, event: Event) -> None:
+    def _forward_to_observers(self, event: Record) -> None:
         """Pass the run context's events on, except for calls, which the job's budget reports."""
         if not isinstance(event, CallStarted | CallSettled):
             notify(self._observers, event)

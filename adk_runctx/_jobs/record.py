@@ -5,8 +5,6 @@ job's runs and groups them into candidates. A resumed run replays its search, so
 it adds may already be in the record; it then keeps its position. This module does no I/O.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable

@@ -1,7 +1,5 @@
 """The two kinds of run that a `Job` has: its search, and an estimate of that search's cost."""
 
-from __future__ import annotations
-
 import random
 import time
 from collections.abc import Awaitable, Callable

@@ -1,11 +1,9 @@
 """The keywords that `Job` and `Comparison` share, checked once."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from google.adk.apps import App
 
@@ -36,7 +34,7 @@ class Settings:
     observers: tuple[Observer, ...]
 
     @classmethod
-    def from_arguments(cls, given: Mapping[str, Any]) -> Settings:
+    def from_arguments(cls, given: Mapping[str, Any]) -> Self:
         """Pick the settings out of a constructor's `locals()`."""
         return cls(**{each.name: given[each.name] for each in dataclasses.fields(cls)})
 

@@ -208,7 +208,7 @@ def test_a_problem_at_the_start_is_bad_input(cli, project, redis_server, monkeyp
     elif problem == URL:
         monkeypatch.delenv(URL)
     elif problem == "extra":
-        monkeypatch.delitem(sys.modules, "adk_runctx._redis.address", raising=False)
+        monkeypatch.delitem(sys.modules, "adk_runctx._redis.directory", raising=False)
         monkeypatch.setitem(sys.modules, "redis.asyncio", None)
     done = cli(*project.arguments("--budget", "team"))
     assert done.status == 2
