@@ -19,6 +19,7 @@ from google.adk.optimization.sampler import Sampler
 from google.adk.workflow import BaseNode
 
 from .._adk.evaluation.case_scope import CaseResult
+from .._adk.evaluation.fingerprint import input_keys
 from .._adk.optimizers.governing import GovernedRun, govern
 from .._adk.prompts import prompts_of
 from .._adk.tree import checked_root
@@ -33,6 +34,7 @@ from .job_run import JobRun, RunKind, context_or_default, run_job
 from .receipt import COMPARE
 from .record import SIDES, JobRecord, Title
 from .results import ComparisonResult
+from .seen_cases import duplicates_among, searches_behind, seen_among
 from .settings import Settings
 from .storage.history import History
 from .storage.scores_file import Files
@@ -84,7 +86,6 @@ class Comparison:
     ) -> None:
         self._sides = checked_root("baseline", baseline), checked_root("candidate", candidate)
         self._repeats = arguments.count("repeats", repeats, at_least=1)
-        self._seen_by_search: dict[str, int] = {}
         self._settings = Settings.from_arguments(locals())
 
     async def run(self, run_context: OptimizationRunContext | None = None) -> ComparisonResult:
@@ -95,13 +96,7 @@ class Comparison:
         context = context_or_default(run_context)
         (run := run_of(context)).require_unused(self)
         kind = ComparisonRun(self._sides, self._repeats, self._settings, context)
-        kind.seen_by_search = self._seen_by_search
         return await run_job(kind, self._settings, run)
-
-
-def note_seen_cases(comparison: Comparison, counts: dict[str, int]) -> None:
-    """Tell a comparison how many of its cases each earlier search saw, by that search's folder."""
-    comparison._seen_by_search = counts
 
 
 class ComparisonRun(RunKind[ComparisonResult]):
@@ -116,7 +111,7 @@ class ComparisonRun(RunKind[ComparisonResult]):
     ) -> None:
         self.agents = agents
         self.example_sets = ["validation"]
-        self.seen_by_search: dict[str, int] = {}
+        self._sampler = settings.sampler
         self._repeats = repeats
         self._context = context
         self._ids = list(dict.fromkeys(settings.sampler.get_validation_example_ids()))
@@ -124,12 +119,17 @@ class ComparisonRun(RunKind[ComparisonResult]):
             raise BadInput("the sampler has no validation case to compare the agents on")
         self.planned_cases = len(SIDES) * len(self._ids) * repeats
         parts = {"the optimizer": COMPARE, "the candidate": parts_of_a_tree(agents[1])}
-        self.identity = Identity(agents[0], settings.sampler, settings.app, parts)
+        self.identity = Identity(
+            agents[0], settings.sampler, settings.app, parts, self.example_sets
+        )
         # The repeat in progress: each case for the two sides, and the results by a case's `id()`.
         self._pairs: list[tuple[Case, ...]] = []
         self._results: dict[int, CaseResult] = {}
 
     def new_record(self, history: History) -> JobRecord:
+        of_baseline, of_candidate = map(searches_behind, self.agents)
+        searches = of_baseline | of_candidate
+        seen = {name: seen_among(self._sampler, keys) for name, keys in searches.items()}
         return JobRecord(
             seed_prompts=self.identity.seed,
             score_basis="validation",
@@ -138,7 +138,9 @@ class ComparisonRun(RunKind[ComparisonResult]):
             is_a_comparison=True,
             title=Title(self.agents[0].name, COMPARE, time.time()),
             repeats=self._repeats,
-            seen_by_search=self.seen_by_search,
+            duplicates=duplicates_among(input_keys(self._sampler, "validation")),
+            seen_cases=seen_among(self._sampler, set().union(*of_candidate.values())),
+            seen_by_search={name: len(ids) for name, ids in seen.items() if ids},
         )
 
     async def execute(self, job: JobRun) -> None:

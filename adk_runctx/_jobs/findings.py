@@ -1,12 +1,14 @@
 """Computes the scores, counts and gain of a receipt from a job's record."""
 
-from msgspec import Struct
+from collections import defaultdict
+
+from msgspec import Struct, structs
 
 from .._core.candidates import Purpose
 from .gain import Gain, gain_of
 from .notes import notes_on
 from .receipt import CandidateRow, CaseCounts, CaseRow, ScoreBasis, TokensPerCase
-from .record import JobRecord, PooledScores
+from .record import JobRecord, PooledScores, mean
 from .spend import SpendRow
 
 
@@ -49,26 +51,62 @@ def findings_of(record: JobRecord, spend: tuple[SpendRow, ...]) -> Findings:
         targets=tuple(record.target_spec.targets) or None,
         proposals=_proposals_tried(record),
         candidates=_candidate_rows(record),
-        agent_tokens_per_case=TokensPerCase(baseline.agent_tokens, validated.agent_tokens),
+        agent_tokens_per_case=_agent_tokens(baseline, validated),
         notes=tuple(note.text for note in notes_on(record, gain, spend)),
     )
 
 
 def _gain_in(record: JobRecord) -> Gain | None:
-    """Return the best candidate's gain over the seed, if validation cases measured it."""
+    """Return the best candidate's gain over the seed, on independent cases that are new to it."""
     seed, best = record.seed.compared, record.best.compared
-    pairs = {
-        case: (seed.cases[case], best.cases[case]) for case in seed.cases if case in best.cases
-    }
+    cases = [case for case in seed.cases if case in best.cases]
     if record.is_a_comparison:
-        return gain_of([*pairs.values()])
-    is_measured = record.score_basis == "validation" and None not in (seed.score, best.score)
-    if record.best is record.seed or not is_measured:
+        left_out, picked_from = set(record.seen_cases), 1
+    elif (
+        record.best is record.seed
+        or record.score_basis != "validation"
+        or None in (seed.score, best.score)
+    ):
         return None
-    # A case that errored for the seed would count as a gain for every candidate.
-    left_out = {*seed.errors, *record.trained_on}
-    counted = [pair for case, pair in pairs.items() if case not in left_out]
-    return gain_of(counted, picked_from=len(record.candidates) - 1)
+    else:  # A case that errored for the seed would count as a gain for every candidate.
+        left_out, picked_from = {*seed.errors, *record.trained_on}, len(record.candidates) - 1
+    counted = [case for case in cases if case not in left_out]
+    if counted or not record.is_a_comparison:
+        return gain_on(counted, record, picked_from)
+    gain = gain_on(cases, record)  # The candidate's search saw every case, so nothing is proven.
+    return structs.replace(gain, verdict="unclear") if gain and gain.verdict == "better" else gain
+
+
+def gain_on(cases: list[str], record: JobRecord, picked_from: int = 1) -> Gain | None:
+    """Return the gain on these cases. Those with the same input count as one, with their mean."""
+    seed, best = record.seed.compared, record.best.compared
+    by_input: defaultdict[str, list[str]] = defaultdict(list)
+    for case in cases:
+        by_input[record.duplicates.get(case, case)].append(case)
+    pairs = [
+        (mean([seed.cases[case] for case in same]), mean([best.cases[case] for case in same]))
+        for same in by_input.values()
+    ]
+    evaluations = (*seed.evaluations, *best.evaluations)
+    scores = [score for each in evaluations for score in each.scores.values()]
+    return gain_of(pairs, picked_from=picked_from, scores_seen=scores)
+
+
+def _agent_tokens(baseline: PooledScores, best: PooledScores) -> TokensPerCase:
+    """Return each side's mean tokens, on the cases that both finished if each case's are known."""
+    sides = _tokens_by_case(baseline), _tokens_by_case(best)
+    if not all(sides):
+        return TokensPerCase(baseline.agent_tokens, best.agent_tokens)
+    shared = [case for case in sides[0] if case in sides[1]]
+    return TokensPerCase(*(mean([side[case] for case in shared]) for side in sides if shared))
+
+
+def _tokens_by_case(scores: PooledScores) -> dict[str, float]:
+    runs: defaultdict[str, list[int]] = defaultdict(list)
+    for evaluation in scores.evaluations:
+        for case, tokens in evaluation.case_tokens.items():
+            runs[case].append(tokens)
+    return {case: mean(tokens) for case, tokens in runs.items()}
 
 
 def _candidate_rows(record: JobRecord) -> tuple[CandidateRow, ...]:

@@ -21,7 +21,7 @@ validation cases. Only a comparison on other cases is free of that.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import NormalDist, fmean
 from typing import Literal
 
@@ -39,15 +39,22 @@ class Gain(Struct, frozen=True, kw_only=True):
     """With `high`, a 95% interval for the difference over all possible cases."""
     high: float
     cases: int
+    """How many it rests on. Cases with the same input count as one."""
     verdict: Literal["better", "worse", "unclear"]
-    """It is `unclear` if the interval holds 0."""
+    """It is `unclear` if the interval holds 0, or if the candidate's search saw every case."""
 
 
-def gain_of(pairs: Sequence[tuple[float, float]], *, picked_from: int = 1) -> Gain | None:
-    """Return the gain over `pairs` of scores before and after, for the best of `picked_from`."""
+def gain_of(
+    pairs: Sequence[tuple[float, float]], *, picked_from: int = 1, scores_seen: Iterable[float] = ()
+) -> Gain | None:
+    """Return the gain over `pairs` of scores before and after, for the best of `picked_from`.
+
+    If the pairs are averages, `scores_seen` has the single scores, which show their true range.
+    """
     if not pairs:
         return None
-    scores = [score for pair in pairs for score in pair]
+    # The range includes 0, since a case can fail outright even if none of these did.
+    scores = [0, *scores_seen, *(score for pair in pairs for score in pair)]
     is_from_0_to_1 = min(scores) >= 0 and max(scores) <= 1
     span = max(max(scores) - min(scores), 1)
     # In units of the span, so that no square can overflow.

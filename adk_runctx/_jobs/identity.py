@@ -1,6 +1,6 @@
 """Tells whether saved work belongs to a job, by digests of all that the work depends on."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from google.adk.agents import LlmAgent
 from google.adk.apps import App
@@ -12,10 +12,11 @@ from .._adk.metering.samplers import AnySampler
 from .._adk.prompts import instruction_of, prompts_of
 from .._adk.seams.gepa import skills_of
 from .._adk.tree import nodes_in
-from .._core.candidates import digest
+from .._core.candidates import ExampleSet, digest
 from .legacy import digests as legacy
 
 _RECIPE = "the recipe of the digests"
+_NAMES_OF_SETS = {"train": "the training cases", "validation": "the validation cases"}
 
 
 class Identity:
@@ -30,6 +31,7 @@ class Identity:
         sampler: AnySampler,
         app: App | None,
         other_parts: Mapping[str, object],
+        example_sets: Iterable[ExampleSet],
     ) -> None:
         self.seed = prompts_of(seed)
         self._sources = seed, sampler, app
@@ -43,8 +45,7 @@ class Identity:
         self.digests = {
             _RECIPE: "2",
             **{name: digest(part) for name, part in parts.items()},
-            "the training cases": cases_digest(sampler, "train"),
-            "the validation cases": cases_digest(sampler, "validation"),
+            **{_NAMES_OF_SETS[each]: cases_digest(sampler, each) for each in example_sets},
             "the criteria": criteria_digest(sampler),
         }
 

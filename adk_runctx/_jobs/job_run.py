@@ -27,7 +27,7 @@ from .._adk.prompts import prompts_of
 from .._budgets.root import has_hard_limit
 from .._calls.retries import RetryPolicy
 from .._core import endings
-from .._core.candidates import ExampleSet, Purpose, batch_key
+from .._core.candidates import ExampleSet, Prompts, Purpose, batch_key
 from .._core.errors import (
     OptimizationBudgetExceeded,
     OptimizationCancelledError,
@@ -48,18 +48,19 @@ from .cases.case_runner import CaptureOptions, Case, CaseRunner
 from .cases.evaluator import Evaluator
 from .findings import findings_of
 from .identity import Identity
-from .receipt import Cost, Receipt, Savings, UnfitProposals, Versions
+from .receipt import Receipt, Savings, UnfitProposals, Versions
 from .record import Evaluation, JobRecord, mean
 from .reporting.progress import Progress
 from .settings import Settings
-from .spend import total
+from .spend import cost_of
 from .storage import formats
 from .storage.folder import CannotWrite, JobStorage
 from .storage.history import History
 from .storage.journal import RunEndedLine, RunStartedLine
-from .storage.scores_file import Files, files_of
+from .storage.scores_file import Files, files_of, prompt_files
 
 R = TypeVar("R")
+_EVALUATIONS_OF_A_SHORT_SEARCH = 100
 # If a file cannot be written, the caller gets that failure in place of one of these stops.
 _OUTRANKED_BY_A_WRITE_FAILURE = (
     OptimizationBudgetExceeded | OptimizationCancelledError | OptimizationProviderError
@@ -161,7 +162,10 @@ class JobRun:
         self._kind = kind
         self._metrics_skipped = 0
         self._repeats: Counter[tuple[str, Purpose]] = Counter()
-        self._has_unsaved_evaluations = False
+        self._unsaved_evaluations = 0
+        self._saved_best: Prompts | None = None
+        # A replay that rebuilds a lost record cannot tell what had been spent at each step.
+        self._knows_spend = not storage.has_lost_its_record
         self._validations_with_answers: list[Evaluation] = []
         earlier = storage.record.evaluations if storage.record else []
         self.record = kind.new_record(storage.history)
@@ -240,10 +244,11 @@ class JobRun:
         example_set: ExampleSet = "validation",
     ) -> Evaluation:
         """Record one candidate's results on a batch, which are keyed by case id."""
-        prompts, spent = prompts_of(candidate), total(self.storage.history.spend.rows())
+        prompts = prompts_of(candidate)
         self._repeats[prompts.exact_digest, purpose] += 1
-        tokens = [each.agent_tokens for each in results.values() if each.error is None]
-        known = [each for each in tokens if each is not None]
+        finished = {i: each.agent_tokens for i, each in results.items() if each.error is None}
+        tokens = {i: count for i, count in finished.items() if count is not None}
+        tokens = tokens if tokens == finished else {}  # A mean of only some cases would mislead.
         evaluation = Evaluation(
             prompts=prompts,
             purpose=purpose,
@@ -254,22 +259,34 @@ class JobRun:
             failures={i: why for i, each in results.items() if (why := each.why_it_failed)},
             example_set=example_set,
             occurrences={i: each.occurrence for i, each in results.items() if each.occurrence > 1},
-            agent_tokens=mean(known) if known and known == tokens else None,
+            agent_tokens=mean(tokens.values()) if tokens else None,
+            case_tokens={} if purpose in (Purpose.TRAINING, Purpose.TRIAL) else tokens,
             agents=sorted({name for each in results.values() for name in each.steps}),
             parent=None if parent is None else prompts_of(parent).candidate,
-            spent=Cost(spent.started_calls, spent.charged_tokens),
+            spent=cost_of(self.storage.history.spend.rows()) if self._knows_spend else None,
         )
-        self._has_unsaved_evaluations |= self.record.add(evaluation)
+        self._unsaved_evaluations += self.record.add(evaluation)
         if purpose is Purpose.VALIDATION:
             self._validations_with_answers.append(evaluation)
         return evaluation
 
     async def save_record(self) -> None:
-        """Write the record and the best prompts, unless a replay has left them unchanged."""
-        if self._has_unsaved_evaluations:
-            self._has_unsaved_evaluations = False
-            self._free_answers_of_losers()
-            await self.storage.write(files_of(self.record))
+        """Write the best prompts if they changed, and the record if enough of it is new.
+
+        The record is one file, so writing all of it after each step would take quadratic time. In
+        a long search it is written each time that it has grown by a tenth, and at the end.
+        """
+        record, unsaved = self.record, self._unsaved_evaluations
+        if not unsaved:
+            return
+        self._free_answers_of_losers()
+        size = len(record.evaluations)
+        if size <= _EVALUATIONS_OF_A_SHORT_SEARCH or unsaved >= size / 10:
+            self._unsaved_evaluations = 0
+            await self.storage.write(files_of(record))
+        elif record.best_prompts != self._saved_best:
+            await self.storage.write(prompt_files(record))
+        self._saved_best = record.best_prompts
 
     async def receipt_and_files(self, why: str) -> tuple[Receipt, Files]:
         """Complete the record, and return the receipt and all the files of a finished run."""
@@ -337,6 +354,7 @@ class JobRun:
 
     def _case_ended(self, case: Case, result: CaseResult, was_replayed: bool) -> None:
         self._metrics_skipped += 0 if was_replayed else result.skipped_metrics
+        self._knows_spend |= not was_replayed
         self._progress.case_ended(was_replayed=was_replayed)
         self._kind.case_ended(self, case, result)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from .._core.candidates import Purpose, join_names
 from .gain import Gain
 from .record import JobRecord, score_of_an_error
-from .spend import SpendRow
+from .spend import LOST_STAGE, SpendRow
 
 
 class Note(NamedTuple):
@@ -28,18 +28,36 @@ def notes_on(record: JobRecord, gain: Gain | None, spend: tuple[SpendRow, ...]) 
         yield from _on_the_targets(record)
         yield from _on_errors(record, "the seed", "the best prompt")
         yield from _on_the_gain(record, gain)
+    if gain and record.duplicates:
+        yield Note(
+            "duplicate_cases",
+            f"{len(record.duplicates):,} of the cases repeat the input of another, so the gain "
+            "counts each input once",
+        )
     yield from _on_the_spend(record, spend)
     yield from _on_the_latest_run(record)
 
 
 def _on_a_comparison(record: JobRecord) -> Iterator[Note]:
     baseline, cases = record.seed.compared, len(record.validation_ids)
-    for folder, seen in record.seen_by_search.items():
+    searches = join_names([repr(name) for name in record.seen_by_search])
+    if (seen := len(record.seen_cases)) == cases:
+        yield Note(
+            "all_cases_seen",
+            f"the candidate's search ({searches}) has seen all {cases:,} cases and adapted to "
+            "them, so they cannot show that it is better: compare on cases that it never saw",
+        )
+    elif seen:
         yield Note(
             "seen_cases",
-            f"the search in {folder!r} has seen {seen:,} of these {cases:,} cases and adapted to "
-            "them, so they flatter its prompts: only cases that it never saw give an unbiased "
-            "figure",
+            f"the candidate's search ({searches}) has seen {seen:,} of these {cases:,} cases, so "
+            "the gain leaves them out",
+        )
+    elif searches:
+        yield Note(
+            "baseline_saw_cases",
+            f"the baseline's search ({searches}) has seen {max(record.seen_by_search.values()):,} "
+            f"of these {cases:,} cases, so they flatter the baseline",
         )
     if 0 < (finished := len(baseline.cases)) < cases:
         yield Note(
@@ -162,6 +180,12 @@ def _on_the_spend(record: JobRecord, spend: tuple[SpendRow, ...]) -> Iterator[No
         yield Note(
             "agent_not_counted",
             "no call of the agent was counted: if the sampler runs one, the true spend is higher",
+        )
+    if any(row.stage == LOST_STAGE for row in spend):
+        yield Note(
+            "journal_lines_lost",
+            "the journal lost its last lines, as in a power cut. What the folder showed of those "
+            f"calls is counted under the stage {LOST_STAGE!r}, but the true spend may be higher",
         )
     if record.killed_runs:
         yield Note(

@@ -6,18 +6,12 @@ from msgspec import Struct
 
 from .._core.values import OptimizationRunSnapshot, RootUsage, UsageCoverage
 from .gain import Gain
+from .spend import Cost as Cost
 from .spend import SpendRow
 
 ScoreBasis = Literal["validation", "training", "training_batch"]
 COMPARE = "compare"
 """What a comparison's receipt has as its `optimizer`."""
-
-
-class Cost(Struct, frozen=True):
-    """A number of model calls, and their tokens."""
-
-    calls: int = 0
-    tokens: int = 0
 
 
 class Estimate(Struct, frozen=True, kw_only=True):

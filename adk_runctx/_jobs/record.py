@@ -39,6 +39,8 @@ class Evaluation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The number at the end of each case's key in the saved work, where that is not 1."""
     agent_tokens: float | None = None
     """The agent's mean tokens on the cases that did not error."""
+    case_tokens: dict[str, int] = {}
+    """The agent's tokens on each validation case that did not error, where they are known."""
     agents: list[str] = []
     """The agents that took part in any case, as far as the sampler shows that."""
     parent: str | None = None
@@ -137,9 +139,13 @@ class JobRecord:
     chosen: Prompts | None = None
     """The winner that a custom optimizer named, or a comparison's candidate."""
     case_digests: list[str] = field(default_factory=list)
-    """A digest of each case of a search, by which a later comparison recognizes seen cases."""
+    """The key of each case that the search, or one that its seed came from, has seen."""
     trained_on: list[str] = field(default_factory=list)
-    """The validation cases that are also training cases."""
+    """The validation cases whose input is also that of a training case."""
+    duplicates: dict[str, str] = field(default_factory=dict)
+    """For each validation case that repeats an input, the id of the first with that input."""
+    seen_cases: list[str] = field(default_factory=list)
+    """The cases of a comparison that the search behind its candidate saw."""
 
     # Facts about the latest run
     was_cut_short: bool = False

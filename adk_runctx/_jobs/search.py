@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from google.adk.agents import LlmAgent
@@ -10,7 +11,7 @@ from google.adk.optimization.data_types import OptimizerResult
 from google.adk.workflow import BaseNode
 
 from .._adk.evaluation.case_scope import CaseResult
-from .._adk.evaluation.fingerprint import case_digests_by_id, settings_of
+from .._adk.evaluation.fingerprint import input_keys, settings_of
 from .._adk.optimizers.governing import GovernedRun, govern
 from .._adk.optimizers.table import built_in_of
 from .._adk.prompts import prompts_of, tree_with
@@ -31,6 +32,7 @@ from .receipt import Estimate, ScoreBasis
 from .record import JobRecord, TargetSpec, Title
 from .results import JobResult
 from .search_host import JobHost
+from .seen_cases import add_search, duplicates_among, searches_behind
 from .settings import Settings
 from .storage.history import History
 from .storage.scores_file import Files
@@ -88,7 +90,7 @@ class _OptimizerRun(RunKind[R]):
             "the optimizer's settings": optimizer_settings,
             "the targets": None if targets.is_root_only else targets.names,
         }
-        self.identity = Identity(self._seed, sampler, settings.app, parts)
+        self.identity = Identity(self._seed, sampler, settings.app, parts, self.example_sets)
         seed = self.identity.seed
         longest = max((seed.agents.get(name, seed.prompt) for name in targets.names), key=len)
         self._estimator = CostEstimator(self._plan, longest)
@@ -102,18 +104,18 @@ class _OptimizerRun(RunKind[R]):
         basis: ScoreBasis = "training" if self._validates_on_training_cases else "validation"
         if self._built_in and self._built_in.compares_on_training_batches:
             basis = "training_batch"
-        train, validation = (
-            case_digests_by_id(self._sampler, each) for each in ("train", "validation")
-        )
-        seen = set(train.values() or self._train)  # A custom sampler shows only its ids.
+        train, validation = (input_keys(self._sampler, each) for each in ("train", "validation"))
+        trained_on = set(train.values())
+        seen = trained_on.union(validation.values(), *searches_behind(self._seed).values())
         root = self._seed.name if isinstance(self._seed, LlmAgent) else None
         return JobRecord(
             seed_prompts=self.identity.seed,
             score_basis=basis,
             validation_ids=self._validation,
             target_spec=TargetSpec(self._targets.names, root, self._targets.is_the_default),
-            case_digests=[*train.values(), *validation.values()],
-            trained_on=[each for each in self._validation if validation.get(each, each) in seen],
+            case_digests=sorted(seen),
+            trained_on=[each for each, key in validation.items() if key in trained_on],
+            duplicates=duplicates_among(validation),
             title=Title(self._seed.name, self._name, time.time()),
             is_built_in=self._built_in is not None,
         )
@@ -159,8 +161,11 @@ class SearchRun(_OptimizerRun[JobResult]):
             skipped_rounds=host.proposals.skipped_rounds,
         )
         receipt, files = await job.receipt_and_files(why)
+        best = self._agent_with(job.record.best_prompts, _ranked(result) + host.evaluated)
+        if best is not self._seed and job.record.best is not job.record.seed:
+            add_search(best, (job.settings.folder or Path("memory")).name, job.record)
         done = JobResult(
-            best_agent=self._agent_with(job.record.best_prompts, _ranked(result) + host.evaluated),
+            best_agent=best,
             result=result,
             receipt=receipt,
             _record=job.record,

@@ -5,6 +5,15 @@ from msgspec import Struct, structs
 from .._core.observer_events import CallSettled, CallStarted
 from .._core.values import ModelCallEvent, UsageCoverage
 
+LOST_STAGE = "lost_from_journal"
+
+
+class Cost(Struct, frozen=True):
+    """A number of model calls, and their tokens."""
+
+    calls: int = 0
+    tokens: int = 0
+
 
 class SpendRow(Struct, frozen=True):
     """The calls and tokens of one model in one stage."""
@@ -39,6 +48,13 @@ class Spend:
             unverified_calls=row.unverified_calls + (coverage is not UsageCoverage.VERIFIED),
         )
 
+    def add_lost(self, calls: int, tokens: int) -> None:
+        """Count calls whose own lines are missing from the journal."""
+        self._coverages.add(UsageCoverage.PARTIAL)
+        earlier = self._rows.get((LOST_STAGE, ""), SpendRow(LOST_STAGE, None))
+        calls, tokens = earlier.started_calls + calls, earlier.charged_tokens + tokens
+        self._rows[LOST_STAGE, ""] = SpendRow(LOST_STAGE, None, calls, calls, tokens, calls)
+
     def observe(self, record: CallStarted | CallSettled) -> None:
         if isinstance(record, CallStarted):
             self.add_start(record.call)
@@ -64,6 +80,11 @@ class Spend:
 
 def _key(call: ModelCallEvent) -> tuple[str, str]:
     return call.stage, call.requested_model or ""
+
+
+def cost_of(rows: tuple[SpendRow, ...]) -> Cost:
+    spent = total(rows)
+    return Cost(spent.started_calls, spent.charged_tokens)
 
 
 def total(rows: tuple[SpendRow, ...]) -> SpendRow:

@@ -11,7 +11,7 @@ from google.adk.optimization.local_eval_sampler import LocalEvalSamplerConfig
 from google.genai.types import Part
 from pydantic import BaseModel
 
-from .._adk.evaluation.fingerprint import content_digest
+from .._adk.evaluation.fingerprint import input_digest
 from .._adk.seams.projects import eval_storage, is_local_storage
 from .._core.errors import BadInput
 from . import input_log
@@ -58,8 +58,8 @@ def load_eval_sets(
 
 
 def _warn_of_shared_cases(train: list[EvalCase], validation: list[EvalCase]) -> None:
-    digests = set(map(content_digest, train))
-    if shared := [case.eval_id for case in validation if content_digest(case) in digests]:
+    digests = set(map(input_digest, train))
+    if shared := [case.eval_id for case in validation if input_digest(case) in digests]:
         input_log.warning(
             f"{len(shared)} of the {len(validation)} validation cases, such as "
             f"{shared[0]!r}, are training cases too, so the best prompt's score may be too high"

@@ -12,6 +12,7 @@ from .._adk.targets import EVERY_AGENT, rewritable_agents, tree_with_texts
 from .._adk.tree import N, checked_root
 from .._core.candidates import Prompts, join_names
 from .._core.errors import BadInput
+from .._jobs.seen_cases import add_search
 from .._jobs.storage import formats
 from .._jobs.storage.scores_file import read_record
 from .._jobs.text_files import read_json, read_text
@@ -36,11 +37,26 @@ def with_prompts(agent: N, prompts: Mapping[str, str] | str | os.PathLike[str]) 
         raise BadInput("the path of the prompts is empty")
     path = Path(prompts)
     if any((path / name).is_file() for name in (formats.SCORES, formats.JOURNAL)):
-        return _with_best_of_job(agent, path)
-    texts = _read_prompt_folder(path) if path.is_dir() else _read_root_prompt(agent, path)
-    if not texts:
+        changed = _with_best_of_job(agent, path)
+    elif texts := _read_prompt_folder(path) if path.is_dir() else _read_root_prompt(agent, path):
+        changed = tree_with_texts(agent, _check_file_texts(agent, texts, path), {})
+    else:
         raise BadInput(f"{path} holds no prompt: give a text file, or a folder of NAME.txt files")
-    return tree_with_texts(agent, _check_file_texts(agent, texts, path), {})
+    _note_the_search_around(path.resolve(), changed)
+    return changed
+
+
+def _note_the_search_around(path: Path, agent: BaseNode) -> None:
+    """If `path` is a search's folder or lies in one, mark the agent with the cases that it saw."""
+    for folder in (path, *path.parents[:2]):
+        try:
+            record = read_record(folder)
+        except BadInput as problem:
+            if (folder / formats.JOURNAL).exists():
+                input_log.warning(f"{problem}, so the cases that this search saw are unknown")
+        else:
+            if record is not None and not record.is_a_comparison:
+                add_search(agent, folder.name, record)
 
 
 def _with_best_of_job(root: N, folder: Path) -> N:

@@ -37,10 +37,35 @@ def content_digest(case: BaseModel) -> str:
     return digest(settings_of(case, exclude=ignored))[:12]
 
 
-def case_digests_by_id(sampler: AnySampler, example_set: str) -> dict[str, str]:
-    """Return each case's `content_digest`. Only a `LocalEvalSampler` shows its cases."""
-    cases = local_eval_cases(sampler, example_set, ids_in(sampler, example_set))
-    return {case.eval_id: content_digest(case) for case in cases}
+def input_digest(case: Any) -> str:
+    """Digest all that the agent is given in an `EvalCase`, and none of what is expected of it.
+
+    Stored records and the split of a file of cases depend on this, so it must never change.
+    """
+    turns = [_parts_of(turn.user_content) for turn in case.conversation or ()]
+    scenario = case.conversation_scenario and settings_of(case.conversation_scenario)
+    session = case.session_input
+    state = settings_of(session, include={"state"}) if session else {}
+    events = getattr(session, "events", None) or ()  # ADK 2.10 has none.
+    history = [[event.author == "user", _parts_of(event.content)] for event in events]
+    return digest([turns, scenario, state, history])[:16]
+
+
+def _parts_of(content: Any) -> list[Any]:
+    return [settings_of(part) for part in getattr(content, "parts", None) or ()]
+
+
+def input_keys(sampler: AnySampler, example_set: str) -> dict[str, str]:
+    """Return a key for each id of a set. Cases have equal keys if they have the same input.
+
+    A custom sampler does not show its inputs, so its cases are told apart by their ids.
+    """
+    keys = {each: id_key(each) for each in ids_in(sampler, example_set)}
+    return keys | {c.eval_id: input_digest(c) for c in local_eval_cases(sampler, example_set, keys)}
+
+
+def id_key(case_id: str) -> str:
+    return f"id:{case_id}"
 
 
 def criteria_digest(sampler: object) -> str:

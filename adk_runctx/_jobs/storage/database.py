@@ -18,9 +18,11 @@ from msgspec import to_builtins
 from ..._core.answers import Answers
 from ..._core.errors import BadInput
 from ..._runtime.files import FolderInUse
+from ..spend import Cost
 from ..text_files import MAX_DEPTH
 from .formats import FORMAT_VERSION, NewerFormat
 
+SPENT_KEY = "spent"
 _APPLICATION_ID = int.from_bytes(b"ARCX")
 _SCHEMA = f"""
     PRAGMA application_id = {_APPLICATION_ID};
@@ -63,10 +65,12 @@ class Database:
         row = key, text, _checksum(key, text)
         self._connection.execute("INSERT OR REPLACE INTO work VALUES (?, ?, ?)", row)
 
-    def put_case(self, key: str, value: object, answers: Answers | None) -> None:
+    def put_case(self, key: str, value: object, answers: Answers | None, spent: Cost) -> None:
+        """Save a case. `spent` is the job's total by now, which `journal_check` looks at."""
         with self._connection:
             self._connection.execute("BEGIN")
             self.put(key, value)
+            self.put(SPENT_KEY, to_builtins(spent))
             if answers is not None:
                 self._connection.execute(_ANSWERS)
                 row = key, json.dumps(to_builtins(answers))

@@ -18,13 +18,16 @@ from ..._core.answers import Answers
 from ..._core.candidates import Prompts
 from ..._core.errors import BadInput, SafeToQuoteError
 from ..._runtime.files import write_atomically
+from ..._runtime.log import logger
 from ..._runtime.loops import drain
 from ..._runtime.saved import SavedWork
 from ..record import JobRecord
+from ..spend import Cost, cost_of
 from . import formats
-from .database import Database
+from .database import SPENT_KEY, Database
 from .history import History
 from .journal import CallStartedLine, JournalLine, JournalWriter, RunStartedLine, read_journal
+from .journal_check import lost_calls
 from .scores_file import Files, read_record
 
 T = TypeVar("T")
@@ -59,6 +62,7 @@ class JobStorage:
         self.saved = SavedWork()
         self.history = History()
         self.record: JobRecord | None = None
+        self.has_lost_its_record = False
         self._digests: Mapping[str, str] = {}
         self._in_use = threading.Lock()
 
@@ -163,14 +167,33 @@ class Folder(JobStorage):
             where = f"the job in {str(path)!r}"
             _refuse_another_job(database.identity, identity, where, _START_AGAIN)
             self.saved = _SavedInFolder(self, database.values)
-            self.record = read_record(path, identity.seed)
-            if (path / formats.JOURNAL).exists():
-                self.history = History(read_journal(path / formats.JOURNAL))
-            elif database.values:
-                raise BadInput(f"{path / formats.JOURNAL} is missing, so the spend is unknown")
-            self._journal = JournalWriter(path / formats.JOURNAL)
+            self._read_record(identity.seed)
+            self._open_journal(database)
         except (OSError, sqlite3.Error) as error:
             raise BadInput(f"cannot write to {path}: {_reason(error)}") from error
+
+    def _read_record(self, seed: Prompts) -> None:
+        try:
+            self.record = read_record(self._path, seed)
+        except formats.NewerFormat:
+            raise
+        except BadInput as problem:
+            self.has_lost_its_record = True
+            logger.warning("%s. The job rebuilds that file from its saved work", problem)
+
+    def _open_journal(self, database: Database) -> None:
+        """Add the journal up, check that it is complete, and make it ready to append to."""
+        path, torn = self._path / formats.JOURNAL, threading.Event()
+        if path.exists():
+            self.history = History(read_journal(path, on_torn_end=torn.set))
+        elif database.values:
+            raise BadInput(f"{path} is missing, so the spend is unknown")
+        at_last_case = Cost(**database.values.get(SPENT_KEY, {}))
+        lost = lost_calls(self._path, self.history, self.record, at_last_case)
+        self._journal = JournalWriter(path, is_torn=torn.is_set())
+        if lost is not None:
+            self._journal.append(lost)
+            self.history.add(lost)
 
     def _refuse_files_without_saved_work(self) -> None:
         if name := earlier_file_in(self._path):
@@ -218,7 +241,8 @@ class _SavedInFolder(SavedWork):
         return saved and await self._folder.with_database(lambda database: database.get(saved))
 
     async def put_case(self, key: str, value: object, answers: Answers | None) -> None:
-        await self._folder.with_database(lambda database: database.put_case(key, value, answers))
+        spent = cost_of(self._folder.history.spend.rows())
+        await self._folder.with_database(lambda db: db.put_case(key, value, answers, spent))
         await super().put(key, True)
 
     async def forget(self, keys: Iterable[str]) -> None:
@@ -234,6 +258,11 @@ def earlier_file_in(path: Path) -> str | None:
 
 def _refuse_another_job(stored: Mapping[str, str], now: Identity, job: str, remedy: str) -> None:
     if changed := now.changed_parts(stored):
+        if "the seed prompt" in changed:
+            remedy += (
+                ". If the instruction changes by itself, as with today's date in it, pin the seed "
+                "by starting the job with --prompts FILE or with_prompts"
+            )
         raise BadInput(
             f"{' and '.join(changed)} changed since {job} began, so its saved work no longer "
             f"applies: undo the change, or {remedy}"

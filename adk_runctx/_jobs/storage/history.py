@@ -8,6 +8,7 @@ from ..._core.values import UsageCoverage
 from ..receipt import EarlierRuns, Savings
 from ..spend import Spend, SpendRow, total
 from .journal import (
+    CallsLostLine,
     CallStartedLine,
     JournalLine,
     RunEndedLine,
@@ -67,6 +68,9 @@ class History:
             if not self._is_a_later_estimate():
                 self.ending = line
             self._current_run = None
+        elif isinstance(line, CallsLostLine):
+            self.spend.add_lost(line.calls, line.tokens)
+            self._has_an_unbounded_call = True
         elif isinstance(line, TokensHeldLine):
             self._reserved_by_open_calls[line.sequence] = line.reserved_tokens
         elif isinstance(line, CallStartedLine):

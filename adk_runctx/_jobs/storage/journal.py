@@ -64,6 +64,11 @@ class CallSettledLine(_Line, frozen=True, kw_only=True, tag="call_settled"):
         return self.charged_tokens or reported
 
 
+class CallsLostLine(_Line, frozen=True, kw_only=True, tag="calls_lost"):
+    calls: int
+    tokens: int
+
+
 class RunEndedLine(_Line, frozen=True, kw_only=True, tag="run_ended"):
     run_status: RunStatus | None
     why: str
@@ -71,7 +76,14 @@ class RunEndedLine(_Line, frozen=True, kw_only=True, tag="run_ended"):
     judge_calls_saved: Savings = Savings()
 
 
-JournalLine = RunStartedLine | CallStartedLine | TokensHeldLine | CallSettledLine | RunEndedLine
+JournalLine = (
+    RunStartedLine
+    | CallStartedLine
+    | TokensHeldLine
+    | CallSettledLine
+    | CallsLostLine
+    | RunEndedLine
+)
 _decode = msgspec.json.Decoder(JournalLine).decode
 _TYPES = [shape.__struct_config__.tag for shape in get_args(JournalLine)]
 
@@ -132,8 +144,8 @@ def _parse_quickly(text: str) -> JournalLine | None:
 class JournalWriter:
     """Appends whole lines. Each goes to the operating system at once, so it survives a kill."""
 
-    def __init__(self, path: Path) -> None:
-        _repair_end(path)
+    def __init__(self, path: Path, *, is_torn: bool) -> None:
+        _repair_end(path, is_torn)
         self._file = path.open("ab", buffering=0)
         self._size = self._file.tell()
 
@@ -153,13 +165,13 @@ class JournalWriter:
         self._file.close()
 
 
-def _repair_end(path: Path) -> None:
+def _repair_end(path: Path, is_torn: bool) -> None:
     """Rewrite the file if a kill tore its last line, or an editor changed its encoding."""
     if not path.exists() or not path.stat().st_size:
         return
     with path.open("rb") as file:
         starts_plain = file.read(2) == b'{"'
         file.seek(-1, os.SEEK_END)
-        if starts_plain and file.read() == b"\n":
+        if starts_plain and file.read() == b"\n" and not is_torn:
             return
     write_atomically(path, "".join(f"{text.strip()}\n" for text, _ in _intact_lines(path)).encode())

@@ -37,10 +37,13 @@ _KEYS = {
 def files_of(record: JobRecord) -> Files:
     """Return `scores.json`, and the files that hold the best candidate's texts."""
     scores: Files = {formats.SCORES: formats.as_json(record_as_data(record), indent=None)}
-    return scores if record.is_a_comparison else _prompt_files(record) | scores
+    return prompt_files(record) | scores
 
 
-def _prompt_files(record: JobRecord) -> Files:
+def prompt_files(record: JobRecord) -> Files:
+    """Return the files that hold the best candidate's texts. A comparison has none."""
+    if record.is_a_comparison:
+        return {}
     seed = record.seed_prompts
     best = record.best_prompts.changes_from(seed)
     # `None` removes the file of an agent that only an earlier best candidate changed.
