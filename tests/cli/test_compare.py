@@ -56,7 +56,7 @@ def test_cases_that_the_search_has_seen_are_noted(cli, finished_project, compare
         seen.replace("validation_", "other_")
     )
     done = compare("--prompts", finished_project.out, "--eval-set", cases)
-    assert re.search("seen 12 of .*12", done.receipt["notes"][0])
+    assert "seen all 12" in done.receipt["notes"][0]
     assert cli("report", "compared").out in done.out
 
 
