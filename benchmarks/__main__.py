@@ -20,6 +20,8 @@ GROUPS = (
     "jobs",
     "targets",
     "verdicts",
+    "false_evidence",
+    "candidates",
     "pacing",
     "stopping",
     "answers",
