@@ -71,6 +71,8 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     """Which metrics failed, and whether an answer was blocked or cut off. It quotes no answer."""
     lacks_a_verdict: bool = False
     """Whether at least one metric gave no verdict."""
+    had_a_tool_error: bool = False
+    """Whether a tool answered with an error, which the agent saw, in a case that was scored."""
     skipped_metrics: int = 0
     """How many metrics were not evaluated, because another had already failed the case."""
     calls: int = 0
