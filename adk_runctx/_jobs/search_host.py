@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 
 from google.adk.agents import LlmAgent
@@ -11,7 +11,7 @@ from google.adk.workflow import BaseNode
 from msgspec import structs, to_builtins
 
 from .._adk.evaluation.case_scope import CaseResult, EvaluationOutage
-from .._adk.optimizers.host import Ask, CheckpointEntry, EvaluationReason, SearchHost
+from .._adk.optimizers.host import Ask, CheckpointEntry, EvaluationReason, SearchHost, TextToRewrite
 from .._adk.optimizers.proposals import Proposals
 from .._adk.optimizers.target_group import STEPS
 from .._adk.prompts import prompts_of
@@ -80,10 +80,8 @@ class JobHost(SearchHost):
             await self._saved.put(key, batch)
         return list(self._saved.get(key))
 
-    async def propose(
-        self, llm: BaseLlm, ask: Ask, *, current: str, seed: str, text_in: Callable[[str], str]
-    ) -> str | None:
-        return await self.proposals.propose(llm, ask, current=current, seed=seed, text_in=text_in)
+    async def propose(self, llm: BaseLlm, ask: Ask, text: TextToRewrite) -> str | None:
+        return await self.proposals.propose(llm, ask, text)
 
     def resume_from(self, checkpoint: Iterable[CheckpointEntry]) -> None:
         for agent, parent, scores in checkpoint:

@@ -1,7 +1,12 @@
 """A proposal that cannot serve as a prompt is never evaluated."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 from google.adk.models.registry import LLMRegistry
+from google.adk.skills import Frontmatter, Skill
+from google.adk.tools.skill_toolset import SkillToolset
 from msgspec import structs
 
 from adk_runctx import Job, OptimizationFailedError
@@ -89,6 +94,50 @@ async def test_a_skill_is_held_to_its_own_placeholders():
     agent = skilled_agent().clone(update={"instruction": SEED})
     job, *_ = job_with("gepa-root", ["Draft 1"], agent=agent)
     assert rejections((await job.run()).receipt) == {}
+
+
+ENDPOINT = "Draft 1: GET /tickets/{ticket_id}"
+
+
+def skill_job(script, metadata=None, **arguments):
+    """One round, which rewrites the agent's only skill. Each case's data names that skill."""
+
+    def score(agent, case):
+        return 0.5 if "Draft" in agent.tools[0].skills[0].instructions else 0
+
+    frontmatter = Frontmatter(name="example", description="Tickets", metadata=metadata or {})
+    toolset = SkillToolset(skills=[Skill(frontmatter=frontmatter, instructions="Look it up.")])
+    model, sampler = ScriptedModel(script=script), ScriptedSampler(score)
+    optimizer = optimizer_for("gepa-root", model, max_metric_calls=5)
+    return Job(optimizer, seed_agent(tools=[toolset]), sampler, **arguments), model, sampler
+
+
+def best_skill(done):
+    return done.best_agent.tools[0].skills[0].instructions
+
+
+@pytest.mark.parametrize(("injects_state", "best"), [(False, ENDPOINT), (True, "Draft 2")])
+async def test_braces_in_a_skill_are_placeholders_only_if_it_injects_state(injects_state, best):
+    job, *_ = skill_job([ENDPOINT], {"adk_inject_state": injects_state})
+    assert best_skill(await job.run()) == best
+
+
+async def test_braces_are_plain_text_in_the_skill_of_a_sub_agent():
+    toolset = skilled_agent().tools[0]
+    root = seed_agent(name="front", sub_agents=[seed_agent(tools=[toolset])])
+    model, sampler = ScriptedModel(script=[ENDPOINT]), ScriptedSampler(train=["refunds"])
+    optimizer = optimizer_for("gepa-root", model, max_metric_calls=3)
+    await Job(optimizer, root, sampler, targets=["agent"]).run()
+    assert sampler.calls[-1].candidate.sub_agents[0].tools[0].skills[0].instructions == ENDPOINT
+
+
+async def test_a_skill_that_a_release_rejected_for_its_braces_is_not_paid_for_again(tmp_path):
+    """The sample is `skill_job([ENDPOINT])` as that release ran it, with "Draft 2" as the retry."""
+    sample = Path(__file__).parents[1] / "samples/37fe46f/skill-with-braces"
+    job, model, sampler = skill_job([], folder=shutil.copytree(sample, tmp_path / "job"))
+    assert best_skill(await job.run()) == "Draft 2"
+    assert model.requests == []
+    assert sampler.calls == []
 
 
 @pytest.mark.parametrize("client", CLIENTS)

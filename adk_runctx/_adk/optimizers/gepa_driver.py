@@ -31,7 +31,7 @@ from ..seams.gepa import Candidate, GepaParts
 from ..seams.optimizers import config_of
 from .governed_sampler import GovernedSampler
 from .governing import GovernedRun, governed_model, supervisor_of
-from .host import CheckpointEntry, EvaluationReason, host_of
+from .host import CheckpointEntry, EvaluationReason, TextToRewrite, host_of
 from .run_dir import RunDir, logger
 from .target_group import NoProposal, parts_for
 
@@ -80,8 +80,7 @@ class GepaDriver:
         self._purpose = Purpose.VALIDATION
         self._parent: LlmAgent | None = None
         self._seed: Candidate = {}
-        # For each component that this iteration has yet to rewrite: its current and seed texts.
-        self._texts_to_rewrite: list[tuple[str, str]] = []
+        self._texts_to_rewrite: list[TextToRewrite] = []  # those left in this iteration
 
     async def optimize(self, sampler: AnySampler) -> Any:
         engine = self._build_engine(sampler)
@@ -118,10 +117,14 @@ class GepaDriver:
         or iteration. `log` needs to know, in order to notice an error that GEPA swallows.
         """
         make_dataset = adapter.make_reflective_dataset
+        literal = self._parts.literal_components(self._agent)
 
         def start_proposal(candidate: Candidate, evaluation: Any, components: list[str]) -> Any:
             self._is_proposing = True
-            self._texts_to_rewrite = [(candidate[name], self._seed[name]) for name in components]
+            self._texts_to_rewrite = [
+                TextToRewrite(candidate[c], self._seed[c], _extract_instruction, c not in literal)
+                for c in components
+            ]
             return make_dataset(candidate, evaluation, components)
 
         adapter.make_reflective_dataset = start_proposal
@@ -228,11 +231,8 @@ class GepaDriver:
         # After an error GEPA retries in the same iteration. The list is then empty, so the retry
         # makes no model call.
         if self._texts_to_rewrite:
-            current, seed = self._texts_to_rewrite.pop(0)
-            propose = partial(
-                self._host.propose, current=current, seed=seed, text_in=_extract_instruction
-            )
-            if (answer := self._bridge.call(partial(propose, llm, ask))) is not None:
+            propose = partial(self._host.propose, llm, ask, self._texts_to_rewrite.pop(0))
+            if (answer := self._bridge.call(propose)) is not None:
                 return answer
         self._texts_to_rewrite.clear()
         raise NoProposal

@@ -22,6 +22,18 @@ Ask = Callable[[BaseLlm], Awaitable[str]]
 """Sends ADK's proposal request to the given model, and returns the answer's text."""
 
 
+class TextToRewrite(NamedTuple):
+    """The instruction or skill for which a proposal is requested."""
+
+    current: str
+    seed: str
+    """The text's first version."""
+    extract: Callable[[str], str] = str
+    """Takes the proposed text out of a model's answer, as the search will."""
+    has_placeholders: bool = True
+    """Whether ADK fills in the names that this text has in braces."""
+
+
 class EvaluationReason(NamedTuple):
     """Why a candidate is evaluated."""
 
@@ -74,14 +86,8 @@ class SearchHost:
         """Return the case ids to use for a random batch. A resumed job returns its saved ones."""
         return batch
 
-    async def propose(
-        self, llm: BaseLlm, ask: Ask, *, current: str, seed: str, text_in: Callable[[str], str]
-    ) -> str | None:
-        """Get a proposal. Return the model's whole answer, or `None` to skip this round.
-
-        `current` is the text to be rewritten, and `seed` is that text's first version. `text_in`
-        extracts the proposed text from an answer, as the search will.
-        """
+    async def propose(self, llm: BaseLlm, ask: Ask, text: TextToRewrite) -> str | None:
+        """Get a proposal. Return the model's whole answer, or `None` to skip this round."""
         return await ask(llm)
 
     def resume_from(self, checkpoint: Iterable[CheckpointEntry]) -> None:

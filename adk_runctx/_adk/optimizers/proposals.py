@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -33,7 +32,7 @@ from ..._runtime.saved import Occurrences, SavedWork
 from ..metering import models
 from ..metering.requests import Responses, Send, private_copy
 from ..seams.optimizers import placeholders_in
-from .host import Ask
+from .host import Ask, TextToRewrite
 
 _MAX_REJECTED_ROUNDS = 5
 # The values saved under `rejected:KEY` when the provider fails a request. They are a stored format.
@@ -61,14 +60,21 @@ class Rejection(NamedTuple):
     feedback: str
 
 
-def _check_proposal(
-    proposed: str, *, was_cut_off: bool, current: str, seed: str
-) -> Rejection | None:
-    """Return why `proposed` cannot be used as a prompt, or `None` if it can.
+class _Answer(Struct, frozen=True):
+    """A model's answer to a proposal request, as it is saved."""
 
-    `current` is the text that the proposal rewrites, and `seed` is that text's first version.
+    text: str
+    was_cut_off: bool
+    has_placeholders: bool = True
+    """Whether its braces are checked. An answer saved without this field had them checked even in
+    a skill. A replay must reject what that run rejected, or it would leave the saved work behind.
     """
-    if was_cut_off:
+
+
+def _check_proposal(answer: _Answer, text: TextToRewrite) -> Rejection | None:
+    """Return why the answer cannot take the place of `text`, or `None` if it can."""
+    proposed, current, seed = text.extract(answer.text), text.current, text.seed
+    if answer.was_cut_off:
         feedback = "it was cut off before its end. Write a shorter one"
         return Rejection(RejectionReason.CUT_OFF, feedback)
     if not proposed.strip():
@@ -76,6 +82,8 @@ def _check_proposal(
     if _THINK_TAG.search(proposed) and not _THINK_TAG.search(seed):
         feedback = "it held a <think> block. Leave your reasoning out"
         return Rejection(RejectionReason.THINK_BLOCK, feedback)
+    if not answer.has_placeholders:
+        return None
     placeholders = placeholders_in(proposed)
     if missing := _required(placeholders_in(current)) - placeholders.keys():
         feedback = f"it left out {_in_braces(missing)}. Keep each placeholder exactly as it is"
@@ -104,13 +112,6 @@ class _SkipRound(Exception):
     """The provider fails this request but answers the control, so the round is skipped."""
 
 
-class _Answer(Struct, frozen=True):
-    """A model's answer to a proposal request, as it is saved."""
-
-    text: str
-    was_cut_off: bool
-
-
 class Proposals:
     """Gets a job's proposals from its saved work or from the model, and counts the rejected."""
 
@@ -129,25 +130,16 @@ class Proposals:
         """Whether so many rounds in a row were rejected that the search should end."""
         return self._rejected_rounds_in_a_row >= _MAX_REJECTED_ROUNDS
 
-    async def propose(
-        self, llm: BaseLlm, ask: Ask, *, current: str, seed: str, text_in: Callable[[str], str]
-    ) -> str | None:
-        """Return the model's whole answer, or `None` if it was rejected twice or cannot be had.
-
-        The arguments are those of `SearchHost.propose`.
-        """
+    async def propose(self, llm: BaseLlm, ask: Ask, text: TextToRewrite) -> str | None:
+        """Return the model's whole answer, or `None` if it was rejected twice or cannot be had."""
         rejection = None
         for _ in range(2):
-            key = self._occurrences.next(f"proposal:{digest(current)}")
-            if (answer := await self._saved_or_new_answer(key, llm, ask, rejection)) is None:
+            key = self._occurrences.next(f"proposal:{digest(text.current)}")
+            if (answer := await self._saved_or_new_answer(key, llm, ask, text, rejection)) is None:
                 logger.warning("a round is skipped, since the provider keeps rejecting its request")
                 self.skipped_rounds += 1
                 return None
-            proposed = text_in(answer.text)
-            rejection = _check_proposal(
-                proposed, was_cut_off=answer.was_cut_off, current=current, seed=seed
-            )
-            if rejection is None:
+            if (rejection := _check_proposal(answer, text)) is None:
                 self._any_accepted, self._rejected_rounds_in_a_row = True, 0
                 self._rejected_keys.clear()
                 return answer.text
@@ -175,7 +167,7 @@ class Proposals:
         return ", ".join(f"{count} {reason}" for reason, count in self.rejected.most_common())
 
     async def _saved_or_new_answer(
-        self, key: str, llm: BaseLlm, ask: Ask, rejection: Rejection | None
+        self, key: str, llm: BaseLlm, ask: Ask, text: TextToRewrite, rejection: Rejection | None
     ) -> _Answer | None:
         """Replay the answer saved under `key`, or else ask and save. `None` skips the round."""
         if (failure_state := self._saved.get(f"rejected:{key}") or 0) >= _SKIPPED:
@@ -196,7 +188,7 @@ class Proposals:
                 yield response
 
         try:
-            text = await ask(models.routed(llm, route))
+            written = await ask(models.routed(llm, route))
         except OptimizationProviderError:
             await self._saved.put(f"rejected:{key}", _FAILED_ONCE)
             raise
@@ -204,9 +196,9 @@ class Proposals:
             await self._saved.put(f"rejected:{key}", _SKIPPED)
             return None
         # With no finish reason, a code fence that never closes is the only sign of truncation.
-        has_open_fence = text.count("```") == 1 and not text.rstrip().endswith("```")
+        has_open_fence = written.count("```") == 1 and not written.rstrip().endswith("```")
         looks_cut_off = attempt.outcome.finish_reason is None and has_open_fence
-        answer = _Answer(text, was_cut_off=attempt.has_failed or looks_cut_off)
+        answer = _Answer(written, attempt.has_failed or looks_cut_off, text.has_placeholders)
         await self._saved.put(key, structs.asdict(answer))
         return answer
 

@@ -14,7 +14,7 @@ from ..metering.samplers import AnySampler, SamplerWrapper
 from ..seams.optimizers import SimpleParts, config_of
 from .governed_sampler import GovernedSampler
 from .governing import GovernedRun, governed_model, supervisor_of, unscored_result
-from .host import EvaluationReason, SearchHost, host_of
+from .host import EvaluationReason, SearchHost, TextToRewrite, host_of
 
 
 class _HostBatchSampler(SamplerWrapper[Any]):
@@ -59,9 +59,9 @@ class SimpleDriver:
         """Return a new instruction or, if there is none, the best agent's unchanged."""
         self._run.keep(unscored_result(OptimizerResult, best))
         ask = partial(self._adk_steps.propose, best=best, best_score=best_score)
-        current, seed, text = str(best.instruction), str(self._seed.instruction), None
+        to_rewrite, text = TextToRewrite(str(best.instruction), str(self._seed.instruction)), None
         if not self._host.should_end_search:
-            text = await self._host.propose(self._llm, ask, current=current, seed=seed, text_in=str)
+            text = await self._host.propose(self._llm, ask, to_rewrite)
         self._reason = None if text is None else EvaluationReason(Purpose.TRIAL, best)
         return best.instruction if text is None else text
 

@@ -56,6 +56,12 @@ class TargetGroupParts:
         texts = {name: self.adk_parts.seed(member) for name, member in group.members.items()}
         return {component: texts[name][key] for component, (name, key) in self.components.items()}
 
+    def literal_components(self, group: Any) -> set[str]:
+        keys = {name: self.adk_parts.literal_components(m) for name, m in group.members.items()}
+        return {
+            component for component, (name, key) in self.components.items() if key in keys[name]
+        }
+
     def agent(self, group: Any, candidate: Candidate) -> LlmAgent:
         members = (
             self.adk_parts.agent(member, self.texts_of(name, candidate))

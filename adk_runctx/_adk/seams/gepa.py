@@ -9,6 +9,7 @@ from google.adk.agents import LlmAgent
 from google.adk.models.base_llm import BaseLlm
 from google.adk.optimization import gepa_root_agent_optimizer as root_module
 from google.adk.optimization import gepa_root_agent_prompt_optimizer as prompt_module
+from google.adk.skills import Skill
 from google.adk.tools.skill_toolset import SkillToolset
 from google.genai import types
 
@@ -66,6 +67,10 @@ class GepaParts:
         """Return an agent's texts as a GEPA candidate."""
         return {self.prompt_key: self._static_instruction(agent)}
 
+    def literal_components(self, agent: LlmAgent) -> set[str]:
+        """Return the keys of the texts in which ADK fills no `{placeholder}`."""
+        return set()
+
     def agent(self, initial: LlmAgent, candidate: Candidate) -> LlmAgent:
         """Return a copy of `initial` that has a candidate's texts."""
         return initial.clone(update={"instruction": candidate[self.prompt_key]})
@@ -102,14 +107,22 @@ class GepaRootParts(GepaParts):
         skills = {self._skill_key.format(skill_name=n): t for n, t in skills_of(agent).items()}
         return skills | super().seed(agent)  # GEPA takes the components in this order
 
+    def literal_components(self, agent: LlmAgent) -> set[str]:
+        literal = (s for s in _skills(agent) if not s.frontmatter.metadata.get("adk_inject_state"))
+        return {self._skill_key.format(skill_name=skill.name) for skill in literal}
+
     def agent(self, initial: LlmAgent, candidate: Candidate) -> LlmAgent:
         return cast(LlmAgent, self._build_agent(initial, candidate))
 
 
 def skills_of(agent: LlmAgent) -> dict[str, str]:
     """Return each skill's instructions, by its name."""
+    return {skill.name: skill.instructions for skill in _skills(agent)}
+
+
+def _skills(agent: LlmAgent) -> list[Skill]:
     toolsets = [tool for tool in agent.tools if isinstance(tool, SkillToolset)]
-    return {skill.name: skill.instructions for toolset in toolsets for skill in toolset.skills}
+    return [skill for toolset in toolsets for skill in toolset.skills]
 
 
 @functools.cache
