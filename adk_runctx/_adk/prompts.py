@@ -1,18 +1,16 @@
 """Reads the `Prompts` of an agent tree, and builds a tree that has other ones."""
 
-import copy
 from collections import defaultdict
 from types import MethodType
 from typing import Any
 
 from google.adk.agents import BaseAgent, LlmAgent
-from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.skill_toolset import SkillToolset
 from google.adk.workflow import BaseNode
 
 from .._core.candidates import Prompts
 from .seams.gepa import skills_of
-from .tree import N, TreeCopy, llm_agents_in
+from .tree import N, TreeCopy, copy_with, llm_agents_in, nodes_in
 
 _OTHER_INSTRUCTIONS = ("global_instruction", "static_instruction")
 
@@ -92,12 +90,13 @@ class _IndependentCopy(TreeCopy):
     def __init__(self, root: BaseNode) -> None:
         super().__init__()
         self._root = root
+        self._node_ids = set(map(id, nodes_in(root)))
 
     def _stand_in_for(self, value: Any) -> Any:
         if isinstance(value, MethodType) and isinstance(value.__self__, BaseAgent):
             # A callback that is a method of an agent in the tree must act on its copy.
-            owner = self._stand_ins.get(id(value.__self__), value.__self__)
-            return MethodType(value.__func__, owner)
+            is_in_tree = id(value.__self__) in self._node_ids
+            return MethodType(value.__func__, self.of(value.__self__)) if is_in_tree else value
         return super()._stand_in_for(value)
 
     def _copy_of_agent(self, agent: BaseAgent) -> BaseAgent:
@@ -107,7 +106,5 @@ class _IndependentCopy(TreeCopy):
             clone.parent_agent = None
         return clone
 
-    def _copy_of_tool(self, tool: BaseTool, changed: dict[str, Any]) -> BaseTool:
-        clone = copy.copy(tool)
-        vars(clone).update(changed)
-        return clone
+    def _copy_of_object(self, original: object, changed: dict[str, Any]) -> object:
+        return copy_with(original, changed)

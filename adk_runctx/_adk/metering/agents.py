@@ -8,7 +8,9 @@ from google.adk.agents import BaseAgent, LlmAgent
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.registry import LLMRegistry
+from google.adk.plugins.base_plugin import BasePlugin
 from google.adk.tools.base_tool import BaseTool
+from google.adk.workflow import Workflow
 
 from ..._budgets.root import current_root
 from .. import deriving
@@ -19,7 +21,7 @@ from ..seams.parts import (
     with_wrapped_model,
 )
 from ..seams.plugins import invocation_of
-from ..tree import N, TreeCopy, is_a_part
+from ..tree import N, TreeCopy, is_a_part, states_of
 from . import unmetered
 from .models import Meter, metered_stage, route_of, routed
 from .requests import Responses, Send
@@ -73,7 +75,7 @@ class MeteredCopy(TreeCopy):
     def _copy_of_agent(self, agent: BaseAgent) -> BaseAgent:
         mixin = _MeteredAgent if isinstance(agent, LlmAgent) else _CopiedAgent
         clone = deriving.view(agent.model_copy(), mixin)
-        for state in (vars(clone), clone.__pydantic_private__ or {}):
+        for state in states_of(clone):
             state |= {n: _as_agent_model(v) for n, v in state.items() if isinstance(v, BaseLlm)}
         return clone
 
@@ -81,7 +83,8 @@ class MeteredCopy(TreeCopy):
 def metered_tree(agent: N) -> N:
     """Return a metered copy of `agent` and of everything that it can hand work to."""
     # A metered copy is copied again, because a sampler may have put its own agents into it.
-    return cast(N, MeteredCopy(skips="none").of(agent))
+    tree = MeteredCopy(skips="none").of(agent)
+    return cast(N, deriving.view(tree, _RootWorkflow) if isinstance(tree, Workflow) else tree)
 
 
 def meter_tools(request: LlmRequest, *, under_plugin: bool = False) -> None:
@@ -97,11 +100,18 @@ def meter_runner_setup(invocation: Any, *, agents_are_metered: bool) -> None:
         replace_simulation_engine(plugin, _metered_simulation)
 
 
-class _AgentMeter(Meter):
-    """The route of an agent's own model. It also meters tools that a toolset builds per request."""
+class _MeterWithTools(Meter):
+    """A route that also meters a request's tools, which a toolset may build for each request."""
 
     def __call__(self, llm: BaseLlm, request: LlmRequest, stream: bool, send: Send) -> Responses:
         meter_tools(request)
+        return super().__call__(llm, request, stream, send)
+
+
+class _AgentMeter(_MeterWithTools):
+    """The route of the own model of an agent in the tree. It logs each call as the agent's step."""
+
+    def __call__(self, llm: BaseLlm, request: LlmRequest, stream: bool, send: Send) -> Responses:
         return with_step_logged(request, super().__call__(llm, request, stream, send))
 
 
@@ -111,6 +121,42 @@ def _as_agent_model(llm: BaseLlm) -> BaseLlm:
 
 class _CopiedAgent:
     """A mixin that marks an agent as a metered copy."""
+
+    def run_async(self, parent_context: Any) -> Any:
+        _OutsideAgentsPlugin.add_to(parent_context)
+        return super().run_async(parent_context)  # type: ignore[misc]
+
+
+class _RootWorkflow:
+    """A mixin for a metered workflow, whose functions may run an agent before any copy has run."""
+
+    def run(self, *, ctx: Any, node_input: Any) -> Any:
+        _OutsideAgentsPlugin.add_to(invocation_of(ctx))
+        return super().run(ctx=ctx, node_input=node_input)  # type: ignore[misc]
+
+
+class _OutsideAgentsPlugin(BasePlugin):
+    """Meters each agent that a `Runner` runs from outside the copy, such as one in a closure."""
+
+    @classmethod
+    def add_to(cls, invocation: Any) -> None:
+        plugins, name = invocation.plugin_manager, "adk_runctx_outside_agents"
+        if current_root() is not None and plugins.get_plugin(name) is None:
+            plugins.register_plugin(cls(name))
+
+    async def before_agent_callback(self, *, agent: BaseAgent, callback_context: Any) -> None:
+        if current_root() is not None and not isinstance(agent, _CopiedAgent):
+            unmetered.warn_if_unmetered_class(agent)
+            if isinstance((invocation := invocation_of(callback_context)).agent, LlmAgent):
+                invocation.agent = deriving.view(invocation.agent, _OutsideAgent)
+
+
+class _OutsideAgent:
+    """A mixin that meters an agent's model. No step is logged, as no rewrite reaches this agent."""
+
+    async def canonical_model_async(self: Any, ctx: object) -> BaseLlm:
+        llm: BaseLlm = await super().canonical_model_async(ctx)  # type: ignore[misc]
+        return llm if route_of(llm) else routed(llm, _MeterWithTools(AGENT_STAGE))
 
 
 class _MeteredAgent(_CopiedAgent):
