@@ -13,7 +13,7 @@ import inspect
 import json
 import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from typing import Any
@@ -25,7 +25,7 @@ from pydantic import BaseModel, TypeAdapter
 from .._core.candidates import digest
 from .metering.clients import models_held_by
 from .seams.clients import client_arguments
-from .seams.parts import adk_settings_of
+from .seams.parts import adk_settings_of, derived_configuration_of
 
 SAMPLING = (
     *("temperature", "top_p", "top_k", "seed", "stop", "frequency_penalty", "presence_penalty"),
@@ -85,6 +85,26 @@ def _settings_of(value: Any) -> dict[str, object] | None:
     if (adk_settings := adk_settings_of(value)) is not None:
         return _without_volatile(adk_settings)
     return {"doc": value.__doc__, "call": value.__call__} if callable(value) else None
+
+
+def derived_configurations(value: Any, ancestors: tuple[int, ...] = ()) -> Iterator[object]:
+    """Describe the settings that `declared` misses, of each ADK tool or plugin in `value`."""
+    if isinstance(value, BaseNode | BaseLlm | type) or id(value) in ancestors:
+        return
+    if configuration := derived_configuration_of(value):
+        yield declared(configuration)
+    inner = value if isinstance(value, Mapping | list | tuple) else adk_settings_of(value) or ()
+    for item in inner.values() if isinstance(inner, Mapping) else inner:
+        yield from derived_configurations(item, (*ancestors, id(value)))
+
+
+def field_orders(schema: object) -> Iterator[list[str]]:
+    """Yield the field names of each object in a `declared` schema. A digest ignores their order."""
+    if isinstance(schema, dict) and isinstance(schema.get("properties"), dict):
+        yield list(schema["properties"])
+    items = [schema[key] for key in sorted(schema)] if isinstance(schema, dict) else schema
+    for item in items if isinstance(items, list) else ():
+        yield from field_orders(item)
 
 
 def declared_model(model: object) -> list[object]:

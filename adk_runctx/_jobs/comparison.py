@@ -29,7 +29,7 @@ from .._core.observer_events import Observer
 from .._runtime.context import OptimizationRunContext, run_of
 from .cases.case_runner import CaptureOptions, Case
 from .cases.job_sampler import JobSampler
-from .identity import Identity, parts_of_a_tree
+from .identity import Identity, further_parts_of_a_tree, parts_of_a_tree
 from .job_run import JobRun, RunKind, context_or_default, run_job
 from .receipt import COMPARE
 from .record import SIDES, JobRecord, Title
@@ -118,7 +118,9 @@ class ComparisonRun(RunKind[ComparisonResult]):
         if not self._ids:
             raise BadInput("the sampler has no validation case to compare the agents on")
         self.planned_cases = len(SIDES) * len(self._ids) * repeats
-        parts = {"the optimizer": COMPARE, "the candidate": parts_of_a_tree(agents[1])}
+        further = further_parts_of_a_tree(agents[1])
+        parts = {f"{name} in the candidate": part for name, part in further.items()}
+        parts |= {"the optimizer": COMPARE, "the candidate": parts_of_a_tree(agents[1])}
         self.identity = Identity(
             agents[0], settings.sampler, settings.app, parts, self.example_sets
         )

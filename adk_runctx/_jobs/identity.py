@@ -6,12 +6,19 @@ from google.adk.agents import LlmAgent
 from google.adk.apps import App
 from google.adk.workflow import BaseNode
 
-from .._adk.declarations import declared, declared_model, fields_of
+from .._adk.declarations import (
+    declared,
+    declared_model,
+    derived_configurations,
+    field_orders,
+    fields_of,
+)
 from .._adk.evaluation.fingerprint import cases_digest, criteria_digest
 from .._adk.metering.samplers import AnySampler
 from .._adk.prompts import instruction_of, prompts_of
 from .._adk.seams.gepa import skills_of
-from .._adk.tree import nodes_in
+from .._adk.seams.parts import default_model_of
+from .._adk.tree import nodes_in, plainly_held_nodes
 from .._core.candidates import ExampleSet, digest
 from .legacy import digests as legacy
 
@@ -38,6 +45,7 @@ class Identity:
         app_fields = {} if app is None else fields_of(app)
         parts = {
             **parts_of_a_tree(seed),
+            **further_parts_of_a_tree(seed, app),
             "the app's plugins": declared(app_fields.get("plugins")),
             "the app's settings": declared({n: v for n, v in app_fields.items() if "_config" in n}),
             **other_parts,
@@ -59,7 +67,7 @@ class Identity:
 
 def parts_of_a_tree(root: BaseNode) -> dict[str, object]:
     """Return what an agent tree declares, as JSON data, split into the parts that we name."""
-    nodes = [(node, fields_of(node)) for node in nodes_in(root)]
+    nodes = [(node, fields_of(node)) for node in plainly_held_nodes(root)]
     models = [(node, fields.pop("model")) for node, fields in nodes if "model" in fields]
     tools = [(node, fields.pop("tools")) for node, fields in nodes if "tools" in fields]
     own, *others = ((type(node).__name__, fields) for node, fields in nodes)
@@ -73,4 +81,20 @@ def parts_of_a_tree(root: BaseNode) -> dict[str, object]:
         "the agent's models": declared([(node, declared_model(model)) for node, model in models]),
         "the agent's tools": declared(tools),
         "the agent's settings": declared(own),
+    }
+
+
+def further_parts_of_a_tree(root: BaseNode, app: App | None = None) -> dict[str, object]:
+    """Return what `parts_of_a_tree` leaves out, and cannot take in without changing its digests."""
+    nodes, plain_ids = nodes_in(root), set(map(id, plainly_held_nodes(root)))
+    held = [(type(node).__name__, fields_of(node)) for node in nodes if id(node) not in plain_ids]
+    agents = [node for node in nodes if isinstance(node, LlmAgent)]
+    defaults = [declared_model(model) for model in map(default_model_of, agents) if model]
+    schemas = declared([getattr(node, "output_schema", None) for node in nodes])
+    configured = [*map(fields_of, nodes), app and app.plugins]
+    return {
+        "the agents that other objects hold": declared(held),
+        "the default model": declared(defaults[:1]),
+        "the order of an output schema's fields": list(field_orders(schemas)),
+        "the configuration of a tool or plugin": list(derived_configurations(configured)),
     }

@@ -3,6 +3,7 @@
 import time
 from dataclasses import make_dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import pytest
@@ -16,15 +17,17 @@ from google.adk.plugins.base_plugin import BasePlugin
 from google.adk.plugins.context_filter_plugin import ContextFilterPlugin
 from google.adk.plugins.global_instruction_plugin import GlobalInstructionPlugin
 from google.adk.skills import Frontmatter, Skill
+from google.adk.tools import ModelConsultTool
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.mcp_tool import McpToolset, StreamableHTTPConnectionParams
+from google.adk.tools.retrieval.vertex_ai_rag_retrieval import VertexAiRagRetrieval
 from google.adk.tools.skill_toolset import SkillToolset
 from google.adk.workflow import Workflow
 from google.genai import types
 from pydantic import Field, create_model
 
-from adk_runctx import Job, OptimizationCancelledError
+from adk_runctx import Comparison, Job, OptimizationCancelledError
 from adk_runctx.testing import ScriptedModel
 from support import asyncio_only, context
 from support.local_eval import local_sampler, said
@@ -79,6 +82,27 @@ def with_a_skill(description):
     return {"tools": [SkillToolset(skills=[skill])]}
 
 
+def with_bigquery(rows, secret="same"):
+    from google.adk.integrations import bigquery
+    from google.adk.integrations.bigquery.config import BigQueryToolConfig
+
+    toolset = bigquery.BigQueryToolset(
+        credentials_config=bigquery.BigQueryCredentialsConfig(client_id="i", client_secret=secret),
+        bigquery_tool_config=BigQueryToolConfig(max_query_result_rows=rows),
+    )
+    return {"tools": [toolset]}
+
+
+def with_fields(first):
+    inner = create_model("Inner", **dict.fromkeys((first, "a", "b"), str))
+    return {"output_schema": create_model("S", inner=inner)}
+
+
+def with_a_held_agent(instruction):
+    team = SimpleNamespace(worker=LlmAgent(name="worker", instruction=instruction))
+    return {"sub_agents": [Checker(name="c", client_tier=team)]}
+
+
 def over_mcp(secret, names=None):
     where = StreamableHTTPConnectionParams(url="http://127.0.0.1:1", headers={"X-Key": secret})
     return {"tools": [McpToolset(connection_params=where, tool_filter=names)]}
@@ -117,8 +141,16 @@ CHANGES = {
     },
     "a client's option": lambda x: {"model": LiteLlm("openai/agent", extra_body={"mode": x})},
     "a fallback": lambda x: {"model": FallbackModel(models=["gemini-agent", f"gemini-{x}"])},
+    "an advisor's instruction": lambda x: {"tools": [ModelConsultTool(executor_instruction=x)]},
+    "a corpus": lambda x: {
+        "tools": [VertexAiRagRetrieval(name="find", description="Finds.", rag_corpora=[x])]
+    },
+    "a toolset's config": lambda x: with_bigquery(ord(x)),
+    "the order of a schema's fields": with_fields,
+    "an agent in another object": with_a_held_agent,
 }
 NO_CHANGES = {
+    "a toolset's credentials": lambda x: with_bigquery(1, x),
     "a key": lambda x: {
         "model": LiteLlm("openai/agent", api_key=x, api_base=f"http://{x}.invalid")
     },
@@ -160,6 +192,33 @@ async def test_a_change_is_refused_and_a_second_load_is_not(change, tmp_path):
 @pytest.mark.parametrize("change", NO_CHANGES)
 async def test_secrets_addresses_and_code_may_change(change, tmp_path):
     assert [await open_folder(tmp_path, NO_CHANGES[change](x)) for x in "ab"] == [0, 1]
+
+
+async def test_the_default_model_counts_only_where_an_agent_uses_it(tmp_path):
+    async def open_with(default, **fields):
+        LlmAgent.set_default_model(default)
+        fields["sub_agents"] = [LlmAgent(name="heir")]
+        return await open_folder(tmp_path / str(len(fields)), fields)
+
+    try:
+        assert [await open_with(f"gemini-{x}") for x in "ab"] == [0, 1]
+        assert [await open_with("gemini-a", model="") for _ in range(2)] == [0, 1]
+        with pytest.raises(ValueError, match="the default model changed"):
+            await open_with("gemini-b", model="")
+    finally:
+        LlmAgent.set_default_model(LlmAgent.DEFAULT_MODEL)
+
+
+async def test_a_comparison_is_held_to_its_candidates_field_order(tmp_path):
+    async def compare(first):
+        sides = router(), router(**with_fields(first))
+        await Comparison(*sides, local_sampler(), folder=tmp_path).run(context(timeout=0))
+
+    for _ in range(2):
+        with pytest.raises(OptimizationCancelledError):
+            await compare("a")
+    with pytest.raises(ValueError, match=r"order.*candidate"):
+        await compare("b")
 
 
 async def test_a_cases_events_resume_though_adk_makes_up_their_ids(provider, tmp_path):

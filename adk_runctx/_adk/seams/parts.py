@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from google.adk.agents import LlmAgent
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.registry import LLMRegistry
 
@@ -17,6 +18,28 @@ _DERIVED_ATTRIBUTES = {
     "ReflectAndRetryToolPlugin": ("scope",),
     "SkillToolset": ("provided_tools_by_name", "provided_toolsets"),
 }
+# More of the same kind. They have a digest of their own, since older folders' digests lack them.
+_CONFIGURATION_ATTRIBUTES = (
+    *("_tool_settings", "_executor_system_instruction", "vertex_rag_store", "_serving_config"),
+    *("_coordinate_space", "_return_direct", "_chunks"),
+)
+
+
+def derived_configuration_of(part: object) -> dict[str, object]:
+    """Return the settings of an ADK tool, toolset or plugin that `adk_settings_of` leaves out."""
+    # On a direct subclass of `BaseTool` or the like, an attribute of such a name is the user's.
+    classes = (cls for cls in type(part).__mro__ if not cls.__name__.startswith("Base"))
+    is_adks = any(cls.__module__.startswith("google.adk.") for cls in classes)
+    state = getattr(part, "__dict__", {}) if is_adks else {}
+    return {name: state[name] for name in _CONFIGURATION_ATTRIBUTES if name in state}
+
+
+def default_model_of(agent: Any) -> object:
+    """Return the model of `set_default_model`, or `None` if an `LlmAgent` has or inherits one."""
+    ancestor = agent
+    while ancestor is not None and not (isinstance(ancestor, LlmAgent) and ancestor.model):
+        ancestor = ancestor.parent_agent
+    return None if ancestor is not None else require_attribute(agent, "_default_model")
 
 
 def adk_settings_of(part: Any) -> dict[str, object] | None:
