@@ -40,15 +40,24 @@ local function start_next_period(key, stored)
   return read(key)
 end
 
+-- Whether the limits or the times in what `read` returned cannot be parsed.
+local function is_damaged(stored)
+  local limits = (stored[2] or ''):gsub('=None', '=0')
+  local times = (stored[6] or '?') .. (stored[9] or '') .. (stored[10] or '')
+  return not limits:find('^max_model_calls=%d+ max_total_tokens=%d+%f[%W]') or times:find('%D')
+    or stored[9] and not (tonumber(stored[9]) and tonumber(stored[6]))
+end
+
 -- Read a root. Its format is false if the key does not exist. `stored` is in the order of `read`.
 local function load(key)
   local root, stored = {key = key, counts = {}}, read(key)
-  if stored[1] == '1' and stored[9] and now >= tonumber(stored[6]) then
+  root.is_damaged = stored[1] == '1' and is_damaged(stored)
+  if stored[1] == '1' and not root.is_damaged and stored[9] and now >= tonumber(stored[6]) then
     stored = start_next_period(key, stored)
   end
   root.format = stored.err and 'not a hash' or stored[1]
   if root.format == '1' then
-    parse_limits(root, stored[2])
+    parse_limits(root, stored[2] or '')
     root.first, root.epoch, root.expiry = stored[3] or root.current, stored[4], stored[6]
     root.ttl = stored[9] or stored[10]
   end
@@ -126,7 +135,7 @@ local function report(root)
       local field, value = all[index], all[index + 1]
       if field:sub(1, 5) == 'hold:' then
         local tokens, since = value:match('^(%d+) %d+ (%d+)$')
-        if now - since < request.stale_after then in_flight = in_flight + tokens end
+        if tokens and now - since < request.stale_after then in_flight = in_flight + tokens end
       elseif field:sub(1, 5) ~= 'open:' then
         fields[field] = value
       end
@@ -177,6 +186,7 @@ end
 local function problem_of(holder)
   local root = holder.root
   if root.format and root.format ~= '1' then return 'format', root.format end
+  if root.is_damaged then return 'damaged', '' end
   if root.format and holder.epoch ~= root.epoch and holder.first ~= ''
     and holder.first ~= root.first and holder.current ~= root.current then
     return 'limits', root.current

@@ -93,7 +93,7 @@ class Answer(Struct, frozen=True):
     limits that did not match.
     """
 
-    status: Literal["ok", "refused", "format", "limits", "lost", "expired"]
+    status: Literal["ok", "refused", "format", "damaged", "limits", "lost", "expired"]
     position: int
     found: str = ""
     report: Report | None = None

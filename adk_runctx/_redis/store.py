@@ -52,6 +52,7 @@ from .messages import (
 _SCRIPT = resources.files(__package__).joinpath("batch.lua").read_bytes()
 _SCRIPT_DIGEST = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 KEY_PREFIX = b"adk_runctx:root:"
+_DAMAGED = "its hash in Redis is damaged. Delete that key, and make the budget again"
 _MAX_REMEMBERED_ROOTS = 10_000
 _MAX_CONCURRENT_ROUND_TRIPS = 16  # A cluster's client raises if it runs out of connections.
 _POLL_SECONDS = 0.05
@@ -269,11 +270,15 @@ class Counter:
 
     def usage_from(self, report: Report) -> RootUsage:
         tallies: dict[str, Tally] = defaultdict(Tally)
-        for field, value in report.fields.items():
-            column, _, stage = field.partition(":")
-            if stage and column in Tally.__struct_fields__:
-                setattr(tallies[stage], column, int(value))
-        return self.terms.usage(tallies, int(report.fields.get("reserved", 0)))
+        try:
+            for field, value in report.fields.items():
+                column, _, stage = field.partition(":")
+                if stage and column in Tally.__struct_fields__:
+                    setattr(tallies[stage], column, int(value))
+            reserved = int(report.fields.get("reserved", 0))
+        except ValueError:
+            raise self.failure(_DAMAGED) from None
+        return self.terms.usage(tallies, reserved)
 
     def failure(self, what: str) -> RootStoreError:
         """Build the error for a root that cannot be counted, with `what` as the reason."""
@@ -305,6 +310,8 @@ def _checked_answer(pending: PendingOperation) -> Answer | None:
         )
     if answer.status == "format":
         raise counter.failure(f"it is stored in format {answer.found!r}, and we read format 1")
+    if answer.status == "damaged":
+        raise counter.failure(_DAMAGED)
     if answer.status == "expired":
         raise counter.failure(
             "its period has ended, and an older adk-runctx did not record its ttl. "

@@ -358,3 +358,23 @@ def test_the_guides_recipe_for_teams_runs(cli, shown, tmp_path):
     assert [cli(*line.split()).status for line in commands.splitlines()] == [0] * 5
     spent = json.loads(Path("runs/support/receipt.json").read_bytes())["root"]["charged_tokens"]
     assert [row["usage"]["charged_tokens"] for row in shown().values()] == [spent, 0, spent]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"limits": "garbled"},
+        {"limits": "max_model_calls=1x max_total_tokens=None"},
+        {"expiry": "soon"},
+        {"period": "5"},
+        {"charged:agent": "many"},
+    ],
+)
+def test_a_damaged_budget_is_named_and_the_others_are_listed(cli, raw, damage):
+    for name in ("first", "middle", "rest"):
+        cli("budget", "set", name)
+    raw.hset(KEY + "middle", mapping=damage)
+    done = cli("budget", "show")
+    assert done.status == 0
+    assert re.findall(r"^(first|middle|rest) ", done.out, re.MULTILINE) == ["first", "rest"]
+    assert re.search(r"'middle'.*damaged", done.out + done.err)
