@@ -14,11 +14,14 @@ from google.adk.evaluation.metric_evaluator_registry import register_custom_metr
 from google.adk.evaluation.simulation.user_simulator_provider import UserSimulatorProvider
 from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEvalSamplerConfig
 
+from .._adk.evaluation.scorability import cases_of, refuse_unscorable_sets
 from .._adk.metering.models import models_of
 from .._adk.seams.evaluation import evaluator_class
 from .._core.errors import BadInput
 from .api_keys import check_hosted_metric, check_key
 from .validation import as_bad_input, suggestion, validated
+
+_SETS = ("train", "validation")
 
 
 def checked_config(data: object, path: Path, agent_dir: Path) -> LocalEvalSamplerConfig:
@@ -50,6 +53,10 @@ def build_sampler(
         sampler = LocalEvalSampler(config, manager)
     if not sampler.get_train_example_ids() or not sampler.get_validation_example_ids():
         raise BadInput(f"{path} selects no training cases or no validation cases")
+    cases = [case for each in _SETS for case in cases_of(sampler, each)]
+    if empty := [case.eval_id for case in cases if case.conversation == []]:
+        raise BadInput(f"case {empty[0]!r} has an empty conversation: give it a turn, or remove it")
+    refuse_unscorable_sets(sampler, _SETS)
     return sampler
 
 
