@@ -83,6 +83,14 @@ class Targets:
             )
         self.is_root_only = isinstance(root, LlmAgent) and self.names == [root.name]
 
+    def require_text_instruction(self) -> None:
+        """Raise `BadInput` if the instruction is a function, as no built-in optimizer takes one."""
+        if not all(isinstance(agent.instruction, str) for agent in self._agents.values()):
+            raise BadInput(
+                f"the agent {self.root.name!r} has no text instruction to rewrite, only a function:"
+                " write it as text with {state} placeholders, or name another agent as the target"
+            )
+
     def traced_agents(self, tree: BaseNode) -> dict[str, str]:
         """Return the agents whose steps go into a reflection request, with their texts in `tree`.
 
