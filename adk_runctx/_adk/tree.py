@@ -83,8 +83,8 @@ def children_of(value: Any) -> dict[Any, Any]:
     for _ in range(_HOLDER_DEPTH):
         if any(map(_is_wanted_class, set(map(type, level)))):
             return children
-        below = chain.from_iterable(_contents_of(each).values() for each in level)
-        level = list(islice(below, _HOLDER_WIDTH))
+        inner = (_contents_of(each).values() for each in level if type(each) not in _SCALARS)
+        level = list(islice(chain.from_iterable(inner), _HOLDER_WIDTH))
     return {}
 
 
