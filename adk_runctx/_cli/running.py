@@ -134,7 +134,7 @@ class Command(ABC, Generic[R]):
         summary = summary_of(done)
         lines = [headline_text(summary), *self.extra_lines(done), "", report_text(summary)]
         lines += next_steps.how_to_resume(done.receipt, self.options, self.folder, refusal)
-        if summary.has_note("may_be_chance"):
+        if summary.has_note("untested"):
             lines.append(next_steps.how_to_test(self.options, self.folder))
         return lines
 

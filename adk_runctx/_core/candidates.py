@@ -78,7 +78,7 @@ def join_names(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + more
 
 
-def batch_key(changes: Prompts, example_set: ExampleSet) -> str:
+def batch_key(changes: Prompts, example_set: str) -> str:
     """Return the part of a saved case's key that stands for its candidate and its set.
 
     `changes` are the candidate's from the seed. Stored folders depend on this exact digest.

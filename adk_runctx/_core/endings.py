@@ -27,6 +27,7 @@ class Ending(Struct, frozen=True):
     error_code: str | None = None
     error_type: str | None = None
     cause: BaseException | None = None
+    cancel_reason: str | None = None
 
     def error(self, snapshot: OptimizationRunSnapshot) -> errors.OptimizationStopped:
         """Build the stop error to raise for this ending."""
@@ -40,7 +41,9 @@ COMPLETED = Ending(RunStatus.COMPLETED)
 
 def cancelled(reason: str) -> Ending:
     message = f"the run was cancelled: {reason}"
-    return Ending(RunStatus.CANCELLED, errors.OptimizationCancelledError, message)
+    return Ending(
+        RunStatus.CANCELLED, errors.OptimizationCancelledError, message, cancel_reason=reason
+    )
 
 
 def _over_budget(
@@ -75,6 +78,11 @@ def job_out_of_tokens(limit: int, charged: int) -> Ending:
     """The ending for a job that finished its work, but went over its own token limit."""
     message = f"the job was charged {charged} tokens: max_total_tokens is {limit}"
     return _over_budget("root_budget", message)
+
+
+def no_budget_for_a_test() -> Ending:
+    """The ending for a job whose search found a winner, but left too little to test it."""
+    return _over_budget("root_budget", "the job's limit leaves too little for one test case")
 
 
 def unverified(sequence: int) -> Ending:

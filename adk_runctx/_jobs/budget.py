@@ -15,10 +15,11 @@ from msgspec import structs
 from .._budgets.root import Root, bound_chain, budget_of, memory_store_under
 from .._budgets.terms import RootTerms, Tally
 from .._core import endings
-from .._core.errors import SafeToQuoteError
+from .._core.errors import RootBudgetExceeded, SafeToQuoteError
 from .._core.observer_events import CallSettled, CallStarted, Observer, TokensHeld
+from .._core.values import RootUsage
 from .._runtime.run import Run
-from .receipt import RootLimits
+from .receipt import Cost, RootLimits
 from .storage.history import History
 from .storage.journal import (
     CallSettledLine,
@@ -27,11 +28,35 @@ from .storage.journal import (
     TokensHeldLine,
 )
 
+_IS_JOB_REFUSAL = "_is_job_refusal"
+
+
+def is_job_refusal(error: BaseException) -> bool:
+    """Whether the running job's own budget refused a call, and not a budget above it."""
+    return bool(vars(error).get(_IS_JOB_REFUSAL))
+
 
 class _JobTerms(RootTerms, frozen=True):
     """A job's limits, under the names that its refusals use."""
 
+    held_back: Cost = Cost()
+    """How far the limits are lowered for now, to leave enough for the test."""
+
     CALL_LIMIT: ClassVar[str] = "max_total_calls"
+
+    def refusal(
+        self, usage: RootUsage, tokens: int, in_flight: int, advice: str, *, is_ancestor: bool
+    ) -> RootBudgetExceeded:
+        error = super().refusal(usage, tokens, in_flight, advice, is_ancestor=is_ancestor)
+        name, limit, held = "max_total_tokens", self.max_tokens, self.held_back.tokens
+        if error.exceeded_limit == "max_model_calls":
+            name, limit, held = self.CALL_LIMIT, self.max_calls, self.held_back.calls
+        if held and limit is not None:
+            error.args = (
+                f"the search stopped to leave {held:,} for the test: {name} is {limit + held}",
+            )
+        vars(error)[_IS_JOB_REFUSAL] = not is_ancestor
+        return error
 
     def __str__(self) -> str:
         return "the job's budget"
@@ -71,6 +96,17 @@ class JobBudget:
         root = Root(store, counter, parent, observers, self._journal, counter.started + 1)
         self.root = budget_of(root)
         self._check_tokens()
+
+    def hold_back(self, cost: Cost) -> None:
+        """Lower the limits by `cost`, in place of whatever was held back before."""
+        calls, tokens = self._limits.max_total_calls, self._limits.max_total_tokens
+        self._counter.terms = _JobTerms(
+            name=None,
+            max_calls=None if calls is None else calls - cost.calls,
+            max_tokens=None if tokens is None else tokens - cost.tokens,
+            is_hard=self._limits.hard,
+            held_back=cost,
+        )
 
     def close(self) -> None:
         with self._lock:

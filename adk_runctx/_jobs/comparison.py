@@ -10,7 +10,7 @@ import os
 import time
 from collections.abc import Iterable
 from itertools import takewhile
-from typing import cast
+from typing import Any, cast
 
 from google.adk.agents import LlmAgent
 from google.adk.apps import App
@@ -20,6 +20,7 @@ from google.adk.workflow import BaseNode
 
 from .._adk.evaluation.case_scope import CaseResult
 from .._adk.evaluation.fingerprint import input_keys
+from .._adk.metering.samplers import AnySampler
 from .._adk.optimizers.governing import GovernedRun, govern
 from .._adk.prompts import prompts_of
 from .._adk.tree import checked_root
@@ -37,7 +38,7 @@ from .results import ComparisonResult
 from .seen_cases import duplicates_among, searches_behind, seen_among
 from .settings import Settings
 from .storage.history import History
-from .storage.scores_file import Files
+from .storage.scores_file import Files, scores_file
 
 
 class Comparison:
@@ -95,54 +96,59 @@ class Comparison:
         """
         context = context_or_default(run_context)
         (run := run_of(context)).require_unused(self)
-        kind = ComparisonRun(self._sides, self._repeats, self._settings, context)
+        sampler, app = self._settings.sampler, self._settings.app
+        kind = ComparisonRun(self._sides, sampler, context, repeats=self._repeats)
+        further = further_parts_of_a_tree(self._sides[1])
+        parts = {f"{name} in the candidate": part for name, part in further.items()}
+        parts |= {"the optimizer": COMPARE, "the candidate": parts_of_a_tree(self._sides[1])}
+        kind.identity = Identity(self._sides[0], sampler, app, parts, kind.example_sets)
         return await run_job(kind, self._settings, run)
 
 
 class ComparisonRun(RunKind[ComparisonResult]):
-    """Runs the two sides in turn, one batch for each repeat."""
+    """Runs two agents in turn on a sampler's validation cases, or on those with these `ids`."""
+
+    example_sets = ("validation",)
 
     def __init__(
         self,
         agents: tuple[BaseNode, BaseNode],
-        repeats: int,
-        settings: Settings,
+        sampler: AnySampler,
         context: OptimizationRunContext,
+        *,
+        repeats: int = 1,
+        ids: list[str] | None = None,
     ) -> None:
         self.agents = agents
-        self.example_sets = ["validation"]
-        self._sampler = settings.sampler
+        self.context = context
+        self._sampler = sampler
         self._repeats = repeats
-        self._context = context
-        self._ids = list(dict.fromkeys(settings.sampler.get_validation_example_ids()))
+        self._ids = ids or list(dict.fromkeys(sampler.get_validation_example_ids()))
         if not self._ids:
             raise BadInput("the sampler has no validation case to compare the agents on")
         self.planned_cases = len(SIDES) * len(self._ids) * repeats
-        further = further_parts_of_a_tree(agents[1])
-        parts = {f"{name} in the candidate": part for name, part in further.items()}
-        parts |= {"the optimizer": COMPARE, "the candidate": parts_of_a_tree(agents[1])}
-        self.identity = Identity(
-            agents[0], settings.sampler, settings.app, parts, self.example_sets
-        )
         # The repeat in progress: each case for the two sides, and the results by a case's `id()`.
+        self._repeat = 0
         self._pairs: list[tuple[Case, ...]] = []
         self._results: dict[int, CaseResult] = {}
+        self._results_when_last_saved = 0
 
     def new_record(self, history: History) -> JobRecord:
         of_baseline, of_candidate = map(searches_behind, self.agents)
         searches = of_baseline | of_candidate
-        seen = {name: seen_among(self._sampler, keys) for name, keys in searches.items()}
+        inputs, ids = input_keys(self._sampler, "validation"), self._ids
+        seen = {name: seen_among(self._sampler, ids, keys) for name, keys in searches.items()}
         return JobRecord(
-            seed_prompts=self.identity.seed,
+            seed_prompts=prompts_of(self.agents[0]),
             score_basis="validation",
             validation_ids=self._ids,
             chosen=prompts_of(self.agents[1]),
             is_a_comparison=True,
             title=Title(self.agents[0].name, COMPARE, time.time()),
             repeats=self._repeats,
-            duplicates=duplicates_among(input_keys(self._sampler, "validation")),
-            seen_cases=seen_among(self._sampler, set().union(*of_candidate.values())),
-            seen_by_search={name: len(ids) for name, ids in seen.items() if ids},
+            duplicates=duplicates_among({each: inputs[each] for each in ids}),
+            seen_cases=seen_among(self._sampler, ids, set().union(*of_candidate.values())),
+            seen_by_search={name: len(cases) for name, cases in seen.items() if cases},
         )
 
     async def execute(self, job: JobRun) -> None:
@@ -151,9 +157,11 @@ class ComparisonRun(RunKind[ComparisonResult]):
         async def run_one_repeat(*_: object) -> dict[str, CaseResult]:
             capture = CaptureOptions(every_metric=False)
             sides = [job.cases(agent, "validation", self._ids, capture) for agent in self.agents]
+            self._repeat += 1
             self._pairs = list(zip(*sides, strict=True))
+            self._results, self._results_when_last_saved = {}, 0
             results = await job.evaluate([case for pair in self._pairs for case in pair])
-            self._record_finished_pairs(job)
+            self.record_finished_pairs(job)
             await job.save_record()
             candidate_results = results[1::2]
             return dict(zip(self._ids, candidate_results, strict=True))
@@ -161,29 +169,35 @@ class ComparisonRun(RunKind[ComparisonResult]):
         async def body(run: GovernedRun) -> None:
             run.keep(self)  # `govern` returns after a budget stop only if something was kept.
             sampler = run.sampler(JobSampler(job.sampler, run_one_repeat))
+            name: Any = "test" if job.record.is_a_test else "validation"
             for _ in range(self._repeats):
-                await sampler.sample_and_score(cast(LlmAgent, self.agents[1]))
+                await sampler.sample_and_score(cast(LlmAgent, self.agents[1]), name, self._ids)
 
-        await govern(self._context, body)
+        await job.storage.write(scores_file(job.session.record))
+        await govern(self.context, body)
 
     def case_ended(self, job: JobRun, case: Case, result: CaseResult) -> None:
+        """Save the record each time that the results have grown by a tenth, in case of a kill."""
         self._results[id(case)] = result
+        if job.settings.folder and len(self._results) > 1.1 * self._results_when_last_saved:
+            self._results_when_last_saved = len(self._results)
+            self.record_finished_pairs(job)
+            job.storage.write_soon(scores_file(job.session.record))
 
     def completion_reason(self) -> str:
         return "both agents ran every case"
 
     async def finish(self, job: JobRun, why: str) -> tuple[ComparisonResult, Files]:
-        self._record_finished_pairs(job)
-        receipt, files = await job.receipt_and_files(why)
+        self.record_finished_pairs(job)
+        receipt, files = await job.session.receipt_and_files(why)
         done = ComparisonResult(receipt=receipt, _record=job.record, _answers=job.storage.answers)
         return done, files
 
-    def _record_finished_pairs(self, job: JobRun) -> None:
+    def record_finished_pairs(self, job: JobRun) -> None:
         """Record the repeat in progress, up to its first case that either side has not finished."""
         scored = job.evaluator.with_error_scores(list(self._results.values()))
         results = dict(zip(self._results, scored, strict=True))
         finished = list(takewhile(lambda pair: all(id(c) in results for c in pair), self._pairs))
-        self._results, self._pairs = {}, []
         for side, purpose in enumerate(SIDES if finished else ()):
             by_id = {pair[side].id: results[id(pair[side])] for pair in finished}
-            job.add_to_record(self.agents[side], purpose, by_id)
+            job.add_to_record(self.agents[side], purpose, by_id, repeat=self._repeat)

@@ -12,6 +12,13 @@ _TOKENS_OF_A_CASE_SHOWN = 100
 _CHARACTERS_IN_A_TOKEN = 4
 
 
+def adjusted(plan: Plan, rounds: int | None, cases_in_a_round: int, test_cases: int) -> Plan:
+    """Return an optimizer's plan, cut to a job's `rounds` and extended by its test."""
+    proposals = plan.proposals if rounds is None else min(plan.proposals, rounds)
+    whole = plan.whole - (plan.proposals - proposals) * cases_in_a_round + test_cases
+    return Plan(plan.seed, plan.candidate, whole, proposals, plan.cases_per_proposal)
+
+
 class CostEstimator:
     """Scales the cost of the first cases up to a search. A custom optimizer has no `plan`."""
 
@@ -54,5 +61,4 @@ class CostEstimator:
         """Return what it takes to validate one more candidate."""
         if (estimate := self.estimate()) is None:
             return None
-        seed, candidate = estimate.seed if with_the_seed else Cost(), estimate.candidate
-        return Cost(seed.calls + candidate.calls, seed.tokens + candidate.tokens)
+        return estimate.seed + estimate.candidate if with_the_seed else estimate.candidate

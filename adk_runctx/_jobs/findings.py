@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 from .._core.candidates import Purpose
 from .gain import Gain, gain_of
 from .notes import notes_on
-from .receipt import CandidateRow, CaseCounts, CaseRow, ScoreBasis, TokensPerCase
+from .receipt import CandidateRow, CaseCounts, CaseRow, HeldOutTest, ScoreBasis, TokensPerCase
 from .record import JobRecord, PooledScores, mean
 from .spend import SpendRow
 
@@ -28,6 +28,7 @@ class Findings(Struct, frozen=True, kw_only=True):
     candidates: tuple[CandidateRow, ...]
     agent_tokens_per_case: TokensPerCase
     notes: tuple[str, ...]
+    test: HeldOutTest | None
 
 
 def findings_of(record: JobRecord, spend: tuple[SpendRow, ...]) -> Findings:
@@ -35,16 +36,13 @@ def findings_of(record: JobRecord, spend: tuple[SpendRow, ...]) -> Findings:
     best = validated if validated.cases else record.best.compared
     # Simple's seed has a score, but not on the validation cases.
     baseline = seed if record.compares_on_validation else PooledScores()
-    errors, gain = baseline.errors | validated.errors, _gain_in(record)
+    gain = _gain_in(record)
     return Findings(
         baseline_score=seed.score,
         best_score=record.best.compared.score,
         score_basis=record.score_basis,
         validation_score=validated.score,
-        cases=tuple(
-            CaseRow(each, baseline.cases.get(each), validated.cases.get(each), errors.get(each))
-            for each in record.validation_ids
-        ),
+        cases=_case_rows(record.validation_ids, baseline, validated),
         errored_cases=CaseCounts(len(seed.errors), len(best.errors)),
         cases_lacking_a_verdict=CaseCounts(seed.lacking_a_verdict, best.lacking_a_verdict),
         gain=gain,
@@ -53,6 +51,24 @@ def findings_of(record: JobRecord, spend: tuple[SpendRow, ...]) -> Findings:
         candidates=_candidate_rows(record),
         agent_tokens_per_case=_agent_tokens(baseline, validated),
         notes=tuple(note.text for note in notes_on(record, gain, spend)),
+        test=_test_in(record),
+    )
+
+
+def _case_rows(ids: list[str], baseline: PooledScores, best: PooledScores) -> tuple[CaseRow, ...]:
+    errors = baseline.errors | best.errors
+    return tuple(CaseRow(i, baseline.cases.get(i), best.cases.get(i), errors.get(i)) for i in ids)
+
+
+def _test_in(record: JobRecord) -> HeldOutTest | None:
+    if (test := record.current_test) is None:
+        return None
+    return HeldOutTest(
+        complete=test.has_run_every_case,
+        baseline_score=test.seed.compared.score,
+        best_score=test.best.compared.score,
+        gain=_gain_in(test),
+        cases=_case_rows(test.validation_ids, test.seed.compared, test.best.compared),
     )
 
 
@@ -61,7 +77,7 @@ def _gain_in(record: JobRecord) -> Gain | None:
     seed, best = record.seed.compared, record.best.compared
     cases = [case for case in seed.cases if case in best.cases]
     if record.is_a_comparison:
-        left_out, picked_from = set(record.seen_cases), 1
+        left_out, picked_from = set(record.seen_cases), record.winners_tested
     elif (
         record.best is record.seed
         or record.score_basis != "validation"
@@ -73,7 +89,7 @@ def _gain_in(record: JobRecord) -> Gain | None:
     counted = [case for case in cases if case not in left_out]
     if counted or not record.is_a_comparison:
         return gain_on(counted, record, picked_from)
-    gain = gain_on(cases, record)  # The candidate's search saw every case, so nothing is proven.
+    gain = gain_on(cases, record, picked_from)  # Its search saw every case, so it proves nothing.
     return structs.replace(gain, verdict="unclear") if gain and gain.verdict == "better" else gain
 
 

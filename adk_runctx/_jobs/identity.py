@@ -23,6 +23,7 @@ from .._core.candidates import ExampleSet, digest
 from .legacy import digests as legacy
 
 _RECIPE = "the recipe of the digests"
+_TEST = "the test cases"
 _NAMES_OF_SETS = {"train": "the training cases", "validation": "the validation cases"}
 
 
@@ -39,6 +40,7 @@ class Identity:
         app: App | None,
         other_parts: Mapping[str, object],
         example_sets: Iterable[ExampleSet],
+        test: AnySampler | None = None,
     ) -> None:
         self.seed = prompts_of(seed)
         self._sources = seed, sampler, app
@@ -50,7 +52,13 @@ class Identity:
             "the app's settings": declared({n: v for n, v in app_fields.items() if "_config" in n}),
             **other_parts,
         }
+        self.addable_digests = {}
+        """The parts that a job may gain between runs. After that they may not change."""
+        if test is not None:
+            of_the_test = [cases_digest(test, "validation"), criteria_digest(test)]
+            self.addable_digests[_TEST] = digest(of_the_test)
         self.digests = {
+            **self.addable_digests,
             _RECIPE: "2",
             **{name: digest(part) for name, part in parts.items()},
             **{_NAMES_OF_SETS[each]: cases_digest(sampler, each) for each in example_sets},
@@ -59,7 +67,7 @@ class Identity:
 
     def changed_parts(self, stored: Mapping[str, str]) -> list[str]:
         """Name the parts that differ from the digests stored with the saved work."""
-        ours = self.digests
+        ours = {_TEST: digest(None)} | self.digests
         if stored and _RECIPE not in stored:
             ours, stored = ours | legacy.first_digests(*self._sources), {**stored, **legacy.IMPLIED}
         return [part for part, digest in stored.items() if ours.get(part, digest) != digest]

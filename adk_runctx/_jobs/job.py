@@ -11,13 +11,15 @@ from google.adk.workflow import BaseNode
 from .._adk.optimizers.table import built_in_of, rewrites_several_agents
 from .._adk.targets import Targets
 from .._adk.tree import checked_root
+from .._core import arguments
 from .._core.observer_events import Observer
 from .._runtime.context import OptimizationRunContext, require_support, run_of
 from .job_run import context_or_default, run_job
 from .receipt import Estimate
 from .results import JobResult
-from .search import EstimateRun, Optimizer, SearchRun
-from .settings import Settings
+from .search import EstimateRun, Optimizer, SearchPlan, SearchRun
+from .settings import Settings, check_sampler
+from .tested_search import TestedSearchRun
 
 
 class Job:
@@ -29,6 +31,9 @@ class Job:
         sampler: Any that can score one case at a time. The job meters it.
         targets: The names of the agents whose instructions are rewritten, or `"*"` for all. By
             default the root, or all if that is no `LlmAgent`. Several need a GEPA optimizer.
+        test: A sampler whose validation cases the search never sees. Afterwards the seed and the
+            best prompt are compared on them, in the same folder and budget.
+        rounds: End the search after this many proposals. It may be raised between runs.
         folder: Where the saved work, the receipt and the best prompt go. With `None` nothing is
             written, and the work is kept in this object.
         max_total_calls: A limit on all model calls, over all runs of the job.
@@ -52,6 +57,8 @@ class Job:
         sampler: Sampler[UnstructuredSamplingResult],
         *,
         targets: Iterable[str] | None = None,
+        test: Sampler[UnstructuredSamplingResult] | None = None,
+        rounds: int | None = None,
         folder: str | os.PathLike[str] | None = None,
         max_total_calls: int | None = None,
         max_total_tokens: int | None = None,
@@ -66,12 +73,14 @@ class Job:
         observers: Iterable[Observer] = (),
     ) -> None:
         self._settings = Settings.from_arguments(locals())
-        self._optimizer = optimizer
-        self._targets = Targets(
-            checked_root("agent", agent),
-            targets,
-            rewrites_several_agents=rewrites_several_agents(optimizer),
-        )
+        several = rewrites_several_agents(optimizer)
+        checked = Targets(checked_root("agent", agent), targets, rewrites_several_agents=several)
+        if test is not None:
+            check_sampler("test", test, app)
+        if rounds is not None:
+            rounds = arguments.count("rounds", rounds, at_least=0)
+            _require_built_in(optimizer, "rounds needs a built-in optimizer")
+        self._search = SearchPlan(optimizer, checked, test, rounds)
 
     async def run(self, run_context: OptimizationRunContext | None = None) -> JobResult:
         """Run the job, or resume from where its last run stopped.
@@ -82,9 +91,10 @@ class Job:
         """
         run_context = context_or_default(run_context)
         run = run_of(run_context)
-        require_support(self._optimizer, run)
+        require_support(self._search.optimizer, run)
         run.require_unused(self)
-        kind = SearchRun(self._optimizer, self._targets, self._settings, run_context)
+        kind_of_run = SearchRun if self._search.test is None else TestedSearchRun
+        kind = kind_of_run(self._search, self._settings, run_context)
         return await run_job(kind, self._settings, run)
 
     async def estimate(self) -> Estimate:
@@ -93,12 +103,17 @@ class Job:
         The job keeps those cases, and counts them against its limits. It needs a built-in
         optimizer. Whatever stops it is raised as it is from `run`, a budget too.
         """
-        if built_in_of(self._optimizer) is None:
-            name = type(self._optimizer).__name__
-            raise ValueError(f"only a built-in optimizer's cost can be estimated; got {name}")
+        _require_built_in(
+            self._search.optimizer, "only a built-in optimizer's cost can be estimated"
+        )
         context = OptimizationRunContext()
-        kind = EstimateRun(self._optimizer, self._targets, self._settings, context)
+        kind = EstimateRun(self._search, self._settings, context)
         estimate = await run_job(kind, self._settings, run_of(context))
         if estimate is None:
             raise ValueError("there is no case to estimate from: the seed's first batch is empty")
         return estimate
+
+
+def _require_built_in(optimizer: Optimizer, problem: str) -> None:
+    if built_in_of(optimizer) is None:
+        raise ValueError(f"{problem}; got {type(optimizer).__name__}")

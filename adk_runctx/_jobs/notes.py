@@ -3,12 +3,13 @@
 To add one, yield a `Note` below. The receipt, the text, the page and the JSON all show it.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from .._core.candidates import Purpose, join_names
 from .gain import Gain
-from .record import JobRecord, score_of_an_error
+from .record import JobRecord, PooledScores, score_of_an_error
 from .spend import LOST_STAGE, SpendRow
 
 
@@ -22,20 +23,53 @@ def notes_on(record: JobRecord, gain: Gain | None, spend: tuple[SpendRow, ...]) 
     if record.is_a_comparison:
         yield from _on_a_comparison(record)
         yield from _on_errors(record, "the baseline", "the candidate")
+    elif test := record.current_test:  # The test's result stands, whatever flaws validation had.
+        yield from _on_the_test_cases(record, test)
+        for code, text in (*_on_a_comparison(test), *_on_errors(test, "the seed", "the winner")):
+            yield Note(code, f"in the test, {text}")
+        yield from _on_the_optimizer(record)
+        yield from _on_the_targets(record)
     else:
         yield from _on_the_validation_cases(record)
         yield from _on_the_optimizer(record)
         yield from _on_the_targets(record)
         yield from _on_errors(record, "the seed", "the best prompt")
         yield from _on_the_gain(record, gain)
-    if gain and record.duplicates:
+    yield from _on_the_spend(record, spend)
+    yield from _on_the_latest_run(record)
+
+
+def _on_the_test_cases(record: JobRecord, test: JobRecord) -> Iterator[Note]:
+    used, available = len(test.validation_ids), len(record.test_ids)
+    if used < available:
+        yield Note(
+            "smaller_test",
+            f"the test uses {used:,} of its {available:,} cases, since it may spend only 40% of "
+            "the job's limit",
+        )
+    if record.test_cases_left_out:
+        yield Note(
+            "test_cases_left_out",
+            f"{record.test_cases_left_out:,} test cases are also training or validation cases, so "
+            "the test leaves them out",
+        )
+    if test.winners_tested > 1:
+        yield Note(
+            "several_tests",
+            f"this job has tested {test.winners_tested} winners on these cases, so the interval is "
+            "wider",
+        )
+    if record.score_basis == "training":
+        yield Note("no_validation_set", "the search validated on its training cases")
+
+
+def _on_duplicates(record: JobRecord) -> Iterator[Note]:
+    if record.duplicates:
         yield Note(
             "duplicate_cases",
             f"{len(record.duplicates):,} of the cases repeat the input of another, so the gain "
             "counts each input once",
         )
-    yield from _on_the_spend(record, spend)
-    yield from _on_the_latest_run(record)
 
 
 def _on_a_comparison(record: JobRecord) -> Iterator[Note]:
@@ -59,6 +93,7 @@ def _on_a_comparison(record: JobRecord) -> Iterator[Note]:
             f"the baseline's search ({searches}) has seen {max(record.seen_by_search.values()):,} "
             f"of these {cases:,} cases, so they flatter the baseline",
         )
+    yield from _on_duplicates(record)
     if 0 < (finished := len(baseline.cases)) < cases:
         yield Note(
             "unfinished_cases",
@@ -145,11 +180,17 @@ def _on_errors(record: JobRecord, seed_name: str, best_name: str) -> Iterator[No
             "agent_raised",
             "a resume keeps the agent's errors: once they are fixed, use a new folder",
         )
-    if seed.errors and seed.cases and seed.score is not None and best.score is not None:
-        top = max(scores)  # Without its error, each of those cases might have scored this.
-        lost = sum(top - seed.cases.get(each, top) for each in seed.errors) / len(seed.cases)
-        if 0 < best.score - seed.score <= lost + 1e-9:
-            yield Note("errors_explain_gain", f"{seed_name}'s errors could explain the whole gain")
+    if _could_explain_the_gain(seed.errors, seed, best):
+        yield Note("errors_explain_gain", f"{seed_name}'s errors could explain the whole gain")
+    if seed.tool_errors or best.tool_errors:
+        text = (
+            f"a tool answered with an error in {len(seed.tool_errors):,} of {seed_name}'s cases "
+            f"and {len(best.tool_errors):,} of {best_name}'s"
+        )
+        if _could_explain_the_gain(seed.tool_errors - best.tool_errors, seed, best):
+            yield Note("tool_errors_explain_gain", f"{text}, which could explain the whole gain")
+        else:
+            yield Note("tool_errors", text)
     if seed.lacking_a_verdict or best.lacking_a_verdict:
         yield Note(
             "missing_verdicts",
@@ -158,13 +199,32 @@ def _on_errors(record: JobRecord, seed_name: str, best_name: str) -> Iterator[No
         )
 
 
+def _could_explain_the_gain(ids: Collection[str], seed: PooledScores, best: PooledScores) -> bool:
+    """Whether the seed would have tied, had it got the top score on these cases."""
+    if not (ids and seed.cases) or seed.score is None or best.score is None:
+        return False
+    top = max(*seed.cases.values(), *best.cases.values(), -math.inf)
+    lost = sum(top - seed.cases.get(each, top) for each in ids) / len(seed.cases)
+    return 0 < best.score - seed.score <= lost + 1e-9
+
+
 def _on_the_gain(record: JobRecord, gain: Gain | None) -> Iterator[Note]:
     seed, best = record.seed, record.best
-    if best is not seed and (gain is None or gain.verdict == "unclear"):
+    if gain is not None:
+        yield from _on_duplicates(record)
+    if best is not seed and record.test_ids:
+        yield Note("test_pending", "the best prompt is untested so far: resume the job to test it")
+    elif best is not seed and (gain is None or gain.verdict == "unclear"):
         yield Note(
-            "may_be_chance",
-            "the rise may be chance: to settle it, compare the two on cases that the search never "
-            "saw",
+            "untested",
+            "the best prompt is untested, and the rise may be chance: compare the two on cases "
+            "that the search never saw",
+        )
+    elif best is not seed:
+        yield Note(
+            "untested",
+            "the best prompt is untested: a search adapts to its validation cases, so compare the "
+            "two on cases that it never saw",
         )
     has_same_cases = seed.compared.cases.keys() == best.compared.cases.keys()
     if not (record.compares_on_validation or has_same_cases):

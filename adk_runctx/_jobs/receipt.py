@@ -109,6 +109,17 @@ class EarlierRuns(Struct, frozen=True):
     tokens: int = 0
 
 
+class HeldOutTest(Struct, frozen=True, kw_only=True):
+    """The seed against the best prompt, on cases that the search never saw."""
+
+    complete: bool
+    """If not, the other fields describe the cases that both sides had finished."""
+    baseline_score: float | None
+    best_score: float | None
+    gain: Gain | None
+    cases: tuple[CaseRow, ...]
+
+
 class Receipt(Struct, frozen=True, kw_only=True):
     """What a job spent and found, over all of its runs. It holds no prompt or answer."""
 
@@ -162,6 +173,8 @@ class Receipt(Struct, frozen=True, kw_only=True):
     candidates: tuple[CandidateRow, ...] = ()
     agent_tokens_per_case: TokensPerCase = TokensPerCase()
     """What the agent and its advisors spend on a validation case, on average."""
+    test: HeldOutTest | None = None
+    """The best prompt's test, once it has started. The fields above describe the search."""
 
 
 def _name_publicly(owner: type, *parts: type) -> None:
@@ -173,4 +186,4 @@ def _name_publicly(owner: type, *parts: type) -> None:
 
 # Older pickles look for these classes here, and for `SpendRow` in `spend`.
 _name_publicly(Receipt, Cost, SpendRow, RootLimits, Versions, CaseRow, CaseCounts, CandidateRow)
-_name_publicly(Receipt, TokensPerCase, UnfitProposals, Savings, EarlierRuns)
+_name_publicly(Receipt, TokensPerCase, UnfitProposals, Savings, EarlierRuns, HeldOutTest)

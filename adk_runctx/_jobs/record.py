@@ -41,6 +41,8 @@ class Evaluation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The agent's mean tokens on the cases that did not error."""
     case_tokens: dict[str, int] = {}
     """The agent's tokens on each validation case that did not error, where they are known."""
+    tool_errors: list[str] = []
+    """The scored cases in which a tool answered with an error."""
     agents: list[str] = []
     """The agents that took part in any case, as far as the sampler shows that."""
     parent: str | None = None
@@ -76,6 +78,10 @@ class PooledScores(Struct, frozen=True):
     lacking_a_verdict: int = 0
     agent_tokens: float | None = None
     evaluations: list[Evaluation] = []
+
+    @property
+    def tool_errors(self) -> set[str]:
+        return {case_id for each in self.evaluations for case_id in each.tool_errors}
 
     def failure_of(self, case_id: str) -> str | None:
         """Return why the case failed or errored, over all of its repeats."""
@@ -123,8 +129,8 @@ class Title(Struct, frozen=True):
 class JobRecord:
     """A job's evaluations, and the facts that its summary needs.
 
-    `scores.json` stores every field. Only `add` changes a record in place. To change another field,
-    use `dataclasses.replace`, which groups the evaluations again.
+    `scores.json` stores every field. Change the evaluations only with `add`, and `chosen` only with
+    `dataclasses.replace`, so that the candidates are grouped and ranked again.
     """
 
     seed_prompts: Prompts
@@ -147,7 +153,20 @@ class JobRecord:
     seen_cases: list[str] = field(default_factory=list)
     """The cases of a comparison that the search behind its candidate saw."""
 
+    test_ids: list[str] = field(default_factory=list)
+    """The cases of a search's test, whether or not it has run."""
+    test_cases_left_out: int = 0
+    """How many more were given, but are also training or validation cases."""
+    test: "JobRecord | None" = None
+    """The latest test: a comparison whose candidate was the search's winner at the time."""
+    key_prefix: str = ""
+    """In a test's record, keeps its saved cases apart from the search's and other tests'."""
+    winners_tested: int = 1
+    """In a test's record, how many winners the job has tested, counting this one."""
+
     # Facts about the latest run
+    ended_by: str | None = None
+    """The setting that ended its search, if one did."""
     was_cut_short: bool = False
     """Whether it stopped between a proposal and that proposal's score."""
     next_candidate: Cost | None = None
@@ -178,7 +197,10 @@ class JobRecord:
                 self._rank()
             return True
         old = self.evaluations[position]
-        if (new := structs.replace(new, spent=old.spent)) == old:
+        if old.is_legacy or len(new.scores) == len(old.scores):
+            new = structs.replace(new, spent=old.spent)
+        # A comparison records a repeat again as it grows, and its replay starts from no cases.
+        if new == old or (self.is_a_comparison and len(new.scores) < len(old.scores)):
             return False
         self.evaluations[position] = new
         self._regroup()
@@ -187,6 +209,22 @@ class JobRecord:
     @property
     def compares_on_validation(self) -> bool:
         return self.score_basis != "training_batch"
+
+    @property
+    def is_a_test(self) -> bool:
+        return bool(self.key_prefix)
+
+    @property
+    def current_test(self) -> "JobRecord | None":
+        """The record of the best candidate's test, if that has started."""
+        tested = self.test and self.test.chosen
+        return self.test if tested and tested.candidate == self.best_prompts.candidate else None
+
+    @property
+    def has_run_every_case(self) -> bool:
+        """Whether both sides of a comparison have finished each case in each repeat."""
+        sizes = [len(each.scores) for each in self.seed.compared.evaluations]
+        return sizes.count(len(self.validation_ids)) >= (self.repeats or 1)
 
     @property
     def best_prompts(self) -> Prompts:
@@ -216,9 +254,11 @@ class JobRecord:
     def saved_key(self, evaluation: Evaluation, case_id: str) -> str:
         """Return the key under which one case of an evaluation is in the saved work."""
         prompts = self.chosen if evaluation.purpose is Purpose.CANDIDATE else evaluation.prompts
-        changes = (prompts or self.seed_prompts).changes_from(self.seed_prompts)
-        batch = batch_key(changes, evaluation.example_set)
+        batch = self.batch_key(prompts or self.seed_prompts, evaluation.example_set)
         return case_key(batch, case_id, evaluation.occurrences.get(case_id, 1))
+
+    def batch_key(self, prompts: Prompts, example_set: ExampleSet) -> str:
+        return batch_key(prompts.changes_from(self.seed_prompts), self.key_prefix + example_set)
 
     def has(self, prompts: Prompts) -> bool:
         return prompts.candidate in self._candidates

@@ -2,9 +2,9 @@
 
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from google.adk.agents import LlmAgent
 from google.adk.optimization.data_types import OptimizerResult
@@ -12,12 +12,14 @@ from google.adk.workflow import BaseNode
 
 from .._adk.evaluation.case_scope import CaseResult
 from .._adk.evaluation.fingerprint import input_keys, settings_of
+from .._adk.metering.samplers import AnySampler
 from .._adk.optimizers.governing import GovernedRun, govern
 from .._adk.optimizers.table import built_in_of
 from .._adk.prompts import prompts_of, tree_with
 from .._adk.seams.optimizers import config_of
 from .._adk.targets import Targets
 from .._core.candidates import ExampleSet, Prompts
+from .._core.endings import COMPLETED
 from .._core.errors import BadInput, OptimizationStopped
 from .._core.values import RunStatus
 from .._runtime.context import OptimizationRunContext
@@ -25,11 +27,11 @@ from .._runtime.inherited import inheriting
 from .._runtime.log import logger
 from .cases.case_runner import CaptureOptions, Case
 from .cases.job_sampler import JobSampler
-from .estimator import CASES_FOR_AN_ESTIMATE, CostEstimator
+from .estimator import CASES_FOR_AN_ESTIMATE, CostEstimator, adjusted
 from .identity import Identity
 from .job_run import JobRun, RunKind
-from .receipt import Estimate, ScoreBasis
-from .record import JobRecord, TargetSpec, Title
+from .receipt import Cost, Estimate, ScoreBasis
+from .record import SIDES, JobRecord, TargetSpec, Title
 from .results import JobResult
 from .search_host import JobHost
 from .seen_cases import add_search, duplicates_among, searches_behind
@@ -47,6 +49,11 @@ _MAY_CHANGE = {
     "run_dir": True,
     "model_configuration": {"http_options"},
 }
+_COMPLETION_REASONS: dict[str | None, str] = {
+    "perfect_score": "a prompt passed every validation case",
+    "rejected_proposals": "the optimizer's model stopped giving usable proposals",
+    "rounds": "the search used all of its rounds",
+}
 
 
 class Optimizer(Protocol):
@@ -57,21 +64,28 @@ class Optimizer(Protocol):
         """Takes the agent, the sampler and `run_context=`."""
 
 
+class SearchPlan(NamedTuple):
+    """The arguments of a `Job` that a `Comparison` does not have."""
+
+    optimizer: Optimizer
+    targets: Targets
+    test: AnySampler | None
+    rounds: int | None
+
+
 class _OptimizerRun(RunKind[R]):
     """What a search and its estimate share: the identity, the record and the cost estimator."""
 
     def __init__(
-        self,
-        optimizer: Optimizer,
-        targets: Targets,
-        settings: Settings,
-        context: OptimizationRunContext,
+        self, search: SearchPlan, settings: Settings, context: OptimizationRunContext
     ) -> None:
-        self._optimizer = optimizer
-        self._targets = targets
+        self._search = search
+        self._optimizer = optimizer = search.optimizer
+        self._targets = targets = search.targets
         self._seed = targets.root
+        self.test = search.test
         self.agents = [targets.root]
-        self._context = context
+        self.context = context
         self._sampler = sampler = settings.sampler
         self._built_in = built_in = built_in_of(optimizer)
         self._name = built_in.name if built_in else type(optimizer).__name__
@@ -81,7 +95,10 @@ class _OptimizerRun(RunKind[R]):
         self._plan = optimizer_settings = None
         if built_in is not None:
             config = config_of(optimizer)
-            self._plan = built_in.plan(config, len(self._train), len(self._validation))
+            test_cases = len(search.test.get_validation_example_ids()) if search.test else 0
+            plan = built_in.plan(config, len(self._train), len(self._validation))
+            one_round = plan.seed if built_in.compares_on_training_batches else plan.candidate
+            self._plan = adjusted(plan, search.rounds, one_round, len(SIDES) * test_cases)
             self.planned_cases = None if self.is_estimate else self._plan.whole
             # The model is named even where it is the default, since a later ADK may have another.
             optimizer_settings = [config.optimizer_model, settings_of(config, exclude=_MAY_CHANGE)]
@@ -90,7 +107,9 @@ class _OptimizerRun(RunKind[R]):
             "the optimizer's settings": optimizer_settings,
             "the targets": None if targets.is_root_only else targets.names,
         }
-        self.identity = Identity(self._seed, sampler, settings.app, parts, self.example_sets)
+        self.identity = Identity(
+            self._seed, sampler, settings.app, parts, self.example_sets, self.test
+        )
         seed = self.identity.seed
         longest = max((seed.agents.get(name, seed.prompt) for name in targets.names), key=len)
         self._estimator = CostEstimator(self._plan, longest)
@@ -125,14 +144,15 @@ class SearchRun(_OptimizerRun[JobResult]):
     """Runs the optimizer, with a sampler whose cases the job runs, saves and replays."""
 
     _host: JobHost | None = None
+    _result: Any = None
     _has_warned_of_its_limit = False
 
     async def execute(self, job: JobRun) -> None:
-        self._host = host = JobHost(job, self._targets)
+        self._host = host = JobHost(job, self._targets, self._search.rounds)
         agent, sampler = self._targets.agent_for_optimizer(), JobSampler(job.sampler, host.score)
         try:
             with inheriting(host=host, reason=None):
-                host.keep(await self._optimizer.optimize(agent, sampler, run_context=self._context))
+                host.keep(await self._optimizer.optimize(agent, sampler, run_context=self.context))
         except OptimizationStopped as stop:
             host.keep(stop.partial_result)
             raise
@@ -142,42 +162,61 @@ class SearchRun(_OptimizerRun[JobResult]):
         if is_new_estimate and len(job.record.candidates) == 1:
             self._warn_if_the_limit_is_too_low(job)
 
+    def test_cost(self, job: JobRun) -> Cost:
+        """Return what testing a winner is likely to cost."""
+        return Cost()
+
     def completion_reason(self) -> str:
-        if self._built_in and self._host and self._host.found_a_perfect_candidate:
-            return "a prompt passed every validation case"
-        if self._host and self._host.proposals.is_stalled:
-            return "the optimizer's model stopped giving usable proposals"
-        return "the optimizer finished"
+        return _COMPLETION_REASONS.get(self._ended_by(), "the optimizer finished")
+
+    def decide_winner(self, job: JobRun) -> BaseNode:
+        """Put the optimizer's choice in the record, and return the best agent."""
+        host = self._host or JobHost(job, self._targets)
+        self._result = self._with_whole_trees(host.result)
+        job.update_record(chosen=self._named_winner(job.record, self._result))
+        return self.agent_with(job.record.best_prompts, _ranked(self._result) + host.evaluated)
 
     async def finish(self, job: JobRun, why: str) -> tuple[JobResult, Files]:
-        host = self._host or JobHost(job, self._targets)
-        result, rejected = self._with_whole_trees(host.result), host.proposals.rejected
-        seed_needs_a_score = job.record.seed.compared.score is None
-        job.update_record(
-            chosen=self._named_winner(job.record, result),
-            was_cut_short=host.is_scoring_a_proposal,
-            next_candidate=self._estimator.next_candidate(with_the_seed=seed_needs_a_score),
-            rejected_proposals={str(reason): count for reason, count in rejected.most_common()},
-            skipped_rounds=host.proposals.skipped_rounds,
-        )
-        receipt, files = await job.receipt_and_files(why)
-        best = self._agent_with(job.record.best_prompts, _ranked(result) + host.evaluated)
-        if best is not self._seed and job.record.best is not job.record.seed:
-            add_search(best, (job.settings.folder or Path("memory")).name, job.record)
+        best, host = self.decide_winner(job), self._host or JobHost(job, self._targets)
+        record, rejected = job.record, host.proposals.rejected.most_common()
+        record.was_cut_short = host.is_scoring_a_proposal
+        record.rejected_proposals = {str(reason): count for reason, count in rejected}
+        record.skipped_rounds = host.proposals.skipped_rounds
+        record.ended_by = self._ended_by() if job.run.ending is COMPLETED else None
+        needed = self._estimator.next_candidate(with_the_seed=record.seed.compared.score is None)
+        record.next_candidate = needed and needed + self.test_cost(job)
+        if best is not self._seed and record.best is not record.seed:
+            add_search(best, (job.settings.folder or Path("memory")).name, record)
+        receipt, files = await job.session.receipt_and_files(why)
         done = JobResult(
             best_agent=best,
-            result=result,
+            result=self._result,
             receipt=receipt,
-            _record=job.record,
+            _record=record,
             _answers=job.storage.answers,
         )
         return done, files
 
+    def _ended_by(self) -> str | None:
+        """Name the condition or the setting that ends a built-in search which nothing stops."""
+        if self._built_in is None or self._host is None:
+            return None
+        if self._host.found_a_perfect_candidate:
+            return "perfect_score"
+        if self._host.proposals.is_stalled:
+            return "rejected_proposals"
+        if self._host.rounds_left == 0:
+            return "rounds"
+        return (
+            "num_iterations" if self._built_in.compares_on_training_batches else "max_metric_calls"
+        )
+
     def _warn_if_the_limit_is_too_low(self, job: JobRun) -> None:
-        """Warn, once, if a limit cannot pay for the seed and one validated candidate."""
-        needed = self._estimator.next_candidate(with_the_seed=True)
-        if needed is None or self._has_warned_of_its_limit:
+        """Warn, once, if a limit cannot pay for the seed, one validated candidate and the test."""
+        search = self._estimator.next_candidate(with_the_seed=True)
+        if search is None or self._has_warned_of_its_limit:
             return
+        needed, and_test = search + self.test_cost(job), " and testing it" if self.test else ""
         for unit, need, limit in (
             ("calls", needed.calls, job.settings.limits.max_total_calls),
             ("tokens", needed.tokens, job.settings.limits.max_total_tokens),
@@ -186,7 +225,7 @@ class SearchRun(_OptimizerRun[JobResult]):
                 self._has_warned_of_its_limit = True
                 logger.warning(
                     f"max_total_{unit} is {limit:,}, but scoring the seed and validating one "
-                    f"candidate takes about {need:,} {unit}, unless verdicts can be reused"
+                    f"candidate{and_test} takes about {need:,} {unit}, unless verdicts can be reused"
                 )
 
     def _with_whole_trees(self, result: Any) -> Any:
@@ -217,8 +256,8 @@ class SearchRun(_OptimizerRun[JobResult]):
             return None  # A built-in optimizer goes by the same scores as the record.
         return winner
 
-    def _agent_with(self, prompts: Prompts, known: list[BaseNode]) -> BaseNode:
-        """Return an agent with these prompts: if possible a `known` one, with its other changes."""
+    def agent_with(self, prompts: Prompts, known: Iterable[BaseNode] = ()) -> BaseNode:
+        """Return an agent with these prompts. A `known` one is preferred: it may differ further."""
         same = (agent for agent in (*known, self._seed) if prompts_of(agent) == prompts)
         return next(same, None) or tree_with(self._seed, prompts)
 
@@ -258,7 +297,7 @@ class EstimateRun(_OptimizerRun[Estimate | None]):
                 self._targets.agent_for_optimizer(), example_set, ids[:CASES_FOR_AN_ESTIMATE]
             )
 
-        await govern(self._context, body)
+        await govern(self.context, body)
 
     async def _first_batch(self, job: JobRun) -> tuple[ExampleSet, list[str]]:
         """Return the set and the ids on which the search will first score the seed."""

@@ -1,6 +1,7 @@
 """The job's side of a search: it saves draws and proposals, and records what is evaluated."""
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -29,8 +30,9 @@ class JobHost(SearchHost):
 
     accepts_any_answer = True
 
-    def __init__(self, job: JobRun, targets: Targets) -> None:
+    def __init__(self, job: JobRun, targets: Targets, rounds: int | None = None) -> None:
         super().__init__(job.run)
+        self.rounds_left = math.inf if rounds is None else rounds
         self._targets = targets
         self._job = job
         self._saved = saved = job.storage.saved
@@ -56,7 +58,7 @@ class JobHost(SearchHost):
 
     @property
     def should_end_search(self) -> bool:
-        return self.found_a_perfect_candidate or self.proposals.is_stalled
+        return self.found_a_perfect_candidate or self.proposals.is_stalled or not self.rounds_left
 
     def whole_tree(self, agent: LlmAgent) -> BaseNode:
         return self._targets.tree_for(agent)
@@ -81,6 +83,7 @@ class JobHost(SearchHost):
         return list(self._saved.get(key))
 
     async def propose(self, llm: BaseLlm, ask: Ask, text: TextToRewrite) -> str | None:
+        self.rounds_left -= 1
         return await self.proposals.propose(llm, ask, text)
 
     def resume_from(self, checkpoint: Iterable[CheckpointEntry]) -> None:

@@ -31,16 +31,18 @@ def add_search(agent: BaseNode, name: str, record: JobRecord) -> None:
     vars(agent)[_ATTRIBUTE] = searches | {name: searches.get(name, frozenset()).union(keys)}
 
 
-def seen_among(sampler: AnySampler, keys: Collection[str]) -> list[str]:
-    """Return the ids of the sampler's validation cases that have one of these keys."""
+def seen_among(sampler: AnySampler, ids: list[str], keys: Collection[str]) -> list[str]:
+    """Return those of the sampler's validation cases `ids` that have one of these keys."""
+    if not keys:
+        return []
     inputs = input_keys(sampler, "validation")
-    ids = {each for each, key in inputs.items() if key in keys or id_key(each) in keys}
+    seen = {each for each in ids if inputs[each] in keys or id_key(each) in keys}
     if _ALL_TRAINING_CASES in keys:
-        ids.update(sampler.get_train_example_ids())
+        seen.update(sampler.get_train_example_ids())
     # The first records had digests of whole cases, and not of their inputs.
-    cases = local_eval_cases(sampler, "validation", inputs)
-    ids.update(case.eval_id for case in cases if content_digest(case) in keys)
-    return [each for each in inputs if each in ids]
+    cases = local_eval_cases(sampler, "validation", ids)
+    seen.update(case.eval_id for case in cases if content_digest(case) in keys)
+    return [each for each in ids if each in seen]
 
 
 def duplicates_among(inputs: dict[str, str]) -> dict[str, str]:

@@ -39,12 +39,9 @@ class Settings:
         return cls(**{each.name: given[each.name] for each in dataclasses.fields(cls)})
 
     def __post_init__(self) -> None:
-        if not callable(getattr(self.sampler, "sample_and_score", None)):
-            raise TypeError(f"sampler must be a Sampler; got {type(self.sampler).__name__}")
         if self.app is not None and not isinstance(self.app, App):
             raise TypeError(f"app must be an App or None; got {type(self.app).__name__}")
-        if self.app is not None and not local_evals_in(self.sampler):
-            raise ValueError("app needs a LocalEvalSampler; another sampler runs the agent itself")
+        check_sampler("sampler", self.sampler, self.app)
         if self.output_cap is not None:
             self.output_cap = arguments.count("output_cap", self.output_cap, at_least=1)
         if self.case_timeout is not None:
@@ -64,3 +61,10 @@ class Settings:
     def storage(self) -> JobStorage:
         """Return where the next run keeps its work."""
         return self._storage_in_memory if self.folder is None else Folder(self.folder)
+
+
+def check_sampler(name: str, sampler: AnySampler, app: App | None) -> None:
+    if not callable(getattr(sampler, "sample_and_score", None)):
+        raise TypeError(f"{name} must be a Sampler; got {type(sampler).__name__}")
+    if app is not None and not local_evals_in(sampler):
+        raise ValueError("app needs a LocalEvalSampler; another sampler runs the agent itself")

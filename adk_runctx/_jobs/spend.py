@@ -14,6 +14,9 @@ class Cost(Struct, frozen=True):
     calls: int = 0
     tokens: int = 0
 
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.calls + other.calls, self.tokens + other.tokens)
+
 
 class SpendRow(Struct, frozen=True):
     """The calls and tokens of one model in one stage."""

@@ -154,6 +154,14 @@ def run_of(context: object) -> Run:
     return context._run
 
 
+def phase_of(context: OptimizationRunContext, *, keeps_the_ledger: bool) -> OptimizationRunContext:
+    """Return a new context for one phase of `context`'s run. See `Run.adopt_phase`."""
+    outer = run_of(context)
+    phase = OptimizationRunContext(outer.budgets, cancel_grace=outer.cancel_grace)
+    outer.adopt_phase(run_of(phase), keeps_the_ledger=keeps_the_ledger)
+    return phase
+
+
 def _with_error_or_cancel(
     outcome: Outcome, error_code: object, error_type: object, cancelled: bool
 ) -> Outcome:

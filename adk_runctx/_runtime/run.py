@@ -22,16 +22,22 @@ from dataclasses import dataclass
 from time import monotonic, sleep, time
 
 import anyio.lowlevel
+from msgspec import structs
 
 from .._core import endings
 from .._core.endings import COMPLETED, Ending
 from .._core.errors import ContextAlreadyAttachedError, OptimizationStopped, RunContextMisuseError
 from .._core.handles import ModelCallHandle, open_event, settled_event
 from .._core.ledger import Ledger
-from .._core.observer_events import CallSettled, CallStarted, Observer, RunEnded, RunStarted
+from .._core.observer_events import CallSettled, CallStarted, Observer, Record, RunEnded, RunStarted
 from .._core.outcome import Outcome
 from .._core.values import CallStatus, OptimizationBudgets, OptimizationRunSnapshot
 from .observers import notify
+
+_FIELDS_ON_CALLS = (
+    *("events", "started_calls", "settled_calls"),
+    *("verified_total_tokens", "usage_coverage", "token_budget_status"),
+)
 
 
 @dataclass(eq=False)
@@ -51,6 +57,35 @@ class Run:
         self._stop_listeners: list[Callable[[], object]] = []
         self._lock = threading.RLock()
         self._ledger = Ledger(self.id, self.budgets)
+        self._outer: Run | None = None
+        self._phase_with_the_ledger: Run | None = None
+
+    def adopt_phase(self, phase: "Run", *, keeps_the_ledger: bool) -> None:
+        """Make an unused run one phase of this run, which the phase's own ending does not end.
+
+        The phase shares this run's id, deadline, cancel and observers. If it `keeps_the_ledger`,
+        its model calls appear in this run's snapshot.
+        """
+        phase.id, phase._lock, phase._outer = self.id, self._lock, self
+        phase._ledger = Ledger(self.id, phase.budgets)
+        phase.observers = (self._forward_from_phase,)
+        self._stop_listeners.append(phase._follow_outer_stop)
+        if keeps_the_ledger:
+            self._phase_with_the_ledger = phase
+
+    def _forward_from_phase(self, event: Record) -> None:
+        if not isinstance(event, RunStarted | RunEnded):
+            notify(self.observers, event)
+
+    def _follow_outer_stop(self) -> None:
+        """In a phase, take on the outer run's cancel or ending."""
+        if (outer := self._outer) is None or self.is_sealed:
+            return
+        if reason := outer._ledger.cancel_reason:
+            self.grace_deadline = min(self.grace_deadline, outer.grace_deadline)
+            self.request_cancel(reason)
+        elif outer.ending is not None and self.is_attached:
+            self.propose_ending(outer.ending)
 
     @property
     def is_attached(self) -> bool:
@@ -78,7 +113,11 @@ class Run:
     def snapshot(self) -> OptimizationRunSnapshot:
         with self._lock:
             self._cancel_if_overdue()
-            return self._ledger.snapshot()
+            own, phase = self._ledger.snapshot(), self._phase_with_the_ledger
+            if phase is None:
+                return own
+            calls = phase._ledger.snapshot()
+        return structs.replace(own, **{name: getattr(calls, name) for name in _FIELDS_ON_CALLS})
 
     @contextmanager
     def on_stop(self, listener: Callable[[], object]) -> Iterator[None]:
@@ -121,7 +160,10 @@ class Run:
                 # a lazy adapter, which fails when a plain thread first uses it.
                 raise RunContextMisuseError("attach() must be called in an event loop") from None
             self._ledger.attach()
-            if self.timeout is not None:
+            if self._outer is not None:
+                self.deadline = self._outer.deadline
+                self._follow_outer_stop()
+            elif self.timeout is not None:
                 self.deadline = monotonic() + self.timeout
         notify(self.observers, RunStarted(run_id=self.id, budgets=self.budgets))
 

@@ -194,7 +194,7 @@ def _short_verdict(found: Findings, notes: list[Note], worse_cases: int) -> Iter
         yield _SHORT_VERDICTS[found.gain.verdict]
         if found.gain.verdict == "better" and worse_cases:
             yield f"Even so, {worse_cases:,} of the cases got worse."
-    elif any(note.code == "may_be_chance" for note in notes):
+    elif any(note.code == "untested" for note in notes):
         yield "That is untested: it may be chance."
 
 

@@ -60,6 +60,10 @@ class Database:
         self._connection.executemany("INSERT INTO job VALUES (?, ?)", identity.items())
         self._connection.execute("COMMIT")
 
+    def add_parts(self, digests: Mapping[str, str]) -> None:
+        """Record further parts of the job's identity, where they are new."""
+        self._connection.executemany("INSERT OR IGNORE INTO job VALUES (?, ?)", digests.items())
+
     def put(self, key: str, value: object) -> None:
         text = json.dumps(_as_plain_data(value, MAX_DEPTH))
         row = key, text, _checksum(key, text)

@@ -38,6 +38,7 @@ class Identity(Protocol):
 
     seed: Prompts
     digests: dict[str, str]
+    addable_digests: dict[str, str]
 
     def changed_parts(self, stored: Mapping[str, str]) -> list[str]: ...
 
@@ -84,6 +85,9 @@ class JobStorage:
     async def write(self, files: Files) -> None:
         """Write each file atomically."""
 
+    def write_soon(self, files: Files) -> None:
+        """Write files without waiting. A failure is left for a later `write` to find."""
+
     async def close(self, files: Files, lines: Iterable[JournalLine]) -> list[CannotWrite]:
         """Write all that can be written, end the claim, and return what went wrong."""
         self._in_use.release()
@@ -124,11 +128,10 @@ class Folder(JobStorage):
             self._journal.append(line)
 
     async def write(self, files: Files) -> None:
-        def write_all() -> None:
-            for name, content in files.items():
-                self._write(name, content)
+        await self._on_disk(partial(self._write_all, files))
 
-        await self._on_disk(write_all)
+    def write_soon(self, files: Files) -> None:
+        self._thread.submit(self._write_all, files)
 
     async def close(self, files: Files, lines: Iterable[JournalLine]) -> list[CannotWrite]:
         try:
@@ -169,6 +172,7 @@ class Folder(JobStorage):
             self.saved = _SavedInFolder(self, database.values)
             self._read_record(identity.seed)
             self._open_journal(database)
+            database.add_parts(identity.addable_digests)
         except (OSError, sqlite3.Error) as error:
             raise BadInput(f"cannot write to {path}: {_reason(error)}") from error
 
@@ -201,6 +205,10 @@ class Folder(JobStorage):
                 f"{self._path} already holds {name} from an earlier run, but no saved work to "
                 "resume from: use a new folder"
             )
+
+    def _write_all(self, files: Files) -> None:
+        for name, content in files.items():
+            self._write(name, content)
 
     def _write(self, name: str, content: bytes | None) -> None:
         with _writing(path := self._path / name):

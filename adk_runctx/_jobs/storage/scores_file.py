@@ -30,14 +30,17 @@ class _ScoresFile(Overview, kw_only=True):
 _KEYS = {
     each.name: {"target_spec": "aim"}.get(each.name, each.name)
     for each in dataclasses.fields(JobRecord)
-    if each.name not in ("seed_prompts", "evaluations")
+    if each.name not in ("seed_prompts", "evaluations", "test")
 }
 
 
 def files_of(record: JobRecord) -> Files:
     """Return `scores.json`, and the files that hold the best candidate's texts."""
-    scores: Files = {formats.SCORES: formats.as_json(record_as_data(record), indent=None)}
-    return prompt_files(record) | scores
+    return prompt_files(record) | scores_file(record)
+
+
+def scores_file(record: JobRecord) -> Files:
+    return {formats.SCORES: formats.as_json(record_as_data(record), indent=None)}
 
 
 def prompt_files(record: JobRecord) -> Files:
@@ -84,7 +87,8 @@ def record_as_data(record: JobRecord) -> dict[str, Any]:
         evaluations=tuple(evaluations),
     )
     others = {key: getattr(record, name) for name, key in _KEYS.items()}
-    return {**to_builtins(file), **to_builtins(others)}
+    test = record.test and record_as_data(record.test)
+    return {**to_builtins(file), **to_builtins(others), "test": test}
 
 
 def _scored(texts: Prompts, pooled: PooledScores) -> Scored | None:
@@ -118,6 +122,8 @@ def record_from_data(data: Any, source: str, seed: Prompts | None = None) -> Job
         record = convert(others | {"seed_prompts": seed}, JobRecord)
     except (ValidationError, UnicodeError, OverflowError) as error:
         raise BadInput(f"{source} is damaged: {error}") from error
+    if data.get("test"):
+        record.test = record_from_data(data["test"], source, seed)
     return dataclasses.replace(
         record, evaluations=evaluations if file.texts else legacy_evaluations(file, seed)
     )

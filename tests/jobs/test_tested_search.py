@@ -1,0 +1,259 @@
+"""A job with a test compares its seed and its winner on cases that the search never saw."""
+
+import json
+import pickle
+
+import anyio
+import msgspec
+import pytest
+
+from adk_runctx import (
+    Job,
+    OptimizationBudgetExceeded,
+    OptimizationCancelledError,
+    OptimizationFailedError,
+    OptimizerCapabilities,
+    Receipt,
+    RootBudget,
+    RunEnded,
+    RunStarted,
+    govern,
+)
+from adk_runctx.testing import ScriptedSampler
+from support import both_backends, context
+from support.jobs import World, failure, simple_and_gepa
+from support.optimizers import nothing_left_running, seed_agent
+
+pytestmark = pytest.mark.anyio
+
+TEST = [f"x{number}" for number in range(8)]
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+class TestedWorld(World):
+    """A `World` whose job has a test, which the seed fails and every draft passes."""
+
+    __test__ = False
+
+    def __init__(self, kind="gepa-prompt", folder=None, *, rounds=2, cases=TEST):
+        super().__init__(kind, folder, rounds=rounds)
+        self.cases, self.tested = cases, []
+
+    async def score_a_test_case(self, agent, case):
+        await self.score(agent, case)
+        self.tested.append((agent.instruction, case))
+        return float(agent.instruction != "Draft 0")
+
+    def job(self, **arguments):
+        test = ScriptedSampler(self.score_a_test_case, validation=self.cases)
+        return super().job(**{"test": test, "concurrency": 1} | arguments)
+
+
+@both_backends
+async def test_the_sides_alternate_after_the_search_and_the_receipt_has_both(kind, tmp_path):
+    world, events = TestedWorld(kind, tmp_path), []
+    run = context(observers=[events.append])
+    async with nothing_left_running():
+        done = await world.job().run(run)
+    receipt = done.receipt
+    assert world.tested == [(side, case) for case in TEST for side in ("Draft 0", "Draft 2")]
+    assert receipt.test.complete
+    assert receipt.test.gain.verdict == "better"
+    assert [(row.id, row.baseline, row.best) for row in receipt.test.cases] == [(c, 0, 1) for c in TEST]
+    assert [row.id for row in receipt.cases] == ["v1", "v2"]
+    assert receipt.root.started_calls == world.calls_needed + 2 * len(TEST)
+    assert receipt.run == run.snapshot()
+    assert receipt.run.run_status == "completed"
+    assert receipt.run.started_calls == 2
+    assert [type(e) for e in events if type(e) in (RunStarted, RunEnded)] == [RunStarted, RunEnded]
+    assert msgspec.json.decode((tmp_path / "receipt.json").read_bytes(), type=Receipt) == receipt
+    assert pickle.loads(pickle.dumps(receipt)) == receipt
+
+
+async def test_no_test_runs_if_the_seed_is_best():
+    world = TestedWorld()
+    receipt = (await world.job(rounds=0).run()).receipt
+    assert receipt.test is None
+    assert world.tested == []
+
+
+async def test_a_worse_test_does_not_change_the_best_agent():
+    test = ScriptedSampler(lambda agent, _: float(agent.instruction == "Draft 0"), validation=TEST)
+    done = await TestedWorld().job(test=test).run()
+    assert done.receipt.test.gain.verdict == "worse"
+    assert done.best_agent.instruction == "Draft 2"
+
+
+async def test_test_cases_that_the_search_has_are_left_out():
+    receipt = (await TestedWorld(cases=["t1", "v1", *TEST]).job().run()).receipt
+    assert [row.id for row in receipt.test.cases] == TEST
+    assert any(note.startswith("2 test cases") for note in receipt.notes)
+    with pytest.raises(ValueError, match="no case that is not also"):
+        await TestedWorld(cases=["t1", "v1"]).job().run()
+
+
+@both_backends
+@simple_and_gepa
+async def test_a_cancel_at_any_call_resumes_to_the_same_test(kind):
+    cases = TEST[:3]
+    whole = (await TestedWorld(kind, cases=cases).job().run()).receipt
+    for number in range(1, whole.root.started_calls + 1):
+        world, run = TestedWorld(kind, cases=cases), context()
+
+        async def cancel(n, run=run, number=number):
+            if n == number:
+                run.request_cancel("enough")
+
+        world.in_call, job = cancel, world.job()
+        with pytest.raises(OptimizationCancelledError) as stop:
+            await job.run(run)
+        assert run.snapshot().cancel_reason == "enough"
+        assert (stop.value.partial_result.receipt.test is None) == (number <= world.calls_needed)
+        assert (await job.run()).receipt.test == whole.test
+        assert world.requests == whole.root.started_calls
+
+
+@both_backends
+async def test_a_native_cancel_in_the_test_leaves_the_finished_cases_in_the_receipt(tmp_path):
+    world, run = TestedWorld(folder=tmp_path), context()
+    async with nothing_left_running():
+        with anyio.CancelScope() as scope:
+
+            async def cancel(number):
+                if number == world.calls_needed + 5:
+                    scope.cancel()
+                    await anyio.sleep_forever()
+
+            world.in_call = cancel
+            await world.job().run(run)
+    receipt = json.loads((tmp_path / "receipt.json").read_bytes())
+    assert run.snapshot().cancel_reason == "native"
+    assert not receipt["test"]["complete"]
+    assert receipt["test"]["gain"]["cases"] == 2
+
+
+async def test_the_timeout_covers_the_test():
+    world, run = TestedWorld(), context(timeout=3600, cancel_grace=0)
+
+    async def hang(number):
+        if number == world.calls_needed + 1:
+            run.request_cancel("deadline")  # which is all that the timeout does
+            await anyio.sleep_forever()
+
+    world.in_call = hang
+    with pytest.raises(OptimizationCancelledError, match="deadline"):
+        await world.job().run(run)
+
+
+async def test_an_expired_timeout_stops_before_any_call():
+    world = TestedWorld()
+    with pytest.raises(OptimizationCancelledError, match="deadline") as stop:
+        await world.job().run(context(timeout=0))
+    assert world.requests == 0
+    assert stop.value.partial_result.result.optimized_agents
+
+
+async def test_an_outage_in_the_test_fails_the_run_and_the_test_finishes_first(tmp_path):
+    world = TestedWorld(folder=tmp_path)
+
+    async def fail(number):
+        if number > world.calls_needed + 4:
+            raise failure(401)
+
+    world.in_call = fail
+    with pytest.raises(OptimizationFailedError):
+        await world.job().run()
+    world.in_call, world.rounds = World.in_call.__get__(world), 3
+    world.tested.clear()
+    receipt = (await world.job().run()).receipt
+    rest_of_the_first = [(side, case) for case in TEST[2:] for side in ("Draft 0", "Draft 2")]
+    second = [(side, case) for case in TEST for side in ("Draft 0", "Draft 3")]
+    assert world.tested == rest_of_the_first + second
+    one_winner = (await TestedWorld().job().run()).receipt
+    assert receipt.test.gain.low < one_winner.test.gain.low
+    assert any("2 winners" in note for note in receipt.notes)
+
+
+@simple_and_gepa
+@pytest.mark.parametrize("limit", [{"max_total_calls": 50}, {"max_total_tokens": 500}])
+async def test_the_search_leaves_enough_of_the_limit_for_the_test(kind, limit, tmp_path):
+    world = TestedWorld(kind, tmp_path, rounds=30)
+    for _ in range(2):  # The second run has nothing left to do.
+        with pytest.raises(OptimizationBudgetExceeded, match="for the test") as stop:
+            await world.job(**limit).run(context())
+        assert stop.value.partial_result.receipt.test.complete
+        assert 45 <= world.requests <= 50
+        assert len(world.tested) == 2 * len(TEST)
+
+
+async def test_a_test_that_would_take_over_two_fifths_of_the_limit_uses_fewer_cases():
+    world = TestedWorld(rounds=30, cases=[f"x{number}" for number in range(100)])
+    receipt = (await world.job(max_total_calls=50).run()).receipt
+    assert receipt.test.complete
+    assert len(receipt.test.cases) == 9
+    assert any("9 of its 100" in note for note in receipt.notes)
+
+
+async def test_the_optimizers_limit_is_followed_by_the_test():
+    done = await TestedWorld().job().run(context(max_model_calls=1, on_budget_exceeded="return_partial"))
+    assert done.receipt.run.exceeded_limit == "max_model_calls"
+    assert done.receipt.test.complete
+
+
+async def test_after_a_shared_budgets_refusal_the_test_waits():
+    world = TestedWorld()
+    with RootBudget(max_model_calls=15).bind():
+        receipt = (await world.job(max_total_calls=1000).run()).receipt
+    assert receipt.run.run_status == "budget_exceeded"
+    assert receipt.test is None
+    assert any("resume the job to test" in note for note in receipt.notes)
+
+
+async def test_a_limit_too_low_for_the_test_is_warned_of(caplog):
+    await TestedWorld().job(max_total_calls=14).run()
+    assert "and testing it" in caplog.text
+
+
+async def test_a_test_may_be_added_to_a_job_but_then_not_changed(tmp_path):
+    world = TestedWorld(folder=tmp_path)
+    untested = (await world.job(test=None).run()).receipt
+    assert any("untested" in note for note in untested.notes)
+    assert (await world.job().run()).receipt.test.complete
+    assert world.requests == world.calls_needed + 2 * len(TEST)
+    for other in (None, ScriptedSampler(validation=TEST[1:])):
+        with pytest.raises(ValueError, match="the test cases changed"):
+            await world.job(test=other).run()
+
+
+async def test_a_custom_optimizer_is_tested_too():
+    class TriesOne:
+        capabilities = OptimizerCapabilities(accepts_run_context=True)
+
+        async def optimize(self, agent, sampler, *, run_context):
+            async def body(run):
+                for each in (agent, agent.clone(update={"instruction": "Draft 1"})):
+                    await run.sampler(sampler).sample_and_score(each)
+
+            return await govern(run_context, body)
+
+    job = Job(TriesOne(), seed_agent(), ScriptedSampler(), test=ScriptedSampler(validation=TEST))
+    assert (await job.run()).receipt.test.gain.difference == 0.5
+
+
+@simple_and_gepa
+async def test_rounds_end_the_search_and_may_be_raised(kind, tmp_path):
+    world = World(kind, tmp_path, rounds=10)
+    for rounds in (2, 3):
+        receipt = (await world.job(rounds=rounds).run()).receipt
+        assert receipt.run.run_status == "completed"
+        assert receipt.proposals == world.drafts == rounds
+
+
+async def test_an_estimate_counts_the_rounds_and_the_test():
+    world = TestedWorld(rounds=10)
+    estimate = await world.job(rounds=2).estimate()
+    assert estimate.whole.calls == 2 + 9 * 2 + 2 * len(TEST)
