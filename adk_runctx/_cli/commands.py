@@ -186,7 +186,7 @@ def _loaded(options: Options) -> Iterator[tuple[Project, Callable[[Any], int]]]:
     # `asyncio.Runner` would end by waiting for threads that may be stuck.
     with redirect_stdout(sys.stderr), closing(asyncio.new_event_loop()) as loop:
         try:
-            paths = options.agent_dir, options.sampler_config_file_path
+            paths: Any = options.agent_dir, options.sampler_config_file_path
             loading = load_project(*paths, validation_eval_set=options.eval_set)
             project = loop.run_until_complete(loading)
             from .running import Command

@@ -11,6 +11,7 @@ from .._core.errors import BadInput, OptimizationStopped
 from .._jobs.job import Job
 from .._jobs.reporting.summary import cost_text
 from .._jobs.results import JobResult
+from .._jobs.terminal import one_line
 from .._project.loading import Project
 from .._project.optimizer_config import build_optimizer
 from .._project.prompt_files import with_prompts
@@ -58,7 +59,7 @@ class OptimizeCommand(Command[JobResult]):
             f"  for one more candidate: {cost_text(estimate.candidate)}",
             f"  for the whole search:   {cost_text(estimate.whole)}",
         ]
-        return Output(lines, 0)
+        return Output([*lines, f"Files: {one_line(self.folder)}"], 0)
 
 
 def _checked_targets(seed: BaseNode, options: Options) -> Targets:

@@ -52,7 +52,8 @@ class Options:
 
     agent_dir: Path
     agent_dir_as_given: str
-    sampler_config_file_path: Path
+    sampler_config_file_path: Path | None
+    cases: Path | None = None
     target: tuple[str, ...]
     prompts: Path | None
     budget: tuple[str, ...]

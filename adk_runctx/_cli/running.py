@@ -31,9 +31,10 @@ from .._jobs.terminal import one_line, print_note
 from .._project.loading import Project
 from .._runtime.context import OptimizationRunContext, run_of
 from .._runtime.files import FolderInUse
-from . import next_steps, signals
+from . import signals
 from .options import Options
-from .report import headline_text, report_text
+from .report import report_text
+from .result import result_lines
 from .shared_budgets import SharedBudgets
 
 R = TypeVar("R", JobResult, ComparisonResult)
@@ -84,7 +85,7 @@ class Command(ABC, Generic[R]):
     async def run(self) -> R: ...
 
     def extra_lines(self, done: R) -> list[str]:
-        """Return what this command prints between the diff and the report."""
+        """Return what this command prints after the result."""
         return []
 
     def execute(
@@ -108,7 +109,7 @@ class Command(ABC, Generic[R]):
         except FolderInUse as error:
             raise BadInput(str(error)) from error
         with suppress(OSError):  # a closed pipe changes nothing about how the run ended
-            print(*lines, f"Files: {one_line(self.folder)}", sep="\n", file=stdout, flush=True)
+            print(*lines, sep="\n", file=stdout, flush=True)
         return status if status or is_delivered else 1
 
     async def output(self) -> Output:
@@ -123,7 +124,8 @@ class Command(ABC, Generic[R]):
             raise
         except BaseException as error:  # The job has written its files on this way out too.
             print_note(f"error: the run was ended by {type(error).__name__}")
-            return Output([report_text(read_summary(self.settings["folder"]))], 1)
+            summary = read_summary(self.settings["folder"])
+            return Output([report_text(summary), f"Files: {one_line(self.folder)}"], 1)
         return Output(self._result_lines(done), 0)
 
     def _print_folder(self, record: object) -> None:
@@ -131,12 +133,8 @@ class Command(ABC, Generic[R]):
             print_note(f"writing to {self.folder}")
 
     def _result_lines(self, done: R, refusal: RootBudgetExceeded | None = None) -> list[str]:
-        summary = summary_of(done)
-        lines = [headline_text(summary), *self.extra_lines(done), "", report_text(summary)]
-        lines += next_steps.how_to_resume(done.receipt, self.options, self.folder, refusal)
-        if summary.has_note("untested"):
-            lines.append(next_steps.how_to_test(self.options, self.folder))
-        return lines
+        lines = result_lines(summary_of(done), done.receipt, self.options, self.folder, refusal)
+        return [*lines, *self.extra_lines(done)]
 
 
 def exit_status_after(stop: OptimizationStopped) -> int:

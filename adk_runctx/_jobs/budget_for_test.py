@@ -13,6 +13,7 @@ from .record import JobRecord
 
 MAX_SHARE_OF_A_LIMIT = 0.4
 _MARGIN = 1.1  # Test cases differ from the cases seen so far, and some need a second attempt.
+_SLACK = 1.05  # The search's last calls can take it a little past its share.
 
 
 class TestBudget:
@@ -48,7 +49,7 @@ class TestBudget:
         """Return what the search must leave. The candidate that it is scoring may still win."""
         of_best = self._pair_cost(record, record.best_prompts.candidate)
         of_latest = self._pair_cost(record, self._latest)
-        needs = (max(pair) * self._cases for pair in zip(of_best, of_latest, strict=True))
+        needs = (max(pair) * self._cases * _SLACK for pair in zip(of_best, of_latest, strict=True))
         allowed = (
             need if limit is None else min(need, limit * MAX_SHARE_OF_A_LIMIT)
             for need, limit in zip(needs, self._limits, strict=True)

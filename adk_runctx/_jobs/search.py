@@ -225,7 +225,7 @@ class SearchRun(_OptimizerRun[JobResult]):
                 self._has_warned_of_its_limit = True
                 logger.warning(
                     f"max_total_{unit} is {limit:,}, but scoring the seed and validating one "
-                    f"candidate{and_test} takes about {need:,} {unit}, unless verdicts can be reused"
+                    f"candidate{and_test} takes about {need:,} {unit}, if no verdict is reused"
                 )
 
     def _with_whole_trees(self, result: Any) -> Any:

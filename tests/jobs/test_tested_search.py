@@ -63,7 +63,9 @@ async def test_the_sides_alternate_after_the_search_and_the_receipt_has_both(kin
     assert world.tested == [(side, case) for case in TEST for side in ("Draft 0", "Draft 2")]
     assert receipt.test.complete
     assert receipt.test.gain.verdict == "better"
-    assert [(row.id, row.baseline, row.best) for row in receipt.test.cases] == [(c, 0, 1) for c in TEST]
+    assert [(row.id, row.baseline, row.best) for row in receipt.test.cases] == [
+        (c, 0, 1) for c in TEST
+    ]
     assert [row.id for row in receipt.cases] == ["v1", "v2"]
     assert receipt.root.started_calls == world.calls_needed + 2 * len(TEST)
     assert receipt.run == run.snapshot()
@@ -199,7 +201,11 @@ async def test_a_test_that_would_take_over_two_fifths_of_the_limit_uses_fewer_ca
 
 
 async def test_the_optimizers_limit_is_followed_by_the_test():
-    done = await TestedWorld().job().run(context(max_model_calls=1, on_budget_exceeded="return_partial"))
+    done = (
+        await TestedWorld()
+        .job()
+        .run(context(max_model_calls=1, on_budget_exceeded="return_partial"))
+    )
     assert done.receipt.run.exceeded_limit == "max_model_calls"
     assert done.receipt.test.complete
 

@@ -1,4 +1,4 @@
-"""The commands that `optimize` and `compare` suggest at the end of a run."""
+"""What `optimize` and `compare` print at the end of a run, with the commands that they suggest."""
 
 import shlex
 import sys
@@ -6,10 +6,26 @@ import sys
 from .._core.errors import RootBudgetExceeded
 from .._core.values import RunStatus
 from .._jobs.receipt import Receipt
-from .._jobs.terminal import escape_controls
+from .._jobs.reporting.summary import Summary
+from .._jobs.terminal import escape_controls, one_line
 from .options import Options
+from .report import headline_text, report_text
 
 _ROOM_FOR_A_RESERVATION = 40_000
+
+
+def result_lines(
+    summary: Summary,
+    receipt: Receipt,
+    options: Options,
+    folder: str,
+    refusal: RootBudgetExceeded | None,
+) -> list[str]:
+    lines = [headline_text(summary), "", report_text(summary)]
+    lines += how_to_resume(receipt, options, folder, refusal)
+    if summary.has_note("untested"):
+        lines.append(how_to_test(options, folder))
+    return [*lines, f"Files: {one_line(folder)}"]
 
 
 def how_to_test(options: Options, folder: str) -> str:
