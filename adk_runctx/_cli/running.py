@@ -105,12 +105,12 @@ class Command(ABC, Generic[R]):
         if not is_delivered:
             loop.run_until_complete(_end_leftover_tasks())
         try:
-            lines, status = task.result()
+            output: Output = task.result()
         except FolderInUse as error:
             raise BadInput(str(error)) from error
         with suppress(OSError):  # a closed pipe changes nothing about how the run ended
-            print(*lines, sep="\n", file=stdout, flush=True)
-        return status if status or is_delivered else 1
+            print("\n".join(output.lines), file=stdout, flush=True)
+        return output.exit_status or (0 if is_delivered else 1)
 
     async def output(self) -> Output:
         """Run, and turn every way of ending into an `Output`."""
