@@ -7,7 +7,7 @@ from google.adk.workflow import BaseNode
 
 from .._adk.optimizers.table import built_in_named
 from .._adk.targets import Targets
-from .._core.errors import BadInput, OptimizationStopped
+from .._core.errors import OptimizationStopped
 from .._jobs.job import Job
 from .._jobs.reporting.summary import cost_text
 from .._jobs.results import JobResult
@@ -66,9 +66,5 @@ def _checked_targets(seed: BaseNode, options: Options) -> Targets:
     """Refuse bad targets before a folder is made."""
     several = built_in_named(options.optimizer).rewrites_several_agents
     targets = Targets(seed, options.target or None, rewrites_several_agents=several)
-    if not isinstance(targets.agent_for_optimizer().instruction, str):
-        raise BadInput(
-            f"the root agent in {options.agent_dir} has no text instruction to rewrite: "
-            "name another agent with --target"
-        )
+    targets.require_text_instruction()
     return targets

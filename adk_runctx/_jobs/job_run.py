@@ -19,6 +19,7 @@ from msgspec import structs
 from .._adk.evaluation.case_scope import CaseResult
 from .._adk.evaluation.local_cases import adapt_for_job
 from .._adk.evaluation.media import refuse_cases_with_media
+from .._adk.evaluation.scorability import refuse_unscorable_sets
 from .._adk.metering.samplers import AnySampler, metered_sampler, scores_pass_or_fail
 from .._adk.prompts import prompts_of
 from .._budgets.root import has_hard_limit
@@ -100,11 +101,12 @@ def context_or_default(context: OptimizationRunContext | None) -> OptimizationRu
 
 async def run_job(kind: RunKind[R], settings: Settings, run: Run) -> R:
     """Open the storage, do the work under the job's budget, and write the files however it ends."""
-    if settings.limits.hard or has_hard_limit():
-        # This comes first, because a new folder is tied to its cases once it is opened.
-        refuse_cases_with_media(settings.sampler, kind.example_sets, kind.agents, settings.app)
-        if kind.test is not None:
-            refuse_cases_with_media(kind.test, ["validation"], kind.agents, settings.app)
+    # These checks come first, because a new folder is tied to its cases once it is opened.
+    for sampler, sets in ((settings.sampler, kind.example_sets), (kind.test, ["validation"])):
+        if sampler is not None:
+            refuse_unscorable_sets(sampler, sets)
+            if settings.limits.hard or has_hard_limit():
+                refuse_cases_with_media(sampler, sets, kind.agents, settings.app)
     storage = settings.storage()
     await storage.open(kind.identity)
     try:

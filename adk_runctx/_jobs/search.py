@@ -94,6 +94,7 @@ class _OptimizerRun(RunKind[R]):
         self._validates_on_training_cases = bool(ids) and set(ids) <= set(self._train)
         self._plan = optimizer_settings = None
         if built_in is not None:
+            targets.require_text_instruction()
             config = config_of(optimizer)
             test_cases = len(search.test.get_validation_example_ids()) if search.test else 0
             plan = built_in.plan(config, len(self._train), len(self._validation))

@@ -14,10 +14,11 @@ from google.adk.evaluation.metric_evaluator_registry import register_custom_metr
 from google.adk.evaluation.simulation.user_simulator_provider import UserSimulatorProvider
 from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEvalSamplerConfig
 
-from .._adk.evaluation.scorability import cases_of, refuse_unscorable_sets
+from .._adk.evaluation.scorability import cases_of, refuse_unscorable_sets, scoring_warnings
 from .._adk.metering.models import models_of
 from .._adk.seams.evaluation import evaluator_class
 from .._core.errors import BadInput
+from . import input_log
 from .api_keys import check_hosted_metric, check_key
 from .validation import as_bad_input, suggestion, validated
 
@@ -57,6 +58,8 @@ def build_sampler(
     if empty := [case.eval_id for case in cases if case.conversation == []]:
         raise BadInput(f"case {empty[0]!r} has an empty conversation: give it a turn, or remove it")
     refuse_unscorable_sets(sampler, _SETS)
+    for warning in scoring_warnings(config.eval_config, cases):
+        input_log.warning(warning)
     return sampler
 
 

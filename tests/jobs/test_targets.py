@@ -227,6 +227,13 @@ async def test_by_default_a_root_is_the_target_and_a_workflows_agents_all_are():
     assert receipt.best_score == 1
 
 
+async def test_a_function_as_the_instruction_is_refused(kind, tmp_path):
+    root = agent("billing", llm := Desk(), instruction=lambda _: "ROLE_billing.")
+    with pytest.raises(ValueError, match=r"\{state\}"):
+        await desk_job(llm, root, kind, folder=tmp_path / "job").run()
+    assert not (tmp_path / "job").exists()
+
+
 def odd_tree():
     twins = [AgentTool(agent("twin", instruction=text)) for text in ("One.", "Another.")]
     line = SequentialAgent(name="line", sub_agents=[agent("computed", instruction=lambda _: "")])

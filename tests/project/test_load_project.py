@@ -113,7 +113,7 @@ async def test_a_turn_with_no_input_is_warned_of(folder, caplog, parts, is_blank
     made = folder()
     made.write("train.evalset.json", eval_set(*parts))
     await made.load()
-    assert len(caplog.messages) == (1 if is_blank else 0)
+    assert caplog.text.count("no input") == (1 if is_blank else 0)
     if is_blank:
         assert re.search("'train'.*'odd'.*turn 2", caplog.text)
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from support.local_eval import JUDGE, said
+from support.local_eval import JUDGE, local_sampler, said
+from support.tickets import ticket_job
 
 pytestmark = pytest.mark.anyio
 
@@ -54,6 +55,25 @@ async def test_what_no_metric_can_score_is_bad_input(load, criteria, cases, word
         await load(criteria, *cases)
 
 
+@pytest.mark.parametrize(
+    ("criteria", "odd_case", "words"),
+    [
+        (MATCH, SCENARIO, "no metric can score"),
+        (MATCH, {"conversation": [*ANSWERED["conversation"], QUESTION]}, "no expected answer"),
+        (MATCH | {RUBRICS: JUDGE}, UNTYPED, "never judged"),
+        (
+            MATCH | {RUBRICS: JUDGE},
+            {"conversation": [TYPED["conversation"][0] | {"rubrics": [rubric(type="x")]}]},
+            "never judged",
+        ),
+    ],
+)
+async def test_a_gap_in_some_cases_is_one_warning_that_names_them(load, criteria, odd_case, words):
+    (warning,) = await load(criteria, TYPED, odd_case)
+    assert words in warning
+    assert warning.endswith("train1, validation1")
+
+
 async def test_a_scenario_may_be_scored_by_the_configs_own_rubrics(load):
     assert await load(MATCH | {RUBRICS: JUDGE | {"rubrics": [rubric()]}}, SCENARIO) == []
 
@@ -66,3 +86,10 @@ async def test_a_custom_metric_may_score_any_case(load):
 async def test_cases_that_are_not_selected_are_not_checked(load):
     ids = {"train_eval_case_ids": ["train0"], "validation_eval_case_ids": ["validation0"]}
     assert await load(MATCH, ANSWERED, {"conversation": []}, **ids) == []
+
+
+@pytest.mark.parametrize("case", [SCENARIO, {"conversation": []}])
+async def test_a_job_refuses_such_a_set_with_nothing_spent(case, provider):
+    with pytest.raises(ValueError, match="no metric can score"):
+        await ticket_job(sampler=local_sampler(case=case)).run()
+    assert provider.exchanges == []
