@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from itertools import zip_longest
 
@@ -101,21 +101,27 @@ def _as_text(value: object) -> str:
 
 def _metric(overall: EvalMetricResult, result: EvalCaseResult, case: EvalCase | None) -> Metric:
     """Summarize one metric's verdict on the whole case, with the rubrics that failed."""
-    turns = result.eval_metric_result_per_invocation
-    rubrics = list(getattr(overall.criterion, "rubrics", None) or ())
-    rubrics += (case and case.rubrics) or ()
-    rubrics += [rubric for turn in turns for rubric in turn.actual_invocation.rubrics or ()]
-    rubric_texts = {r.rubric_id: r.rubric_content.text_property for r in _valid_rubrics(rubrics)}
-    of_turns = (each for turn in turns for each in turn.eval_metric_results)
-    per_turn = [each for each in of_turns if each.metric_name == overall.metric_name]
+    shared = [
+        *(getattr(overall.criterion, "rubrics", None) or ()),
+        *((case and case.rubrics) or ()),
+    ]
     # ADK keeps the judge's reasons with each turn. Its overall rubric scores have none.
-    scores = [s for each in per_turn for s in each.details.rubric_scores or ()]
+    turns = result.eval_metric_result_per_invocation
+    scores = [
+        (score, turn.actual_invocation.rubrics or [])  # Two turns' rubrics may have the same id.
+        for turn in turns
+        for each in turn.eval_metric_results
+        if each.metric_name == overall.metric_name
+        for score in each.details.rubric_scores or ()
+    ]
+    of_all_turns = [rubric for turn in turns for rubric in turn.actual_invocation.rubrics or ()]
+    scores = scores or [(score, of_all_turns) for score in overall.details.rubric_scores or ()]
     failed = [
         FailedRubric(
-            truncate(rubric_texts.get(s.rubric_id) or s.rubric_id),
+            truncate(_rubric_text(s.rubric_id, [*of_turn, *shared, *of_all_turns])),
             s.rationale and truncate(s.rationale),
         )
-        for s in scores or overall.details.rubric_scores or ()
+        for s, of_turn in scores
         if s.score is not None and s.score < 1
     ]
     status = overall.eval_status.name
@@ -129,11 +135,13 @@ def _metric(overall: EvalMetricResult, result: EvalCaseResult, case: EvalCase | 
     )
 
 
-def _valid_rubrics(rubrics: list[object]) -> Iterator[Rubric]:
-    """Parse rubrics that may still be raw JSON, and skip a custom metric's that are not ADK's."""
+def _rubric_text(rubric_id: str, rubrics: list[object]) -> str:
+    """Return the text of the first rubric with this id, or else the id."""
     for each in rubrics:
-        with suppress(ValueError):
-            yield Rubric.model_validate(each)
+        with suppress(ValueError):  # It may be raw JSON, or a custom metric's and not ADK's.
+            if (rubric := Rubric.model_validate(each)).rubric_id == rubric_id:
+                return rubric.rubric_content.text_property or rubric_id
+    return rubric_id
 
 
 def _finite(value: float | None) -> float | None:
