@@ -155,7 +155,7 @@ async def test_an_older_folder_that_holds_only_errors_runs_them_again(tmp_path):
     await cases.job.estimate()
     (tmp_path / "scores.json").unlink(missing_ok=True)
     database = Database(tmp_path / "saved_work.sqlite")
-    for key in database.values:
+    for key in [key for key in database.values if key.startswith("case:")]:
         database.put(key, CaseResult(error=CaseError.AGENT_RAISED).as_saved())
     database.close()
     assert await cases.errors() == {}

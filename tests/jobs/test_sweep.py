@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 from contextlib import suppress
 
 import anyio
@@ -9,6 +10,7 @@ import pytest
 
 from adk_runctx import OptimizationStopped, RootBudget
 from support import asyncio_only, context
+from support.dependencies import Weather
 from support.jobs import CALLS, World, failure, findings, on_a_jumping_clock
 from support.optimizers import nothing_left_running
 
@@ -182,6 +184,28 @@ async def test_a_fault_at_any_call_leaves_no_trace(kind, fault, lasts):
         world.in_call = spared.in_call
         assert findings(await job.run()) == expected, step
         assert world.answers == spared.answers, step
+
+
+@pytest.mark.parametrize("lasts", [True, False], ids=["lasting", "once"])
+@pytest.mark.parametrize("dependency", ["toolset", "connection", "metric"])
+@asyncio_only
+async def test_a_hidden_failure_at_any_step_leaves_no_trace(dependency, lasts, monkeypatch):
+    """The steps are the seed's validation, both sides of one minibatch, and the rewrite's."""
+    uses, step = 0, math.inf
+
+    def is_down(what, case):
+        nonlocal uses
+        uses += what == dependency
+        return what == dependency and (uses >= step if lasts else uses == step)
+
+    weather = Weather(monkeypatch, is_down)
+    expected = findings(await weather.job(ids="ab", rounds=1).run())
+    assert uses == 8
+    for failing_step in range(1, uses + 1):
+        uses, step, job = 0, failing_step, weather.job(ids="ab", rounds=1)
+        assert await status_of_a_run(job) == ("failed" if lasts else "completed"), failing_step
+        step = math.inf
+        assert findings(await job.run()) == expected, failing_step
 
 
 BUDGETS = ["the job's calls", "the job's tokens", "a parent's calls"]

@@ -1,8 +1,8 @@
 """One attempt at one case: `CaseScope` collects what happens, and gives a frozen `CaseResult`.
 
 A sampler returns a bare score, and usually scores a failure as 0. The scope therefore encloses the
-sampler call, and is told of each model call, timeout and exception. Code that runs for the case
-finds the scope with `current_case()`.
+sampler call, and is told of each model call, timeout and exception, and of each dependency that
+worked or failed. Code that runs for the case finds the scope with `current_case()`.
 
 To add a kind of case error, add a row to `CaseError`, and call `CaseScope.record_error` with it
 where the failure is detected.
@@ -12,7 +12,7 @@ import asyncio
 import math
 import traceback
 from enum import StrEnum
-from typing import Any, Final, NamedTuple, Self, cast
+from typing import Any, Final, Literal, NamedTuple, Self, cast
 
 from msgspec import Struct, structs, to_builtins
 
@@ -39,12 +39,13 @@ class CaseError(StrEnum):
     """
 
     TIMED_OUT = "timed_out", "a case ran past case_timeout, so raise that or find what hangs"
+    DEPENDENCY_FAILED = "dependency_failed", "a toolset, a connection or a remote agent failed"
     PROVIDER_FAULT = "provider_fault", "a model call failed"  # with a transient error
     CALL_FAILED = "call_failed", "a model call failed"  # with any other error
     CUT_OFF_BY_CAP = "cut_off_by_cap", "an answer was cut off at our cap, so raise output_cap"
     SIMULATED_USER_FAILED = "simulated_user_failed", "the simulated user gave no message"
     AGENT_RAISED = "agent_raised", "the agent raised an error, so check its tools and callbacks"
-    NO_VERDICT = "no_verdict", "no metric gave a verdict, as when a judge cannot be understood"
+    NO_VERDICT = "no_verdict", "a metric gave no verdict, or none applies to the case"
     BAD_SCORE = "bad_score", "the sampler gave no score, or one that is not finite"
 
     description: str
@@ -53,6 +54,27 @@ class CaseError(StrEnum):
         self = str.__new__(cls, value)
         self._value_, self.description = value, description
         return self
+
+
+class Dependency(NamedTuple):
+    """Something that cases need in order to work. It is stored, and `str()` names it for users.
+
+    A `"connection"` is that of a toolset's tools, or of one tool. `"setup"` is all the rest.
+    """
+
+    kind: Literal[
+        "model", "toolset", "connection", "remote agent", "code executor", "metric", "setup"
+    ]
+    name: str | None = None
+
+    @classmethod
+    def metric(cls, name: str) -> Self:
+        return cls("metric", name)
+
+    def __str__(self) -> str:
+        if self.kind in ("model", "metric", "remote agent"):
+            return f"the {self.kind} {self.name!r}"
+        return f"the {'connection of' if self.kind == 'connection' else self.kind} {self.name}"
 
 
 class CaseResult(Struct, frozen=True, kw_only=True):
@@ -64,9 +86,13 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     """The sampler's `data` for this case alone."""
     error: CaseError | None = None
     detail: str = ""
-    """If a model call failed: its stage, error type and code. It never quotes the provider."""
+    """Which model call or other dependency failed, and how. It never quotes a server."""
     failed_model: str | None = None
-    """The model of the call that `detail` describes."""
+    """The model, if `detail` describes a call."""
+    failed_dependency: Dependency | None = None
+    """Any other dependency that failed. A metric may have, in a case that another one failed."""
+    used: tuple[Dependency, ...] | None = None
+    """What worked throughout the case, models aside. An earlier release's case has `None`."""
     failure: str = ""
     """Which metrics failed, and whether an answer was blocked or cut off. It quotes no answer."""
     lacks_a_verdict: bool = False
@@ -91,13 +117,22 @@ class CaseResult(Struct, frozen=True, kw_only=True):
 
     def as_saved(self) -> dict[str, Any]:
         """Return the fields to store. `data` may hold anything, and is left as it is."""
-        fields = structs.asdict(self) | {"steps": to_builtins(self.steps)}
+        fields = structs.asdict(self)
+        fields |= to_builtins({k: fields[k] for k in ("steps", "failed_dependency", "used")})
         del fields["occurrence"]  # It is part of the key.
         return fields
 
     @property
-    def has_a_failed_call(self) -> bool:
-        return bool(self.detail)
+    def what_failed(self) -> Dependency | None:
+        """The model or other dependency that failed first."""
+        model = Dependency("model", self.failed_model) if self.detail else None
+        return self.failed_dependency or model
+
+    @property
+    def what_worked(self) -> frozenset[Dependency]:
+        """The models that answered, and the other dependencies that worked."""
+        models = (Dependency("model", name) for name in self.answered_by)
+        return frozenset((*models, *(self.used or ())))
 
     @property
     def error_text(self) -> str:
@@ -161,6 +196,10 @@ class CaseScope(Batch):
         self._reused = CallCounter()
         self._errors: set[CaseError] = set()
         self._failed_call: FailedCall | None = None  # the first one
+        self._used: set[Dependency] = set()
+        self._failures: dict[Dependency, str] = {}  # each with its reason, earliest first
+        self._undecided_metrics: set[str] = set()
+        self._had_a_tool_error = False
         self._agent_calls: list[Outcome] = []
         self._agent_tasks: set[asyncio.Task[Any]] = set()
         self._agent_error_message: str | None = None
@@ -180,7 +219,7 @@ class CaseScope(Batch):
         elif outcome.cause is None:
             if stage == AGENT_STAGE:
                 self._why_incomplete = self._why_incomplete or _why_incomplete(outcome)
-        elif CaseError.TIMED_OUT in self._errors and model not in self._spent.answered_by:
+        elif self.has_timed_out and model not in self._spent.answered_by:
             # The timeout interrupted a model that had never answered, which may be what hangs.
             self._record_failed_call(FailedCall(stage, model, Fault.SERVER_ERROR, outcome))
 
@@ -196,6 +235,27 @@ class CaseScope(Batch):
         """The case has met this error. `finish` picks one if there are several."""
         self._errors.add(error)
 
+    def record_use(self, dependency: Dependency) -> None:
+        """A dependency other than a model has worked."""
+        self._used.add(dependency)
+
+    def record_failure(self, dependency: Dependency, reason: str) -> None:
+        """A dependency other than a model has failed. `reason` must not quote a server.
+
+        Whether a metric's failure is an error depends on the other metrics' verdicts.
+        """
+        self._failures.setdefault(dependency, reason)
+        if dependency.kind != "metric" and self._failed_call is None:
+            self.record_error(CaseError.DEPENDENCY_FAILED)
+
+    def record_undecided_metric(self, name: str) -> None:
+        """Whatever status ADK gives this metric, its missing verdicts could have passed it."""
+        self._undecided_metrics.add(name)
+
+    def record_tool_error(self) -> None:
+        """A tool has given the agent an error as its result."""
+        self._had_a_tool_error = True
+
     def record_exception(self, exception: Exception) -> bool:
         """The sampler has raised. Return whether an error of the case explains the exception."""
         if _came_through_an_agent(exception):
@@ -203,8 +263,8 @@ class CaseScope(Batch):
         return self._decide_error(score=None) not in (CaseError.NO_VERDICT, CaseError.BAD_SCORE)
 
     def record_agent_error_message(self, message: str) -> None:
-        """Keep the text of what the agent raised, unless it is a provider's: it may quote a key."""
-        if self._failed_call is None:
+        """Keep the text of what the agent raised, unless it is a server's: it may quote a key."""
+        if self._failed_call is None and not self._failures:
             self._agent_error_message = truncate(message)
 
     def record_reused_verdict(
@@ -218,6 +278,17 @@ class CaseScope(Batch):
     def record_local_eval(self, report: LocalEvalReport) -> None:
         """A `LocalEvalSampler` has evaluated the case."""
         self._reports.append(report)
+        has_failed = not self._undecided_metrics.issuperset(report.failed_metrics or ())
+        if self._has_an_unjudged_metric and not has_failed:
+            self.record_error(CaseError.NO_VERDICT)
+
+    @property
+    def _has_an_unjudged_metric(self) -> bool:
+        return any(each.kind == "metric" for each in self._failures)
+
+    @property
+    def has_timed_out(self) -> bool:
+        return CaseError.TIMED_OUT in self._errors
 
     @property
     def is_abandoned(self) -> bool:
@@ -227,7 +298,7 @@ class CaseScope(Batch):
         """
         call = self._failed_call
         has_failed = call is not None and call.fault is not Fault.BAD_REQUEST
-        return has_failed or CaseError.TIMED_OUT in self._errors
+        return has_failed or self.has_timed_out
 
     def discard(self, error: Exception) -> None:
         super().discard(error)
@@ -245,15 +316,22 @@ class CaseScope(Batch):
         self, score: float | None, data: Any, steps: dict[str, list[Step]]
     ) -> tuple[CaseResult, FailedCall | None, Answers | None]:
         """Combine the sampler's score and data with all that was recorded."""
-        error, failed_call = self._decide_error(score), self._failed_call
+        error = self._decide_error(score)
+        dependency = self._dependency_to_blame(error)
+        failed_call = None if dependency else self._failed_call
+        detail = f"{dependency} failed ({self._failures[dependency]})" if dependency else ""
+        lacks_a_verdict = any(report.lacks_a_verdict for report in self._reports)
         result = CaseResult(
             score=0.0 if error or score is None else float(score),
             data=data,
             error=error,
-            detail=str(failed_call or ""),
+            detail=str(failed_call or detail),
             failed_model=failed_call.model if failed_call else None,
+            failed_dependency=dependency,
+            used=tuple(sorted(self._used - self._failures.keys())),
             failure=self._describe_failure(),
-            lacks_a_verdict=any(report.lacks_a_verdict for report in self._reports),
+            lacks_a_verdict=lacks_a_verdict or self._has_an_unjudged_metric,
+            had_a_tool_error=self._had_a_tool_error and error is None,
             skipped_metrics=sum(report.skipped_metrics for report in self._reports),
             calls=self._spent.calls,
             tokens=self._spent.tokens,
@@ -265,12 +343,18 @@ class CaseScope(Batch):
         )
         return result, failed_call, self._answers()
 
+    def _dependency_to_blame(self, error: CaseError | None) -> Dependency | None:
+        """Return the first dependency to fail, unless a model call or another error came first."""
+        if CaseError.DEPENDENCY_FAILED in self._errors:
+            return next(each for each in self._failures if each.kind != "metric")
+        return next(iter(self._failures), None) if error in (None, CaseError.NO_VERDICT) else None
+
     def _decide_error(self, score: float | None) -> CaseError | None:
         """Return the error that the case gets, or `None` if its score stands."""
         errors = self._errors.copy()
         if score is None or not math.isfinite(score):
             errors.add(CaseError.BAD_SCORE)
-        elif self._why_incomplete:
+        elif self._why_incomplete and not (score > 0 and self._has_an_unjudged_metric):
             # A blocked or cut-off answer counts against the prompt, as does what follows from it.
             errors -= {CaseError.AGENT_RAISED, CaseError.NO_VERDICT}
         # A tool that awaits a cancelled task ends its agent's task, which nobody asked to cancel.

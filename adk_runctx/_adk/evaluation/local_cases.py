@@ -45,6 +45,8 @@ from ..tree import llm_agents_in
 from .answers import answers_of
 from .case_scope import CaseError, CaseScope, LocalEvalReport, current_case
 from .votes import Votes
+from .watched_metrics import record_metric_exception, watch_metric
+from .watched_tree import watched_tree
 
 _CLOSE_TIMEOUT_SECONDS = 10  # as in ADK's Runner
 _failed_cases_log = logging.getLogger("adk_runctx.cases")  # a logger of its own: it quotes answers
@@ -59,11 +61,13 @@ def adapt_for_job(sampler: AnySampler, votes: Votes, app: App | None) -> AnySamp
         def prepare_evaluator(evaluator: Any, metric: Any) -> None:
             _share_judge_models(evaluator, metric.metric_name, judge_models)
             votes.attach_to(evaluator, metric)
+            watch_metric(evaluator, metric.metric_name)
 
         return adapt_local_eval(
             local,
             eval_sets=_CachedEvalSets(eval_sets_of(local)),
             prepare_evaluator=prepare_evaluator,
+            on_evaluator_error=record_metric_exception,
             wrap_run_cases=lambda copy, method: _LocalEvalRunner(copy, method, app).run_cases,
         )
 
@@ -134,8 +138,9 @@ class _LocalEvalRunner:
     ) -> list[EvalCaseResult]:
         agent = metered_tree(agent)  # A wrapping sampler may pass its own, and not the candidate.
         async with self._toolsets.kept_open_for(agent):
+            watched = watched_tree(agent)
             # ADK's Runner awaits as it cleans up, which a cancelled anyio scope would not allow.
-            results = await run_in_new_task(self._run(agent, eval_set_id, eval_case_ids))
+            results = await run_in_new_task(self._run(watched, eval_set_id, eval_case_ids))
         for result in results:
             if case := current_case():
                 self._report_to(case, result, eval_set_id)

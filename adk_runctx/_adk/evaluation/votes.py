@@ -39,6 +39,12 @@ class _Verdict(Struct, frozen=True):
     tokens: int
     models: tuple[str | None, ...] = ()
 
+    def is_whole(self, rubric_ids: list[str]) -> bool:
+        """Whether the turn and each rubric have a score. An older ADK may leave a rubric out."""
+        rubrics = self.fields.get("rubric_scores") or ()
+        scored = {each["rubric_id"] for each in rubrics if each["score"] is not None}
+        return self.fields["score"] is not None and scored.issuperset(rubric_ids)
+
 
 class Votes:
     """Holds all the votes of one job, on one event loop, and counts the judge calls saved."""
@@ -64,20 +70,25 @@ class Votes:
                 return await hold_vote()
             contents = [settings_of(content) for content in request.contents]
             key = f"verdict:{digest([metric.metric_name, settings, contents, rubric_ids])}"
-            verdict = await self._reuse_or_hold(key, hold_vote, case, judge.num_samples)
+            verdict = await self._reuse_or_hold(key, hold_vote, case, judge.num_samples, rubric_ids)
             return judge.restore_verdict(verdict.fields, *turn)
 
         judge.replace_sampling(vote)
 
     async def _reuse_or_hold(
-        self, key: str, hold_vote: Callable[[], Awaitable[Any]], case: CaseScope, num_samples: int
+        self,
+        key: str,
+        hold_vote: Callable[[], Awaitable[Any]],
+        case: CaseScope,
+        num_samples: int,
+        rubric_ids: list[str],
     ) -> _Verdict:
         """Return the saved verdict, or hold the vote. Wait first if another case is holding it."""
         while vote_ended := self._in_progress.get(key):
             with internal_wait():
                 await vote_ended.wait()
-        if (found := self._saved.get(key)) is not None:
-            verdict = convert(found, _Verdict)
+        verdict: _Verdict | None = convert(self._saved.get(key), _Verdict | None)
+        if verdict is not None and verdict.is_whole(rubric_ids):
             self.saved_by_reuse += num_samples
             case.record_reused_verdict(verdict.calls, verdict.tokens, verdict.models)
             return verdict
@@ -89,7 +100,7 @@ class Votes:
             fields = result.model_dump(mode="json", include=_VERDICT_FIELDS)
             verdict = _Verdict(fields, cost.calls, cost.tokens, tuple(cost.answered_by))
             # A failed or cut-off call may raise nothing, and look like an unreadable sample.
-            if result.score is not None and not cost.saw_a_failure:
+            if verdict.is_whole(rubric_ids) and not cost.saw_a_failure:
                 try:
                     await self._saved.put(key, structs.asdict(verdict))
                 except Exception as error:

@@ -59,12 +59,14 @@ def adapt_local_eval(
     *,
     prepare_evaluator: Callable[[Any, Any], object],
     wrap_run_cases: Callable[[Any, Step], Step],
+    on_evaluator_error: Callable[[str, Exception], object] = lambda *_: None,
     eval_config: object = None,
     eval_sets: object = None,
 ) -> Any:
     """Return a changed copy of a `LocalEvalSampler`.
 
     `prepare_evaluator` gets each new evaluator and its metric, after any earlier adaptation has.
+    `on_evaluator_error` gets the name of a metric whose evaluator cannot be built, and the error.
     `wrap_run_cases` gets the copy and its method that runs cases, and returns the method to use.
     That takes the place of an earlier wrapper, which must have used `functools.wraps`.
     """
@@ -75,7 +77,8 @@ def adapt_local_eval(
     if eval_sets is not None:
         clone._eval_sets_manager = eval_sets
     registry = require_attribute(sampler, "_metric_evaluator_registry")
-    clone._metric_evaluator_registry = _PreparingRegistry(registry, prepare_evaluator)
+    registry = _PreparingRegistry(registry, prepare_evaluator, on_evaluator_error)
+    clone._metric_evaluator_registry = registry
     clone._evaluate_agent = wrap_run_cases(clone, _unwrapped_run_cases(clone))
     return clone
 
@@ -83,13 +86,23 @@ def adapt_local_eval(
 class _PreparingRegistry:
     """Wraps a metric registry, which builds a new evaluator for each use, to prepare each one."""
 
-    def __init__(self, registry: Any, prepare: Callable[[Any, Any], object]) -> None:
+    def __init__(
+        self,
+        registry: Any,
+        prepare: Callable[[Any, Any], object],
+        on_error: Callable[[str, Exception], object],
+    ) -> None:
         self._inner = registry
         self._prepare = prepare
+        self._on_error = on_error
 
     def get_evaluator(self, eval_metric: Any) -> Any:
-        evaluator = self._inner.get_evaluator(eval_metric=eval_metric)
-        self._prepare(evaluator, eval_metric)
+        try:
+            evaluator = self._inner.get_evaluator(eval_metric=eval_metric)
+            self._prepare(evaluator, eval_metric)
+        except Exception as error:
+            self._on_error(eval_metric.metric_name, error)
+            raise
         return evaluator
 
     def __getattr__(self, name: str) -> Any:

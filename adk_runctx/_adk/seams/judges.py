@@ -1,11 +1,21 @@
-"""The private parts of ADK's judges that take several samples and decide by majority."""
+"""The private parts of ADK's judges: how they vote, and where a verdict can go missing."""
 
 from __future__ import annotations
 
+import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
-from .lookup import Step, adk_module, require_attribute
+from .lookup import Step, adk_module, is_adk_instance, require_attribute
+
+_NOTHING_TO_JUDGE = re.compile(
+    r"Rubrics are required\.|\w+ is (needed by|required for) this metric\."
+)
+_PER_TURN_JUDGE = (
+    "evaluation.simulation.per_turn_user_simulator_quality_v1",
+    "PerTurnUserSimulatorQualityV1",
+)
 
 
 class MajorityJudge:
@@ -31,10 +41,7 @@ class MajorityJudge:
 
     def rubric_ids(self, *turn: Any) -> list[str]:
         """Return the ids of the turn's rubrics, if the judge has rubrics."""
-        if not hasattr(self._evaluator, "create_effective_rubrics_list"):
-            return []
-        self._evaluator.create_effective_rubrics_list(turn[0].rubrics)
-        return [rubric.rubric_id for rubric in self._evaluator.get_effective_rubrics_list()]
+        return _rubric_ids(self._evaluator, turn[0]) if turn else []
 
     def aggregate(self, samples: list[Any]) -> Any:
         """Combine samples into one verdict, with ADK's own method."""
@@ -77,3 +84,70 @@ def majority_judge(evaluator: Any) -> MajorityJudge | None:
         and aggregator == "MajorityVotePerInvocationResultsAggregator"
     )
     return MajorityJudge(evaluator) if by_majority else None
+
+
+def _rubric_ids(evaluator: Any, invocation: Any) -> list[str]:
+    if not hasattr(evaluator, "create_effective_rubrics_list"):
+        return []
+    evaluator.create_effective_rubrics_list(invocation.rubrics)
+    return [rubric.rubric_id for rubric in evaluator.get_effective_rubrics_list()]
+
+
+def means_nothing_to_judge(error: Exception) -> bool:
+    """Whether this is ADK's error for a case with no rubric, expected answer or scenario."""
+    return type(error) is ValueError and _NOTHING_TO_JUDGE.fullmatch(str(error)) is not None
+
+
+def on_missing_verdicts(evaluator: Any, report: Callable[[bool], object]) -> None:
+    """Call `report` if a judge sums up a case in which a turn or a rubric has no verdict.
+
+    Its argument is whether the metric would pass if each missing verdict were a pass.
+    """
+    if is_adk_instance(evaluator, "evaluation.llm_as_judge", "LlmAsJudge"):
+        name = "aggregate_invocation_results"
+    elif is_adk_instance(evaluator, *_PER_TURN_JUDGE):
+        name = "_aggregate_conversation_results"
+    else:
+        return
+    sum_up = require_attribute(evaluator, name)
+
+    def check_and_sum_up(turns: list[Any]) -> Any:
+        at_best = [_with_missing_verdicts_passed(evaluator, turn) for turn in turns]
+        if at_best != turns:
+            report(sum_up(at_best).overall_eval_status.name != "FAILED")
+        return sum_up(turns)
+
+    setattr(evaluator, name, check_and_sum_up)
+
+
+def _with_missing_verdicts_passed(evaluator: Any, turn: Any) -> Any:
+    scores = [each for each in turn.rubric_scores or () if each.score is not None]
+    missing = set(_rubric_ids(evaluator, turn.actual_invocation)) - {s.rubric_id for s in scores}
+    if turn.score is not None and not missing:
+        return turn
+    rubric_score = adk_module("evaluation.eval_rubrics").RubricScore
+    scores += [rubric_score(rubric_id=each, score=1.0) for each in missing]
+    passed = type(turn.eval_status).PASSED
+    return turn.model_copy(update={"score": 1.0, "eval_status": passed, "rubric_scores": scores})
+
+
+def on_unscored_step(evaluator: Any, report: Callable[[], object]) -> None:
+    """Call `report` for a missing verdict that no turn's result need show.
+
+    That is one on a step of the agent's, or on whether the simulated user stopped in time.
+    """
+    if is_adk_instance(evaluator, "evaluation.hallucinations_v1", "HallucinationsV1Evaluator"):
+        name = "_evaluate_nl_response"  # It returns a score and a text.
+    elif is_adk_instance(evaluator, *_PER_TURN_JUDGE):
+        name = "_evaluate_stop_signal_turn"
+    else:
+        return
+    judge = require_attribute(evaluator, name)
+
+    async def judge_and_check(*args: Any, **kwargs: Any) -> Any:
+        verdict = await judge(*args, **kwargs)
+        if (verdict[0] if isinstance(verdict, tuple) else verdict.score) is None:
+            report()
+        return verdict
+
+    setattr(evaluator, name, judge_and_check)

@@ -11,7 +11,8 @@ from google.adk.workflow import BaseNode
 from msgspec import Struct
 
 from ..._adk.evaluation.case_scope import CaseError, CaseResult, CaseScope, FailedCall
-from ..._adk.metering.samplers import AnySampler
+from ..._adk.evaluation.watched_tree import watched_tree
+from ..._adk.metering.samplers import AnySampler, local_evals_in
 from ..._adk.metering.steps import StepLog
 from ..._core.answers import Answers
 from ..._core.candidates import ExampleSet
@@ -73,6 +74,8 @@ class CaseRunner:
         """The ids of the cases in flight, and of those that a stop has cut off."""
         on_slow = self._on_slow if self._settings.progress else None
         self._timer = CaseTimer(self._settings.case_timeout, on_slow)
+        # An adapted `LocalEvalSampler` watches the agent that it runs, which may be another.
+        self._watches_candidate = not local_evals_in(self._sampler)
 
     async def run(self, case: Case, *, is_control: bool = False) -> CaseAttempt | None:
         """Attempt the case. Return `None` if it errored during a stop, which may be the cause.
@@ -105,9 +108,10 @@ class CaseRunner:
     async def _sample(self, case: Case, scope: CaseScope) -> tuple[float | None, Any]:
         """Return the sampler's score and data. Raise its exception unless the case explains it."""
         score = data = None
+        candidate = watched_tree(case.candidate) if self._watches_candidate else case.candidate
         try:
             answer = await self._sampler.sample_and_score(
-                cast(LlmAgent, case.candidate), case.example_set, [case.id], case.capture.data
+                cast(LlmAgent, candidate), case.example_set, [case.id], case.capture.data
             )
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) is None or task.cancelling():
