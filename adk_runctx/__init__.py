@@ -18,6 +18,7 @@ from ._core.errors import (
 )
 from ._core.handles import ModelCallHandle
 from ._core.observer_events import BatchScored, CallSettled, CallStarted, RunEnded, RunStarted
+from ._core.rewrite_rules import RewriteRules
 from ._core.values import (
     BoundedCallResult,
     CallStatus,
@@ -115,6 +116,7 @@ __all__ = [
     "OptimizerCapabilities",
     "Project",
     "Receipt",
+    "RewriteRules",
     "RootBudget",
     "RootBudgetExceeded",
     "RootBudgetPlugin",

@@ -25,6 +25,7 @@ GROUPS = (
     "pacing",
     "stopping",
     "answers",
+    "feedback",
 )
 
 

@@ -83,6 +83,14 @@ class Targets:
             )
         self.is_root_only = isinstance(root, LlmAgent) and self.names == [root.name]
 
+    @property
+    def texts(self) -> list[str]:
+        """The targets' instructions and skills in the seed."""
+        agents = self._agents.values()
+        return [
+            text for each in agents for text in (instruction_of(each), *skills_of(each).values())
+        ]
+
     def require_text_instruction(self) -> None:
         """Raise `BadInput` if the instruction is a function, as no built-in optimizer takes one."""
         if not all(isinstance(agent.instruction, str) for agent in self._agents.values()):

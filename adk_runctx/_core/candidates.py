@@ -42,9 +42,9 @@ class Prompts(Struct, frozen=True, dict=True):
     def candidate(self) -> str:
         """A digest that is equal for texts that differ only in line ends or surrounding space."""
         named = [
-            {k: _normalized(v) for k, v in each.items() if v} for each in (self.skills, self.agents)
+            {k: normalized(v) for k, v in each.items() if v} for each in (self.skills, self.agents)
         ]
-        return digest([_normalized(self.prompt), named])
+        return digest([normalized(self.prompt), named])
 
     @cached_property
     def exact_digest(self) -> str:
@@ -64,7 +64,8 @@ class Prompts(Struct, frozen=True, dict=True):
         return Prompts(self.prompt, seed.skills | self.skills, seed.agents | self.agents)
 
 
-def _normalized(text: str) -> str:
+def normalized(text: str) -> str:
+    """Return the text with Unix line ends, and no white space around it."""
     return text.replace("\r\n", "\n").replace("\r", "\n").strip()
 
 

@@ -70,6 +70,8 @@ class Identity:
         ours = {_TEST: digest(None)} | self.digests
         if stored and _RECIPE not in stored:
             ours, stored = ours | legacy.first_digests(*self._sources), {**stored, **legacy.IMPLIED}
+        if stored:
+            stored = {**legacy.IMPLIED_IF_ABSENT, **stored}
         return [part for part, digest in stored.items() if ours.get(part, digest) != digest]
 
 

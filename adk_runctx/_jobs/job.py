@@ -13,6 +13,7 @@ from .._adk.targets import Targets
 from .._adk.tree import checked_root
 from .._core import arguments
 from .._core.observer_events import Observer
+from .._core.rewrite_rules import RewriteRules, require_feasible
 from .._runtime.context import OptimizationRunContext, require_support, run_of
 from .job_run import context_or_default, run_job
 from .receipt import Estimate
@@ -33,6 +34,8 @@ class Job:
             default the root, or all if that is no `LlmAgent`. Several need a GEPA optimizer.
         test: A sampler whose validation cases the search never sees. Afterwards the seed and the
             best prompt are compared on them, in the same folder and budget.
+        rewrite: Guidance, a length limit and passages to keep for each rewritten text, and whether
+            the optimizer is told why a case failed. It needs a built-in optimizer.
         rounds: End the search after this many proposals. It may be raised between runs.
         folder: Where the saved work, the receipt and the best prompt go. With `None` nothing is
             written, and the work is kept in this object.
@@ -58,6 +61,7 @@ class Job:
         *,
         targets: Iterable[str] | None = None,
         test: Sampler[UnstructuredSamplingResult] | None = None,
+        rewrite: RewriteRules | None = None,
         rounds: int | None = None,
         folder: str | os.PathLike[str] | None = None,
         max_total_calls: int | None = None,
@@ -80,6 +84,8 @@ class Job:
         if rounds is not None:
             rounds = arguments.count("rounds", rounds, at_least=0)
             _require_built_in(optimizer, "rounds needs a built-in optimizer")
+        if rewrite is not None:
+            _check_rewrite(rewrite, optimizer, checked)
         self._search = SearchPlan(optimizer, checked, test, rounds)
 
     async def run(self, run_context: OptimizationRunContext | None = None) -> JobResult:
@@ -117,3 +123,10 @@ class Job:
 def _require_built_in(optimizer: Optimizer, problem: str) -> None:
     if built_in_of(optimizer) is None:
         raise ValueError(f"{problem}; got {type(optimizer).__name__}")
+
+
+def _check_rewrite(rules: object, optimizer: Optimizer, targets: Targets) -> None:
+    if not isinstance(rules, RewriteRules):
+        raise TypeError(f"rewrite must be a RewriteRules or None; got {type(rules).__name__}")
+    _require_built_in(optimizer, "rewrite needs a built-in optimizer")
+    require_feasible(rules, targets.texts)

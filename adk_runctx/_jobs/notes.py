@@ -37,6 +37,7 @@ def notes_on(record: JobRecord, gain: Gain | None, spend: tuple[SpendRow, ...]) 
         yield from _on_the_gain(record, gain)
     yield from _on_the_spend(record, spend)
     yield from _on_the_latest_run(record)
+    yield from _on_the_rewrite_rules(record)
 
 
 def _on_the_test_cases(record: JobRecord, test: JobRecord) -> Iterator[Note]:
@@ -252,6 +253,25 @@ def _on_the_spend(record: JobRecord, spend: tuple[SpendRow, ...]) -> Iterator[No
             "killed_runs",
             f"{record.killed_runs} of the earlier runs had no ending, so their retries and saved "
             "judge calls are missing from the counts",
+        )
+
+
+def _on_the_rewrite_rules(record: JobRecord) -> Iterator[Note]:
+    """If the user's rules rejected most proposals, name the rule that rejected the most."""
+    remedies = {
+        "too_long": ("the length limit", "raise max_chars (--max-prompt-chars)"),
+        "missing_passage": ("the passages to keep", "keep fewer or shorter passages (--keep)"),
+    }
+    counts = {reason: record.rejected_proposals.get(reason, 0) for reason in remedies}
+    accepted = sum(each.purpose is Purpose.TRIAL for each in record.evaluations)
+    proposals = accepted + sum(record.rejected_proposals.values())
+    if 2 * sum(counts.values()) > proposals:
+        reason = max(counts, key=counts.__getitem__)
+        rule, remedy = remedies[reason]
+        yield Note(
+            "rules_too_strict",
+            f"{rule} rejected {counts[reason]:,} of {proposals:,} proposals: in a new folder, "
+            f"{remedy}, or use a stronger model for the optimizer",
         )
 
 

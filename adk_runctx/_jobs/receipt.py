@@ -90,6 +90,8 @@ class UnfitProposals(Struct, frozen=True):
     think_block: int = 0
     missing_placeholder: int = 0
     new_placeholder: int = 0
+    too_long: int = 0
+    missing_passage: int = 0
 
 
 class Savings(Struct, frozen=True):

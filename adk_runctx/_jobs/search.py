@@ -21,6 +21,7 @@ from .._adk.targets import Targets
 from .._core.candidates import ExampleSet, Prompts
 from .._core.endings import COMPLETED
 from .._core.errors import BadInput, OptimizationStopped
+from .._core.rewrite_rules import NO_RULES, identity_of
 from .._core.values import RunStatus
 from .._runtime.context import OptimizationRunContext
 from .._runtime.inherited import inheriting
@@ -107,6 +108,7 @@ class _OptimizerRun(RunKind[R]):
             "the optimizer": self._name,
             "the optimizer's settings": optimizer_settings,
             "the targets": None if targets.is_root_only else targets.names,
+            "the rewrite rules": identity_of(settings.rewrite or NO_RULES),
         }
         self.identity = Identity(
             self._seed, sampler, settings.app, parts, self.example_sets, self.test

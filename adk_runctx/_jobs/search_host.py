@@ -12,12 +12,16 @@ from google.adk.workflow import BaseNode
 from msgspec import structs, to_builtins
 
 from .._adk.evaluation.case_scope import CaseResult, EvaluationOutage
+from .._adk.metering.samplers import local_evals_in
+from .._adk.optimizers.feedback import FEEDBACK, CaseRecord
 from .._adk.optimizers.host import Ask, CheckpointEntry, EvaluationReason, SearchHost, TextToRewrite
 from .._adk.optimizers.proposals import Proposals
 from .._adk.optimizers.target_group import STEPS
 from .._adk.prompts import prompts_of
 from .._adk.targets import Targets
+from .._core.answers import Answers
 from .._core.candidates import ExampleSet, Purpose, case_key
+from .._core.rewrite_rules import NO_RULES
 from .._runtime.inherited import inherited, inheriting
 from .._runtime.log import logger
 from .._runtime.saved import Occurrences
@@ -36,9 +40,13 @@ class JobHost(SearchHost):
         self._targets = targets
         self._job = job
         self._saved = saved = job.storage.saved
-        # GEPA's checkpoint would skip the very steps that a replay has to repeat.
-        self.allows_checkpoint = job.storage.history.earlier_runs.runs == 0 or saved.is_empty
-        self.proposals = Proposals(saved)
+        rules = job.settings.rewrite or NO_RULES
+        # GEPA's checkpoint would skip the very steps that a replay has to repeat. It could also
+        # bring in candidates that were never checked against the rules.
+        is_new = job.storage.history.earlier_runs.runs == 0 or saved.is_empty
+        self.allows_checkpoint = is_new and rules.max_chars is None and not rules.keep
+        self.proposals = Proposals(saved, rules)
+        self._gives_feedback = rules.feedback and bool(local_evals_in(job.settings.sampler))
         self.result: object = None
         self.is_scoring_a_proposal = False
         self.evaluated: list[BaseNode] = []
@@ -109,11 +117,12 @@ class JobHost(SearchHost):
             reason = self._infer_reason(example_set, ids)
         tree = self.whole_tree(candidate)
         traced = self._targets.traced_agents(tree) if is_reflected_on else {}
+        gives_feedback = is_reflected_on and self._gives_feedback
         capture = CaptureOptions(
             data=captures_data,
             every_metric=is_reflected_on,
             traced_agents=traced,
-            answers=reason.purpose is Purpose.VALIDATION,
+            answers=gives_feedback or reason.purpose is Purpose.VALIDATION,
         )
         cases = job.cases(tree, example_set, ids, capture)
         try:
@@ -130,9 +139,16 @@ class JobHost(SearchHost):
             self._warn_after_first_batch(results.values())
         if reason.purpose is Purpose.TRIAL or self._completes_a_score(tree, reason.purpose, ids):
             await job.save_record()
+        if gives_feedback:
+            results = {c.id: await self._with_feedback_in_data(c, results[c.id]) for c in cases}
         if not traced:
             return results
         return {each: _with_steps_in_data(each, results[each], traced) for each in results}
+
+    async def _with_feedback_in_data(self, case: Case, result: CaseResult) -> CaseResult:
+        """Add the case's short record. It comes from the saved work, so a replay has the same."""
+        answers = await self._saved.answers_of(case_key(case.batch_key, case.id, result.occurrence))
+        return _with_data(case.id, result, {FEEDBACK: CaseRecord(result, answers or Answers())})
 
     async def _forget_a_failed_first_draw(self, cases: list[Case]) -> None:
         """Simple may have drawn only bad cases for its seed, so let a resume draw other ones."""
@@ -193,5 +209,11 @@ def _with_steps_in_data(case_id: str, result: CaseResult, targets: Iterable[str]
     if not result.steps:  # The sampler does not show who took part.
         return result
     steps = {name: to_builtins(result.steps[name]) for name in targets if name in result.steps}
+    return _with_data(case_id, result, {STEPS: steps})
+
+
+def _with_data(case_id: str, result: CaseResult, added: Mapping[str, object]) -> CaseResult:
     data = result.data or {}
-    return structs.replace(result, data=data | {case_id: {**data.get(case_id, {}), STEPS: steps}})
+    own = data.get(case_id, {})
+    own = own if isinstance(own, Mapping) else {"data": own}  # A custom sampler's may be a text.
+    return structs.replace(result, data=data | {case_id: {**own, **added}})

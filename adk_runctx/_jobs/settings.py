@@ -10,6 +10,7 @@ from google.adk.apps import App
 from .._adk.metering.samplers import AnySampler, local_evals_in
 from .._core import arguments
 from .._core.observer_events import Observer
+from .._core.rewrite_rules import RewriteRules
 from .._runtime.observers import checked_observers
 from .receipt import RootLimits
 from .storage.folder import Folder, JobStorage
@@ -32,11 +33,13 @@ class Settings:
     app: App | None
     progress: bool
     observers: tuple[Observer, ...]
+    rewrite: RewriteRules | None = None
 
     @classmethod
     def from_arguments(cls, given: Mapping[str, Any]) -> Self:
         """Pick the settings out of a constructor's `locals()`."""
-        return cls(**{each.name: given[each.name] for each in dataclasses.fields(cls)})
+        names = (each.name for each in dataclasses.fields(cls))
+        return cls(**{name: given[name] for name in names if name in given})
 
     def __post_init__(self) -> None:
         if self.app is not None and not isinstance(self.app, App):

@@ -42,6 +42,10 @@ class SavedWork:
         if answers is not None:
             self.answers[key] = answers
 
+    async def answers_of(self, key: str) -> Answers | None:
+        """Return the answers that were saved with a case, if any."""
+        return self.answers.get(key)
+
     async def forget(self, keys: Iterable[str]) -> None:
         for key in keys:
             self._values.pop(key, None)

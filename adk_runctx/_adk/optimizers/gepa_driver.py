@@ -29,6 +29,7 @@ from ..metering.requests import private_copy
 from ..metering.samplers import AnySampler, SamplerWrapper
 from ..seams.gepa import Candidate, GepaParts
 from ..seams.optimizers import config_of
+from .feedback import with_short_records
 from .governed_sampler import GovernedSampler
 from .governing import GovernedRun, governed_model, supervisor_of
 from .host import CheckpointEntry, EvaluationReason, TextToRewrite, host_of
@@ -125,7 +126,8 @@ class GepaDriver:
                 TextToRewrite(candidate[c], self._seed[c], _extract_instruction, c not in literal)
                 for c in components
             ]
-            return make_dataset(candidate, evaluation, components)
+            dataset = make_dataset(candidate, evaluation, components)
+            return {name: with_short_records(examples) for name, examples in dataset.items()}
 
         adapter.make_reflective_dataset = start_proposal
 

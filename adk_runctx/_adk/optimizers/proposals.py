@@ -1,7 +1,8 @@
 """A job's proposals: each is saved and checked, and a rejected one is requested once more.
 
 ADK's own code builds the request and reads the answer. We give it a model whose calls pass through
-here, to add feedback to the second request and to see whether an answer was truncated.
+here, to add the user's rules and any reason for a rejection to the request, and to see whether an
+answer was truncated.
 
 A request that still fails after its retries fails the run. A resume replays its way to the same
 request, which could block the job for ever. So if the request fails again, we send the model a
@@ -25,6 +26,7 @@ from msgspec import Struct, convert, structs
 from ..._calls.attempt import Attempt
 from ..._core.candidates import digest
 from ..._core.errors import OptimizationProviderError, OptimizationStopped, SafeToQuoteError
+from ..._core.rewrite_rules import RewriteRules, excerpt, passages_in, statement_of
 from ..._core.values import CallStatus
 from ..._runtime.inherited import inherited
 from ..._runtime.log import logger
@@ -51,6 +53,8 @@ class RejectionReason(StrEnum):
     THINK_BLOCK = "think_block"
     MISSING_PLACEHOLDER = "missing_placeholder"
     NEW_PLACEHOLDER = "new_placeholder"
+    TOO_LONG = "too_long"
+    MISSING_PASSAGE = "missing_passage"
 
 
 class Rejection(NamedTuple):
@@ -95,6 +99,19 @@ def _check_proposal(answer: _Answer, text: TextToRewrite) -> Rejection | None:
     return None
 
 
+def _check_rules(answer: _Answer, text: TextToRewrite, rules: RewriteRules) -> Rejection | None:
+    """Return how the answer breaks the user's rules. The feedback names every rule broken."""
+    proposed, broken = text.extract(answer.text), {}
+    if rules.max_chars is not None and len(proposed) > rules.max_chars:
+        length = f"it had {len(proposed)} characters, and the limit is {rules.max_chars}"
+        broken[RejectionReason.TOO_LONG] = length
+    kept = passages_in(proposed, rules)
+    if missing := [excerpt(each) for each in passages_in(text.seed, rules) if each not in kept]:
+        passages = f"it left out or changed the passage {' and '.join(missing)}"
+        broken[RejectionReason.MISSING_PASSAGE] = passages
+    return Rejection(next(iter(broken)), "; ".join(broken.values())) if broken else None
+
+
 def _required(placeholders: dict[str, bool]) -> set[str]:
     """Return the names of the placeholders that are not optional, as `{name?}` is."""
     return {name for name, is_required in placeholders.items() if is_required}
@@ -115,10 +132,11 @@ class _SkipRound(Exception):
 class Proposals:
     """Gets a job's proposals from its saved work or from the model, and counts the rejected."""
 
-    def __init__(self, saved: SavedWork) -> None:
+    def __init__(self, saved: SavedWork, rules: RewriteRules) -> None:
         self.rejected: Counter[RejectionReason] = Counter()
         self.skipped_rounds = 0
         self._saved = saved
+        self._rules = rules
         self._occurrences = Occurrences()
         self._any_accepted = False
         self._rejected_rounds_in_a_row = 0
@@ -139,7 +157,11 @@ class Proposals:
                 logger.warning("a round is skipped, since the provider keeps rejecting its request")
                 self.skipped_rounds += 1
                 return None
-            if (rejection := _check_proposal(answer, text)) is None:
+            if self._rules.max_chars is not None:
+                # GEPA's two optimizers extract different texts from an answer with outer space.
+                answer = structs.replace(answer, text=answer.text.strip())
+            rejection = _check_proposal(answer, text) or _check_rules(answer, text, self._rules)
+            if rejection is None:
                 self._any_accepted, self._rejected_rounds_in_a_row = True, 0
                 self._rejected_keys.clear()
                 return answer.text
@@ -174,10 +196,12 @@ class Proposals:
             return None
         if (found := self._saved.get(key)) is not None:
             return convert(found, _Answer)
-        attempt = Attempt(accepts_unfinished=True)
+        attempt, addition = Attempt(accepts_unfinished=True), statement_of(self._rules, text.seed)
+        if rejection is not None:
+            addition += f"\n\nYour last answer could not be used: {rejection.feedback}."
 
         async def route(_: BaseLlm, request: LlmRequest, stream: bool, send: Send) -> Responses:
-            request = _with_feedback(request, rejection)
+            request = _with_text_added(request, addition)
             if failure_state or request.contents in self._skipped_requests:
                 responses = await self._resend_with_control(request, send)
             else:
@@ -231,10 +255,10 @@ class Proposals:
         raise _SkipRound
 
 
-def _with_feedback(request: LlmRequest, rejection: Rejection | None) -> LlmRequest:
-    """Return the request, with the reason for any rejection added to its last message."""
-    if rejection is None:
+def _with_text_added(request: LlmRequest, addition: str) -> LlmRequest:
+    """Return the request, with `addition` at the end of its last message."""
+    if not addition:
         return request
     contents = private_copy(request.contents)
-    contents[-1].parts[-1].text += f"\n\nYour last answer could not be used: {rejection.feedback}."
+    contents[-1].parts[-1].text += addition
     return request.model_copy(update={"contents": contents})

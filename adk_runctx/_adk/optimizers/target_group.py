@@ -14,6 +14,8 @@ from ..seams.gepa import Candidate, GepaParts, Reflect
 
 STEPS = "steps_by_agent"
 """The key in a case's data under which a job says what each target received and did."""
+ROLE, OWN_STEPS = "agent_to_rewrite", "what_this_agent_received_and_did"
+"""The headings that a reflection request gains."""
 
 Dataset = Mapping[str, Sequence[Mapping[str, Any]]]
 
@@ -128,7 +130,7 @@ class _TargetGroupAdapter:
         scores, cases = [], []
         for score, case in zip(evaluation.scores, evaluation.trajectories, strict=True):
             if not has_steps or name in case.get(STEPS, ()):
-                steps = {"what_this_agent_received_and_did": case[STEPS][name]} if has_steps else {}
+                steps = {OWN_STEPS: case[STEPS][name]} if has_steps else {}
                 scores.append(score)
                 cases.append({k: v for k, v in case.items() if k != STEPS} | steps)
         agent_evaluation = type(evaluation)(outputs=cases, scores=scores, trajectories=cases)
@@ -136,7 +138,7 @@ class _TargetGroupAdapter:
         examples = self._adk_adapter.make_reflective_dataset(texts, agent_evaluation, [key])[key]
         if not examples:  # The component is a skill that none of these cases loaded.
             raise NoProposal
-        role = {"agent_to_rewrite": f"{name}, one agent of a system. The score is the system's."}
+        role = {ROLE: f"{name}, one agent of a system. The score is the system's."}
         return {components[0]: [role | example for example in examples]}
 
     def _propose_with_adk_prompt(

@@ -1,6 +1,7 @@
 """ADK's adapters, prompts and keys for the gepa engine."""
 
 import functools
+import re
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, cast
@@ -17,6 +18,13 @@ from .lookup import adk_module, require_attribute
 
 Candidate = dict[str, str]
 Reflect = Callable[[Any], str]
+
+CASE_DATA_KEY = "eval_data"
+"""Where both adapters put the sampler's data for a case, in an example for a reflection."""
+LOCAL_EVAL_DATA_KEYS = ("invocations", "conversation_scenario")
+"""The keys of a `LocalEvalSampler`'s data for a case."""
+SKILL_TEXT_IN_A_RESULT = re.compile(r"""\{["']skill_name["']: \S+ ["']instructions["']: .*""")
+"""Matches what the `load_skill` tool returns, printed as JSON or as a dict."""
 
 
 class _InlineLoop:

@@ -24,6 +24,8 @@ from ..._core.candidates import digest
 
 IMPLIED = {"the targets": digest(None)}
 """The first release could only rewrite the root, so it stored no digest of the targets."""
+IMPLIED_IF_ABSENT = {"the rewrite rules": digest(None)}
+"""A folder with no digest of these parts is from a release that did not have them."""
 
 
 def first_digests(seed: BaseNode, sampler: AnySampler, app: App | None) -> dict[str, str]:

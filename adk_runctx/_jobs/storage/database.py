@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from msgspec import to_builtins
+from msgspec import convert, to_builtins
 
 from ..._core.answers import Answers
 from ..._core.errors import BadInput
@@ -30,7 +30,7 @@ _SCHEMA = f"""
     CREATE TABLE job (part TEXT PRIMARY KEY, digest TEXT NOT NULL);
     CREATE TABLE work (key TEXT PRIMARY KEY, value TEXT NOT NULL, checksum INTEGER NOT NULL);
 """
-# This table is created with its first row. Only `show` and `report` read it.
+# This table is created on first use. `show`, `report` and a reflection's feedback read it.
 _ANSWERS = "CREATE TABLE IF NOT EXISTS answers (key TEXT PRIMARY KEY, value TEXT NOT NULL)"
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
@@ -83,6 +83,11 @@ class Database:
     def get(self, keys: Iterable[str]) -> dict[str, Any]:
         query = "SELECT value FROM work WHERE key = ?"
         return {key: json.loads(self._one(query, key)) for key in keys}
+
+    def answers_of(self, key: str) -> Answers | None:
+        self._connection.execute(_ANSWERS)
+        row = self._connection.execute("SELECT value FROM answers WHERE key = ?", [key]).fetchone()
+        return convert(json.loads(row[0]), Answers) if row else None
 
     def forget(self, keys: Iterable[str]) -> None:
         self._connection.executemany("DELETE FROM work WHERE key = ?", [(key,) for key in keys])

@@ -253,6 +253,9 @@ class _SavedInFolder(SavedWork):
         await self._folder.with_database(lambda db: db.put_case(key, value, answers, spent))
         await super().put(key, True)
 
+    async def answers_of(self, key: str) -> Answers | None:
+        return await self._folder.with_database(lambda database: database.answers_of(key))
+
     async def forget(self, keys: Iterable[str]) -> None:
         keys = list(keys)
         await self._folder.with_database(lambda database: database.forget(keys))

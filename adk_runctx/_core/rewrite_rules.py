@@ -1,0 +1,104 @@
+"""`RewriteRules`: what a user asks of each rewritten text."""
+
+import reprlib
+from collections.abc import Collection, Iterable, Sequence
+
+from msgspec import Struct, structs
+
+from . import arguments
+from .candidates import normalized
+from .errors import BadInput
+
+
+class RewriteRules(Struct, frozen=True, kw_only=True):
+    """How a job's optimizer is to rewrite each instruction or skill.
+
+    Args:
+        guidance: Advice for the model that writes the proposals. Nothing checks that it is taken.
+        max_chars: The most characters in each rewritten text. A longer proposal is rejected.
+        keep: Passages of the seed. A proposal that drops or changes one is rejected.
+        feedback: Whether GEPA's model gets a short record of each case and why it failed, in place
+            of ADK's evaluation data. It has an effect only with a `LocalEvalSampler`.
+    """
+
+    guidance: str = ""
+    max_chars: int | None = None
+    keep: Sequence[str] = ()
+    feedback: bool = True
+
+    def __post_init__(self) -> None:
+        is_many = isinstance(self.keep, Iterable) and not isinstance(self.keep, str)
+        keep = tuple(self.keep) if is_many else (self.keep,)
+        if not all(isinstance(each, str) for each in (self.guidance, *keep)):
+            raise TypeError("guidance must be a text, and keep a list of texts")
+        structs.force_setattr(self, "keep", keep)
+        if not all(map(normalized, self.keep)):
+            raise BadInput("a passage to keep is empty")
+        if not isinstance(self.feedback, bool):
+            raise ValueError(f"feedback must be True or False; got {reprlib.repr(self.feedback)}")
+        if self.max_chars is not None:
+            max_chars = arguments.count("max_chars", self.max_chars, at_least=1)
+            structs.force_setattr(self, "max_chars", max_chars)
+
+
+NO_RULES = RewriteRules(feedback=False)
+
+
+def passages_in(text: str, rules: RewriteRules) -> list[str]:
+    """Return the passages to keep that `text` holds, whatever their line ends and outer space."""
+    text = normalized(text)
+    return [each for each in _passages(rules) if each in text]
+
+
+def _passages(rules: RewriteRules) -> list[str]:
+    """Sorted, so that the order in which they were given changes no request."""
+    return sorted(set(map(normalized, rules.keep)))
+
+
+def identity_of(rules: RewriteRules) -> object:
+    """Return the rules as JSON data, or `None` if they change nothing."""
+    stated = [normalized(rules.guidance), rules.max_chars, _passages(rules), rules.feedback]
+    return stated if any(stated) else None
+
+
+def statement_of(rules: RewriteRules, seed: str) -> str:
+    """Return what to add to a request for a new version of the text that began as `seed`."""
+    parts = []
+    if guidance := normalized(rules.guidance):
+        parts.append(f"Follow this guidance as you write the new text:\n{guidance}")
+    if rules.max_chars is not None:
+        parts.append(f"The new text must be at most {rules.max_chars} characters long.")
+    parts += [
+        f"The new text must contain this passage word for word, without the tags:\n"
+        f"<passage>\n{each}\n</passage>"
+        for each in passages_in(seed, rules)
+    ]
+    return "".join(f"\n\n{part}" for part in parts)
+
+
+def require_feasible(rules: RewriteRules, seeds: Collection[str]) -> None:
+    """Raise `BadInput` unless each passage is in a seed, and each seed's fit in `max_chars`."""
+    found = {each for seed in seeds for each in passages_in(seed, rules)}
+    if unknown := [each for each in _passages(rules) if each not in found]:
+        raise BadInput(
+            f"the passage to keep {excerpt(unknown[0])} is in no target's instruction or skills: "
+            "copy it from there word for word"
+        )
+    needed = max(_length_of(passages_in(seed, rules), normalized(seed)) for seed in seeds)
+    if rules.max_chars is not None and needed > rules.max_chars:
+        raise BadInput(
+            f"the passages to keep in one text take {needed:,} characters, but max_chars is "
+            f"{rules.max_chars:,}: raise it, or keep less"
+        )
+
+
+def _length_of(passages: list[str], text: str) -> int:
+    """Count the characters of `text` that the passages cover, since they may overlap."""
+    outermost = (each for each in passages if sum(each in other for other in passages) == 1)
+    spans = ((text.index(each), len(each)) for each in outermost)
+    return len({index for start, size in spans for index in range(start, start + size)})
+
+
+def excerpt(passage: str) -> str:
+    """Quote the start of a passage, to name it in a message."""
+    return repr(passage if len(passage) <= 60 else f"{passage[:60]}...")
