@@ -44,6 +44,7 @@ from ..seams.lookup import Step
 from ..tree import llm_agents_in
 from .answers import answers_of
 from .case_scope import CaseError, CaseScope, LocalEvalReport, current_case
+from .metrics import criteria_for
 from .votes import Votes
 from .watched_metrics import record_metric_exception, watch_metric
 from .watched_tree import watched_tree
@@ -165,7 +166,8 @@ class _LocalEvalRunner:
 
     def _report_to(self, case: CaseScope, result: EvalCaseResult, eval_set_id: str) -> None:
         """Tell the case's scope what ADK's result says beyond the bare score."""
-        criteria = local_eval_config(self._sampler).criteria
+        original = eval_sets_of(self._sampler).original_case(eval_set_id, result.eval_id)
+        criteria = criteria_for(local_eval_config(self._sampler), original)
         status, metrics = result.final_eval_status.name, result.overall_eval_metric_results
         failed = [each.metric_name for each in metrics if each.eval_status.name == "FAILED"]
         undecided = {m.metric_name for m in metrics if m.eval_status.name == "NOT_EVALUATED"}
@@ -185,7 +187,8 @@ class _LocalEvalRunner:
     def _answers(self, result: EvalCaseResult, eval_set_id: str) -> Answers:
         original = eval_sets_of(self._sampler).original_case(eval_set_id, result.eval_id)
         try:
-            return answers_of(result, original, local_eval_config(self._sampler).criteria)
+            criteria = criteria_for(local_eval_config(self._sampler), original)
+            return answers_of(result, original, criteria)
         except Exception as error:  # A tool may return anything, and the score still holds.
             kind = type(error).__name__
             logger.warning("the answers of case %r were not kept: %s", result.eval_id, kind)

@@ -7,7 +7,7 @@ model for `LLMRegistry`, keeps every choice that ADK makes by that name.
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 from google.adk.agents import LlmAgent
 
@@ -38,7 +38,7 @@ def with_metered_evaluation(sampler: Any) -> Any:
     if type(simulator) is backed.LlmBackedUserSimulatorConfig:
         simulator = _metered_simulator_config().model_construct(**dict(simulator))
         config = config.model_copy(update={"user_simulator_config": simulator})
-    elif type(simulator) is not _metered_simulator_config():
+    elif not getattr(simulator, "is_metered", False):
         warn_unmetered(f"the simulated user of {type(simulator).__name__}")
     return adapt_local_eval(
         sampler,
@@ -73,7 +73,7 @@ def _metered_simulator_config() -> type[Any]:
     from google.adk.evaluation.simulation.user_simulator import register_user_simulator
 
     class MeteredConfig(backed.LlmBackedUserSimulatorConfig):
-        pass
+        is_metered: ClassVar[bool] = True
 
     class MeteredSimulator(backed.LlmBackedUserSimulator):
         def __init__(self, **arguments: Any) -> None:
