@@ -1,14 +1,17 @@
-"""Finds and reads the eval sets that a sampler config names, in any of ADK's three formats."""
+"""Finds and reads the eval sets that the user names: in ADK's three formats, or as rows."""
 
 import os
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from google.adk.evaluation.eval_case import EvalCase
 from google.adk.evaluation.eval_set import EvalSet
 from google.adk.evaluation.local_eval_sets_manager import convert_eval_set_to_pydantic_schema
 from google.adk.optimization.local_eval_sampler import LocalEvalSamplerConfig
 from google.genai.types import Part
+from msgspec import structs
 from pydantic import BaseModel
 
 from .._adk.evaluation.fingerprint import input_digest
@@ -22,26 +25,30 @@ from .files import (
     read_config,
     sampler_config_advice,
 )
+from .rows import CaseSet, cases_of_dataset, cases_of_rows
+from .tables import read_json_lines, read_table
 from .validation import as_bad_input, suggestion, validated
+
+_SPREADSHEET_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+_MOST_USUAL_TURNS = 10
 
 
 def load_eval_sets(
-    config: LocalEvalSamplerConfig, agent_dir: Path, config_dir: Path
-) -> dict[str, list[EvalCase]]:
-    """Return each eval set's cases, by the set's name.
+    config: LocalEvalSamplerConfig, agent_dir: Path, config_dir: Path, columns: Mapping[str, str]
+) -> dict[str, CaseSet]:
+    """Return each eval set, by its name.
 
     Names and ids may be changed to keep them unambiguous. `config` is updated in place to match.
     """
     train, validation = config.train_eval_set, config.validation_eval_set or config.train_eval_set
-    paths = {name: _find_path(name, agent_dir, config_dir) for name in (train, validation)}
+    paths = {name: find_path(name, agent_dir, config_dir) for name in (train, validation)}
     first, second = paths[train], paths[validation]
     if config.validation_eval_set and first and second and first.samefile(second):
         # Two names for one file. The job must know that it validates on the training set.
         config.validation_eval_set = validation = train
-    sets: dict[str, dict[str, EvalCase]] = {}
-    for name in dict.fromkeys([train, validation]):
-        with as_bad_input(f"eval set {name!r}"):
-            sets[name] = _with_unique_ids(_load_cases(name, paths[name], agent_dir), name)
+    names = dict.fromkeys([train, validation])
+    loaded = {name: load_set(name, paths[name], agent_dir, columns) for name in names}
+    sets = {name: {case.eval_id: case for case in each.cases} for name, each in loaded.items()}
     train_cases = _select(sets[train], config.train_eval_case_ids, train)
     if config.validation_eval_set or config.validation_eval_case_ids:
         validation_cases = _select(sets[validation], config.validation_eval_case_ids, validation)
@@ -54,7 +61,33 @@ def load_eval_sets(
             case.eval_id = f"{validation}/{case.eval_id}"
         if wanted := config.validation_eval_case_ids:
             wanted[:] = [f"{validation}/{each}" for each in wanted]
-    return {name: list(cases.values()) for name, cases in sets.items()}
+    return loaded
+
+
+def load_set(
+    name: str,
+    path: Path | None,
+    agent_dir: Path,
+    columns: Mapping[str, str],
+    *,
+    as_cases: bool = False,
+) -> CaseSet:
+    """Load one set, with unique ids. `as_cases` says that it is not for a sampler config."""
+    with as_bad_input(f"eval set {name!r}"):
+        found = _load_cases(name, path, agent_dir, columns, as_cases)
+    if found.columns:  # Rows have been checked as they were read.
+        return found
+    return structs.replace(found, cases=list(_with_unique_ids(found.cases, name).values()))
+
+
+def whole_set(cases: list[EvalCase], name: str, taken: Iterable[EvalCase] = ()) -> list[EvalCase]:
+    """Check that all the cases can run. If one has an id that is taken, prefix each with `name`."""
+    by_id = {case.eval_id: case for case in cases}
+    if not _select(by_id, None, name):
+        raise BadInput(f"eval set {name!r} has no cases")
+    if by_id.keys().isdisjoint(case.eval_id for case in taken):
+        return cases
+    return [case.model_copy(update={"eval_id": f"{name}/{case.eval_id}"}) for case in cases]
 
 
 def _warn_of_shared_cases(train: list[EvalCase], validation: list[EvalCase]) -> None:
@@ -66,7 +99,7 @@ def _warn_of_shared_cases(train: list[EvalCase], validation: list[EvalCase]) -> 
         )
 
 
-def _find_path(name: str, agent_dir: Path, config_dir: Path) -> Path | None:
+def find_path(name: str, agent_dir: Path, config_dir: Path) -> Path | None:
     """Look for an eval set in the agent's folder, beside the config and in the current folder."""
     bases = (agent_dir, config_dir, Path.cwd()) if name else ()
     paths = [agent_dir / f"{name}{EVAL_SET_SUFFIX}"]
@@ -75,14 +108,18 @@ def _find_path(name: str, agent_dir: Path, config_dir: Path) -> Path | None:
     return next((path for path in paths if os.path.exists(path)), None)
 
 
-def _load_cases(name: str, path: Path | None, agent_dir: Path) -> list[EvalCase]:
+def _load_cases(
+    name: str, path: Path | None, agent_dir: Path, columns: Mapping[str, str], as_cases: bool
+) -> CaseSet:
     """Load an eval set from ADK's remote storage if it is there, or else from `path`."""
     storage = eval_storage(str(agent_dir.parent))
     may_be_remote = not is_local_storage(storage) and os.sep not in name
     if may_be_remote and (stored := storage.get_eval_set(agent_dir.name, name)):
-        return list(stored.eval_cases)
+        return CaseSet(list(stored.eval_cases))
     if path:
-        return _read_cases(path)
+        return _read_set(path, columns, as_cases)
+    if as_cases:
+        raise BadInput(f"{name!r} not found in the current folder or in the agent's")
     files = f" as {name}{TEST_FILE_SUFFIX} or {name}{EVAL_SET_SUFFIX}"
     file_names = "" if name.endswith(".json") else files
     raise BadInput(
@@ -160,33 +197,71 @@ class _NamedConversation(BaseModel):
     initial_session: object = None
 
 
-def _read_cases(path: Path) -> list[EvalCase]:
-    """Read the cases in a file, or in all the `.test.json` files under a folder.
+def _read_set(path: Path, columns: Mapping[str, str], as_cases: bool) -> CaseSet:
+    """Read a file or a folder in any format."""
+    if path.is_dir():
+        return CaseSet(_cases_in_folder(path, as_cases))
+    if (suffix := path.suffix.lower()) in _SPREADSHEET_SUFFIXES:
+        raise BadInput(f"{path} is a spreadsheet: save it as CSV in UTF-8, and name that file")
+    if suffix in (".csv", ".tsv"):
+        header, rows = read_table(path, columns)
+        return cases_of_rows(rows, columns, path, header)
+    if suffix in (".jsonl", ".ndjson"):
+        return cases_of_rows(read_json_lines(path), columns, path)
+    data = read_config(path)
+    if _is_dataset(data):
+        return cases_of_dataset(data["eval_cases"], columns, path)
+    if _is_list_of_rows(data, as_cases) and _without_suffix(path.name) == path.name:
+        return cases_of_rows(dict(enumerate(data, 1)), columns, path)
+    return CaseSet(_adk_cases(data, path, _without_suffix(path.name), "", as_cases))
 
-    In a folder, each case's id is prefixed with its file's name, so that ids stay unique.
-    """
-    if not path.is_dir():
-        return _cases_in_file(path, _without_suffix(path.name), prefix="")
+
+def _is_dataset(data: Any) -> bool:
+    """Whether it is agents-cli's. An `EvalSet` that lacks its id must still be refused as one."""
+    if not isinstance(data, dict) or not isinstance(cases := data.get("eval_cases"), list):
+        return False
+    keys = {*data, *(key for case in cases if isinstance(case, dict) for key in case)}
+    return keys.isdisjoint({"eval_set_id", "evalSetId", "conversation", "conversation_scenario"})
+
+
+def _is_list_of_rows(data: Any, as_cases: bool) -> bool:
+    """Whether it is a list of cases, as opposed to one of ADK's lists of conversations or turns."""
+    objects = [item for item in data if isinstance(item, dict)] if isinstance(data, list) else []
+    return bool(objects) and not any(
+        isinstance(item.get("data"), list) or ("query" in item and not as_cases) for item in objects
+    )
+
+
+def _cases_in_folder(path: Path, as_cases: bool) -> list[EvalCase]:
+    """Read all the `.test.json` files under a folder. Each id gets its file's name as a prefix."""
     # Editors and macOS leave hidden copies beside a file.
     found = (file.relative_to(path) for file in path.rglob(f"*{TEST_FILE_SUFFIX}"))
     names = sorted(f.as_posix() for f in found if not any(p.startswith(".") for p in f.parts))
     if not names:
         raise BadInput(f"{path} holds no {TEST_FILE_SUFFIX} file")
     stems = {path / name: _without_suffix(name) for name in names}
-    return [case for file, stem in stems.items() for case in _cases_in_file(file, stem, f"{stem}/")]
+    return [
+        case
+        for file, stem in stems.items()
+        for case in _adk_cases(read_config(file), file, stem, f"{stem}/", as_cases)
+    ]
 
 
-def _cases_in_file(path: Path, stem: str, prefix: str) -> list[EvalCase]:
+def _adk_cases(data: Any, path: Path, stem: str, prefix: str, as_cases: bool) -> list[EvalCase]:
     """Read an `EvalSet`, a legacy list of named conversations, or a legacy list of turns."""
-    data = read_config(path)
     if not isinstance(data, list):
         cases = validated(EvalSet, data, path, custom_keys=True).eval_cases
     elif not data or any(isinstance(item, dict) and "data" in item for item in data):
         _check_each(_NamedConversation, data, f"{path}: case")
-        cases = _convert_legacy(data, path)
+        cases = _convert_legacy(data, path, as_cases)
     else:  # One conversation, with an item for each turn, as ADK's `AgentEvaluator` reads it.
         _check_each(_Turn, data, f"{path}: turn")
-        return _convert_legacy([{"name": stem, "data": data}], path)
+        if len(data) > _MOST_USUAL_TURNS and not as_cases:
+            input_log.warning(
+                f"{path} is read as one conversation of {len(data)} turns. If each is a case of "
+                "its own, save them as JSONL or CSV"
+            )
+        return _convert_legacy([{"name": stem, "data": data}], path, as_cases)
     return [case.model_copy(update={"eval_id": prefix + case.eval_id}) for case in cases]
 
 
@@ -195,9 +270,14 @@ def _check_each(model: type[BaseModel], items: list[object], label: str) -> None
         validated(model, item, f"{label} {number}", custom_keys=True)
 
 
-def _convert_legacy(conversations: list[dict[str, object]], path: Path) -> list[EvalCase]:
+def _convert_legacy(conversations: list[Any], path: Path, as_cases: bool) -> list[EvalCase]:
     with as_bad_input(str(path)):
-        return convert_eval_set_to_pydantic_schema(path.name, conversations).eval_cases
+        cases = convert_eval_set_to_pydantic_schema(path.name, conversations).eval_cases
+    for case, conversation in zip(cases, conversations, strict=True) if as_cases else ():
+        for turn, written in zip(case.conversation or (), conversation["data"], strict=True):
+            if "expected_tool_use" not in written:  # ADK has made that an empty list.
+                turn.intermediate_data = None
+    return cases
 
 
 def _without_suffix(name: str) -> str:

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import dotenv
 
@@ -42,7 +43,7 @@ def load_dotenv(agent_dir: Path) -> None:
         _set_by_dotenv.update(os.environ.items() - set_by_user)
 
 
-def read_config(path: Path) -> object:
+def read_config(path: Path) -> Any:
     """Read JSON as pydantic does for ADK: NaN is a number, and a key's last value counts."""
 
     def note_repeated_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:

@@ -2,66 +2,134 @@
 
 from __future__ import annotations
 
+import gc
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .._core.errors import BadInput
 from .files import load_dotenv, read_config, with_sampler_config_advice
+from .tables import ROLES
 
 if TYPE_CHECKING:
     from google.adk.apps import App
     from google.adk.optimization.local_eval_sampler import LocalEvalSampler
     from google.adk.workflow import BaseNode
 
+    from .plan import Plan
+
 
 @dataclass(frozen=True)
 class Project:
-    """A root agent or workflow, its `App` if it has one, and a sampler of its eval sets."""
+    """A root agent or workflow, its `App` if it has one, and samplers of its cases.
+
+    The validation cases of `test_sampler` are the test set. Without a test set it is `None`.
+    """
 
     agent: BaseNode
     app: App | None
     sampler: LocalEvalSampler
+    test_sampler: LocalEvalSampler | None = None
+    _plan: Plan | None = field(default=None, kw_only=True, repr=False, compare=False)
+
+
+def plan_of(project: Project) -> Plan:
+    """Return the description of a project that `load_project` has loaded."""
+    assert project._plan is not None
+    return project._plan
 
 
 async def load_project(
     agent_dir: str | os.PathLike[str],
-    sampler_config: str | os.PathLike[str],
+    sampler_config: str | os.PathLike[str] | None = None,
     *,
     validation_eval_set: str | os.PathLike[str] | None = None,
+    test_eval_set: str | os.PathLike[str] | None = None,
+    cases: str | os.PathLike[str] | None = None,
+    columns: Mapping[str, str] | None = None,
+    metrics: Iterable[str] | Mapping[str, float | None] | None = None,
+    rubrics: Iterable[str] | None = None,
+    judge_model: str | None = None,
+    split: str | tuple[float, float, float] | None = None,
 ) -> Project:
-    """Load an agent's folder, with its `.env`, and the eval sets that a sampler config names.
+    """Load an agent's folder, with its `.env`, and a file of cases or a sampler config's sets.
 
     Each call runs the agent's code anew. Bad input is a `ValueError`, and warnings are logged.
+    `metrics`, `rubrics`, `judge_model` and `split` go with `cases` only.
 
     Args:
         agent_dir: A folder that `adk run` or `adk optimize` takes.
         sampler_config: A JSON file that holds ADK's `LocalEvalSamplerConfig`.
-        validation_eval_set: A set to validate on in place of the config's, with all its cases.
+        validation_eval_set: A set to validate on, with all its cases, in place of any other.
+        test_eval_set: A set to test on, with all its cases, in place of any other.
+        cases: A CSV, TSV, JSONL or JSON file, or an eval set, in place of `sampler_config`.
+        columns: The column for a role, such as `{"input": "utterance"}`. "" means no column.
+        metrics: Names of metrics, or a threshold for each name, where `None` means its default.
+        rubrics: Texts that say what a good answer does. They are added to every case.
+        judge_model: The name of the judges' model. By default they borrow the agent's.
+        split: The shares of training, validation and test. The default is "30/30/40".
     """
-    folder, config_path = Path(agent_dir).resolve(), Path(sampler_config)  # noqa: ASYNC240
+    folder = Path(agent_dir).resolve()  # noqa: ASYNC240
     if not folder.is_dir():
         raise BadInput(f"{agent_dir} is not a folder")
-    if validation_eval_set == "":
-        raise BadInput("validation_eval_set is empty: name a set, or leave it out")
+    given = {"validation": validation_eval_set, "test": test_eval_set}
+    named_sets = {part: os.fspath(name) for part, name in given.items() if name is not None}
+    if empty := next((part for part, name in named_sets.items() if not name), None):
+        raise BadInput(f"{empty}_eval_set is empty: name a set, or leave it out")
+    if (sampler_config is None) == (cases is None):
+        raise BadInput("give a file of cases or a sampler config, and not both")
+    metrics = metrics if isinstance(metrics, Mapping) else _listed(metrics)
+    rubrics, columns = _listed(rubrics), columns or {}
+    options = {"metrics": metrics, "rubrics": rubrics, "judge_model": judge_model, "split": split}
+    if cases is None and (option := next(filter(options.get, options), None)):
+        raise BadInput(f"{option} can be given with a file of cases, but not with a sampler config")
+    if unknown := [role for role in columns if role not in ROLES]:
+        raise BadInput(f"a column cannot be {unknown[0]!r}; the roles are {', '.join(ROLES)}")
     load_dotenv(folder)  # Some libraries read the environment as they are imported.
     with with_sampler_config_advice(folder):
-        config_data = read_config(config_path)
+        config_data = None if sampler_config is None else read_config(Path(sampler_config))
     try:  # These import ADK, which is slow, so the quick checks above come first.
         from .agents import check_models, fresh_imports, load_agent
-        from .eval_sets import load_eval_sets
-        from .sampler_config import build_sampler, checked_config
+        from .case_file import CaseFile
+        from .config_file import ConfigFile
+        from .plan import describe
     except ImportError as error:
         problem = "load_project needs the 'cli' extra of adk-runctx"
         raise ImportError(f"{problem}; missing: {error.name or error}", name=error.name) from error
-    with with_sampler_config_advice(folder):
-        config = checked_config(config_data, config_path, folder)
-    if validation_eval_set is not None:
-        config.validation_eval_set = os.fspath(validation_eval_set)
-        config.validation_eval_case_ids = None
-    eval_sets = load_eval_sets(config, folder, config_path.parent)
+    source: CaseFile | ConfigFile
+    if cases is None:
+        source = ConfigFile(config_data, Path(sampler_config or ""), folder, named_sets, columns)
+    else:
+        with _collector_paused():
+            source = CaseFile(
+                os.fspath(cases), folder, named_sets, columns, metrics, rubrics, split
+            )
     with fresh_imports(folder) as package_name:
         agent, app = await load_agent(folder, package_name)
         check_models(agent, app)
-        return Project(agent, app, build_sampler(config, eval_sets, config_path))
+        if isinstance(source, CaseFile):
+            samplers = source.samplers(agent, judge_model)
+            plan = describe(*samplers, source.columns, source.left_out, source.notes)
+        else:
+            samplers = source.samplers()
+            plan = describe(*samplers, source.columns, {}, ())
+        return Project(agent, app, *samplers, _plan=plan)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """On a large file, half of the time would go to searching the new cases for garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _listed(texts: Iterable[str] | None) -> list[str]:
+    return [texts] if isinstance(texts, str) else list(texts or ())

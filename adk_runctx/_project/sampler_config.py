@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from google.adk.evaluation.eval_case import EvalCase
 from google.adk.evaluation.eval_config import EvalConfig, get_eval_metrics_from_config
@@ -44,14 +45,9 @@ def build_sampler(
 
     Load the agent's code first, since it may register models and define metrics.
     """
-    _check_evaluation(config.eval_config, chain(*eval_sets.values()), path)
-    manager = InMemoryEvalSetsManager()
-    with as_bad_input(str(path)):
-        for name, cases in eval_sets.items():
-            manager.create_eval_set(config.app_name, name)
-            for case in cases:
-                manager.add_eval_case(config.app_name, name, case)
-        sampler = LocalEvalSampler(config, manager)
+    registry = register_custom_metrics_from_config(config.eval_config)
+    check_evaluation(config.eval_config, chain(*eval_sets.values()), path, registry)
+    sampler = sampler_over(config, eval_sets, path)
     if not sampler.get_train_example_ids() or not sampler.get_validation_example_ids():
         raise BadInput(f"{path} selects no training cases or no validation cases")
     cases = [case for each in _SETS for case in cases_of(sampler, each)]
@@ -63,9 +59,22 @@ def build_sampler(
     return sampler
 
 
-def _check_evaluation(eval_config: EvalConfig, cases: Iterable[EvalCase], path: Path) -> None:
+def sampler_over(
+    config: LocalEvalSamplerConfig, eval_sets: dict[str, list[EvalCase]], path: Path
+) -> LocalEvalSampler:
+    manager = InMemoryEvalSetsManager()
+    with as_bad_input(str(path)):
+        for name, cases in eval_sets.items():
+            manager.create_eval_set(config.app_name, name)
+            for case in cases:
+                manager.add_eval_case(config.app_name, name, case)
+        return LocalEvalSampler(config, manager)
+
+
+def check_evaluation(
+    eval_config: EvalConfig, cases: Iterable[EvalCase], path: Path, registry: Any
+) -> None:
     """Check each metric, and build each judge and the simulated user once to check their keys."""
-    registry = register_custom_metrics_from_config(eval_config)
     known = {info.metric_name: info for info in registry.get_registered_metrics()}
     for metric in get_eval_metrics_from_config(eval_config):
         name = metric.metric_name

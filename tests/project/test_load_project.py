@@ -28,7 +28,7 @@ async def test_relative_paths_give_a_frozen_project(folder, kind):
     made = folder()
     made.write("../sampler.json", made.config)
     project = await load_project(kind("shop/"), kind("sampler.json"))
-    assert [field.name for field in dataclasses.fields(Project)] == ["agent", "app", "sampler"]
+    assert project == Project(project.agent, project.app, project.sampler)
     assert project.sampler.get_train_example_ids() == ["train"]
     with pytest.raises(dataclasses.FrozenInstanceError):
         project.agent = None
@@ -135,7 +135,7 @@ def test_nothing_is_printed(folder):
 
 
 async def test_a_missing_extra_is_named(folder, monkeypatch):
-    monkeypatch.delitem(sys.modules, "adk_runctx._project.eval_sets", raising=False)
+    monkeypatch.delitem(sys.modules, "adk_runctx._project.case_file", raising=False)
     monkeypatch.setitem(sys.modules, "google.adk.optimization.local_eval_sampler", None)
     with pytest.raises(ImportError, match=r"'cli' extra.*google"):
         await folder().load()

@@ -1,0 +1,50 @@
+"""A description of what was loaded, for the plan that the command prints."""
+
+from collections.abc import Iterable, Mapping
+
+from google.adk.evaluation.eval_metrics import JudgeModelOptions
+from google.adk.optimization.local_eval_sampler import LocalEvalSampler
+from msgspec import Struct
+
+from .._adk.evaluation.borrowing import real_name
+from .._adk.seams.evaluation import local_eval_config
+from .case_metrics import judge_options, registry_for
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    """How many cases each part has, and how they are scored."""
+
+    train: int
+    validation: int
+    test: int
+    columns: dict[str, str]
+    """The column of each role that has one. It is empty for ADK's own formats."""
+    metrics: dict[str, float]
+    """Each metric's threshold."""
+    judge_models: tuple[str, ...]
+    """The name of each model that judges. It is empty if no metric has a judge."""
+    left_out: dict[str, int]
+    """How many cases are in no part, by a reason such as "with nothing to check"."""
+    notes: tuple[str, ...]
+    """Whole sentences on what was done with a small file."""
+
+
+def describe(
+    sampler: LocalEvalSampler,
+    test_sampler: LocalEvalSampler | None,
+    columns: dict[str, str],
+    left_out: Mapping[str, int],
+    notes: Iterable[str],
+) -> Plan:
+    config, default = local_eval_config(sampler), JudgeModelOptions().judge_model
+    judges = judge_options(config, registry_for(config)).values()
+    return Plan(
+        train=len(sampler.get_train_example_ids()),
+        validation=len(sampler.get_validation_example_ids()),
+        test=len(test_sampler.get_validation_example_ids()) if test_sampler else 0,
+        columns=columns,
+        metrics={name: getattr(each, "threshold", each) for name, each in config.criteria.items()},
+        judge_models=tuple(sorted({real_name(j.get("judge_model", default)) for j in judges})),
+        left_out=dict(left_out),
+        notes=tuple(notes),
+    )
