@@ -26,6 +26,7 @@ GROUPS = (
     "stopping",
     "answers",
     "feedback",
+    "case_files",
 )
 
 
