@@ -14,6 +14,7 @@ from .._project.loading import Project
 from .._project.prompt_files import with_prompts
 from .._project.validation import as_bad_input
 from .options import Options
+from .plan import plan_lines
 from .running import Command
 
 
@@ -30,10 +31,22 @@ class CompareCommand(Command[ComparisonResult]):
             input_log.warning(
                 "--target only says who gets --model, so without that it does nothing"
             )
+        self._project = project
         super().__init__(options, project)
         self._comparison = Comparison(
             baseline, candidate, project.sampler, repeats=options.repeats, **self.settings
         )
+
+    def plan(self) -> list[str]:
+        options, root = self.options, self._project.agent
+        rows = {
+            "Baseline": f"the prompts in {options.baseline_prompts or options.agent_dir_as_given}",
+            "Candidate": f"the prompts in {options.prompts or options.agent_dir_as_given}",
+            "Its model": options.model or "",
+            "Repeats": f"{options.repeats:,}",
+        }
+        targets = _targets(root, options.target) if options.model else []
+        return plan_lines(self._project, root, targets=targets, is_a_search=False, other_rows=rows)
 
     async def run(self) -> ComparisonResult:
         return await self._comparison.run(self.context)
@@ -43,11 +56,15 @@ class CompareCommand(Command[ComparisonResult]):
         return [] if model is None else [f"The candidate's model is {one_line(model)}."]
 
 
+def _targets(root: BaseNode, names: tuple[str, ...]) -> list[str]:
+    return Targets(root, names or None, rewrites_several_agents=True).names
+
+
 def _set_model(model: str, candidate: BaseNode, targets: tuple[str, ...]) -> None:
     """Give each target this model. `candidate` is our own copy, so it is changed in place."""
     with as_bad_input(f"--model {model!r}"):
         check_key(LLMRegistry.new_llm(model))
-    names = Targets(candidate, targets or None, rewrites_several_agents=True).names
+    names = _targets(candidate, targets)
     for agent in llm_agents_in(candidate):
         if agent.name in names:
             agent.model = model

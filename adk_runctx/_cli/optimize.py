@@ -7,16 +7,29 @@ from google.adk.workflow import BaseNode
 
 from .._adk.optimizers.table import built_in_named
 from .._adk.targets import Targets
-from .._core.errors import OptimizationStopped
-from .._jobs.job import Job
+from .._core.errors import BadInput, OptimizationStopped
+from .._core.rewrite_rules import RewriteRules
+from .._jobs.job import Job, check_input_of
 from .._jobs.reporting.summary import cost_text
 from .._jobs.results import JobResult
+from .._jobs.search import Optimizer
 from .._jobs.terminal import one_line
+from .._jobs.text_files import read_text
 from .._project.loading import Project
-from .._project.optimizer_config import build_optimizer
+from .._project.optimizer_config import (
+    borrow_for,
+    build_optimizer,
+    check_run_dir,
+    checked_config,
+    make_room_for,
+)
 from .._project.prompt_files import with_prompts
+from .._project.validation import as_bad_input
 from .options import Options
+from .plan import plan_lines
 from .running import Command, Output, exit_status_after
+
+_ROUNDS_WITH_CASES = 10
 
 
 class OptimizeCommand(Command[JobResult]):
@@ -26,14 +39,35 @@ class OptimizeCommand(Command[JobResult]):
         seed = project.agent
         if options.prompts is not None:
             seed = with_prompts(seed, options.started_in / options.prompts)
-        kind, path = options.optimizer, options.optimizer_config_file_path
-        checked = _checked_targets(seed, options)
-        optimizer = build_optimizer(
-            kind, optimizer_config, path, checked, project.sampler, options.started_in
-        )
+        if options.has_a_gate and project.test_sampler is None:
+            raise BadInput(
+                "--require and --max-worse-cases need a test, and this search has no test cases: "
+                "give more cases, a --split with a test share, or --test-set NAME"
+            )
+        self._project, self._targets = project, _checked_targets(seed, options)
+        rounds = options.rounds
+        if rounds is None and options.cases and not options.optimizer_config_file_path:
+            rounds = _ROUNDS_WITH_CASES
+        optimizer, model = _optimizer(options, optimizer_config, project, self._targets, rounds)
+        self._search = f"{options.optimizer} with {model}"
+        self._search += "" if rounds is None else f", up to {rounds:,} rounds"
+        rules = _rewrite_rules(options)
         super().__init__(options, project)
-        targets = options.target or None
-        self._job = Job(optimizer, seed, project.sampler, targets=targets, **self.settings)
+        self._job = Job(
+            optimizer,
+            seed,
+            project.sampler,
+            targets=options.target or None,
+            test=project.test_sampler,
+            rounds=rounds,
+            rewrite=rules,
+            **self.settings,
+        )
+
+    def plan(self) -> list[str]:
+        check_input_of(self._job)
+        root, targets, rows = self._targets.root, self._targets.names, {"Search": self._search}
+        return plan_lines(self._project, root, targets=targets, is_a_search=True, other_rows=rows)
 
     async def run(self) -> JobResult:
         return await self._job.run(self.context)
@@ -60,6 +94,41 @@ class OptimizeCommand(Command[JobResult]):
             f"  for the whole search:   {cost_text(estimate.whole)}",
         ]
         return Output([*lines, f"Files: {one_line(self.folder)}"], 0)
+
+
+def _rewrite_rules(options: Options) -> RewriteRules | None:
+    """Return `None` if ADK's requests are to stay as they are."""
+    has_a_rule = options.guidance or options.keep or options.max_prompt_chars is not None
+    feedback = bool(options.cases or has_a_rule) if options.feedback is None else options.feedback
+    if not (has_a_rule or feedback):
+        return None
+    passages = tuple(read_text(options.started_in / path) for path in options.keep)
+    with as_bad_input("--max-prompt-chars or --keep"):
+        return RewriteRules(
+            guidance=options.guidance,
+            max_chars=options.max_prompt_chars,
+            keep=passages,
+            feedback=feedback,
+        )
+
+
+def _optimizer(
+    options: Options, written: object, project: Project, targets: Targets, rounds: int | None
+) -> tuple[Optimizer, str]:
+    """Return the optimizer, and the name of its model."""
+    built_in, path = built_in_named(options.optimizer), options.optimizer_config_file_path
+    config = checked_config(built_in, written, path, options.started_in)
+    if path is None and rounds is not None:
+        make_room_for(rounds, built_in, config, project.sampler)
+    model = None
+    if options.optimizer_model is not None:
+        config.optimizer_model = options.optimizer_model
+    elif options.cases and "optimizer_model" not in config.model_fields_set:
+        model = borrow_for(config, targets.root)
+    optimizer = build_optimizer(built_in, config, model)
+    if not options.dry_run:  # The check may write to the `run_dir`.
+        check_run_dir(built_in, optimizer, targets, project.sampler)
+    return optimizer, config.optimizer_model
 
 
 def _checked_targets(seed: BaseNode, options: Options) -> Targets:

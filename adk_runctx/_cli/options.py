@@ -46,6 +46,21 @@ def seconds(text: str) -> float | None:
         raise ValueError(f"{text!r} is not a number of seconds from 0 up") from None
 
 
+def column(text: str) -> tuple[str, str]:
+    role, has_a_name, name = text.partition("=")
+    if not has_a_name:
+        raise ValueError(f"{text!r} is not of the form ROLE=NAME, such as input=utterance")
+    return role.strip().lower(), name
+
+
+def metric(text: str) -> tuple[str, float | None]:
+    name, has_a_threshold, threshold = text.partition("=")
+    try:
+        return name.strip(), float(threshold) if has_a_threshold else None
+    except ValueError:
+        raise ValueError(f"the threshold in {text!r} is not a number such as 0.8") from None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """One field for each flag that the command itself acts on."""
@@ -53,7 +68,14 @@ class Options:
     agent_dir: Path
     agent_dir_as_given: str
     sampler_config_file_path: Path | None
-    cases: Path | None = None
+    cases: str | None
+    column: tuple[tuple[str, str], ...]
+    metric: tuple[tuple[str, float | None], ...]
+    rubric: tuple[str, ...]
+    judge_model: str | None
+    dry_run: bool
+    require: str | None
+    max_worse_cases: int | None
     target: tuple[str, ...]
     prompts: Path | None
     budget: tuple[str, ...]
@@ -69,6 +91,14 @@ class Options:
     # Only for `optimize`
     optimizer: OptimizerName = "gepa-prompt"
     optimizer_config_file_path: Path | None = None
+    optimizer_model: str | None = None
+    split: str | None = None
+    test_set: str | None = None
+    rounds: int | None = None
+    guidance: str = ""
+    max_prompt_chars: int | None = None
+    keep: tuple[Path, ...] = ()
+    feedback: bool | None = None
     max_model_calls: int | None = None
     max_provider_reported_tokens: int | None = None
     require_verified_usage: bool = False
@@ -80,6 +110,10 @@ class Options:
     model: str | None = None
     eval_set: str | None = None
     repeats: int = 1
+
+    @property
+    def has_a_gate(self) -> bool:
+        return self.require is not None or self.max_worse_cases is not None
 
     @classmethod
     def from_flags(cls, **flags: Any) -> Self:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import sys
 import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -21,6 +22,7 @@ from .._core.errors import (
 )
 from .._core.observer_events import RunStarted
 from .._core.values import OptimizationBudgets, RunStatus
+from .._jobs.budget import is_job_refusal
 from .._jobs.reporting.summary import read_summary
 from .._jobs.results import ComparisonResult, JobResult, summary_of
 from .._jobs.storage import formats
@@ -31,7 +33,7 @@ from .._jobs.terminal import one_line, print_note
 from .._project.loading import Project
 from .._runtime.context import OptimizationRunContext, run_of
 from .._runtime.files import FolderInUse
-from . import signals
+from . import gates, signals
 from .options import Options
 from .report import report_text
 from .result import result_lines
@@ -84,6 +86,10 @@ class Command(ABC, Generic[R]):
     @abstractmethod
     async def run(self) -> R: ...
 
+    @abstractmethod
+    def plan(self) -> list[str]:
+        """Finish checking the input, and return the lines that describe the run."""
+
     def extra_lines(self, done: R) -> list[str]:
         """Return what this command prints after the result."""
         return []
@@ -92,6 +98,12 @@ class Command(ABC, Generic[R]):
         self, loop: asyncio.AbstractEventLoop, stdout: TextIO, shared: SharedBudgets
     ) -> int:
         """Run, print the result and return the exit status."""
+        if self.options.dry_run:
+            print(*self.plan(), sep="\n", file=stdout)
+            return 0
+        if self.options.cases is not None:
+            for line in self.plan():
+                print(line, file=sys.stderr)
         task = loop.create_task(self.output())
         while not task.done():
             try:
@@ -118,23 +130,33 @@ class Command(ABC, Generic[R]):
         try:
             done = await self.run()
         except OptimizationStopped as stop:
-            status = exit_status_after(stop)
-            return Output(self._result_lines(stop.partial_result, refusal_in(stop)), status)
+            return self._result(stop.partial_result, exit_status_after(stop), refusal_in(stop))
         except (BadInput, FolderInUse):
             raise
         except BaseException as error:  # The job has written its files on this way out too.
             print_note(f"error: the run was ended by {type(error).__name__}")
             summary = read_summary(self.settings["folder"])
             return Output([report_text(summary), f"Files: {one_line(self.folder)}"], 1)
-        return Output(self._result_lines(done), 0)
+        return self._result(done, 0, None)
 
     def _print_folder(self, record: object) -> None:
         if isinstance(record, RunStarted):
             print_note(f"writing to {self.folder}")
 
-    def _result_lines(self, done: R, refusal: RootBudgetExceeded | None = None) -> list[str]:
-        lines = result_lines(summary_of(done), done.receipt, self.options, self.folder, refusal)
-        return [*lines, *self.extra_lines(done)]
+    def _result(self, done: R, status: int, refusal: RootBudgetExceeded | None) -> Output:
+        """Word the result. A gate decides the exit status, unless something cut the run short."""
+        summary = summary_of(done)
+        lines: list[str] = result_lines(summary, done.receipt, self.options, self.folder, refusal)
+        lines += self.extra_lines(done)
+        met_own_limit = status == _EXIT_STATUS[RunStatus.BUDGET_EXCEEDED] and (
+            refusal is None or is_job_refusal(refusal)
+        )
+        if self.options.has_a_gate and summary.record and (status == 0 or met_own_limit):
+            failures = gates.failed_gates(self.options, summary.record)
+            if failures is not None:
+                lines += [f"Gate failed: {each}" for each in failures] or ["Gate passed."]
+                status = gates.FAILED if failures else 0
+        return Output(lines, status)
 
 
 def exit_status_after(stop: OptimizationStopped) -> int:
@@ -163,6 +185,8 @@ async def _end_leftover_tasks() -> None:
 def choose_folder(options: Options) -> str:
     """Return the folder's name, relative to where the command started."""
     if options.output_dir is None:
+        if options.dry_run:
+            return ""
         try:
             return _new_folder(options.started_in)
         except OSError as error:

@@ -15,7 +15,7 @@ from .._core import arguments
 from .._core.observer_events import Observer
 from .._core.rewrite_rules import RewriteRules, require_feasible
 from .._runtime.context import OptimizationRunContext, require_support, run_of
-from .job_run import context_or_default, run_job
+from .job_run import check_cases, context_or_default, run_job
 from .receipt import Estimate
 from .results import JobResult
 from .search import EstimateRun, Optimizer, SearchPlan, SearchRun
@@ -99,9 +99,7 @@ class Job:
         run = run_of(run_context)
         require_support(self._search.optimizer, run)
         run.require_unused(self)
-        kind_of_run = SearchRun if self._search.test is None else TestedSearchRun
-        kind = kind_of_run(self._search, self._settings, run_context)
-        return await run_job(kind, self._settings, run)
+        return await run_job(self._kind_of_run(run_context), self._settings, run)
 
     async def estimate(self) -> Estimate:
         """Run at most five of the seed's cases, and work out from them what the job will cost.
@@ -118,6 +116,15 @@ class Job:
         if estimate is None:
             raise ValueError("there is no case to estimate from: the seed's first batch is empty")
         return estimate
+
+    def _kind_of_run(self, context: OptimizationRunContext) -> SearchRun:
+        kind = SearchRun if self._search.test is None else TestedSearchRun
+        return kind(self._search, self._settings, context)
+
+
+def check_input_of(job: Job) -> None:
+    """Raise what `run` would raise before it opens the job's folder."""
+    check_cases(job._kind_of_run(OptimizationRunContext()), job._settings)
 
 
 def _require_built_in(optimizer: Optimizer, problem: str) -> None:

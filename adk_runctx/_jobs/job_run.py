@@ -99,14 +99,18 @@ def context_or_default(context: OptimizationRunContext | None) -> OptimizationRu
     return OptimizationRunContext(returning) if context is None else context
 
 
-async def run_job(kind: RunKind[R], settings: Settings, run: Run) -> R:
-    """Open the storage, do the work under the job's budget, and write the files however it ends."""
-    # These checks come first, because a new folder is tied to its cases once it is opened.
+def check_cases(kind: RunKind[Any], settings: Settings) -> None:
+    """Refuse cases that no metric can score, or that a hard budget is sure to refuse."""
     for sampler, sets in ((settings.sampler, kind.example_sets), (kind.test, ["validation"])):
         if sampler is not None:
             refuse_unscorable_sets(sampler, sets)
             if settings.limits.hard or has_hard_limit():
                 refuse_cases_with_media(sampler, sets, kind.agents, settings.app)
+
+
+async def run_job(kind: RunKind[R], settings: Settings, run: Run) -> R:
+    """Open the storage, do the work under the job's budget, and write the files however it ends."""
+    check_cases(kind, settings)  # first, because a new folder is tied to its cases once it is open
     storage = settings.storage()
     await storage.open(kind.identity)
     try:

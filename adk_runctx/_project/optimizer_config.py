@@ -1,14 +1,19 @@
 """Builds the optimizer that a config describes, and checks that it can start on a project."""
 
 from pathlib import Path
+from typing import Any
 
+from google.adk.models.base_llm import BaseLlm
 from google.adk.models.registry import LLMRegistry
 from google.adk.optimization.local_eval_sampler import LocalEvalSampler
+from google.adk.workflow import BaseNode
+from google.genai import types
 
-from .._adk.optimizers import OptimizerName
+from .._adk.evaluation.borrowing import borrowed_model
 from .._adk.optimizers.run_dir import RunDir
-from .._adk.optimizers.table import built_in_named
+from .._adk.optimizers.table import BuiltIn
 from .._adk.optimizers.target_group import parts_for
+from .._adk.seams.optimizers import config_of
 from .._adk.targets import Targets
 from .._core.errors import BadInput
 from .._jobs.search import Optimizer
@@ -23,33 +28,56 @@ _MINIMUMS = {
 }
 
 
-def build_optimizer(
-    kind: OptimizerName,
-    written: object,
-    path: Path | None,
-    targets: Targets,
-    sampler: LocalEvalSampler,
-    started_in: Path,
-) -> Optimizer:
-    """Build the optimizer named `kind` from the JSON data `written`, which was read from `path`.
+def checked_config(built_in: BuiltIn, written: object, path: Path | None, started_in: Path) -> Any:
+    """Return ADK's config from the JSON data `written`, which was read from `path`.
 
     A relative `run_dir` is resolved against `started_in`, since the agent's code may have changed
     the current directory.
     """
-    built_in = built_in_named(kind)
     config = validated(built_in.config_class, written, path)
     for name, minimum in _MINIMUMS.items():
         if getattr(config, name, minimum) < minimum:
             raise BadInput(f"{path}: {name} must be at least {minimum}")
     if getattr(config, "run_dir", None):
         config.run_dir = str(started_in / config.run_dir)
+    return config
+
+
+def make_room_for(rounds: int, built_in: BuiltIn, config: Any, sampler: LocalEvalSampler) -> None:
+    """Set the config's own limit so that it pays for validating a proposal in every round."""
+    if built_in.compares_on_training_batches:
+        config.num_iterations = rounds
+    else:
+        cases = len(sampler.get_validation_example_ids())
+        config.max_metric_calls = cases + rounds * (2 * config.reflection_minibatch_size + cases)
+
+
+def borrow_for(config: Any, root: BaseNode) -> BaseLlm:
+    """Return the agent's model for an optimizer, and drop ADK's default thinking settings."""
+    with as_bad_input("the optimizer cannot borrow the agent's model, so give --optimizer-model"):
+        check_key(model := borrowed_model(root))
+    config.optimizer_model = model.model
+    if "model_configuration" not in config.model_fields_set:
+        config.model_configuration = types.GenerateContentConfig()
+    return model
+
+
+def build_optimizer(built_in: BuiltIn, config: Any, model: BaseLlm | None) -> Optimizer:
+    """With no `model`, the optimizer uses the one that its config names."""
     with as_bad_input(f"optimizer_model {config.optimizer_model!r}"):
-        optimizer: Optimizer = built_in.optimizer_class(config)
-        check_key(LLMRegistry.new_llm(config.optimizer_model))
+        optimizer: Optimizer = built_in.optimizer_class(config, model=model)
+        if model is None:
+            check_key(LLMRegistry.new_llm(config.optimizer_model))
+    return optimizer
+
+
+def check_run_dir(
+    built_in: BuiltIn, optimizer: Optimizer, targets: Targets, sampler: LocalEvalSampler
+) -> None:
+    """The run repeats this check. Failing here makes it bad input, and not a failed run."""
     if built_in.gepa_parts is not None:
         seed = targets.agent_for_optimizer()
         candidate = parts_for(built_in.gepa_parts(optimizer), seed).seed(seed)
-        run_dir = RunDir(config.run_dir, targets.root)
+        run_dir = RunDir(config_of(optimizer).run_dir, targets.root)
         with as_bad_input("run_dir"), run_dir.claimed(candidate, sampler):
-            pass  # The run repeats this check. Failing here makes it bad input, not a failed run.
-    return optimizer
+            pass
