@@ -65,7 +65,8 @@ class OptimizeCommand(Command[JobResult]):
         )
 
     def plan(self) -> list[str]:
-        check_input_of(self._job)
+        if self.options.dry_run:  # A real run is about to make these checks itself.
+            check_input_of(self._job)
         root, targets, rows = self._targets.root, self._targets.names, {"Search": self._search}
         return plan_lines(self._project, root, targets=targets, is_a_search=True, other_rows=rows)
 

@@ -37,11 +37,15 @@ class NoisyModel(BaseLlm):
         instruction = str(llm_request.config.system_instruction or "")
         message = "".join(part.text or "" for part in llm_request.contents[-1].parts or ())
         text = route(instruction, message) if instruction else judge(message) or rewrite(message)
-        tokens = len(f"{instruction} {message} {text}".split())
+        read, written = len(f"{instruction} {message}".split()), len(text.split())
         yield LlmResponse(
             content=types.Content(role="model", parts=[types.Part(text=text)]),
             finish_reason=types.FinishReason.STOP,
-            usage_metadata=types.GenerateContentResponseUsageMetadata(total_token_count=tokens),
+            usage_metadata=types.GenerateContentResponseUsageMetadata(
+                prompt_token_count=read,
+                candidates_token_count=written,
+                total_token_count=read + written,
+            ),
         )
 
 
