@@ -82,7 +82,7 @@ def job_out_of_tokens(limit: int, charged: int) -> Ending:
 
 def no_budget_for_a_test() -> Ending:
     """The ending for a job whose search found a winner, but left too little to test it."""
-    return _over_budget("root_budget", "the job's limit leaves too little for one test case")
+    return _over_budget("root_budget", "the job's limit leaves too little for the test")
 
 
 def unverified(sequence: int) -> Ending:

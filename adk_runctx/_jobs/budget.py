@@ -52,9 +52,9 @@ class _JobTerms(RootTerms, frozen=True):
         if error.exceeded_limit == "max_model_calls":
             name, limit, held = self.CALL_LIMIT, self.max_calls, self.held_back.calls
         if held and limit is not None:
-            error.args = (
-                f"the search stopped to leave {held:,} for the test: {name} is {limit + held}",
-            )
+            _, _, detail = str(error).partition(": ")
+            detail = detail.replace(f"{name} is {limit}", f"{name} is {limit + held}")
+            error.args = (f"the search stopped to leave {held:,} for the test: {detail}",)
         vars(error)[_IS_JOB_REFUSAL] = not is_ancestor
         return error
 

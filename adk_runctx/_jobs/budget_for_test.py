@@ -1,7 +1,14 @@
-"""Works out how much of a job's limits its test needs, from the cases that the search has run."""
+"""Works out how much of a job's limits its test needs, from the cases that the search has run.
+
+A test's cases are chosen before any is run, so too low an estimate leaves the test unfinished, and
+too high a one leaves part of the limit unused. The estimate is the mean cost of a case plus a
+margin. The margin grows with how much the seed's cases differ in cost, and with how few they are.
+"""
 
 import math
+from bisect import bisect_right
 from collections import defaultdict
+from dataclasses import dataclass
 
 from .._adk.evaluation.case_scope import CaseResult
 from .._adk.prompts import prompts_of
@@ -12,20 +19,65 @@ from .receipt import Cost, RootLimits
 from .record import JobRecord
 
 MAX_SHARE_OF_A_LIMIT = 0.4
-_MARGIN = 1.1  # Test cases differ from the cases seen so far, and some need a second attempt.
+_LEAST_MARGIN = 0.1  # Some cases need a second attempt, even where all cost the same.
+_STANDARD_ERRORS = 1.75
 _SLACK = 1.05  # The search's last calls can take it a little past its share.
+_CASES_TO_JUDGE_A_PROPOSAL = 5  # One large case must not stop the search early.
+# What is kept for a costly proposal goes unused if that does not win. If it wins with the search's
+# last calls, its test has up to a quarter fewer cases.
+_SHARE_KEPT_FOR_A_PROPOSAL = 0.75
+
+
+@dataclass
+class _Sums:
+    """Running sums over one candidate's cases, of their calls or of their tokens."""
+
+    cases: int = 0
+    total: int = 0
+    squares: int = 0
+
+    def add(self, cost: int) -> None:
+        self.cases += 1
+        self.total += cost
+        self.squares += cost * cost
+
+    def relative_error(self, new_cases: int) -> float:
+        """Return the standard error with which their mean predicts that of other cases."""
+        if self.cases < 2 or not self.total:
+            return 0
+        variance = (self.cases * self.squares / self.total**2 - 1) * self.cases / (self.cases - 1)
+        return math.sqrt(variance * (1 / self.cases + 1 / new_cases))
+
+
+class _Forecast:
+    """Predicts a test's cost in one unit: calls or tokens."""
+
+    def __init__(self, limit: int | None, seed: str) -> None:
+        self.limit = math.inf if limit is None else limit
+        self.allowance = self.limit * MAX_SHARE_OF_A_LIMIT
+        self.sums: defaultdict[str, _Sums] = defaultdict(_Sums)  # by candidate
+        self._seed = self.sums[seed]
+
+    def cost(self, winner: str, cases: int) -> float:
+        """Return what the seed and `winner` are unlikely to exceed on this many cases."""
+        # A side that has no finished case is taken to cost what the other one does.
+        means = [each.total / each.cases for each in (self._seed, self.sums[winner]) if each.cases]
+        margin = max(_LEAST_MARGIN, _STANDARD_ERRORS * self._seed.relative_error(cases))
+        return cases * (means[0] + means[-1]) * (1 + margin) if means else 0
+
+    def cases_within(self, room: float, winner: str, most: int) -> int:
+        return bisect_right(range(1, most + 1), max(room, 0), key=lambda n: self.cost(winner, n))
 
 
 class TestBudget:
     """Sizes a test of at most `cases` cases, each of which runs for the seed and the winner."""
 
-    def __init__(self, limits: RootLimits, cases: int) -> None:
-        self._limits = limits.max_total_calls, limits.max_total_tokens
+    def __init__(self, limits: RootLimits, cases: int, seed: str) -> None:
+        self._calls = _Forecast(limits.max_total_calls, seed)
+        self._tokens = _Forecast(limits.max_total_tokens, seed)
         self._cases = cases
-        # By candidate: its cases so far, and their calls and tokens.
-        self._totals: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0, 0])
         self._candidates: dict[str, str] = {}  # by `Case.batch_key`
-        self._latest = ""
+        self._seed = self._latest = seed
         self._largest_reservation = 0
 
     def record_case(self, case: Case, result: CaseResult) -> None:
@@ -34,11 +86,11 @@ class TestBudget:
             return
         if case.batch_key not in self._candidates:
             self._candidates[case.batch_key] = prompts_of(case.candidate).candidate
-        self._latest = self._candidates[case.batch_key]
-        totals = self._totals[self._latest]
-        totals[0] += 1
-        totals[1] += result.calls + result.reused_calls
-        totals[2] += result.tokens + result.reused_tokens
+        candidate, calls = self._candidates[case.batch_key], self._calls.sums
+        calls[candidate].add(result.calls + result.reused_calls)
+        self._tokens.sums[candidate].add(result.tokens + result.reused_tokens)
+        if calls[candidate].cases >= min(_CASES_TO_JUDGE_A_PROPOSAL, calls[self._seed].cases // 2):
+            self._latest = candidate
 
     def observe(self, event: object) -> None:
         """Under a hard limit, the test's last request needs room for its whole reservation."""
@@ -47,32 +99,25 @@ class TestBudget:
 
     def reserve(self, record: JobRecord) -> Cost:
         """Return what the search must leave. The candidate that it is scoring may still win."""
-        of_best = self._pair_cost(record, record.best_prompts.candidate)
-        of_latest = self._pair_cost(record, self._latest)
-        needs = (max(pair) * self._cases * _SLACK for pair in zip(of_best, of_latest, strict=True))
-        allowed = (
-            need if limit is None else min(need, limit * MAX_SHARE_OF_A_LIMIT)
-            for need, limit in zip(needs, self._limits, strict=True)
-        )
-        return Cost(*map(math.ceil, allowed))
+
+        def needed(forecast: _Forecast) -> int:
+            of_best, of_latest = (
+                min(forecast.cost(each, self._cases) * _SLACK, forecast.allowance)
+                for each in (record.best_prompts.candidate, self._latest)
+            )
+            return math.ceil(max(of_best, of_latest * _SHARE_KEPT_FOR_A_PROPOSAL))
+
+        return Cost(needed(self._calls), needed(self._tokens))
 
     def affordable_cases(self, record: JobRecord, usage: RootUsage) -> int:
-        """Return on how many cases the best candidate can be tested with what is left."""
-        tokens_used = usage.charged_tokens + usage.reserved_tokens + self._largest_reservation
-        used = usage.started_calls, tokens_used
-        pair = self._pair_cost(record, record.best_prompts.candidate)
-        cases = self._cases
-        for limit, spent, cost in zip(self._limits, used, pair, strict=True):
-            if limit is not None and cost:
-                room = min(limit * MAX_SHARE_OF_A_LIMIT, limit - spent)
-                cases = min(cases, int(room / cost))
-        return max(cases, 0)
+        """Return on how many cases to test the best candidate, or 0 to wait for a higher limit.
 
-    def _pair_cost(self, record: JobRecord, winner: str) -> tuple[float, float]:
-        """Return the calls and the tokens of one test case, for the seed and this candidate."""
-        known = [self._totals.get(each) for each in (record.seed_prompts.candidate, winner)]
-        # A side that has no finished case is taken to cost what the latest candidate does.
-        sides = [each or self._totals.get(self._latest) or [1, 0, 0] for each in known]
-        calls = sum(calls / cases for cases, calls, _ in sides)
-        tokens = sum(tokens / cases for cases, _, tokens in sides)
-        return calls * _MARGIN, tokens * _MARGIN
+        A test keeps its size for good. So it waits if what is left would more than halve it, as
+        when a test is added to a job that has spent its limit.
+        """
+        winner, allowed, affordable = record.best_prompts.candidate, self._cases, self._cases
+        tokens = usage.charged_tokens + usage.reserved_tokens + self._largest_reservation
+        for forecast, used in ((self._calls, usage.started_calls), (self._tokens, tokens)):
+            allowed = forecast.cases_within(forecast.allowance, winner, allowed)
+            affordable = forecast.cases_within(forecast.limit - used, winner, affordable)
+        return min(allowed, affordable) if affordable >= allowed / 2 else 0

@@ -9,7 +9,6 @@ search goes on, and a new winner gets a new test in which both sides run again.
 """
 
 from collections.abc import Awaitable
-from contextlib import suppress
 
 from google.adk.workflow import BaseNode
 from msgspec import Struct, convert, structs, to_builtins
@@ -62,7 +61,9 @@ class TestedSearchRun(SearchRun):
         self._outer_context, self._outer = context, run_of(context)
         self._test_sampler = search.test
         self._test_inputs, self._left_out = unseen_cases(search.test, settings.sampler)
-        self._budget = TestBudget(settings.limits, len(self._test_inputs))
+        self._budget = TestBudget(
+            settings.limits, len(self._test_inputs), self.identity.seed.candidate
+        )
         self._test_in_progress: tuple[ComparisonRun, JobRun] | None = None
 
     def new_record(self, history: History) -> JobRecord:
@@ -76,7 +77,10 @@ class TestedSearchRun(SearchRun):
         job.session.observers += (self._budget.observe,)
         tests = convert(job.storage.saved.get(_TESTS_KEY) or [], list[_SavedTest])
         for unfinished in [each for each in tests if not each.is_complete]:
-            self._end_as(await self._test(job, self.agent_with(unfinished.winner), tests))
+            stop = await self._test(job, self.agent_with(unfinished.winner), tests)
+            # A spent limit refuses the search too, after a free replay that restores its result.
+            if stop is not None and not _is_an_own_limit(stop):
+                self._end_as(stop)
         job.activate()  # After a stop the optimizer still starts, and gives its partial result.
         search_stop = await _ending_of(super().execute(job), job.run)
         job.session.budget.hold_back(Cost())
@@ -168,11 +172,11 @@ def unseen_cases(test: AnySampler, search: AnySampler) -> tuple[dict[str, str], 
 async def _ending_of(phase: Awaitable[None], run: Run) -> Ending | None:
     """Await one phase. Return how its run ended, or `None` if it completed."""
     try:
-        with suppress(OptimizationStopped):
-            await phase
+        await phase
     except BaseException as error:
         seal_after(error, run)
-        raise
+        if not isinstance(error, OptimizationStopped):
+            raise
     if not run.is_attached:  # A custom optimizer may have ignored its context.
         run.attach()
     ending = run.seal()
@@ -180,7 +184,7 @@ async def _ending_of(phase: Awaitable[None], run: Run) -> Ending | None:
 
 
 def _is_an_own_limit(stop: Ending) -> bool:
-    """Whether the job's or the optimizer's limit ended a search, and not a shared budget."""
+    """Whether the job's or the optimizer's limit ended a phase, and not a shared budget."""
     if stop.status is not RunStatus.BUDGET_EXCEEDED:
         return False
     return stop.cause is None or is_job_refusal(stop.cause)

@@ -2,16 +2,21 @@
 
 import json
 import pickle
+import shutil
+import time
+from pathlib import Path
 
 import anyio
 import msgspec
 import pytest
+from jobs.test_folder import Disk
 
 from adk_runctx import (
     Job,
     OptimizationBudgetExceeded,
     OptimizationCancelledError,
     OptimizationFailedError,
+    OptimizationStopped,
     OptimizerCapabilities,
     Receipt,
     RootBudget,
@@ -19,10 +24,13 @@ from adk_runctx import (
     RunStarted,
     govern,
 )
+from adk_runctx._runtime import run as run_module
+from adk_runctx._runtime import supervisor
 from adk_runctx.testing import ScriptedSampler
-from support import both_backends, context
+from support import both_backends, context, saved_jobs, trees
 from support.jobs import World, failure, simple_and_gepa
-from support.optimizers import nothing_left_running, seed_agent
+from support.optimizers import ask, nothing_left_running, scored, seed_agent
+from support.tickets import healthy, ticket_job, ticket_sampler
 
 pytestmark = pytest.mark.anyio
 
@@ -138,17 +146,24 @@ async def test_a_native_cancel_in_the_test_leaves_the_finished_cases_in_the_rece
     assert receipt["test"]["gain"]["cases"] == 2
 
 
-async def test_the_timeout_covers_the_test():
-    world, run = TestedWorld(), context(timeout=3600, cancel_grace=0)
+@both_backends
+async def test_a_timeout_that_expires_in_the_test_interrupts_its_call(monkeypatch):
+    world, run, skipped = TestedWorld(), context(timeout=3600, cancel_grace=0), [0]
+    for module in (run_module, supervisor):
+        monkeypatch.setattr(module, "monotonic", lambda: time.monotonic() + skipped[0])
 
     async def hang(number):
-        if number == world.calls_needed + 1:
-            run.request_cancel("deadline")  # which is all that the timeout does
+        if number == world.calls_needed:  # The search's last call takes nearly all of the time.
+            skipped[0] = 3599.7
+        if number > world.calls_needed:
             await anyio.sleep_forever()
 
     world.in_call = hang
-    with pytest.raises(OptimizationCancelledError, match="deadline"):
-        await world.job().run(run)
+    async with nothing_left_running():
+        with pytest.raises(OptimizationCancelledError, match="deadline") as stop:
+            await world.job().run(run)
+    assert stop.value.partial_result.receipt.run == run.snapshot()
+    assert stop.value.partial_result.best_agent.instruction == "Draft 2"
 
 
 async def test_an_expired_timeout_stops_before_any_call():
@@ -263,3 +278,164 @@ async def test_an_estimate_counts_the_rounds_and_the_test():
     world = TestedWorld(rounds=10)
     estimate = await world.job(rounds=2).estimate()
     assert estimate.whole.calls == 2 + 9 * 2 + 2 * len(TEST)
+
+
+async def test_the_cases_of_an_estimate_are_not_paid_for_again(tmp_path):
+    world = TestedWorld(folder=tmp_path)
+    await world.job().estimate()
+    before = (await world.job().run()).receipt
+    await world.job().estimate()
+    assert (await world.job().run()).receipt.test == before.test
+    assert world.requests == world.calls_needed + 2 * len(TEST)
+
+
+def unseen_tickets():
+    return ticket_sampler(queues="bacdbacd")  # The last four and the first two are new inputs.
+
+
+@pytest.mark.parametrize(
+    ("anyio_backend", "limit"),
+    [
+        ("asyncio", {"max_total_calls": 110}),
+        ("trio", {"max_total_tokens": 90_000, "hard": True, "output_cap": 100}),
+    ],
+)
+async def test_a_judged_job_with_cases_in_flight_leaves_enough_for_its_test(
+    anyio_backend, limit, provider
+):
+    provider.answer = healthy
+    job = ticket_job(test=unseen_tickets(), max_metric_calls=99, reuse_verdicts=False, **limit)
+    async with nothing_left_running():
+        receipt = (await job.run()).receipt
+    assert "for the test" in receipt.why
+    assert receipt.test.complete
+    assert receipt.test.gain.difference > 0
+    assert receipt.root.started_calls == len(provider.exchanges)
+
+
+async def test_a_hard_limits_refusal_keeps_its_advice():
+    world = TestedWorld(rounds=30)
+    receipt = (await world.job(max_total_tokens=11_500, hard=True).run()).receipt
+    assert "for the test" in receipt.why
+    assert "must reserve" in receipt.why
+    assert "max_total_tokens is 11500" in receipt.why
+    assert "output_cap" in receipt.why
+
+
+async def test_several_targets_are_tested_as_one_tree(tmp_path):
+    llm, test = trees.Desk(), trees.desk_sampler("ba")
+    for case in test._eval_sets_manager.get_eval_set("app", "validation").eval_cases:
+        case.session_input.state["set"] = "test"
+    arguments = {"targets": ["billing", "shipping"], "test": test, "folder": tmp_path}
+    done = await trees.desk_job(llm, trees.two_specialists(llm), **arguments).run()
+    assert done.receipt.test.baseline_score == done.receipt.baseline_score
+    assert done.receipt.test.best_score == done.receipt.best_score > done.receipt.baseline_score
+
+
+@pytest.mark.parametrize("kind", ["simple", "gepa-root"])
+async def test_a_test_added_to_a_releases_folder_pays_only_for_itself(kind, provider, tmp_path):
+    provider.answer = saved_jobs.answer
+    sample = Path(__file__).parents[1] / "samples" / "37fe46f" / f"{kind}-finished"
+    folder = shutil.copytree(sample, tmp_path / "job")
+    receipt = (await saved_jobs.job(kind, folder, test=unseen_tickets()).run()).receipt
+    assert receipt.test.complete
+    assert sum(each.model == "gemini-agent" for each in provider.exchanges) == 2 * 6
+
+
+@simple_and_gepa
+@pytest.mark.parametrize("calls_in_the_test", [5, 100])
+async def test_a_lost_record_is_rebuilt_with_its_test(kind, calls_in_the_test, tmp_path):
+    world = TestedWorld(kind, tmp_path)
+    with RootBudget(max_model_calls=world.calls_needed + calls_in_the_test).bind():
+        await world.job().run()
+    (tmp_path / "scores.json").unlink()
+    receipt = (await world.job().run()).receipt
+    whole = (await TestedWorld(kind).job().run()).receipt
+    assert receipt.test == whole.test
+    assert [each.score for each in receipt.candidates] == [each.score for each in whole.candidates]
+    assert world.requests == whole.root.started_calls
+
+
+@simple_and_gepa
+async def test_a_limit_that_stops_a_resumed_test_keeps_the_searchs_result(kind, tmp_path):
+    world = TestedWorld(kind, tmp_path)
+    limit = world.calls_needed + 5
+    with RootBudget(max_model_calls=limit).bind():
+        first = await world.job().run()
+    (tmp_path / "scores.json").unlink()
+    second = await world.job(max_total_calls=limit).run()
+    assert second.receipt.run.run_status == "budget_exceeded"
+    assert second.receipt.test == first.receipt.test
+    assert scored(second.result) == scored(first.result)
+    assert world.requests == limit
+
+
+async def test_a_nearly_spent_limit_does_not_shrink_the_test_for_good(tmp_path):
+    world = TestedWorld(folder=tmp_path)
+    await world.job(test=None).run()
+    receipt = (await world.job(max_total_calls=world.calls_needed + 3).run()).receipt
+    assert receipt.run.run_status == "budget_exceeded"
+    assert receipt.test is None
+    assert len((await world.job(max_total_calls=1000).run()).receipt.test.cases) == len(TEST)
+
+
+async def test_a_raised_limit_resumes_the_search_and_tests_its_new_winner(tmp_path):
+    world = TestedWorld(folder=tmp_path, rounds=30)
+    first, second = [await world.job(max_total_calls=limit).run() for limit in (50, 100)]
+    assert second.receipt.best_score > first.receipt.best_score
+    assert second.receipt.test.complete
+    assert len(world.tested) == 2 * 2 * len(TEST)
+    assert 90 <= world.requests <= 100
+
+
+async def test_cases_whose_costs_vary_get_a_wider_margin():
+    async def test_size(calls_of_each):
+        async def score(agent, case):
+            for _ in range(calls_of_each[int(case[1:]) % 2]):
+                await ask(agent.canonical_model)
+            return float(agent.instruction != "Draft 0")
+
+        world = TestedWorld(rounds=1, cases=[f"x{number}" for number in range(100)])
+        world.score = score
+        return len((await world.job(max_total_calls=300).run()).receipt.test.cases)
+
+    assert await test_size([1, 5]) < 0.8 * await test_size([3, 3])
+
+
+async def test_a_stop_error_from_another_context_is_no_completed_search():
+    class UsesAContextOfItsOwn:
+        capabilities = OptimizerCapabilities(accepts_run_context=True)
+
+        async def optimize(self, agent, sampler, *, run_context):
+            return await govern(
+                context(timeout=0), lambda run: run.sampler(sampler).sample_and_score(agent)
+            )
+
+    run = context()
+    job = Job(
+        UsesAContextOfItsOwn(),
+        seed_agent(),
+        ScriptedSampler(),
+        test=ScriptedSampler(validation=TEST),
+    )
+    with pytest.raises(OptimizationStopped):
+        await job.run(run)
+    assert run.snapshot().run_status != "completed"
+
+
+async def test_a_disk_that_fills_at_any_write_of_the_test_fails_the_run(tmp_path, monkeypatch):
+    def world_in(name):
+        return TestedWorld(folder=tmp_path / name, rounds=1, cases=TEST[:1])
+
+    disk = Disk(monkeypatch, room=1000)
+    await world_in("untested").job(test=None).run()
+    writes_of_the_search, disk.writes = disk.writes, 0
+    whole = (await world_in("whole").job().run()).receipt
+    for room in range(writes_of_the_search - 5, disk.writes):
+        world, disk.room, disk.writes = world_in(str(room)), room, 0
+        with pytest.raises(OptimizationFailedError, match="No space") as stop:
+            await world.job().run()
+        assert stop.value.partial_result.receipt.root.started_calls == world.requests
+        disk.room = 10_000
+        assert (await world.job().run()).receipt.test == whole.test
+        assert world.requests <= whole.root.started_calls + 1
