@@ -73,7 +73,7 @@ def wheel(session):
 
 @nox.session
 def bench(session):
-    peers = ["langchain-core", "limits", "pydantic-ai-slim"]
+    peers = ["langchain-core", "limits", "litellm", "pydantic-ai-slim"]
     session.install("-e", ".[cli,redis]", "matplotlib", "trio", *peers)
     session.run("python", "-m", "benchmarks", *session.posargs, env=OFFLINE)
 
@@ -87,6 +87,13 @@ def free_threaded(session):
     session.run("python", "-m", "pytest", "tests/core", "-k", "not public_name", env=no_gil)
     output = "--json", "build/benchmarks-free-threaded.json"
     session.run("python", "-m", "benchmarks", "--only", "contention", *output, env=no_gil)
+
+
+@nox.session
+def real_models(session):
+    """nox -s real_models -- CASES PROMPT --agent ENDPOINT MODEL --optimizer ENDPOINT MODEL"""
+    session.install("-e", ".", "litellm")
+    session.run("python", "-m", "benchmarks.real_models", *session.posargs, env=OFFLINE)
 
 
 @nox.session
