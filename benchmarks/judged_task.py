@@ -30,12 +30,13 @@ class World:
 
     With `free_text`, no answer of the agent's repeats, and one judge's sample in ten is wrong.
     `padding` makes each of the agent's answers longer by that many characters.
-    `slips` is the share of its answers that name a queue at random.
+    `slips` is the share of its answers that name a queue at random. Each `trial` has other
+    mistakes of the judge's.
     """
 
     @classmethod
-    def reset(cls, *, latency=0.2, free_text=False, padding=0, slips=0):
-        cls.slips = slips
+    def reset(cls, *, latency=0.2, free_text=False, padding=0, slips=0, trial=0):
+        cls.slips, cls.trial = slips, trial
         cls.latency, cls.free_text, cls.padding = latency, free_text, padding
         cls.calls = cls.tokens = 0
         cls.asked = Counter()
@@ -62,7 +63,8 @@ def as_the_judge(prompt):
     ticket, answer, right = re.findall(r'"(?:User prompt|\w+ response)": (.*),', prompt)[-3:]
     is_valid = right in answer
     if World.free_text:
-        is_valid ^= random.Random(f"{ticket}{answer}{World.nth(ticket, answer)}").random() < 0.1
+        sample = World.nth(ticket, answer) + 1000 * World.trial
+        is_valid ^= random.Random(f"{ticket}{answer}{sample}").random() < 0.1
     verdict = "valid" if is_valid else "invalid"
     return json.dumps({"reasoning": "I compared the two.", "is_the_agent_response_valid": verdict})
 
@@ -94,9 +96,10 @@ class JudgedTaskModel(BaseLlm):
 LLMRegistry.register(JudgedTaskModel)
 
 
-def sampler(size=30, with_a_free_metric=False):
+def sampler(size=30, with_a_free_metric=False, *, samples=None, scored_on="validation"):
+    """The judge votes with ADK's default number of samples, unless `samples` is given."""
     sets = InMemoryEvalSetsManager()
-    for name, count in (("train", 30), ("validation", size)):
+    for name, count in (("train", 30), (scored_on, size)):
         sets.create_eval_set("router", name)
         for number in range(count):
             queue = QUEUES[number % len(QUEUES)]
@@ -109,13 +112,15 @@ def sampler(size=30, with_a_free_metric=False):
                 "router", name, EvalCase(eval_id=f"{name}{number}", conversation=[turn])
             )
     judge = {"threshold": 0.5, "judge_model_options": {"judge_model": "judged-judge"}}
+    if samples:
+        judge["judge_model_options"]["num_samples"] = samples
     criteria = {"final_response_match_v2": judge}
     if with_a_free_metric:  # Any answer that names the right queue reaches this.
         criteria["response_match_score"] = 0.1
     config = LocalEvalSamplerConfig(
         app_name="router",
         train_eval_set="train",
-        validation_eval_set="validation",
+        validation_eval_set=scored_on,
         eval_config={"criteria": criteria},
     )
     return LocalEvalSampler(config, sets)
@@ -136,9 +141,25 @@ def on_stock_adk(**task):
     return adk.GEPARootAgentPromptOptimizer(config()).optimize(seed(), sampler(**task))
 
 
-def job(*, size=30, max_metric_calls=150, with_a_free_metric=False, **arguments):
+def job(
+    *,
+    size=30,
+    max_metric_calls=150,
+    with_a_free_metric=False,
+    samples=None,
+    test_size=0,
+    **arguments,
+):
     optimizer = adk_runctx.GEPARootAgentPromptOptimizer(config(max_metric_calls))
-    return adk_runctx.Job(optimizer, seed(), sampler(size, with_a_free_metric), **arguments)
+    cases = sampler(size, with_a_free_metric, samples=samples)
+    if test_size:
+        arguments["test"] = sampler(test_size, samples=samples, scored_on="test")
+    return adk_runctx.Job(optimizer, seed(), cases, **arguments)
+
+
+def true_score(instruction):
+    """Return the share of all tickets that the agent routes correctly with this instruction."""
+    return sum(f"Know {queue}." in instruction for queue in QUEUES) / len(QUEUES)
 
 
 def candidates(result):
