@@ -50,10 +50,8 @@ def build_sampler(
     sampler = sampler_over(config, eval_sets, path)
     if not sampler.get_train_example_ids() or not sampler.get_validation_example_ids():
         raise BadInput(f"{path} selects no training cases or no validation cases")
-    cases = [case for each in _SETS for case in cases_of(sampler, each)]
-    if empty := [case.eval_id for case in cases if case.conversation == []]:
-        raise BadInput(f"case {empty[0]!r} has an empty conversation: give it a turn, or remove it")
     refuse_unscorable_sets(sampler, _SETS)
+    cases = [case for each in _SETS for case in cases_of(sampler, each)]
     for warning in scoring_warnings(config.eval_config, cases):
         input_log.warning(warning)
     return sampler

@@ -47,7 +47,7 @@ def load(folder, monkeypatch, caplog):
         ({"tool_trajectory_avg_score": 1}, [SCENARIO], "tool_trajectory_avg_score needs"),
         ({"tool_parameter_match": 1}, [ANSWERED], "expected tool call"),
         ({RUBRICS: JUDGE}, [UNTYPED], "FINAL_RESPONSE_QUALITY"),
-        (MATCH, [ANSWERED, {"conversation": []}], "'train1' has an empty conversation"),
+        (MATCH, [{"conversation": []}], "needs a turn"),
     ],
 )
 async def test_what_no_metric_can_score_is_bad_input(load, criteria, cases, words):
@@ -59,6 +59,7 @@ async def test_what_no_metric_can_score_is_bad_input(load, criteria, cases, word
     ("criteria", "odd_case", "words"),
     [
         (MATCH, SCENARIO, "no metric can score"),
+        (MATCH, {"conversation": []}, "no metric can score"),
         (MATCH, {"conversation": [*ANSWERED["conversation"], QUESTION]}, "no expected answer"),
         (MATCH | {RUBRICS: JUDGE}, UNTYPED, "never judged"),
         (
