@@ -69,6 +69,8 @@ def _is_class_of_parts(cls: type) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _is_class_of_holders(cls: Any) -> bool:
     """Whether the class is plain enough for its objects to be searched and copied."""
+    if hasattr(cls, "__del__"):  # A discarded copy would close what the original still uses.
+        return False
     is_plain = cls is SimpleNamespace or cls.__new__ is object.__new__
     bases = (base for base in cls.__mro__[:-1] if base.__module__ not in _INTERFACES)
     return is_plain and _NOT_HOLDERS.isdisjoint(b.__module__.partition(".")[0] for b in bases)
@@ -76,16 +78,27 @@ def _is_class_of_holders(cls: Any) -> bool:
 
 def children_of(value: Any) -> dict[Any, Any]:
     """Return what `value` directly holds, by attribute name, dict key or index."""
+    cls: Any = type(value)
     children = _contents_of(value)
-    if not children or issubclass(type(value), (*_CONTAINERS, BaseTool)) or is_a_part(value):
+    is_holder = _is_class_of_holders(cls)
+    if not (is_holder or len(children) > _HOLDER_WIDTH) or _leads_to_a_wanted_object(children):
         return children
+    if is_holder:
+        return {}
+    # The objects of a long list are taken for records, so one search stands for all of them.
+    data = set(filter(_is_class_of_holders, set(map(type, children.values()))))
+    return {key: item for key, item in children.items() if type(item) not in data}
+
+
+def _leads_to_a_wanted_object(children: dict[Any, Any]) -> bool:
+    """Whether a short search finds an agent, a tool or a model among or below these objects."""
     level = list(children.values())
     for _ in range(_HOLDER_DEPTH):
         if any(map(_is_wanted_class, set(map(type, level)))):
-            return children
+            return True
         inner = (_contents_of(each).values() for each in level if type(each) not in _SCALARS)
         level = list(islice(chain.from_iterable(inner), _HOLDER_WIDTH))
-    return {}
+    return False
 
 
 @functools.lru_cache(maxsize=1024)

@@ -20,6 +20,7 @@ from adk_runctx import (
     metered_sampler,
     with_prompts,
 )
+from adk_runctx._adk.metering.agents import metered_tree
 from adk_runctx._adk.tree import nodes_in
 from adk_runctx._jobs.identity import parts_of_a_tree
 from adk_runctx.testing import ScriptedModel
@@ -83,6 +84,8 @@ HOLDERS = {
     "a named tuple": (namedtuple("Team", "worker"), lambda team: team.worker),
     "a namespace": (lambda worker: SimpleNamespace(worker=worker), lambda team: team.worker),
     "a model": (lambda w: create_model("Team", worker=Any)(worker=w), lambda team: team.worker),
+    "a long list": (lambda w: [Team(w) for _ in range(200)], lambda team: team[-1].worker),
+    "the end of a long list": (lambda w: [*map(Team, range(200)), [[w]]], lambda t: t[-1][0][0]),
     "nested objects": (lambda w: Team([Team(w)]), lambda team: team.worker[0].worker),
 }
 
@@ -133,6 +136,27 @@ async def test_data_and_the_objects_of_libraries_are_shared_and_not_searched():
     pool.put_nowait(worker_with(ScriptedModel()))
     boss = Boss(name="boss", team=[chain, pool], sub_agents=[LlmAgent(name="other")])
     assert with_prompts(boss, {"other": "New."}).team is boss.team
+
+
+async def test_only_the_first_records_of_a_long_list_are_read():
+    read = set()
+
+    class Record(Team):
+        def __getattribute__(self, name):
+            read.add(id(self))
+            return super().__getattribute__(name)
+
+    metered_tree(Boss(name="boss", team=[Record(number) for number in range(1000)]))
+    assert len(read) <= 100
+
+
+async def test_an_object_that_closes_something_when_discarded_is_not_copied():
+    class Client(Team):
+        def __del__(self):
+            pass
+
+    boss = Boss(name="boss", team=Client(ScriptedModel()))
+    assert metered_tree(boss).team is boss.team
 
 
 async def test_a_holder_changes_neither_the_order_of_the_agents_nor_a_stored_digest():
