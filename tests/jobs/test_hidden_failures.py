@@ -109,6 +109,14 @@ async def test_another_http_error_is_part_of_the_conversation(weather, status, t
     assert tool_errors(tmp_path) == [False, True]
 
 
+async def test_arguments_that_make_no_request_are_not_a_lost_connection(weather, tmp_path):
+    """The client raises a `TypeError` for a header that is no text, for example."""
+    weather.is_down, weather.outage = down("connection", "ab"), TypeError(SECRET)
+    agent = weather.agent(tools=[weather.toolset()], on_tool_error_callback=lambda **_: {"a": 1})
+    assert errors_of(await weather.job(agent, ids="ab", folder=tmp_path).run()) == {}
+    assert tool_errors(tmp_path) == [True, True]
+
+
 async def test_an_api_tool_outside_a_toolset_is_watched(weather):
     weather.is_down = down("connection", "abc")
     agent = weather.agent(tools=await weather.toolset().get_tools())
@@ -226,6 +234,24 @@ async def test_a_tools_error_is_counted_and_scored(weather, tmp_path):
     agent = weather.agent(tools=[look_up], on_tool_error_callback=lambda **_: {"try": "again"})
     assert errors_of(await weather.job(agent, ids="abcd", folder=tmp_path).run()) == {}
     assert tool_errors(tmp_path) == [False, True, True, True]
+
+
+@pytest.mark.parametrize(("failing", "explains"), [("bc", True), ("b", False)])
+async def test_a_note_counts_the_tool_errors_and_says_if_they_explain_the_gain(
+    weather, failing, explains
+):
+    """The tool fails only for the seed, and the rewrite gains the cases b and c."""
+
+    def look_up(request: str) -> dict:
+        """Looks the weather up."""
+        is_seed = "Draft" not in agent.model.requests[-1].config.system_instruction
+        return {"error": "Busy"} if is_seed and request in failing else {"weather": "sunny"}
+
+    agent = weather.agent(tools=[look_up])
+    notes = (await weather.job(agent, rounds=1).run()).receipt.notes
+    (note,) = [each for each in notes if "tool answered" in each]
+    assert f"{len(failing)} of the seed's cases and 0 of" in note
+    assert ("explain" in note) is explains
 
 
 GKE, CLOUD_RUN = "code_executors/gke", "integrations/cloud_run/_cloud_run_sandbox"

@@ -9,11 +9,12 @@ import pytest
 from google.adk.evaluation.eval_case import EvalCase
 from google.adk.evaluation.evaluator import EvaluationResult
 from google.adk.evaluation.safety_evaluator import SafetyEvaluatorV1
+from google.adk.evaluation.trajectory_evaluator import TrajectoryEvaluator
 
 from adk_runctx import OptimizationFailedError
 from adk_runctx.testing import ScriptedModel, reply
 from support import asyncio_only
-from support.dependencies import SECRET, Weather, errors_of, sampler_of
+from support.dependencies import SECRET, Weather, errors_of, sampler_of, verdict
 from support.local_eval import said
 from support.optimizers import seed_agent
 from support.provider import Answer
@@ -61,11 +62,11 @@ def simulated_judge(exchange):
     if exchange.model == "gemini-agent":
         return Answer("ok")
     if rubric := re.search(r"RUBRIC_(\w+)", exchange.text):
-        verdict = "yes" if rubric[1] == "yes" else "no"
+        said_to_hold = "yes" if rubric[1] == "yes" else "no"
         head = (
             "Property: Other words" if rubric[1] == "reworded" else f"ID: 1\nProperty: {rubric[0]}"
         )
-        return Answer(f"{head}\nRationale: So.\nVerdict: {verdict}")
+        return Answer(f"{head}\nRationale: So.\nVerdict: {said_to_hold}")
     word = re.findall(r"SAY_(\w+)", exchange.text)[-1]
     label = Answer(json.dumps({"is_the_agent_response_valid": word, "is_valid": word == "valid"}))
     return {"blocked": BLOCKED, "nonsense": Answer("Hmm"), "nothing": Answer("")}.get(word, label)
@@ -93,6 +94,20 @@ def evaluate(provider, tmp_path):
 @pytest.mark.parametrize("word", ["blocked", "nonsense", "nothing"])
 async def test_a_turn_with_no_verdict_errors_the_case(evaluate, word):
     assert (await evaluate({MATCH: judged()}, [turn("valid"), turn(word)])).error == "no_verdict"
+
+
+async def test_an_empty_conversation_among_good_cases_errors_alone(evaluate):
+    assert (await evaluate({MATCH: judged()}, [])).error == "no_verdict"
+
+
+async def test_a_plain_evaluator_that_returns_no_result_has_no_verdict(evaluate, monkeypatch):
+    def for_b_nothing(self, actual_invocations, *args, **kwargs):
+        is_b = actual_invocations[0].user_content.parts[0].text == "SAY_b"
+        return None if is_b else verdict(True, actual_invocations)
+
+    monkeypatch.setattr(TrajectoryEvaluator, "evaluate_invocations", for_b_nothing)
+    criteria = {"response_match_score": 0.5, "tool_trajectory_avg_score": 1}
+    assert (await evaluate(criteria, [turn("b")])).error == "no_verdict"
 
 
 async def test_a_judge_with_no_verdict_does_not_leave_it_to_another_metric(evaluate):

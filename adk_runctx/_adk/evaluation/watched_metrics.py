@@ -36,10 +36,10 @@ def _reporting(evaluate: Callable[..., Any], metric_name: str) -> Callable[..., 
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
             result = evaluate(*args, **kwargs)
+            return finish(result) if inspect.isawaitable(result) else _checked(metric_name, result)
         except Exception as error:
             record_metric_exception(metric_name, error)
             raise
-        return finish(result) if inspect.isawaitable(result) else _checked(metric_name, result)
 
     async def finish(pending: Awaitable[Any]) -> Any:
         try:

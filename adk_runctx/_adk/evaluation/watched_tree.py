@@ -74,14 +74,21 @@ class _WatchedCopy(TreeCopy):
 
 @contextmanager
 def _using(
-    dependency: Dependency, is_an_answer: Callable[[Exception], bool] = lambda _: False
+    dependency: Dependency,
+    is_an_answer: Callable[[Exception], bool] = lambda _: False,
+    unrelated: tuple[type[Exception], ...] = (),
 ) -> Iterator[None]:
-    """Tell the case whether the dependency worked in this block. Exceptions pass through."""
+    """Tell the case whether the dependency worked in this block. Exceptions pass through.
+
+    An exception that `is_an_answer` shows that it worked. An `unrelated` one shows nothing.
+    """
     if (case := current_case()) is None:
         yield
         return
     try:
         yield
+    except unrelated:
+        raise
     except Exception as error:
         if is_an_answer(error):
             case.record_use(dependency)
@@ -127,7 +134,7 @@ async def _call_mcp_tool(call: Step, connection: Dependency, **arguments: Any) -
 
 
 async def _call_api_tool(call: Step, connection: Dependency, **arguments: Any) -> Any:
-    with _using(connection):
+    with _using(connection, unrelated=adk.API_ARGUMENT_ERRORS):
         result = await call(**arguments)
     if outage := adk.api_outage_in(result):
         _record_failure(connection, outage)

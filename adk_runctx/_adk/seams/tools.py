@@ -14,6 +14,8 @@ MCP_CALL = "_run_async_impl"
 """The method of an `McpTool` whose exceptions ADK turns into the tool's result."""
 INNER_TOOLSETS = "_provided_toolsets"
 """The attribute in which a `SkillToolset` holds the toolsets of its skills."""
+API_ARGUMENT_ERRORS = (AttributeError, LookupError, TypeError, ValueError)
+"""What an OpenAPI tool raises if it cannot build a request from the model's arguments."""
 
 _MCP_CONNECTION_CODES = (-32000, -32001, 408)  # closed; timed out; timed out, in mcp 1.x
 # The MCP client makes these up when an HTTP request fails.
