@@ -1,6 +1,5 @@
 """Saved work serves only the job that made it, and survives what happens to folders."""
 
-import errno
 import json
 import resource
 import shutil
@@ -16,11 +15,10 @@ import pytest
 from google.adk.agents import LlmAgent
 
 from adk_runctx import Job, OptimizationCancelledError, OptimizationFailedError
-from adk_runctx._jobs.storage import folder as folder_module
 from adk_runctx._jobs.storage.database import Database
-from adk_runctx._jobs.storage.journal import JournalWriter
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
 from support import asyncio_only, context
+from support.disk import Disk
 from support.jobs import CALLS, World, files_in, findings, simple_and_gepa
 from support.optimizers import Gate, optimizer_for, our_threads, seed_agent, skilled_agent
 from support.tickets import healthy, ticket_job, ticket_sampler
@@ -233,28 +231,6 @@ async def test_a_journal_that_was_torn_or_edited_is_resumed(saved_as, tmp_path):
     lines = map(json.loads, journal.read_bytes().splitlines())
     numbers = [line["call"]["sequence"] for line in lines if line["type"] == "call_started"]
     assert numbers == list(range(1, CALLS["simple"] + 1))
-
-
-class Disk:
-    """Full from a certain write on."""
-
-    def __init__(self, monkeypatch, room):
-        self.room, self.writes = room, 0
-        for owner, name in (
-            (Database, "put"),
-            (JournalWriter, "append"),
-            (folder_module, "write_atomically"),
-        ):
-            monkeypatch.setattr(owner, name, self.guarded(getattr(owner, name)))
-
-    def guarded(self, write):
-        def guarded_write(*arguments):
-            self.writes += 1
-            if self.writes > self.room:
-                raise OSError(errno.ENOSPC, "No space left on device")
-            write(*arguments)
-
-        return guarded_write
 
 
 @asyncio_only

@@ -9,7 +9,6 @@ from pathlib import Path
 import anyio
 import msgspec
 import pytest
-from jobs.test_folder import Disk
 
 from adk_runctx import (
     Job,
@@ -28,6 +27,7 @@ from adk_runctx._runtime import run as run_module
 from adk_runctx._runtime import supervisor
 from adk_runctx.testing import ScriptedSampler
 from support import both_backends, context, saved_jobs, trees
+from support.disk import Disk
 from support.jobs import World, failure, simple_and_gepa
 from support.optimizers import ask, nothing_left_running, scored, seed_agent
 from support.tickets import healthy, ticket_job, ticket_sampler
