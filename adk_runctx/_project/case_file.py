@@ -14,7 +14,12 @@ from google.adk.workflow import BaseNode
 
 from .._adk.evaluation.borrowing import borrowed_model, lend
 from .._adk.evaluation.fingerprint import input_digest
-from .._adk.evaluation.metrics import FINAL_RESPONSE_TYPE, criteria_for, skip_turns_without_data
+from .._adk.evaluation.metrics import (
+    FINAL_RESPONSE_TYPE,
+    criteria_for,
+    rubrics_in,
+    skip_turns_without_data,
+)
 from .._adk.seams.evaluation import adapt_local_eval
 from .._adk.seams.scoring import set_registry
 from .._core.errors import BadInput
@@ -55,10 +60,8 @@ class CaseFile:
         sets = {n: load_set(n, p, agent_dir, columns, as_cases=True) for n, p in paths.items()}
         self.columns = sets[name].columns
         every_case = [case for each in sets.values() for case in each.cases]
-        for case in every_case:
-            for owner in (case, *(case.conversation or ())):
-                for rubric in owner.rubrics or ():
-                    rubric.type = rubric.type or FINAL_RESPONSE_TYPE
+        for rubric in (rubric for case in every_case for rubric in rubrics_in(case)):
+            rubric.type = rubric.type or FINAL_RESPONSE_TYPE
         self._config = choose_metrics(every_case, metrics, rubrics, _config_beside(paths[name]))
         cases = whole_set(self._scorable(sets[name].cases, name), name)
         validation = [] if "validation" in named_sets else cases

@@ -1,7 +1,8 @@
-"""Scores a case only by the metrics that it has data for, and defines `exact_match`.
+"""Knows what each metric needs of a case, and defines `exact_match`.
 
 ADK would compare an answer with an empty reference, and take a missing list of tools for an empty
-one. Both fail a case that says nothing on the matter.
+one. Both fail a case that says nothing on the matter. So a case from a file of cases is scored only
+by the metrics that it has data for.
 """
 
 import inspect
@@ -9,6 +10,7 @@ from typing import Any
 
 from google.adk.evaluation.eval_case import EvalCase, Invocation, get_all_tool_calls
 from google.adk.evaluation.eval_metrics import EvalMetric, EvalStatus
+from google.adk.evaluation.eval_rubrics import Rubric
 from google.adk.evaluation.evaluator import EvaluationResult, Evaluator, PerInvocationResult
 from google.genai import types
 
@@ -24,7 +26,9 @@ RUBRIC_TYPES = {
     _CONVERSATION_JUDGE: "TRAJECTORY_QUALITY",
 }
 """The type of the rubrics that each metric reads."""
-_NEED_AN_ANSWER = (MATCH_JUDGE, EXACT_MATCH, "response_match_score")
+COMPARE_ANSWERS = (MATCH_JUDGE, "response_match_score")
+"""ADK's metrics that compare an answer with the expected one."""
+_NEED_AN_ANSWER = (*COMPARE_ANSWERS, EXACT_MATCH)
 _PARAMETER_MATCH = "tool_parameter_match"
 _DECORATION = "\"'`*_“”‘’„«»"  # noqa: RUF001
 
@@ -38,10 +42,33 @@ def criteria_for(config: Any, case: EvalCase | None) -> dict[str, Any]:
     return {n: each for n, each in criteria.items() if n in custom or case_has_data(n, each, case)}
 
 
+def unmet_need(name: str, criterion: object, case: EvalCase) -> str | None:
+    """Name what one of ADK's metrics needs to give any verdict, if the case lacks that."""
+    if name in (*COMPARE_ANSWERS, TRAJECTORY, "response_evaluation_score"):
+        scenario = "a conversation with expected results, which a scenario lacks"
+        return None if case.conversation else scenario
+    if name == "per_turn_user_simulator_quality_v1":
+        return None if case.conversation_scenario else "a conversation_scenario"
+    if name not in (*RUBRIC_TYPES, _PARAMETER_MATCH) or _any_turn_has_data(name, criterion, case):
+        return None
+    kind = RUBRIC_TYPES.get(name)
+    return f"a rubric of the type {kind}" if kind else "an expected tool call"
+
+
 def case_has_data(name: str, criterion: object, case: EvalCase) -> bool:
+    return not unmet_need(name, criterion, case) and _any_turn_has_data(name, criterion, case)
+
+
+def rubrics_in(case: EvalCase) -> list[Rubric]:
+    """Return the rubrics of a case and of its turns."""
+    owners: list[Any] = [case, *(case.conversation or ())]
+    return [rubric for owner in owners for rubric in owner.rubrics or ()]
+
+
+def _any_turn_has_data(name: str, criterion: object, case: EvalCase) -> bool:
     # A scenario has no expected turns, but may have rubrics.
     turns: list[Any] = [None] if case.conversation is None else case.conversation
-    rubrics = [*(case.rubrics or ()), *(r for turn in turns if turn for r in turn.rubrics or ())]
+    rubrics = rubrics_in(case)
     return any(_turn_has_data(name, criterion, turn, rubrics) for turn in turns)
 
 

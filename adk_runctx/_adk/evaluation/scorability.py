@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from google.adk.evaluation.eval_case import EvalCase, get_all_tool_calls
+from google.adk.evaluation.eval_case import EvalCase
 
 from ..._core.candidates import join_names
 from ..._core.errors import BadInput
@@ -15,13 +15,7 @@ from ..metering.samplers import (
     scores_pass_or_fail,
 )
 from ..seams.evaluation import local_eval_config
-
-_NEED_AN_ANSWER = ("final_response_match_v2", "response_evaluation_score", "response_match_score")
-_RUBRIC_TYPES = {
-    "rubric_based_final_response_quality_v1": "FINAL_RESPONSE_QUALITY",
-    "rubric_based_multi_turn_trajectory_quality_v1": "TRAJECTORY_QUALITY",
-    "rubric_based_tool_use_quality_v1": "TOOL_USE_QUALITY",
-}
+from .metrics import COMPARE_ANSWERS, RUBRIC_TYPES, rubrics_in, unmet_need
 
 
 def cases_of(sampler: AnySampler, example_set: str) -> list[EvalCase]:
@@ -44,10 +38,10 @@ def refuse_unscorable_sets(sampler: AnySampler, example_sets: Iterable[str]) -> 
 def scoring_warnings(config: Any, cases: Sequence[EvalCase]) -> Iterator[str]:
     """Describe each kind of gap between an `EvalConfig` and the cases, with the ids affected."""
     built_in = [name for name in config.criteria if name not in (config.custom_metrics or ())]
-    comparing = " and ".join(name for name in built_in if name in _NEED_AN_ANSWER)
+    comparing = " and ".join(name for name in built_in if name in COMPARE_ANSWERS)
     # A custom metric may be what reads the rubrics.
-    checks_types = not config.custom_metrics or not _RUBRIC_TYPES.keys().isdisjoint(built_in)
-    types = list(_RUBRIC_TYPES.values())
+    checks_types = not config.custom_metrics or not RUBRIC_TYPES.keys().isdisjoint(built_in)
+    types = list(RUBRIC_TYPES.values())
     gaps = {
         "no metric can score these cases, so they cannot pass": (
             case for case in cases if _why_unscorable(config, case)
@@ -56,7 +50,9 @@ def scoring_warnings(config: Any, cases: Sequence[EvalCase]) -> Iterator[str]:
             case for case in cases if comparing and _lacks_an_answer(case)
         ),
         f"a rubric is never judged, because its type is not one of {', '.join(types)}": (
-            case for case in cases if checks_types and _rubric_types(case).difference(types)
+            case
+            for case in cases
+            if checks_types and {r.type for r in rubrics_in(case)} - set(types)
         ),
     }
     for gap, affected in gaps.items():
@@ -69,30 +65,11 @@ def _why_unscorable(config: Any, case: EvalCase) -> str | None:
     if case.conversation == []:
         return "the conversation needs a turn"
     needs = {
-        name: None if name in (config.custom_metrics or ()) else _unmet_need(name, criterion, case)
+        name: None if name in (config.custom_metrics or ()) else unmet_need(name, criterion, case)
         for name, criterion in config.criteria.items()
     }
     reasons = (f"{name} needs {need}" for name, need in needs.items())
     return ", and ".join(reasons) if all(needs.values()) else None
-
-
-def _unmet_need(metric: str, criterion: object, case: EvalCase) -> str | None:
-    """Name what one of ADK's metrics needs for a verdict, if the case lacks that."""
-    if metric in (*_NEED_AN_ANSWER, "tool_trajectory_avg_score") and not case.conversation:
-        return "a conversation with expected results, which a scenario lacks"
-    calls = (get_all_tool_calls(turn.intermediate_data) for turn in case.conversation or ())
-    if metric == "tool_parameter_match" and not any(calls):
-        return "an expected tool call"
-    if metric == "per_turn_user_simulator_quality_v1" and not case.conversation_scenario:
-        return "a conversation_scenario"
-    if (kind := _RUBRIC_TYPES.get(metric)) and not getattr(criterion, "rubrics", None):
-        return None if kind in _rubric_types(case) else f"a rubric of the type {kind}"
-    return None
-
-
-def _rubric_types(case: EvalCase) -> set[str | None]:
-    lists = [case.rubrics, *(turn.rubrics for turn in case.conversation or ())]
-    return {rubric.type for rubrics in lists for rubric in rubrics or ()}
 
 
 def _lacks_an_answer(case: EvalCase) -> bool:
