@@ -42,10 +42,11 @@ class CaseFileConfig(EvalConfig):
 def choose_metrics(
     cases: list[EvalCase], metrics: Metrics | None, rubrics: Sequence[str], config_path: Path | None
 ) -> CaseFileConfig:
-    """Take `metrics`, or else those of the config at `config_path`, or else what the cases need."""
-    config = EvalConfig()
-    if config_path and not metrics:
-        config = validated(EvalConfig, read_config(config_path), config_path)
+    """Take `metrics`, or else those of the config at `config_path`, or else what the cases need.
+
+    The config's custom metrics and simulated user apply in any event.
+    """
+    config = validated(EvalConfig, read_config(config_path) if config_path else {}, config_path)
     names = metrics or config.criteria or _metrics_called_for(cases)
     given: Mapping[str, Any] = names if isinstance(names, Mapping) else dict.fromkeys(names)
     criteria: dict[str, Any] = {}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEvalSamplerConfig
 
+from . import input_log
 from .eval_sets import find_path, load_eval_sets, load_set, whole_set
 from .files import with_sampler_config_advice
 from .sampler_config import build_sampler, checked_config
@@ -29,6 +30,12 @@ class ConfigFile:
             config.validation_eval_case_ids = None
         loaded = load_eval_sets(config, agent_dir, path.parent, columns)
         sets = {name: each.cases for name, each in loaded.items()}
+        for name, each in loaded.items():
+            if each.split_cells and not config.train_eval_case_ids:
+                input_log.warning(
+                    f"a sampler config ignores the split column of {name!r}, so the search also "
+                    "sees rows that are marked as test. To hold them out, use --cases"
+                )
         self.columns = loaded[config.train_eval_set].columns
         self._path, self._configs = path, [(config, sets)]
         if name := named_sets.get("test"):

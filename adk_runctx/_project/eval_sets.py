@@ -208,12 +208,27 @@ def _read_set(path: Path, columns: Mapping[str, str], as_cases: bool) -> CaseSet
         return cases_of_rows(rows, columns, path, header)
     if suffix in (".jsonl", ".ndjson"):
         return cases_of_rows(read_json_lines(path), columns, path)
-    data = read_config(path)
+    data = _read_cases_json(path) if as_cases else read_config(path)
     if _is_dataset(data):
         return cases_of_dataset(data["eval_cases"], columns, path)
     if _is_list_of_rows(data, as_cases) and _without_suffix(path.name) == path.name:
         return cases_of_rows(dict(enumerate(data, 1)), columns, path)
     return CaseSet(_adk_cases(data, path, _without_suffix(path.name), "", as_cases))
+
+
+def _read_cases_json(path: Path) -> Any:
+    """Read a file of cases whose suffix names no other format. A refusal lists the formats."""
+    formats = (
+        "Name a table .csv or .tsv, and a file with an object on each line .jsonl. Any other file "
+        "must hold a JSON list of objects, an eval set or an agents-cli dataset"
+    )
+    try:
+        data = read_config(path)
+    except BadInput as problem:
+        raise BadInput(f"{problem}. {formats}") from problem
+    if isinstance(data, dict) and not any(key.lower().startswith("eval") for key in data):
+        raise BadInput(f"{path} holds one object, with no 'eval_cases'. {formats}")
+    return data
 
 
 def _is_dataset(data: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -112,10 +113,11 @@ async def load_project(
         check_models(agent, app)
         if isinstance(source, CaseFile):
             samplers = source.samplers(agent, judge_model)
-            plan = describe(*samplers, source.columns, source.left_out, source.notes)
+            left_out, notes = source.left_out, source.notes
         else:
-            samplers = source.samplers()
-            plan = describe(*samplers, source.columns, {}, ())
+            samplers, left_out, notes = source.samplers(), Counter(), []
+        is_named = "test" in named_sets
+        plan = describe(*samplers, source.columns, left_out, notes, test_is_named=is_named)
         return Project(agent, app, *samplers, _plan=plan)
 
 

@@ -135,6 +135,11 @@ def _case(
             f"To ignore the column, pass --column {role}="
         )
 
+    if _is_chat(cells["input"]):  # The agent would be sent the JSON, system prompt and all.
+        raise BadInput(
+            f"{where}: {columns['input']!r} holds chat messages. Write only the text of the user's "
+            "message there, or use a .test.json file for a conversation of several turns"
+        )
     turn: dict[str, Any] = {"user_content": _content(cells["input"], "user")}
     case: dict[str, Any] = {"conversation": [turn]}
     case["eval_id"] = " ".join(_text(cells.get("id", f"row_{number}")).split())
@@ -159,6 +164,13 @@ def _case(
         case["session_input"] = session | ({"events": history} if history else {})
     "".join(map(_text, cells.values())).encode()  # This refuses half of a surrogate pair.
     return EvalCase.model_validate(case)
+
+
+def _is_chat(cell: object) -> bool:
+    items = cell if isinstance(cell, list) else ()
+    return any(
+        isinstance(m, dict) and "role" in m and m.keys() & {"content", "parts"} for m in items
+    )
 
 
 def _parsed(cell: Any, kind: type) -> Any:

@@ -19,6 +19,7 @@ Shares = tuple[float, float, float]
 NO_SPLIT: Any = object()
 """As `load_project`'s `split`, this makes every case a validation case, as a comparison needs."""
 DEFAULT_SHARES = (30.0, 30.0, 40.0)
+SEEN_BY_THE_SEARCH = "in the test, but with the input of a training or validation case"
 _PARTS = {"train": "train", "test": "test"} | dict.fromkeys(
     ("validation", "val", "dev"), "validation"
 )
@@ -89,7 +90,7 @@ def split_cases(
     seen = {digests[index] for index in outside}
     keep("test", parts["test"] if shares[2] else [], "marked as test, when the file gives no test")
     unseen = [index for index in parts["test"] if digests[index] not in seen]
-    keep("test", unseen, "in the test, but with the input of a training or validation case")
+    keep("test", unseen, SEEN_BY_THE_SEARCH)
     if not needs_validation:
         parts["train"], parts["validation"] = outside, []
     elif len(outside) < _FEWEST_FOR_TWO_PARTS or not (parts["train"] and parts["validation"]):
@@ -101,8 +102,6 @@ def split_cases(
     for part, cap in _CAPS.items() if capped else ():
         lowest = sorted(parts[part], key=digests.__getitem__)[:cap]
         keep(part, lowest, f"beyond the {cap} {part} cases that are used without --split")
-    if shares[2] and not parts["test"]:
-        notes.append("No case is held out, so the result will be untested.")
     return Split(parts["train"], parts["validation"], parts["test"], dict(+left_out), notes)
 
 

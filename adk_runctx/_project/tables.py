@@ -80,20 +80,22 @@ def _find_header(
 ) -> tuple[str, int, list[str]]:
     """Return the delimiter, and the header's row number and cells.
 
-    A title or a case may hold a word such as "question" too. So a header must be wider than all
-    that is above it, or name two roles. If no row names the input, the first widest one is taken.
+    A title or a case may hold a word such as "question" too. So a header must name two roles, or be
+    the first row to name the input and wider than all that is above it. If no row names the input,
+    the first widest one is taken.
     """
     candidates = [((False, False, 0, 0), (delimiters[0], 0, list[str]()))]
     for delimiter in delimiters:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         filled = ((number, row) for number, row in enumerate(reader, 1) if "".join(row).strip())
-        widest = 0
+        widest, is_first = 0, True
         with suppress(csv.Error):
             for number, cells in islice(filled, _HEADER_WITHIN_ROWS):
                 width = sum(bool(cell.strip()) for cell in cells)
                 roles = [role for role in ROLES if _matches(role, cells, chosen)]
                 found = delimiter, number, [cell.strip() for cell in cells]
-                if "input" in roles and (width > widest or len(roles) > 1):
+                if "input" in roles and (len(roles) > 1 or (is_first and width > widest)):
+                    is_first = False
                     candidates.append(((True, width > 1, -number, width), found))
                 elif width > widest:
                     candidates.append(((False, True, min(width, 2), -number), found))

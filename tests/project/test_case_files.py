@@ -100,6 +100,7 @@ async def compared(project, **options):
         ("cases.tsv", "text\tlabel\n007\t7\n"),
         ("cases.jsonl", '{"prompt": "007", "answer": 7, "rubric": NaN}\n'),
         ("cases.json", [{"query": "007", "reference": "7"}]),
+        ("cases.jsonl", [{"query": "007", "reference": "7"}]),
         ("cases.json", {"eval_cases": [{"prompt": "007", "reference": {"response": said("7")}}]}),
         ("cases.test.json", [{"query": "007", "reference": "7"}]),
     ],
@@ -132,6 +133,8 @@ async def test_ids_default_to_the_row_and_are_made_unique(load, caplog):
 @pytest.mark.parametrize(
     ("name", "content", "options", "problem"),
     [
+        ("cases.txt", ONE_ROW, {}, "Name a table .csv"),
+        ("cases.json", {"cases": [{"input": "Hi"}]}, {}, "JSON list of objects"),
         ("cases.xlsx", "PK", {}, "CSV"),
         ("cases.csv", "input,expected\n", {}, "no cases"),
         ("cases.csv", "input,category\nHi,tag\n", {}, "--rubric.*--column"),
@@ -140,6 +143,9 @@ async def test_ids_default_to_the_row_and_are_made_unique(load, caplog):
         ("cases.csv", "input,expected_tool_use\nHi,find\n", {}, "row 2.*tool_name"),
         ("cases.csv", "input,label,split\nHi,a,later\n", {}, "row 2.*'later'"),
         ("cases.jsonl", '{"input": "\\ud800", "label": 1}', {}, "row 1"),
+        ("cases.json", [{"input": [{"role": "user", "content": "Hi"}]}], {}, "row 1.*chat"),
+        ("cases.csv", "input\nHi\nQuestion, is it open?\n", {}, "row 3.*double quotes"),
+        ("cases.csv", ONE_ROW, {"metrics": ["per_turn_user_simulator_quality_v1"]}, "to check"),
         ("cases.jsonl", '"Hi"', {}, "row 1 must be an object"),
         ("cases.json", {"eval_cases": [{"agent_data": 1}]}, {}, "row 1"),
         ("cases.csv", ONE_ROW, {"columns": {"inptu": "a"}}, "roles are input"),
@@ -191,6 +197,13 @@ async def test_a_named_set_takes_the_place_of_a_part(load, part):
     assert plan.train + plan.validation + plan.test == 63
 
 
+async def test_the_plan_counts_only_test_cases_that_the_search_does_not_see(load):
+    files = {"../other.csv": table(5, start=8)}
+    plan = plan_of(await load(table(10), files=files, test_eval_set="other.csv"))
+    assert plan.test == 3
+    assert list(plan.left_out.values()) == [2]
+
+
 async def test_a_sampler_config_can_name_tables_and_have_a_test_set(folder):
     made = folder()
     made.write("train.csv", table(2))
@@ -201,6 +214,20 @@ async def test_a_sampler_config_can_name_tables_and_have_a_test_set(folder):
     assert len(cases_of(project.test_sampler)) == 3
     with pytest.raises(ValueError, match="metrics"):
         await made.load(metrics=["exact_match"])
+
+
+async def test_a_sampler_config_warns_that_it_ignores_a_split_column(folder, caplog):
+    made = folder()
+    made.write("train.csv", "input,expected,split\na,b,train\nc,d,test\n")
+    made.config["train_eval_set"] = "train.csv"
+    await made.load()
+    assert "split column" in caplog.text
+
+
+async def test_a_custom_metric_of_the_config_can_be_chosen(load):
+    custom = {"own": {"code_config": {"name": "builtins.max"}}}
+    files = {"../test_config.json": {"criteria": {MATCH: 1}, "custom_metrics": custom}}
+    assert plan_of(await load(ONE_ROW, files=files, metrics=["own"])).metrics == {"own": 1}
 
 
 async def test_in_a_sampler_config_a_list_of_queries_stays_one_conversation(folder, caplog):
