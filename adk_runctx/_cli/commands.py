@@ -12,7 +12,7 @@ import click
 
 from .._core.errors import BadInput
 from .._project.files import read_config, sampler_config_advice
-from .._project.loading import Project, load_project
+from .._project.loading import load_project
 from .._project.split import NO_SPLIT
 from . import signals
 from .budget import budget
@@ -51,10 +51,10 @@ def optimize(**arguments: Any) -> int:
     options = _start(**arguments)
     path = options.optimizer_config_file_path
     config = read_config(path) if path else {}
-    with _loaded(options, options.split) as (project, execute):
+    with _loaded(options, options.split) as execute:
         from .optimize import OptimizeCommand
 
-        return execute(OptimizeCommand(options, project, config))
+        return execute(partial(OptimizeCommand, optimizer_config=config))
 
 
 def compare(**arguments: Any) -> int:
@@ -64,10 +64,10 @@ def compare(**arguments: Any) -> int:
     depends on the verdict only if you set a gate.
     """
     options = _start(**arguments)
-    with _loaded(options, NO_SPLIT if options.cases else None) as (project, execute):
+    with _loaded(options, NO_SPLIT if options.cases else None) as execute:
         from .compare import CompareCommand
 
-        return execute(CompareCommand(options, project))
+        return execute(CompareCommand)
 
 
 def _start(agent_dir: str, **arguments: Any) -> Options:
@@ -99,8 +99,8 @@ def _check_the_source_of_cases(options: Options) -> None:
 
 
 @contextmanager
-def _loaded(options: Options, split: Any) -> Iterator[tuple[Project, Callable[[Any], int]]]:
-    """Yield the project, and a function that executes a `Command` and returns its exit status."""
+def _loaded(options: Options, split: Any) -> Iterator[Callable[[Any], int]]:
+    """Load the project. Yield a function that executes a kind of `Command` on it."""
     stdout = sys.stdout
     # The agent's code and some model clients print, and their text is not the result.
     # `asyncio.Runner` would end by waiting for threads that may be stuck.
@@ -119,14 +119,14 @@ def _loaded(options: Options, split: Any) -> Iterator[tuple[Project, Callable[[A
                 split=split,
             )
             project = loop.run_until_complete(loading)
-            from .running import Command
+            from .running import chosen_folder
         except ImportError as error:
             missing = error.name or error.__cause__ or error
             raise BadInput(
                 f"this command needs the 'cli' extra of adk-runctx; missing: {missing}"
             ) from error
-        with charging(options.budget, loop) as shared:
-            yield project, partial(Command.execute, loop=loop, stdout=stdout, shared=shared)
+        with charging(options.budget, loop) as shared, chosen_folder(options) as folder:
+            yield lambda kind: kind(options, project, folder).execute(loop, stdout, shared)
 
 
 for each in (JobCommand(optimize), JobCommand(compare), report, show, budget):

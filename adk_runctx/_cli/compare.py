@@ -21,7 +21,8 @@ from .running import Command
 class CompareCommand(Command[ComparisonResult]):
     """Builds the two sides from the flags, and runs the comparison."""
 
-    def __init__(self, options: Options, project: Project) -> None:
+    def __init__(self, options: Options, project: Project, folder: str) -> None:
+        super().__init__(options, project, folder)
         given = options.baseline_prompts, options.prompts
         paths = [None if path is None else options.started_in / path for path in given]
         baseline, candidate = (with_prompts(project.agent, path or {}) for path in paths)
@@ -31,14 +32,12 @@ class CompareCommand(Command[ComparisonResult]):
             input_log.warning(
                 "--target only says who gets --model, so without that it does nothing"
             )
-        self._project = project
-        super().__init__(options, project)
         self._comparison = Comparison(
             baseline, candidate, project.sampler, repeats=options.repeats, **self.settings
         )
 
     def plan(self) -> list[str]:
-        options, root = self.options, self._project.agent
+        options, root = self.options, self.project.agent
         rows = {
             "Baseline": f"the prompts in {options.baseline_prompts or options.agent_dir_as_given}",
             "Candidate": f"the prompts in {options.prompts or options.agent_dir_as_given}",
@@ -46,7 +45,7 @@ class CompareCommand(Command[ComparisonResult]):
             "Repeats": f"{options.repeats:,}",
         }
         targets = _targets(root, options.target) if options.model else []
-        return plan_lines(self._project, root, targets=targets, is_a_search=False, other_rows=rows)
+        return plan_lines(self.project, root, targets=targets, is_a_search=False, other_rows=rows)
 
     async def run(self) -> ComparisonResult:
         return await self._comparison.run(self.context)

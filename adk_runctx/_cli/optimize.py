@@ -35,7 +35,10 @@ _ROUNDS_WITH_CASES = 10
 class OptimizeCommand(Command[JobResult]):
     """Runs the job, or only its estimate."""
 
-    def __init__(self, options: Options, project: Project, optimizer_config: object) -> None:
+    def __init__(
+        self, options: Options, project: Project, folder: str, optimizer_config: object
+    ) -> None:
+        super().__init__(options, project, folder)
         seed = project.agent
         if options.prompts is not None:
             seed = with_prompts(seed, options.started_in / options.prompts)
@@ -44,15 +47,13 @@ class OptimizeCommand(Command[JobResult]):
                 "--require and --max-worse-cases need a test, and this search has no test cases: "
                 "give more cases, a --split with a test share, or --test-set NAME"
             )
-        self._project, self._targets = project, _checked_targets(seed, options)
+        self._targets = _checked_targets(seed, options)
         rounds = options.rounds
         if rounds is None and options.cases and not options.optimizer_config_file_path:
             rounds = _ROUNDS_WITH_CASES
         optimizer, model = _optimizer(options, optimizer_config, project, self._targets, rounds)
         self._search = f"{options.optimizer} with {model}"
-        self._search += "" if rounds is None else f", up to {rounds:,} rounds"
-        rules = _rewrite_rules(options)
-        super().__init__(options, project)
+        self._search += "" if rounds is None else f", up to {rounds:,} round{'s' * (rounds != 1)}"
         self._job = Job(
             optimizer,
             seed,
@@ -60,7 +61,7 @@ class OptimizeCommand(Command[JobResult]):
             targets=options.target or None,
             test=project.test_sampler,
             rounds=rounds,
-            rewrite=rules,
+            rewrite=_rewrite_rules(options),
             **self.settings,
         )
 
@@ -68,7 +69,7 @@ class OptimizeCommand(Command[JobResult]):
         if self.options.dry_run:  # A real run is about to make these checks itself.
             check_input_of(self._job)
         root, targets, rows = self._targets.root, self._targets.names, {"Search": self._search}
-        return plan_lines(self._project, root, targets=targets, is_a_search=True, other_rows=rows)
+        return plan_lines(self.project, root, targets=targets, is_a_search=True, other_rows=rows)
 
     async def run(self) -> JobResult:
         return await self._job.run(self.context)
@@ -133,7 +134,7 @@ def _optimizer(
 
 
 def _checked_targets(seed: BaseNode, options: Options) -> Targets:
-    """Refuse bad targets before a folder is made."""
+    """Refuse targets that this optimizer cannot rewrite."""
     several = built_in_named(options.optimizer).rewrites_several_agents
     targets = Targets(seed, options.target or None, rewrites_several_agents=several)
     targets.require_text_instruction()

@@ -50,7 +50,7 @@ def _what_can_be_shown(cases: int) -> str:
         return "There is no test, so the best prompt will be untested."
     subject = f"{cases:,} case{'s' * (cases > 1)}"
     if (points := _smallest_clear_gain(cases)) is None:
-        return f"{subject} can show which ones change, but are too few to prove a gain."
+        return f"{subject} can show which ones change, but cannot prove a gain."
     return f"{subject} can show a gain of about {points} points or more."
 
 

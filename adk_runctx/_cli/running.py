@@ -5,7 +5,8 @@ import itertools
 import sys
 import time
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TextIO, TypeVar
 
@@ -59,10 +60,10 @@ class Output(NamedTuple):
 
 
 class Command(ABC, Generic[R]):
-    """Runs a job or a comparison. `__init__` may make a folder, so check all input before it."""
+    """Runs a job or a comparison."""
 
-    def __init__(self, options: Options, project: Project) -> None:
-        self.options = options
+    def __init__(self, options: Options, project: Project, folder: str) -> None:
+        self.options, self.project, self.folder = options, project, folder
         budgets = OptimizationBudgets(
             max_model_calls=options.max_model_calls,
             max_provider_reported_tokens=options.max_provider_reported_tokens,
@@ -71,7 +72,6 @@ class Command(ABC, Generic[R]):
         self.context = OptimizationRunContext(
             budgets, timeout=options.timeout, cancel_grace=options.cancel_grace
         )
-        self.folder = choose_folder(options)
         eval_config = local_eval_config(project.sampler)
         parallelism = getattr(eval_config, "parallelism", None)  # ADK 2.10 lacks it.
         self.settings: dict[str, Any] = options.job_settings | {
@@ -182,16 +182,27 @@ async def _end_leftover_tasks() -> None:
         await asyncio.wait(leftovers, timeout=_LEFTOVER_WAIT_SECONDS)
 
 
-def choose_folder(options: Options) -> str:
-    """Return the folder's name, relative to where the command started."""
-    if options.output_dir is None:
-        if options.dry_run:
-            return ""
+@contextmanager
+def chosen_folder(options: Options) -> Iterator[str]:
+    """Yield the folder's name, relative to where the command started.
+
+    A new folder is made at once, to claim its name, and is removed if nothing is written to it.
+    """
+    if options.output_dir is not None:
+        _check_output_dir(options.started_in / options.output_dir, options)
+        yield str(options.output_dir)
+    elif options.dry_run:
+        yield ""
+    else:
+        name = _new_folder(options.started_in)
         try:
-            return _new_folder(options.started_in)
-        except OSError as error:
-            raise BadInput(f"cannot write to {options.started_in}: {error.strerror}") from error
-    path = options.started_in / options.output_dir
+            yield name
+        finally:
+            with suppress(OSError):
+                (options.started_in / name).rmdir()
+
+
+def _check_output_dir(path: Path, options: Options) -> None:
     name = earlier_file_in(path)
     if name and not (options.resume or options.estimate or _holds_only_estimates(path, name)):
         can_resume = (path / formats.SAVED_WORK).exists()
@@ -199,7 +210,6 @@ def choose_folder(options: Options) -> str:
         raise BadInput(
             f"{path} already holds {name} from an earlier run: {remedy}choose another --output-dir"
         )
-    return str(options.output_dir)
 
 
 def _holds_only_estimates(path: Path, earlier_file: str) -> bool:
@@ -212,7 +222,10 @@ def _new_folder(base: Path) -> str:
     name = stem = time.strftime("adk-runctx-%Y%m%d-%H%M%S")
     numbers = itertools.count(2)
     while True:
-        with suppress(FileExistsError):
+        try:
             (base / name).mkdir()
             return name
-        name = f"{stem}-{next(numbers)}"
+        except FileExistsError:
+            name = f"{stem}-{next(numbers)}"
+        except OSError as error:
+            raise BadInput(f"cannot write to {base}: {error.strerror}") from error

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support.provider import Answer
+from support.provider import Answer, Provider
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "support_agent"
 HEADER, *ROWS = (EXAMPLE / "cases.csv").read_text().splitlines()
@@ -98,6 +98,11 @@ def test_bad_input_is_named_and_nothing_is_spent(optimize, flags, named):
     assert not Path("out/calls.jsonl").exists()
 
 
+def test_bad_input_leaves_no_new_folder(cli, agent):
+    assert cli("optimize", agent, "--cases", "cases.csv", "--keep", "cases.csv").status == 2
+    assert not list(Path().glob("adk-runctx-*"))
+
+
 def test_a_flag_of_cases_is_refused_with_a_sampler_config(cli, agent):
     done = cli("optimize", agent, "--sampler-config-file-path", "sampler.json", "--rubric", "Kind.")
     assert done.status == 2
@@ -135,6 +140,30 @@ def test_the_optimizer_borrows_the_address_and_none_of_the_agents_limits(
         not {"max_tokens", "max_completion_tokens", "thinking", "reasoning_effort"}
         & reflection.body.keys()
     )
+
+
+def test_the_search_and_the_test_are_judged_at_the_agents_address(optimize, agent, provider):
+    def answer(exchange):
+        if "is_the_agent_response_valid" in exchange.text:
+            verdict = "valid" if "SOLVED" in exchange.text else "invalid"
+            return Answer(json.dumps({"is_the_agent_response_valid": verdict}))
+        if "Expected answer" in exchange.text:
+            return Answer("```\nRoute well.\n```")
+        return Answer("SOLVED" if "Route well." in exchange.text else "none")
+
+    write_cases(ROWS[:16])
+    with Provider() as own_host:  # A model that is built from a name would go to `provider`.
+        own_host.answer = answer
+        (agent / "agent.py").write_text(
+            "from google.adk.agents import LlmAgent\n"
+            "from support.clients import client_for\n"
+            f"model = client_for('Gemini', {own_host.url!r})\n"
+            "root_agent = LlmAgent(name='a', instruction='Route.', model=model)\n"
+        )
+        assert optimize("--rounds", "1").status == 0
+    assert receipt_in()["test"]["best_score"] == 1
+    assert receipt_in()["root"]["started_calls"] == len(own_host.exchanges)
+    assert provider.exchanges == []
 
 
 @pytest.mark.parametrize(
