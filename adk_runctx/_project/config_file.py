@@ -30,11 +30,11 @@ class ConfigFile:
             config.validation_eval_case_ids = None
         loaded = load_eval_sets(config, agent_dir, path.parent, columns)
         sets = {name: each.cases for name, each in loaded.items()}
-        for name, each in loaded.items():
+        for set_name, each in loaded.items():
             if each.split_cells and not config.train_eval_case_ids:
                 input_log.warning(
-                    f"a sampler config ignores the split column of {name!r}, so the search also "
-                    "sees rows that are marked as test. To hold them out, use --cases"
+                    f"a sampler config ignores the split column of {set_name!r}, so the search "
+                    "also sees rows that are marked as test. To hold them out, use --cases"
                 )
         self.columns = loaded[config.train_eval_set].columns
         self._path, self._configs = path, [(config, sets)]
