@@ -21,6 +21,8 @@ def _subclass(*bases: type[Any], **namespace: Any) -> type[Any]:
     """Create a subclass that has the name and module of its last base."""
     base = bases[-1]
     namespace.update(__module__=base.__module__, __qualname__=base.__qualname__)
+    if hasattr(base, "__del__"):  # The state is the original's, so only the original may close it.
+        namespace["__del__"] = lambda self: None
     metaclass: Any = type(base)
     return cast(type[Any], metaclass(base.__name__, bases, namespace))
 
@@ -31,14 +33,18 @@ def _with_mixin(base: type[Any], mixin: type) -> type[Any]:
 
     def reduce(self: BaseModel, protocol: int) -> tuple[Any, ...]:
         # Pickle cannot find the derived class by name, so `_blank` builds it again.
-        return _blank, (base, mixin), self.__getstate__()
+        return _blank, recipe, self.__getstate__()
 
+    recipe = (*getattr(vars(base).get("__reduce_ex__"), "recipe", (base,)), mixin)
+    vars(reduce)["recipe"] = recipe  # for a view of this view
     return _subclass(mixin, base, model_config={"defer_build": True}, __reduce_ex__=reduce)
 
 
-def _blank(base: type[M], mixin: type) -> M:
-    """Return an uninitialized instance of `base` with `mixin`. Pickles refer to this name."""
-    return cast(M, object.__new__(base if issubclass(base, mixin) else _with_mixin(base, mixin)))
+def _blank(base: type[M], *mixins: type) -> M:
+    """Return an uninitialized instance of `base` with `mixins`. Pickles refer to this name."""
+    for mixin in mixins:
+        base = base if issubclass(base, mixin) else _with_mixin(base, mixin)
+    return object.__new__(base)
 
 
 def view(original: M, mixin: type) -> M:
@@ -61,7 +67,9 @@ def _with_overrides(base: type[Any], names: tuple[str, ...]) -> type[Any]:
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         # A copy or a pickle shares no state anyway, so it can be of the plain class.
-        return object.__new__, (base,), vars(self) | self._adk_runctx_overrides
+        state = self.__getstate__()  # An `McpToolset` leaves out its log's stream.
+        state = state if isinstance(state, dict) else vars(self)
+        return object.__new__, (base,), state | self._adk_runctx_overrides
 
     properties = {name: overridden(name) for name in names}
     return _subclass(base, __slots__=("_adk_runctx_overrides",), __reduce_ex__=reduce, **properties)

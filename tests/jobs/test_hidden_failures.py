@@ -1,6 +1,7 @@
 """A failure of a toolset, a connection or another agent is never a score, although ADK hides it."""
 
 import asyncio
+import gc
 import inspect
 import json
 import pickle
@@ -211,9 +212,33 @@ async def test_your_own_sampler_is_watched_if_it_runs_the_candidate(weather):
     assert done.receipt.baseline_score == 2 / 3
 
 
-async def test_your_own_sampler_can_pickle_a_watched_agent():
-    agent = metered_tree(watched_tree(seed_agent(tools=[SkillToolset(skills=[])])))
+@pytest.mark.parametrize(
+    "tool",
+    [
+        lambda: SkillToolset(skills=[]),
+        lambda: McpToolset(connection_params=StdioConnectionParams(server_params={"command": "x"})),
+        lambda: AgentTool(RemoteA2aAgent(name="sky", agent_card="card.json")),
+    ],
+    ids=["skills", "an MCP toolset", "a remote agent"],
+)
+async def test_your_own_sampler_can_pickle_a_watched_agent(tool):
+    seed = seed_agent(tools=[tool()])
+    pickle.dumps(metered_tree(seed))
+    agent = metered_tree(watched_tree(seed))
     assert pickle.loads(pickle.dumps(agent)).name == agent.name
+
+
+async def test_a_discarded_copy_does_not_close_the_originals_toolset():
+    closed = []
+
+    class Closing(SkillToolset):
+        def __del__(self):
+            closed.append(True)
+
+    seed = seed_agent(tools=[Closing(skills=[])])
+    watched_tree(seed)
+    gc.collect()
+    assert closed == []
 
 
 async def test_an_exception_in_a_single_turn_sub_agent_is_the_agents(weather):
