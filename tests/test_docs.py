@@ -1,6 +1,7 @@
-"""The docs' examples run, and what they show is what happens."""
+"""The docs' examples run, what they show is what happens, and the reference is complete."""
 
 import ast
+import dataclasses
 import inspect
 import re
 import shlex
@@ -9,30 +10,46 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
 import pytest
 
 import adk_runctx
+from adk_runctx._adk.evaluation.case_scope import CaseResult
+from adk_runctx._cli.flags import SECTIONS
+from adk_runctx._core import answers
+from adk_runctx._jobs.receipt import HeldOutTest, Receipt, UnfitProposals
+from adk_runctx._jobs.record import Evaluation, JobRecord
+from adk_runctx._jobs.storage.journal import JournalLine
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
 from support import asyncio_only
+from support.command import run_command
+from support.manual import PAGES, ROOT, blocks, commands, text_of
 from support.optimizers import config_for, seed_agent
 
-ROOT = Path(__file__).parents[1]
-PAGES = {p.name: p for p in [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]}
+EXAMPLE = ROOT / "examples" / "support_agent"
 
 
-def text_of(page):
-    return PAGES[page].read_text(encoding="utf-8")
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """The current folder has the files that the guides name."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(EXAMPLE, "support_agent")
+    rows = (EXAMPLE / "cases.csv").read_text().splitlines(keepends=True)[1:41]
+    Path("cases.csv").write_text("".join(["input,expected\n", *rows]))
+    Path("tickets.csv").write_text("".join(["ticket,team\n", *rows]))
+    Path("safety.txt").write_text("Name the team")
+    Path("edited.txt").write_text("Name the team.")
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```$", text_of(page), re.DOTALL | re.MULTILINE)
+def fragments(page):
+    """Return the Python blocks that are not a whole file. Whole files have tests of their own."""
+    whole_file = re.compile(r"^(root_agent =|asyncio\.run)", re.MULTILINE)
+    return [source for source in blocks(page, "python") if not whole_file.search(source)]
 
 
 @pytest.mark.anyio
 @asyncio_only
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python") and page != "tutorial.md"]
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if fragments(page)])
 async def test_the_examples_run(page, provider, monkeypatch, request, tmp_path):
     monkeypatch.chdir(tmp_path)
     if "REDIS_URL" in text_of(page):
@@ -44,9 +61,7 @@ async def test_the_examples_run(page, provider, monkeypatch, request, tmp_path):
         "llm": ScriptedModel(),
     }
     given = set(names)
-    for source in blocks(page, "python"):
-        if page == "README.md" and source == blocks(page, "python")[0]:
-            continue  # a whole program, which has a test of its own
+    for source in fragments(page):
         outcome = eval(compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
         if inspect.iscoroutine(outcome):
             await outcome
@@ -58,35 +73,61 @@ async def test_the_examples_run(page, provider, monkeypatch, request, tmp_path):
     assert used != []
 
 
-def test_the_readmes_program_runs_as_it_is(tmp_path, warm):
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    done = warm.run("-c", blocks("README.md", "python")[0], cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert "\n0.0 -> 1.0\n" in done.stdout, done.stderr
+def test_the_whole_program_ends_in_a_verdict(project, warm):
+    done = warm.run("-c", blocks("service.md", "python")[0])
+    assert "verdict=" in done.stdout, done.stderr
 
 
 def test_the_readme_shows_the_commands_real_output(tmp_path):
     """Uses a new interpreter, so that the command has to make all of its imports itself."""
-    (session,) = blocks("README.md", "console")
-    command, expected = session.replace("\\\n", "").split("\n", 1)
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    arguments = [sys.executable, "-m", "adk_runctx", *shlex.split(command)[2:]]
-    done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 3
-    assert done.stdout == expected
+    arguments = shlex.split(blocks("README.md", "sh")[0].partition("bin/adk-runctx ")[2])
+    shutil.copytree(EXAMPLE, tmp_path / "examples/support_agent")
+    command = [sys.executable, "-m", "adk_runctx", *arguments]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    folder = re.compile(r"adk-runctx-\d+-\d+")
+    assert folder.sub("DIR", done.stdout) == folder.sub("DIR", blocks("README.md", "text")[0])
 
 
 def test_ci_runs_the_readmes_test_command():
     assert blocks("README.md", "sh")[1] in (ROOT / ".ci" / "run").read_text()
 
 
-def test_the_reference_has_every_public_name():
-    listed = re.findall(r"`(\w+)[`(]", text_of("reference.md"))
-    assert [name for name in adk_runctx.__all__ if name not in listed] == []
+@pytest.mark.parametrize("page", ["cases.md", "rewriting.md", "gain.md", "cost.md"])
+def test_a_guides_commands_pass_their_checks(page, project):
+    assert {run_command(*arguments, "--dry-run") for arguments, _ in commands(page)} == {0}
+
+
+def test_the_production_agent_reads_its_prompt_file(project, provider):
+    Path("support_agent/agent.py").write_text(blocks("production.md", "python")[0])
+    Path("runs/first").mkdir(parents=True)
+    Path("runs/first/best_prompt.txt").write_text("The winning prompt.")
+    subprocess.run(blocks("production.md", "sh")[0], shell=True, check=True)
+    run_command("compare", "support_agent", "--cases", "cases.csv", "--max-total-calls", "1")
+    assert "The winning prompt." in provider.exchanges[0].text
 
 
 def code_words_of(page):
-    return set(re.findall(r"\w+", " ".join(re.findall(r"`(.*?)`", text_of(page)))))
+    prose = re.sub(r"^```.*?^```$", "", text_of(page), flags=re.DOTALL | re.MULTILINE)
+    return set(re.findall(r"[\w-]+", " ".join(re.findall(r"`(.*?)`", prose))))
+
+
+def test_the_reference_has_every_public_name():
+    assert set(adk_runctx.__all__) - code_words_of("reference.md") == set()
+
+
+def test_the_reference_has_every_flag():
+    flags = {option.opts[0] for section in SECTIONS.values() for _, option in section}
+    assert flags - code_words_of("command-line.md") == set()
+
+
+def test_the_formats_page_has_every_stored_field():
+    shapes = [Receipt, HeldOutTest, UnfitProposals, Evaluation, CaseResult, *JournalLine.__args__]
+    shapes += [answers.Answers, answers.Turn, answers.ToolCall, answers.Metric]
+    fields = {field.encode_name for shape in shapes for field in msgspec.structs.fields(shape)}
+    fields |= {field.name for field in dataclasses.fields(JobRecord)}
+    stored_under_other_names = {"seed_prompts", "target_spec"}
+    assert fields - stored_under_other_names - code_words_of("formats.md") == set()
 
 
 @pytest.mark.parametrize(
@@ -103,8 +144,8 @@ def test_each_argument_is_explained_in_the_docstring_and_the_reference(name):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", text_of(page)):
-        path = PAGES[page].parent / target
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text_of(page)):
+        path = PAGES[page].parent / target if target else PAGES[page]
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)

@@ -16,29 +16,6 @@ from support.provider import Answer
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def output_of(warm, *command):
-    done = warm.run(*command)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-def test_the_main_job_raises_the_score_and_stops_at_its_budget(warm):
-    out = output_of(warm, EXAMPLES / "optimize_router.py")
-    assert re.findall(r"(Before|After): score (\S+)", out) == [
-        ("Before", "0.00"),
-        ("After", "0.75"),
-    ]
-    assert len(re.findall(r"reflection +completed", out)) == 3
-    assert re.search(r"budget_exceeded.*call 4.*max_model_calls.*3", out.splitlines()[-1])
-
-
-def test_the_main_job_takes_a_real_client(provider, warm):
-    command = [EXAMPLES / "optimize_router.py", "--model", "gemini-2.5-flash"]
-    out = output_of(warm, *command, "--max-model-calls", "1")
-    counted = [tuple(map(int, row)) for row in re.findall(r"(\d+) calls +(\d+) tokens", out)]
-    assert tuple(map(sum, zip(*counted, strict=True))) == provider.tally()
-
-
 @contextmanager
 def service(tmp_path, *flags, warm=None):
     command = [EXAMPLES / "service.py", "--port", "0", "--snapshot-dir", tmp_path, *flags]
@@ -122,16 +99,6 @@ def test_the_service_survives_a_disconnect_and_drains_on_sigterm(tmp_path, provi
         ("requested", "cancelled"),
     ]
     assert len(provider.exchanges) == sent
-
-
-def test_the_readmes_first_command_runs_a_job_and_shows_what_was_saved(warm):
-    assert "python examples/run_job.py" in (EXAMPLES.parent / "README.md").read_text()
-    out = output_of(warm, EXAMPLES / "run_job.py")
-    assert re.search(r"Score: 0\.00 -> 1\.00.*every validation case", out)
-    calls = {stage: int(count) for stage, count in re.findall(r"^(\w+) +(\d+) calls", out, re.M)}
-    early, reused = map(int, re.search(r"saved: (\d+) by .* (\d+) by", out).groups())
-    assert calls["judge"] + early + reused == 5 * calls["agent"]
-    assert min(early, reused) > 0
 
 
 def test_workers_share_jobs_and_limits_and_outlive_a_kill_and_an_empty_redis(
