@@ -203,6 +203,8 @@ def chosen_folder(options: Options) -> Iterator[str]:
 
 
 def _check_output_dir(path: Path, options: Options) -> None:
+    if path.exists() and not path.is_dir():
+        raise BadInput(f"{path} is not a folder: choose another --output-dir")
     name = earlier_file_in(path)
     if name and not (options.resume or options.estimate or _holds_only_estimates(path, name)):
         can_resume = (path / formats.SAVED_WORK).exists()

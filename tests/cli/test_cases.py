@@ -87,6 +87,7 @@ def test_a_few_cases_run_and_are_said_to_be_few(optimize):
         (["--split", "50/50/0", "--require", "better"], "need a test"),
         (["--keep", "cases.csv"], "passage"),
         (["--keep", "cases.csv", "--dry-run"], "passage"),
+        (["--output-dir", "cases.csv", "--dry-run"], "is not a folder"),
         (["--max-prompt-chars", "0"], "--max-prompt-chars"),
         (["--optimizer-model", "nonesuch"], "nonesuch"),
     ],
