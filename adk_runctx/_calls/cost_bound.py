@@ -7,9 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from .._core.error_details import made_no_connection, response_status
 from .._core.outcome import Outcome
-from .._core.usage import NO_USAGE
 
 
 class TokensNeeded(NamedTuple):
@@ -44,17 +42,6 @@ class CostBound(Struct):
 
 def unreported_tokens(outcome: Outcome, reserved: int) -> int:
     """Return how many of an attempt's `reserved` tokens may have been spent without a report."""
-    if outcome.is_verified or outcome.was_declined or _failed_unbilled(outcome):
+    if outcome.is_verified or outcome.was_declined:
         return 0
     return max(reserved - outcome.charged_tokens, 0)
-
-
-def _failed_unbilled(outcome: Outcome) -> bool:
-    """Whether the attempt made no connection, or got a 500 as its HTTP status before any output.
-
-    A 502 or a 504 does not count, because the gateway that sent it may hide a finished answer.
-    """
-    error = outcome.cause
-    if error is None or outcome.had_output or outcome.usage != NO_USAGE:
-        return False
-    return response_status(error) == 500 or made_no_connection(error)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct, structs
 
+from .error_details import made_no_connection, response_status
 from .normalize import MAX_COUNT
 from .usage import NO_USAGE, Usage, summed
 from .values import CallStatus
@@ -51,13 +52,18 @@ class Outcome(Struct, frozen=True):
 
     @property
     def was_declined(self) -> bool:
-        """Whether the provider declined the request, and so billed nothing for it.
+        """Whether the provider declined the request or never got it, and so billed nothing.
 
-        408 and 500 prove nothing: LiteLLM gives them to a timeout and to a lost connection.
+        The codes 408 and 500 prove nothing, since LiteLLM gives them to a timeout and to a lost
+        connection. So a 500 counts only as the response's own HTTP status. A 502 or a 504 never
+        counts, because the gateway that sent it may hide a finished answer.
         """
-        code = self.error_code or ""
-        declined = code == "503" or (len(code) == 3 and code.startswith("4") and code != "408")
-        return declined and self.usage == NO_USAGE and not self.had_output
+        if self.had_output or self.usage != NO_USAGE:
+            return False
+        code, error = self.error_code or "", self.cause
+        if code == "503" or (len(code) == 3 and code.startswith("4") and code != "408"):
+            return True
+        return error is not None and (response_status(error) == 500 or made_no_connection(error))
 
     def with_usage_of(self, parts: Sequence["Outcome"]) -> "Outcome":
         """Return this outcome with the summed usage of `parts` in place of its own."""
