@@ -1,4 +1,4 @@
-"""Jobs run_under_limit a provider's rate limits, and under a hard limit, on a simulated clock.
+"""Jobs under a provider's rate limits, and under a hard limit, on a simulated clock.
 
 The task is the judged one, with 64 validation cases and no verdict reused. Its three roles are
 three models, and the limit is on the judge, which gets most of the requests and tokens.
@@ -9,11 +9,13 @@ import itertools
 import logging
 import math
 import random
+from collections import deque
 from unittest import mock
 
 from google.genai.errors import ClientError, ServerError
 
-from adk_runctx._calls import retries
+from adk_runctx import OptimizationStopped
+from adk_runctx._calls import pace, retries
 
 from . import judged_task as task
 from . import simulated_clock
@@ -68,7 +70,7 @@ LIMITS = {
 }
 
 
-def run_job(error_for=lambda model, tokens: None, *, output_cap=None, **arguments):
+def run_job(error_for=lambda model, tokens: None, *, output_cap=None, latency=LATENCY, **arguments):
     """Return the receipt and the seconds. `error_for` returns the error, if any, for a request."""
     answer = task.JudgedTaskModel.generate_content_async
 
@@ -79,7 +81,7 @@ def run_job(error_for=lambda model, tokens: None, *, output_cap=None, **argument
         async for response in answer(self, request, stream):
             yield response
 
-    task.World.reset(latency=LATENCY)
+    task.World.reset(latency=latency)
     job = task.job(size=64, reuse_verdicts=False, output_cap=output_cap, **arguments)
     with (
         mock.patch.object(task.JudgedTaskModel, "generate_content_async", answer_or_fail),
@@ -116,6 +118,27 @@ def rate_limits():
         yield worst(f"{name}: 429s / answers", "", refusals, at_most=0.5)
 
 
+def run_at_20_a_second(latency):
+    """Return the time over the least possible, when all models share 20 requests in any second."""
+    accepted = deque([-math.inf], maxlen=20)
+
+    def error_for(model, tokens):
+        if now() - accepted[0] < 1:
+            return ClientError(429, {})
+        accepted.append(now())
+        return None
+
+    receipt, seconds = run_job(error_for, concurrency=64, latency=latency)
+    assert (receipt.run.run_status, receipt.errored_cases.baseline) == ("completed", 0)
+    return seconds / (receipt.root.started_calls / 20)
+
+
+def limit_by_the_second():
+    for latency in (0.05, 0.2, 1):
+        name = f"20 in any second, calls of {latency} s: time / least"
+        yield figure(name, "x", [run_at_20_a_second(latency)])
+
+
 def refused_at_random(share, concurrency, seed):
     """Return the seconds of a job whose every request, to any model, may get a 429."""
     chance = random.Random(seed)
@@ -129,12 +152,41 @@ def refused_at_random(share, concurrency, seed):
 
 
 def random_refusals():
-    for concurrency in CONCURRENCIES:
-        _, unrefused = run_job(concurrency=concurrency)
-        for share in (0.05, 0.2, 0.4):
-            times = [refused_at_random(share, concurrency, seed) / unrefused for seed in range(3)]
-            name = f"{share:.0%} refused at random, {concurrency} at once: time / unrefused"
-            yield figure(name, "x", times)
+    """Compare with plain back-off: the same retries, with no 429 ever holding a request back."""
+
+    def total_seconds(concurrency):  # One unlucky call can add a minute, so three jobs are summed.
+        return sum(refused_at_random(0.2, concurrency, seed) for seed in range(3))
+
+    for concurrency in (16, 64):
+        with mock.patch.object(pace.Pace, "record_rate_limit"):
+            plain = total_seconds(concurrency)
+        name = f"20% refused at random, {concurrency} at once: time / back-off"
+        yield figure(name, "x", [total_seconds(concurrency) / plain])
+
+
+def seconds_until_failure(concurrency, answers, advice):
+    """Return how long a job goes on, once every request after the first `answers` gets a 429."""
+    numbers, refusals = itertools.count(), []
+
+    def error_for(model, tokens):
+        if next(numbers) < answers:
+            return None
+        refusals.append(now())
+        return ClientError(429, {"error": {"details": advice}})
+
+    try:
+        run_job(error_for, concurrency=concurrency)
+    except OptimizationStopped:
+        return refusals[-1] - refusals[0]
+    raise AssertionError("the job did not fail")
+
+
+def lasting_refusals():
+    backoff = 1 + 2 + 4 + 8 + 16 + 32 + 60 + 60
+    for label, advice, waits in (("", [], backoff), (", advised", [{"retryDelay": "60s"}], 8 * 60)):
+        trials = itertools.product((1, *CONCURRENCIES), (0, 40))
+        times = [seconds_until_failure(*trial, advice) / waits for trial in trials]
+        yield worst(f"429 for good{label}: time / one call's retries", "x", times, at_most=1.5)
 
 
 def hard_limits():
@@ -163,7 +215,9 @@ def measure():
     logging.disable(logging.WARNING)  # The jobs warn that their limits are low.
     try:
         yield from rate_limits()
+        yield from limit_by_the_second()
         yield from random_refusals()
+        yield from lasting_refusals()
         yield from hard_limits()
     finally:
         logging.disable(logging.NOTSET)

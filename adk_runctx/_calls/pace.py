@@ -97,6 +97,10 @@ class Pace:
         else:
             self.next_start = now
 
+    def reset(self) -> None:
+        """Stop holding requests back."""
+        self._gap, self._pause, self.next_start = 0.0, 0.0, -math.inf
+
     def _slow_down(self, gap: float, now: float) -> None:
         self._gap = min(gap, self._longest_pause)
         self._pause_for(gap * _FIRST_PAUSE_IN_GAPS, now)

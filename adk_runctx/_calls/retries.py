@@ -5,8 +5,9 @@ retries, or until its model is down.
 
 - A 429 gives a call all its retries back if the model has answered another call since the last
   attempt, because the call is only waiting for its share of the rate limit.
-- A model is *down* once it has answered nothing for the length of one call's retries. Calls then
-  get only two retries, so that an outage shows quickly. The model's next answer ends that.
+- A model is *down* once it has answered nothing for the length of one call's retries. So that the
+  outage shows quickly, its calls are then not paced, and get only two retries, or none if the
+  provider asks for a wait. The model's next answer ends that.
 """
 
 from __future__ import annotations
@@ -70,6 +71,7 @@ class RetryPolicy(CallPolicy):
     output_cap: int | None = None
 
     replaces_default_retries = True
+    checks_answers = True
     cap_setting = "output_cap"
     cut_off_advice = "set a higher output_cap"
 
@@ -144,11 +146,13 @@ class JobRetryStrategy(RetryStrategy):
         fault = fault_of(outcome)
         if not (fault and fault.is_transient and self._limit) or self._is_abandoned():
             return False
-        if self._retries_since_answer >= self._limit or self._is_queue_stalled():
+        is_exhausted = self._retries_since_answer >= self._limit or self._is_queue_stalled()
+        if is_exhausted or self._health.is_down:
             self._health.is_down = True
-            return False
-        if self._health.is_down and self._retries_since_answer >= _RETRIES_WHILE_DOWN:
-            return False
+            self._throttle.reset_pace()
+            must_wait = outcome.cause is not None and _advised_seconds(outcome.cause)
+            if is_exhausted or must_wait or self._retries_since_answer >= _RETRIES_WHILE_DOWN:
+                return False
         return self._retries_used < self._limit
 
     def _is_queue_stalled(self) -> bool:

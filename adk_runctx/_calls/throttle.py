@@ -91,6 +91,12 @@ class Throttle:
                 self._pace.record_rate_limit(turn, retries, monotonic())
         self._shared.wake_all_queues()
 
+    def reset_pace(self) -> None:
+        """Let the queued calls go without gaps or pauses, until a 429 sets a pace again."""
+        with self._shared.lock:
+            self._pace.reset()
+        self.queue.wake_first()
+
     def _seconds_until_a_turn(self) -> float:
         if self._shared.window.is_full:
             return math.inf

@@ -38,10 +38,10 @@ class Failed(Exception):
 
 
 class LimitedModel:
-    """A simulated model. It answers in a second if `accepts(size)`, or else fails with `status`."""
+    """A simulated model. It answers if `accepts(size)`, or else fails with `status`."""
 
-    def __init__(self, accepts, name="a", status=429):
-        self.accepts, self.name, self.status = accepts, name, status
+    def __init__(self, accepts, name="a", status=429, latency=1):
+        self.accepts, self.name, self.status, self.latency = accepts, name, status, latency
         self.refusals, self.answers, self.failed_calls = [], [], []
 
     async def call(self, size=1):
@@ -50,7 +50,7 @@ class LimitedModel:
                 self.refusals.append(now())
                 await anyio.sleep(0.1)
                 raise Failed(self.status)
-            await anyio.sleep(1)
+            await anyio.sleep(self.latency)
             self.answers.append(now())
             return "ok"
 
@@ -211,6 +211,21 @@ async def test_a_model_that_refuses_all_fails_a_call_after_about_one_calls_retri
     with as_in_a_job(), anyio.move_on_after(600):
         await model.call_all([1] * concurrency, concurrency)
     assert 0.8 <= model.failed_calls[0] / SECONDS_OF_ONE_CALLS_RETRIES <= 1.3
+
+
+async def test_the_whole_queue_of_a_model_that_refuses_all_fails_soon_after_its_first_call():
+    model = LimitedModel(lambda _: False)
+    with as_in_a_job():
+        await model.call_all([1] * 128, 64)
+    assert now() <= 1.5 * SECONDS_OF_ONE_CALLS_RETRIES
+
+
+async def test_no_call_waits_on_the_advice_of_a_model_that_is_down():
+    model = ScriptedModel(script=[Failed(429, '"retryDelay": "60s"')] * 20)
+    with as_in_a_job(retries=2):
+        await call(model)
+        await call(model)
+    assert now() == pytest.approx(2 * 60)
 
 
 async def test_later_calls_give_up_sooner_until_the_model_answers_again():
