@@ -5,7 +5,7 @@ Responses are read by attribute name, so that this layer does not import ADK.
 
 from msgspec import Struct
 
-from .._core.error_details import body_error_code_of
+from .._core.error_details import FAILED_ANSWER, body_error_code_of
 from .._core.normalize import attribute, error_code_of, error_type_of, identifier, model_name
 from .._core.outcome import Outcome
 from .._core.usage import NO_USAGE, Usage, read_usage
@@ -66,7 +66,7 @@ class Attempt(Struct, eq=False, kw_only=True):
     def record_end(self) -> None:
         """Note that the model has sent its last response."""
         status = CallStatus.PROVIDER_ERROR if self._error_code else CallStatus.COMPLETED
-        has_ending = self._finish_reason or self._error_code
+        has_ending = self._finish_reason or self._error_code not in (None, FAILED_ANSWER)
         is_complete = bool(has_ending) or not self.expects_finish_reason
         self._outcome = self._build_outcome(status, is_complete=is_complete)
 

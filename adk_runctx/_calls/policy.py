@@ -55,6 +55,8 @@ class CallPolicy:
 
     replaces_default_retries = False
     """Whether the policy retries a request for which the user chose no retry options."""
+    checks_answers = False
+    """Whether a 200 that is empty, or whose finish reason reports a failure, fails the attempt."""
     idle_timeout: float | None = None
     """The seconds without a response after which a request with no timeout of its own fails."""
     output_cap: int | None = None

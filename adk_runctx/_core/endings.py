@@ -5,6 +5,7 @@ from typing import final
 from msgspec import Struct, structs
 
 from . import errors
+from .faults import is_raised_by_custom_model
 from .normalize import error_code_of, error_type_of
 from .outcome import Outcome
 from .values import CallStatus, ModelCallEvent, OptimizationRunSnapshot, RunStatus
@@ -95,6 +96,8 @@ def call_failed(call: ModelCallEvent, outcome: Outcome) -> Ending:
     """The ending for a call that settled as `provider_error` or `aborted`."""
     by_provider = call.status is CallStatus.PROVIDER_ERROR
     what = "failed at the provider" if by_provider else "was aborted"
+    if by_provider and is_raised_by_custom_model(outcome):
+        what = "failed"
     details = " ".join(filter(None, (call.error_type, call.error_code))) or "no details"
     if outcome.advice:
         details += f": {outcome.advice}"

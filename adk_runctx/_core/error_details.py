@@ -6,11 +6,17 @@ exception classes are matched by name, so that no client has to be imported.
 
 import json
 import re
+import traceback
 from collections.abc import Iterator
+from types import FrameType
 
 from .errors import causes
-from .normalize import attribute, class_names, error_code_of
+from .normalize import attribute, class_names, error_code_of, identifier
 
+FAILED_ANSWER = "FAILED_ANSWER"
+"""The error code that a job gives to a 200 that is empty, unreadable or reports a failure."""
+# The finish reasons with which OpenRouter, Cohere, DeepSeek and Zhipu report their own failures.
+_FAILURE_REASONS = ("error", "insufficient_system_resource", "network_error")
 # Google's names for some HTTP statuses. A response's `error_code` can be one of these.
 _STATUS_NAMES = {
     "INVALID_ARGUMENT": 400,
@@ -109,7 +115,18 @@ def body_error_code_of(response: object) -> str | None:
     never_finished = attribute(response, "finish_reason") is None
     is_a_failed_interaction = never_finished and attribute(response, "interaction_id") is not None
     has_failed = is_a_failed_interaction or _FAILED_COMPLETION.search(message)
-    return str(code) if has_failed or code == "UNKNOWN_ERROR" else None
+    return str(code) if has_failed or code in ("UNKNOWN_ERROR", FAILED_ANSWER) else None
+
+
+def is_failure_reason(finish_reason: object) -> bool:
+    """Whether a finish reason says that the provider failed, and not how the model stopped."""
+    return (identifier(finish_reason) or "").lower() in _FAILURE_REASONS
+
+
+def frames_of(error: BaseException) -> Iterator[FrameType]:
+    """Yield the frames that `error`, or an error that it wraps, has passed through."""
+    for each in error_chain(error):
+        yield from (frame for frame, _ in traceback.walk_tb(each.__traceback__))
 
 
 def _is_litellm_error(error: BaseException) -> bool:

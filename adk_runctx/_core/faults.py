@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from enum import Enum, auto
 
-from .error_details import error_chain, provider_codes, status_from_code, status_of
+from .error_details import error_chain, frames_of, provider_codes, status_from_code, status_of
 from .errors import is_raised_by_this_library
 from .normalize import class_names
 from .outcome import Outcome
@@ -54,6 +54,7 @@ _ACCOUNT_CODES = (
     (Fault.BAD_KEY, {"API_KEY_INVALID", "API_KEY_EXPIRED", "invalid_api_key"}),
     (Fault.NO_CREDIT, {"insufficient_quota", "billing_hard_limit_reached", "billing_not_active"}),
     (Fault.NO_CREDIT, {"billing_error", "BILLING_DISABLED", "budget_exceeded"}),
+    (Fault.NO_CREDIT, {"enforced_spend_limit_reached"}),  # Anthropic's monthly cap, in a 429
 )
 # Codes that take the place of a status when a request fails after its response began with a 200.
 _BODY_ERROR_CODES = (
@@ -68,6 +69,7 @@ _ERROR_CLASSES = (
     (Fault.CONNECTION_LOST, {"ClientConnectionError", "ClientPayloadError", "gaierror"}),
     (Fault.BAD_KEY, {"RefreshError", "DefaultCredentialsError"}),
 )
+_CLIENT_MODULES = ("google.adk.models.", "google.adk.integrations.", "google.adk.labs.")
 
 
 def fault_of(outcome: Outcome) -> Fault | None:
@@ -94,8 +96,18 @@ def fault_of(outcome: Outcome) -> Fault | None:
 
 def likely_cause(outcome: Outcome) -> str | None:
     """Return a job's advice on a failed call. It quotes nothing that the provider sent."""
+    if is_raised_by_custom_model(outcome):
+        return "the code of your model class raised it, so see the traceback of that exception"
     fault = fault_of(outcome)
     return fault and (output_cap_advice(outcome, "output_cap") or _LIKELY_CAUSES[fault])
+
+
+def is_raised_by_custom_model(outcome: Outcome) -> bool:
+    """Whether the error has no sign of a provider, and came through none of ADK's clients."""
+    if outcome.cause is None or fault_of(outcome) is not Fault.UNEXPLAINED:
+        return False
+    modules = (str(frame.f_globals.get("__name__")) for frame in frames_of(outcome.cause))
+    return not any(name.startswith(_CLIENT_MODULES) for name in modules)
 
 
 def output_cap_advice(outcome: Outcome, setting: str) -> str | None:

@@ -8,11 +8,16 @@ import time
 import pytest
 from google.genai import types
 
-from adk_runctx import OptimizationFailedError, OptimizationProviderError, OptimizationStopped
+from adk_runctx import (
+    OptimizationFailedError,
+    OptimizationProviderError,
+    OptimizationStopped,
+    govern,
+)
 from adk_runctx._calls import retries
-from adk_runctx.testing import reply
+from adk_runctx.testing import ScriptedModel, reply
 from support import asyncio_only
-from support.optimizers import our_threads, scored
+from support.optimizers import ask, our_threads, scored
 from support.provider import Answer
 from support.provider_errors import BLOCKED, ERRORS
 from support.tickets import (
@@ -176,6 +181,46 @@ async def test_cases_whose_first_calls_fail_get_their_true_score(provider):
     assert receipt.notes == ()
     agents = [ticket_of(each) for each in provider.exchanges if role_of(each) == "agent"]
     assert sorted(agents[6:]) == ["v0", "v1", "v2", "v3"]  # after the rest of their batch
+
+
+async def seed_after(provider, *first_answers):
+    """Score a seed that passes its one case, where the agent's first requests get these answers."""
+    answers = list(first_answers)
+    provider.answer = lambda e: answers.pop(0) if answers else healthy(e)
+    agent, sampler = router(instruction="RULE_a"), ticket_sampler(queues="a", samples=1)
+    return (await ticket_job(agent=agent, sampler=sampler, max_metric_calls=1).run()).receipt
+
+
+@asyncio_only
+async def test_an_empty_200_is_not_scored(provider):
+    assert (await seed_after(provider, Answer(body={}))).baseline_score == 1
+
+
+@asyncio_only
+async def test_a_500_before_an_answer_leaves_the_agents_tokens_known(provider):
+    receipt = await seed_after(provider, Answer(status=500))
+    assert receipt.agent_tokens_per_case.baseline == provider.tally("gemini-agent")[1]
+
+
+@asyncio_only
+async def test_the_part_of_an_answer_before_a_failed_continuation_is_charged(provider):
+    receipt = await seed_after(provider, Answer("QUE", continuation=True), Answer(status=503))
+    assert receipt.baseline_score == 1
+    assert receipt.root.charged_tokens == provider.tally()[1]
+
+
+@asyncio_only
+async def test_an_agents_custom_model_that_raises_is_named(provider):
+    agent = router(model=ScriptedModel(script=[KeyError("secret")] * 9))
+    with pytest.raises(OptimizationFailedError, match=r"KeyError.*your model class"):
+        await ticket_job(agent=agent, sampler=ticket_sampler(queues="a")).run()
+
+
+async def test_an_optimizers_custom_model_that_raises_is_not_blamed_on_a_provider():
+    model = ScriptedModel(script=[KeyError("secret")])
+    with pytest.raises(OptimizationProviderError, match="KeyError") as stop:
+        await govern(None, lambda run: ask(run.model(model, stage="reflection")))
+    assert "provider" not in str(stop.value)
 
 
 @asyncio_only

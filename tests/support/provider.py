@@ -26,7 +26,9 @@ class Answer:
     """As many tokens as the request has bytes, and all that its cap allows, even if it fails."""
     retry_after: str | None = None
     message: str = "secret words"
-    body: dict | None = None
+    finish_reason: str | None = None
+    """What to send in place of the usual finish reason."""
+    body: dict | str | None = None
     """What to send in place of the usual body. `provider_errors` has the providers' own."""
 
 
@@ -118,12 +120,15 @@ class _Handler(BaseHTTPRequestHandler):
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.close_connection = True
             return self.connection.close()
+        stream = "streamGenerateContent" in self.path or exchange.body.get("stream")
         if exchange.failed:
             error = {"code": answer.status, "message": answer.message, "status": "DENIED"}
-            text = json.dumps(answer.body or {"error": error})
+            body = {"error": error} if answer.body is None else answer.body
+            text = body if isinstance(body, str) else json.dumps(body)
+            if stream and answer.status == 200:
+                return self._send(200, "text/event-stream", text and f"data: {text}\n\n")
             return self._send(answer.status, "application/json", text, answer.retry_after)
         exchange.tokens = prompt + output
-        stream = "streamGenerateContent" in self.path or exchange.body.get("stream")
         protocol = _gemini if gemini else _BY_PATH.get(self.path.rpartition("/")[2], _openai)
         chunks = protocol(answer, model, prompt, output, stream)
         if not stream:
@@ -161,6 +166,8 @@ def _gemini(answer, model, prompt, output, stream):
         } | ({"usageMetadata": usage} if answer.report_usage else {})
 
     finish = {"finishReason": "MAX_TOKENS" if answer.cut_off else "STOP"}
+    if answer.finish_reason:
+        finish = {"finishReason": answer.finish_reason.upper()}
     if answer.continuation:
         finish = {"finishReason": "CONTINUATION", "continuationToken": "bW9yZQ=="}
     if answer.tool:
@@ -176,7 +183,7 @@ def _gemini(answer, model, prompt, output, stream):
 
 def _openai(answer, model, prompt, output, stream):
     message = {"role": "assistant", "content": answer.text}
-    finish = "length" if answer.cut_off else "stop"
+    finish = answer.finish_reason or ("length" if answer.cut_off else "stop")
     if answer.tool:
         function = {"name": answer.tool, "arguments": json.dumps(answer.arguments or {})}
         call = {"index": 0, "id": "call_1", "type": "function", "function": function}
@@ -197,7 +204,7 @@ def _openai(answer, model, prompt, output, stream):
 
 def _anthropic(answer, model, prompt, output, stream):
     block = {"type": "text", "text": answer.text}
-    stop = {"stop_reason": "max_tokens" if answer.cut_off else "end_turn"}
+    stop = {"stop_reason": answer.finish_reason or ("max_tokens" if answer.cut_off else "end_turn")}
     if answer.tool:
         call = {"id": "call_1", "name": answer.tool, "input": answer.arguments or {}}
         block, stop = {"type": "tool_use", **call}, {"stop_reason": "tool_use"}

@@ -61,13 +61,15 @@ def failed_interaction(code):
     return Shape("interactions", 200, body | {"errors": [{"code": code, "message": "secret"}]})
 
 
-def anthropic(status, kind, message="secret words"):
-    body = {"type": "error", "error": {"type": kind, "message": message}}
+def anthropic(status, kind, message="secret words", **fields):
+    body = {"type": "error", "error": {"type": kind, "message": message, **fields}}
     return Shape("anthropic", status, body)
 
 
 BLOCKED = Shape("gemini", 200, {"promptFeedback": {"blockReason": "PROHIBITED_CONTENT"}})
 """An answer, and so no fault, though it has no text."""
+
+MONTHLY_CAP = {"error_code": "enforced_spend_limit_reached"}
 
 ERRORS = {
     "minute's quota": (quota("Minute"), Fault.RATE_LIMITED),
@@ -96,5 +98,6 @@ ERRORS = {
     "usage limits": (anthropic(400, "invalid_request_error", "usage limits"), Fault.BAD_REQUEST),
     "too large": (anthropic(413, "request_too_large"), Fault.BAD_REQUEST),
     "rate limit": (anthropic(429, "rate_limit_error"), Fault.RATE_LIMITED),
+    "monthly cap": (anthropic(429, "rate_limit_error", details=MONTHLY_CAP), Fault.NO_CREDIT),
     "overloaded": (anthropic(529, "overloaded_error"), Fault.SERVER_ERROR),
 }

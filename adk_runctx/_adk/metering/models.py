@@ -25,8 +25,14 @@ from ..._calls.gates import LastRound, no_last_round
 from ..._calls.policy import current_policy
 from ..._core.normalize import attribute, stage_name
 from .. import deriving
-from ..seams.clients import is_fallback_model, with_wrapped_fallbacks
-from .clients import ROUTE, has_timeout, is_gemini
+from ..seams.clients import (
+    KeepsFailureReasons,
+    is_fallback_model,
+    is_litellm,
+    with_wrapped_fallbacks,
+)
+from .clients import ROUTE, has_timeout, is_gemini, uses_adk_client
+from .failed_answers import has_content, send_and_check
 from .log_filter import filter_refusal_logs
 from .requests import Responses, Send, prepare_attempts, requested_model
 
@@ -45,10 +51,13 @@ class _Routed:
         state = vars(self)
         original, fields = state[_ORIGINAL]
         unchanged = original is not None and all(map(is_, map(state.get, fields), fields.values()))
-        target: Any = original if unchanged else super()
         stream = args[0] if args else kwargs.get("stream", False)
 
         def send(request: LlmRequest) -> Any:
+            sender = original if unchanged else self
+            if current_policy().checks_answers and is_litellm(sender):
+                sender = deriving.view(sender, KeepsFailureReasons)
+            target: Any = sender if unchanged else super(_Routed, sender)
             return target.generate_content_async(request, *args, **kwargs)
 
         return state[ROUTE](self, llm_request, stream, send)
@@ -105,6 +114,8 @@ def call_for(
 
         send = partial(with_wrapped_fallbacks(llm, metered), stream=stream)
     policy = current_policy()
+    if policy.checks_answers and uses_adk_client(llm):
+        send = partial(send_and_check, send)
     send_once, retry_strategy, cost_bound = prepare_attempts(llm, request, send, stage, policy)
     needs_timeout = policy.idle_timeout is not None and not has_timeout(llm, request)
     call = ModelCall(
@@ -134,7 +145,13 @@ class Meter:
         call, send_once = call_for(
             llm, request, stream, send, self.stage, last_round=self._last_round
         )
-        may_be_final = _may_end_stream if stream else _is_not_partial
+        may_end = _may_end_stream if stream else _is_not_partial
+        holds_empty = current_policy().checks_answers
+
+        def may_be_final(response: LlmResponse) -> bool:
+            # Once an empty chunk has been handed over, the call can no longer be retried.
+            return may_end(response) or (holds_empty and stream and not has_content(response))
+
         async with aclosing(call.stream(send_once, may_be_final)) as responses:
             async for response in responses:
                 yield response

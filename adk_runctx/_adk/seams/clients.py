@@ -2,13 +2,26 @@
 
 import copy
 import importlib
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, cast
 
 from google.adk.models.base_llm import BaseLlm
+from google.genai import types
 
-from ..._core.normalize import attribute
+from ..._core.error_details import frames_of, is_failure_reason, response_status
+from ..._core.normalize import attribute, class_names
 from .lookup import adk_module, is_adk_instance, require_attribute
+
+# The functions in which a client reads the body of a 200, and what each raises for a useless one.
+_BODY_READERS = {
+    "json": {"JSONDecodeError"},  # httpx, for OpenAI's and Anthropic's SDKs
+    "message_to_generate_content_response": {"AttributeError", "TypeError"},  # AnthropicLlm
+    "raise_parse_error_async": {"APIResponseValidationError"},  # Gemini's Interactions API
+    "convert_interaction_event_to_llm_response": {"ValidationError"},
+    # LiteLLM makes up a 422 for Gemini.
+    "parse_body": {"BadRequestError"},
+    "_transform_google_generate_content_to_openai_model_response": {"BadRequestError"},
+}
 
 
 def is_adk_client(llm: BaseLlm) -> bool:
@@ -24,6 +37,67 @@ def client_arguments(llm: BaseLlm) -> dict[str, Any]:
 
 def is_litellm(llm: BaseLlm) -> bool:
     return is_adk_instance(llm, "models.lite_llm", "LiteLlm")
+
+
+class KeepsFailureReasons:
+    """A mixin for a `LiteLlm`, whose responses then show a finish reason that reports a failure.
+
+    LiteLLM turns such a reason into "stop". With this mixin it arrives as an unspecified finish
+    reason and error code, as it does from `OpenAILlm`.
+    """
+
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        return _LiteLlmClient(value) if name == "llm_client" else value
+
+
+class _LiteLlmClient:
+    """Wraps a `LiteLLMClient`, and marks each choice whose original finish reason is a failure."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client, name)
+
+    async def acompletion(self, *args: Any, **kwargs: Any) -> Any:
+        response = await self._client.acompletion(*args, **kwargs)
+        return _marked_chunks(response) if kwargs.get("stream") else _marked(response)
+
+
+async def _marked_chunks(stream: Any) -> AsyncIterator[Any]:
+    async for chunk in stream:
+        yield _marked(chunk, attribute(stream, "received_finish_reason"))
+    if attribute(stream, "chunks") == [] and not attribute(stream, "received_finish_reason"):
+        raise ConnectionError("the stream was empty")  # LiteLLM has made up a normal stop for it.
+
+
+def _marked(response: Any, reason_of_stream: object = None) -> Any:
+    for choice in attribute(response, "choices") or ():
+        fields = attribute(choice, "provider_specific_fields") or {}
+        original = fields.get("native_finish_reason") or reason_of_stream
+        if attribute(choice, "finish_reason") and is_failure_reason(original):
+            choice.finish_reason = types.FinishReason.FINISH_REASON_UNSPECIFIED
+    return response
+
+
+def is_unreadable_body(error: Exception) -> bool:
+    """Whether a client raised `error` because the body of a 200 was not a response."""
+    functions = {frame.f_code.co_name for frame in frames_of(error)}
+    raised_by_readers = (_BODY_READERS[name] for name in functions & _BODY_READERS.keys())
+    is_expected = any(classes & class_names(error) for classes in raised_by_readers)
+    return is_expected and response_status(error) in (None, 200)
+
+
+def responses_before_failed_continuation(error: Exception) -> list[Any]:
+    """Return the responses that google-genai had got, if it failed while continuing an answer.
+
+    They were billed, but google-genai drops them, so that only the traceback still has them.
+    """
+    for frame in frames_of(error):
+        if frame.f_code.co_name == "_generate_content_with_continuation":
+            return list(frame.f_locals.get("responses", ()))
+    return []
 
 
 def litellm_model_table() -> dict[str, dict[str, Any]]:
