@@ -3,7 +3,7 @@
 It makes no model call, and does not import ADK.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -11,13 +11,12 @@ import click
 from msgspec import structs
 
 from .._core.errors import BadInput
-from .._jobs.receipt import CandidateRow
-from .._jobs.reporting import diffs
+from .._jobs.findings import Findings
 from .._jobs.reporting.case_groups import NOTABLE, ListedCase
-from .._jobs.reporting.summary import Summary, read_summary
+from .._jobs.reporting.summary import Summary, read_summary, some_ids
 from .._jobs.storage import formats
 from .._jobs.storage.saved_answers import answers_in
-from .._jobs.terminal import escape_controls, one_line, score_text, table
+from .._jobs.terminal import one_line, score_text, table
 from .._runtime.files import LOCK_FILE, write_atomically
 from .options import JOB_FOLDER, JSON_FLAG, echo_json
 
@@ -41,9 +40,11 @@ def report(folder: Path, as_json: bool, html: Path | None, answers: bool) -> Non
     if html is not None:
         _write_page(summary, folder, html, with_answers=answers)
     if as_json:
-        details = {name: getattr(summary, name) for name in ("title", "case_groups", "outlook")}
-        findings = summary.findings and structs.asdict(summary.findings) | details
-        echo_json(structs.asdict(summary.totals) | {"findings": findings})
+        details = {name: getattr(summary, name) for name in ("title", "compared", "case_groups")}
+        details["outlook"] = [f"{label}: {text}" for label, text in summary.outlook.items()]
+        found = summary.findings
+        findings = found and {"result": summary.result} | structs.asdict(found) | details
+        echo_json({"findings": findings} | structs.asdict(summary.totals))
     else:
         click.echo(report_text(summary))
 
@@ -64,14 +65,19 @@ def _write_page(summary: Summary, folder: Path, file: Path, *, with_answers: boo
         raise BadInput(f"cannot write {file}: {error.strerror}") from error
 
 
-def headline_text(summary: Summary) -> str:
-    """Return what `optimize` and `compare` print above the report: the score and the diff."""
-    unchanged = "the same prompts" if summary.totals.is_a_comparison else "no improvement"
-    if summary.findings is None or summary.findings.best_score is None:
-        unchanged += " (nothing was scored)"
-    diff = escape_controls(diffs.as_text(summary.diff or []))
-    lines = [f"Score: {summary.score_line}", *summary.short_verdict, "", diff or unchanged]
-    return "\n".join(lines)
+def overview(summary: Summary) -> list[list[str]]:
+    """Return the paragraphs that each result starts with: the verdict, the facts and the notes."""
+    facts = summary.compared | summary.outlook | summary.ending
+    rows = table([(label, one_line(text)) for label, text in facts.items()], "<<")
+    return [
+        list(summary.result.headline),
+        [f"  {line}" for line in (summary.changes, *rows) if line],
+        [f"Note: {one_line(note)}" for note in summary.shown_notes],
+    ]
+
+
+def as_text(paragraphs: list[list[str]]) -> str:
+    return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
 
 def report_text(summary: Summary) -> str:
@@ -85,37 +91,28 @@ def report_text(summary: Summary) -> str:
         )
         for row in (*totals.spend, totals.total)
     ]
-    paragraphs = [
-        list(_findings(summary)),
-        [] if found is None or totals.is_a_comparison else _candidates(found.candidates),
-        summary.outlook,
-        table([("stage", "model", "calls", "tokens"), *spend], "<<>>"),
-        [*summary.spend_lines, f"Ended: {totals.run_status or 'unknown'} ({one_line(totals.why)})"],
-    ]
-    return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
-
-
-def _findings(summary: Summary) -> Iterator[str]:
-    found = summary.findings
-    if found and found.cases and found.best_score is not None:
-        yield summary.verdict
-        on_average = " on average" if found.score_basis == "validation" else ""
-        yield f"Cases: {len(found.cases):,}, {summary.score_line}{on_average}"
-    for label, cases in summary.case_groups.items():
-        if label in NOTABLE:
-            yield from _group(label, cases)
-    for note in summary.notes:
-        yield f"Note: {one_line(note.text)}"
+    groups = [(label, cases) for label, cases in summary.case_groups.items() if label in NOTABLE]
+    cases = [line for label, cases in groups for line in _group(label, cases)]
+    return as_text(
+        [
+            *overview(summary),
+            ["Test cases" if summary.result.basis == "test" else "Cases", *cases] if cases else [],
+            [] if found is None or totals.is_a_comparison else _candidates(found),
+            table([("stage", "model", "calls", "tokens"), *spend], "<<>>"),
+            summary.spend_lines,
+        ]
+    )
 
 
 def _group(label: str, cases: list[ListedCase]) -> Iterator[str]:
     """List one group of cases. Those with the same reason share a line."""
-    by_reason: dict[str, list[str]] = {}
+    by_reason: dict[str, list[ListedCase]] = {}
     for case in cases:
-        scores = f"{score_text(case.baseline)} -> {score_text(case.best)}"
-        reason = ", ".join(filter(None, [scores if label == "worse" else "", case.why]))
-        by_reason.setdefault(reason and f" ({one_line(reason)})", []).append(case.id)
-    lines = [f"{_some_of(ids)}{reason}" for reason, ids in by_reason.items()]
+        shows_scores = label == "worse" or " of " in case.outcomes[1]
+        shows_scores &= case.outcomes != ("passed", "failed") or not case.why
+        reason = "; ".join(filter(None, [" -> ".join(case.outcomes) * shows_scores, case.why]))
+        by_reason.setdefault(reason and f" ({one_line(reason)})", []).append(case)
+    lines = [f"{some_ids(same, _MAX_LISTED)}{reason}" for reason, same in by_reason.items()]
     if len(lines) == 1:
         yield f"  {len(cases):,} {label}: {lines[0]}"
         return
@@ -125,14 +122,9 @@ def _group(label: str, cases: list[ListedCase]) -> Iterator[str]:
         yield f"    and {more:,} more"
 
 
-def _some_of(ids: Sequence[str]) -> str:
-    more = f", and {len(ids) - _MAX_LISTED:,} more" if len(ids) > _MAX_LISTED else ""
-    return ", ".join(one_line(each, limit=100) for each in ids[:_MAX_LISTED]) + more
-
-
-def _candidates(candidates: Sequence[CandidateRow]) -> list[str]:
+def _candidates(found: Findings) -> list[str]:
     """Tabulate the candidates. For a long search, only the seed and the top scores are shown."""
-    if len(candidates) < 2:
+    if len(candidates := found.candidates) < 2:
         return []
     top = sorted(candidates, key=lambda each: (each.number > 0, -each.score))[:_MAX_LISTED]
     rows = [
@@ -145,6 +137,7 @@ def _candidates(candidates: Sequence[CandidateRow]) -> list[str]:
         for each in sorted(top, key=lambda each: each.number)
     ]
     more = len(candidates) - len(top)
-    heading = ("candidate", "rewrite of", "score", "tokens by then")
+    basis = found.score_basis.removesuffix("_batch")
+    heading = ("candidate", "rewrite of", f"{basis} score", "tokens by then")
     rest = [f"and {more:,} that scored no higher"] if more else []
     return table([heading, *rows], "<>>>") + rest

@@ -2,16 +2,21 @@
 
 import shlex
 import sys
+from collections.abc import Collection
+from pathlib import Path
 
 from .._core.errors import RootBudgetExceeded
 from .._core.values import RunStatus
 from .._jobs.receipt import Receipt
+from .._jobs.reporting import diffs
 from .._jobs.reporting.summary import Summary
-from .._jobs.terminal import escape_controls, one_line
+from .._jobs.storage import formats
+from .._jobs.terminal import escape_controls, table
 from .options import Options
-from .report import headline_text, report_text
+from .report import as_text, overview
 
 _ROOM_FOR_A_RESERVATION = 40_000
+_FLAGS_OF_CASES = ("--metric", "--rubric", "--column", "--judge-model")
 
 
 def result_lines(
@@ -21,39 +26,49 @@ def result_lines(
     folder: str,
     refusal: RootBudgetExceeded | None,
 ) -> list[str]:
-    lines = [headline_text(summary), "", report_text(summary)]
-    lines += how_to_resume(receipt, options, folder, refusal)
+    """Return the overview, the diff, and then where to look and what to run next."""
+    diff = [
+        escape_controls(line) for line in diffs.as_text(summary.diff or {}, *summary.side_names)
+    ]
+    steps = {}
+    if (record := summary.record) and record.has_a_result and not record.is_a_comparison:
+        name = formats.BEST_PROMPT if record.target_spec.is_root_only else formats.BEST_PROMPTS
+        steps["Prompt"] = escape_controls(str(Path(folder, name)))
+    steps["Details"] = _command_line(["report", folder, "--html", "report.html", "--answers"])
     if summary.has_note("untested"):
-        lines.append(how_to_test(options, folder))
-    return [*lines, f"Files: {one_line(folder)}"]
+        steps["To test"] = _how_to_test(options, folder)
+    steps |= _how_to_resume(receipt, options, folder, refusal)
+    return [as_text([*overview(summary), diff, table(list(steps.items()), "<<")])]
 
 
-def how_to_test(options: Options, folder: str) -> str:
-    """Return the line with the comparison that would test the winner on new cases."""
+def _how_to_test(options: Options, folder: str) -> str:
+    """Return the comparison that would test the winner on new cases."""
     words = ["compare", options.agent_dir_as_given]
-    words += ["--sampler-config-file-path", str(options.sampler_config_file_path)]
+    if options.cases is None:
+        words += ["--sampler-config-file-path", str(options.sampler_config_file_path)]
+    words += ["--eval-set" if options.cases is None else "--cases", "NEW_CASES"]
+    words += ["--prompts", folder, *_partition(_FLAGS_OF_CASES)[0]]
     words += [] if options.prompts is None else ["--baseline-prompts", str(options.prompts)]
     words += [word for name in dict.fromkeys(options.budget) for word in ("--budget", name)]
-    words += ["--prompts", folder, "--eval-set", "NEW_CASES"]
-    return f"To test the gain: {_command_line(words)}"
+    return _command_line(words)
 
 
-def how_to_resume(
+def _how_to_resume(
     receipt: Receipt, options: Options, folder: str, refusal: RootBudgetExceeded | None
-) -> list[str]:
-    """After a stop, return the lines with the command that resumes, under high enough limits."""
+) -> dict[str, str]:
+    """After a stop, return the commands that resume under high enough limits, by label."""
     run = receipt.run
     if run.run_status is RunStatus.COMPLETED:
-        return []
+        return {}
     flags = {"--output-dir": folder} if options.output_dir is None else {}
-    lines = []
+    steps = {}
     if refusal is not None and refusal.root_name in options.budget:
-        lines.append(_how_to_raise(refusal.root_name, refusal.exceeded_limit))
+        steps["To raise the budget"] = _how_to_raise(refusal.root_name, refusal.exceeded_limit)
     elif run.exceeded_limit == "root_budget":
         flags |= _higher_limits(receipt)
-    words = [*_without(flags, sys.argv[1:]), *(word for pair in flags.items() for word in pair)]
+    words = [*_partition(flags)[1], *(word for pair in flags.items() for word in pair)]
     words += [] if options.resume else ["--resume"]
-    return [*lines, f"To carry on: {_command_line(words)}"]
+    return steps | {"To resume": _command_line(words)}
 
 
 def _command_line(words: list[str]) -> str:
@@ -66,8 +81,7 @@ def _how_to_raise(shared_budget: str, exceeded_limit: str | None) -> str:
     words = [shared_budget, flag, "N"]
     if shared_budget.startswith("-"):
         words = [flag, "N", "--", shared_budget]
-    command = _command_line(["budget", "set", *words]).replace("\n", r"\n")
-    return f"To raise the shared budget: {command}"
+    return _command_line(["budget", "set", *words]).replace("\n", r"\n")
 
 
 def _higher_limits(receipt: Receipt) -> dict[str, str]:
@@ -86,13 +100,13 @@ def _higher_limits(receipt: Receipt) -> dict[str, str]:
     return higher
 
 
-def _without(flags: dict[str, str], arguments: list[str]) -> list[str]:
-    """Remove these flags and their values from a command line."""
-    kept, words = [], iter(arguments)
+def _partition(flags: Collection[str]) -> tuple[list[str], list[str]]:
+    """Split this run's arguments into these flags with their values, and all the others."""
+    chosen, others, words = [], [], iter(sys.argv[1:])
     for word in words:
         name, has_value, _ = word.partition("=")
-        if name.replace("_", "-") not in flags:
-            kept.append(word)
-        elif not has_value:
-            next(words, None)
-    return kept
+        if name.replace("_", "-") in flags:
+            chosen += [word] if has_value else [word, next(words, "")]
+        else:
+            others.append(word)
+    return chosen, others

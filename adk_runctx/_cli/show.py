@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import click
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from .._core.answers import Answers, ToolCall
 from .._core.candidates import Prompts
@@ -86,15 +86,29 @@ def _prompts_in(folder: Path, number: int | None) -> ShownPrompts:
     return ShownPrompts(record.number_of(candidate), root | texts | changes.agents, changes.skills)
 
 
-def _case_in(folder: Path, case_id: str, number: int | None) -> ShownCase:
+def _case_in(folder: Path, name: str, number: int | None) -> ShownCase:
+    """Show a case of the test or of validation. If both have the id, the test's is shown."""
     record = _required(read_record(folder), folder)
-    if case_id not in (ids := record.validation_ids):
-        close = difflib.get_close_matches(case_id[:200], ids, n=1) or ids[:1]
-        example = f"; did you mean {close[0]!r}?" if close else ""
-        raise BadInput(f"the job in {folder} has no validation case {case_id!r}{example}")
+    candidate = _candidate_numbered(record, number)
+    test = record.current_test if candidate is record.best else None
+    test_ids = test.validation_ids if test else []
+    case_id = _id_named(name, [*dict.fromkeys(test_ids + record.validation_ids)], folder)
     with answers_in(folder) as find:
-        sides = sides_of(record, case_id, find, _candidate_numbered(record, number))
-    return ShownCase(case_id, sides)
+        if test is None or case_id not in test_ids:
+            return ShownCase(case_id, sides_of(record, case_id, find, candidate))
+        seed, best = sides_of(test, case_id, find)
+    return ShownCase(case_id, [seed, structs.replace(best, number=record.number_of(candidate))])
+
+
+def _id_named(name: str, ids: list[str], folder: Path) -> str:
+    """Return the id that `name` is, or is the only start of. A report ends a cut id with dots."""
+    matches = [name] if name in ids else [i for i in ids if i.startswith(name.removesuffix("..."))]
+    if len(matches) == 1:
+        return matches[0]
+    close = matches[:1] or difflib.get_close_matches(name[:200], ids, n=1) or ids[:1]
+    example = f"; did you mean {close[0]!r}?" if close else ""
+    problem = f"{len(matches):,} cases that start with" if matches else "no validation or test case"
+    raise BadInput(f"the job in {folder} has {problem} {name!r}{example}")
 
 
 def _required(record: JobRecord | None, folder: Path) -> JobRecord:
@@ -138,7 +152,7 @@ def _answers(answers: Answers) -> Iterator[str]:
             yield _labelled("expected", turn.expected_answer)
         yield from (_labelled(f"call{_by(each.agent)}", _call(each)) for each in turn.tool_calls)
         if turn.answer is not None:
-            yield _labelled(f"answer{_by(turn.answered_by)}", turn.answer or "(no text)")
+            yield _labelled(f"answer{_by(turn.answered_by)}", turn.answer or "(an empty answer)")
     if answers.left_out:
         yield f"{answers.left_out:,} more turns and tool calls were not saved."
     if answers.error_message:

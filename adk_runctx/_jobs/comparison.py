@@ -20,10 +20,11 @@ from google.adk.workflow import BaseNode
 
 from .._adk.evaluation.case_scope import CaseResult
 from .._adk.evaluation.fingerprint import input_keys
-from .._adk.metering.samplers import AnySampler
+from .._adk.metering.samplers import AnySampler, local_evals_in
 from .._adk.optimizers.governing import GovernedRun, govern
 from .._adk.prompts import prompts_of
-from .._adk.tree import checked_root
+from .._adk.seams.evaluation import local_eval_set
+from .._adk.tree import checked_root, llm_agents_in
 from .._core import arguments
 from .._core.errors import BadInput
 from .._core.observer_events import Observer
@@ -138,7 +139,10 @@ class ComparisonRun(RunKind[ComparisonResult]):
         searches = of_baseline | of_candidate
         inputs, ids = input_keys(self._sampler, "validation"), self._ids
         seen = {name: seen_among(self._sampler, ids, keys) for name, keys in searches.items()}
+        sets = (local_eval_set(each, "validation") for each in local_evals_in(self._sampler))
         return JobRecord(
+            set_name=next((each.eval_set_id for each in sets), None),
+            models=[_models_in(each) for each in self.agents],
             seed_prompts=prompts_of(self.agents[0]),
             score_basis="validation",
             validation_ids=self._ids,
@@ -201,3 +205,8 @@ class ComparisonRun(RunKind[ComparisonResult]):
         for side, purpose in enumerate(SIDES if finished else ()):
             by_id = {pair[side].id: results[id(pair[side])] for pair in finished}
             job.add_to_record(self.agents[side], purpose, by_id, repeat=self._repeat)
+
+
+def _models_in(root: BaseNode) -> dict[str, str]:
+    models = {each.name: each.model for each in llm_agents_in(root) if each.model}
+    return {name: each if isinstance(each, str) else each.model for name, each in models.items()}

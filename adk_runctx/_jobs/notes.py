@@ -12,6 +12,15 @@ from .gain import Gain
 from .record import JobRecord, PooledScores, score_of_an_error
 from .spend import LOST_STAGE, SpendRow
 
+_REJECTIONS = {
+    "cut_off": "cut off at the output limit",
+    "think_block": "with a think block",
+    "missing_placeholder": "without a placeholder of the seed",
+    "new_placeholder": "with a new placeholder",
+    "too_long": "too long",
+    "missing_passage": "without a passage to keep",
+}
+
 
 class Note(NamedTuple):
     code: str
@@ -25,7 +34,10 @@ def notes_on(record: JobRecord, gain: Gain | None, spend: tuple[SpendRow, ...]) 
         yield from _on_errors(record, "the baseline", "the candidate")
     elif test := record.current_test:  # The test's result stands, whatever flaws validation had.
         yield from _on_the_test_cases(record, test)
-        for code, text in (*_on_a_comparison(test), *_on_errors(test, "the seed", "the winner")):
+        for code, text in (
+            *_on_a_comparison(test),
+            *_on_errors(test, "the seed", "the best prompt"),
+        ):
             yield Note(code, f"in the test, {text}")
         yield from _on_the_optimizer(record)
         yield from _on_the_targets(record)
@@ -283,7 +295,7 @@ def _on_the_latest_run(record: JobRecord) -> Iterator[Note]:
             "To get past a case that hangs, set a case_timeout",
         )
     if rejected := record.rejected_proposals:
-        counts = ", ".join(f"{count} {reason}" for reason, count in rejected.items())
+        counts = ", ".join(f"{n} {_REJECTIONS.get(why, why)}" for why, n in rejected.items())
         yield Note("rejected_proposals", f"rejected proposals, never evaluated: {counts}")
     if record.skipped_rounds:
         yield Note(

@@ -152,6 +152,10 @@ class JobRecord:
     """For each validation case that repeats an input, the id of the first with that input."""
     seen_cases: list[str] = field(default_factory=list)
     """The cases of a comparison that the search behind its candidate saw."""
+    set_name: str | None = None
+    """The eval set that a comparison runs, if its sampler names one."""
+    models: list[dict[str, str]] = field(default_factory=list)
+    """For each side of a comparison, the model of each agent that names one."""
 
     test_ids: list[str] = field(default_factory=list)
     """The cases of a search's test, whether or not it has run."""
@@ -221,10 +225,25 @@ class JobRecord:
         return self.test if tested and tested.candidate == self.best_prompts.candidate else None
 
     @property
-    def has_run_every_case(self) -> bool:
-        """Whether both sides of a comparison have finished each case in each repeat."""
+    def side_names(self) -> tuple[str, str]:
+        is_standalone = self.is_a_comparison and not self.is_a_test
+        return ("baseline", "candidate") if is_standalone else ("seed", "best")
+
+    @property
+    def finished_repeats(self) -> int:
+        """In how many repeats both sides of a comparison have finished every case."""
         sizes = [len(each.scores) for each in self.seed.compared.evaluations]
-        return sizes.count(len(self.validation_ids)) >= (self.repeats or 1)
+        return sizes.count(len(self.validation_ids))
+
+    @property
+    def has_run_every_case(self) -> bool:
+        return self.finished_repeats >= (self.repeats or 1)
+
+    @property
+    def is_pass_or_fail(self) -> bool:
+        """Whether each run of a case scored 0 or 1, so that a mean is a share of passes."""
+        scores = {score for each in self.evaluations for score in each.scores.values()}
+        return bool(scores) and scores <= {0, 1}
 
     @property
     def best_prompts(self) -> Prompts:

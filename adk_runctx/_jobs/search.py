@@ -1,5 +1,6 @@
 """The two kinds of run that a `Job` has: its search, and an estimate of that search's cost."""
 
+import math
 import random
 import time
 from collections.abc import Awaitable, Callable, Iterable
@@ -26,6 +27,7 @@ from .._core.values import RunStatus
 from .._runtime.context import OptimizationRunContext
 from .._runtime.inherited import inheriting
 from .._runtime.log import logger
+from .budget_for_test import MAX_SHARE_OF_A_LIMIT
 from .cases.case_runner import CaptureOptions, Case
 from .cases.job_sampler import JobSampler
 from .estimator import CASES_FOR_AN_ESTIMATE, CostEstimator, adjusted
@@ -37,6 +39,7 @@ from .results import JobResult
 from .search_host import JobHost
 from .seen_cases import add_search, duplicates_among, searches_behind
 from .settings import Settings
+from .spend import total
 from .storage.history import History
 from .storage.scores_file import Files
 
@@ -186,8 +189,8 @@ class SearchRun(_OptimizerRun[JobResult]):
         record.rejected_proposals = {str(reason): count for reason, count in rejected}
         record.skipped_rounds = host.proposals.skipped_rounds
         record.ended_by = self._ended_by() if job.run.ending is COMPLETED else None
-        needed = self._estimator.next_candidate(with_the_seed=record.seed.compared.score is None)
-        record.next_candidate = needed and needed + self.test_cost(job)
+        needed = self._estimator.next_candidate(record)
+        record.next_candidate = needed and needed + self._test_cost_after(job, needed)
         if best is not self._seed and record.best is not record.seed:
             add_search(best, (job.settings.folder or Path("memory")).name, record)
         receipt, files = await job.session.receipt_and_files(why)
@@ -199,6 +202,23 @@ class SearchRun(_OptimizerRun[JobResult]):
             _answers=job.storage.answers,
         )
         return done, files
+
+    def _test_cost_after(self, job: JobRun, search: Cost) -> Cost:
+        """Return what a test will hold back once the limits are raised to pay for `search`.
+
+        A test that was cut to its share of a limit grows with that limit.
+        """
+        test, limits = self.test_cost(job), job.settings.limits
+        spent, share = total(job.storage.history.spend.rows()), MAX_SHARE_OF_A_LIMIT
+
+        def raised(cost: int, limit: int | None, rest: int) -> int:
+            was_cut = limit is not None and cost >= limit * share
+            return max(cost, math.ceil(rest * share / (1 - share))) if cost and was_cut else cost
+
+        return Cost(
+            raised(test.calls, limits.max_total_calls, spent.started_calls + search.calls),
+            raised(test.tokens, limits.max_total_tokens, spent.charged_tokens + search.tokens),
+        )
 
     def _ended_by(self) -> str | None:
         """Name the condition or the setting that ends a built-in search which nothing stops."""
@@ -216,10 +236,11 @@ class SearchRun(_OptimizerRun[JobResult]):
 
     def _warn_if_the_limit_is_too_low(self, job: JobRun) -> None:
         """Warn, once, if a limit cannot pay for the seed, one validated candidate and the test."""
-        search = self._estimator.next_candidate(with_the_seed=True)
-        if search is None or self._has_warned_of_its_limit:
+        estimate = self._estimator.estimate()
+        if estimate is None or self._has_warned_of_its_limit:
             return
-        needed, and_test = search + self.test_cost(job), " and testing it" if self.test else ""
+        needed = estimate.seed + estimate.candidate + self.test_cost(job)
+        and_test = " and testing it" if self.test else ""
         for unit, need, limit in (
             ("calls", needed.calls, job.settings.limits.max_total_calls),
             ("tokens", needed.tokens, job.settings.limits.max_total_tokens),

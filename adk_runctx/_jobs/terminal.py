@@ -29,17 +29,20 @@ def score_text(score: float | None) -> str:
     """Give three decimals, unless those would show a tiny score as 0 or make a huge one long."""
     if score is None:
         return "none"
+    if 1e5 <= abs(score) < 1e9:
+        return f"{score:,.0f}"
     is_ordinary = abs(score) < 1e-12 or 0.0005 <= abs(score) < 1e9
     return f"{score:z.3f}" if is_ordinary else f"{score:.3g}"
 
 
-def signed(difference: float) -> str:
-    text = score_text(difference)
-    return text if text.startswith("-") else f"+{text}"
+def counted(number: int, noun: str) -> str:
+    """Return, for example, "1 call" or "1,204 calls"."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def table(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
     """Lay out rows in columns. `sides` has a `<` or a `>` for each column's alignment."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     cells = (zip(row, sides, widths, strict=True) for row in rows)
-    return ["  ".join(f"{cell:{side}{width}}" for cell, side, width in row) for row in cells]
+    lines = ("  ".join(f"{cell:{side}{width}}" for cell, side, width in row) for row in cells)
+    return [line.rstrip() for line in lines]

@@ -34,7 +34,7 @@ def test_the_printed_line_settles_an_unclear_result(cli, project, tmp_path, has_
     searched = cli(
         *project.arguments(*(["--prompts", "seed.txt"] if has_a_seed_of_its_own else []))
     )
-    assert "Verdict: unclear" in searched.out
+    assert searched.out.startswith("Untested")
     assert "chance" in searched.out
     tickets = [("password", "accounts"), ("invoice", "billing")]
     for number in range(20):
@@ -42,10 +42,9 @@ def test_the_printed_line_settles_an_unclear_result(cli, project, tmp_path, has_
         (file := tmp_path / f"NEW_CASES/{number}.test.json").parent.mkdir(exist_ok=True)
         file.write_text(json.dumps([{"query": f"On {word} {number}", "reference": queue}]))
     done = cli(*printed_arguments(searched.out, "--eval-set"))
-    scores = "0.500 -> 1.000" if has_a_seed_of_its_own else "0.000 -> 0.500"
+    scores = "100% .* 50%" if has_a_seed_of_its_own else "50% .* 0%"
     assert done.status == 0
-    assert done.out.splitlines()[0] == f"Score: {scores}"
-    assert "Verdict: better" in done.out
+    assert re.match(f"Better.* {scores}", done.out)
     assert "Note:" not in done.out
 
 
@@ -57,7 +56,7 @@ def test_cases_that_the_search_has_seen_are_noted(cli, finished_project, compare
     )
     done = compare("--prompts", finished_project.out, "--eval-set", cases)
     assert "seen all 12" in done.receipt["notes"][0]
-    assert cli("report", "compared").out in done.out
+    assert done.receipt["notes"][0] in done.out
 
 
 def test_with_no_change_it_compares_the_agent_with_itself(compare):
@@ -69,6 +68,7 @@ def test_with_no_change_it_compares_the_agent_with_itself(compare):
     assert gain["cases"] == 12
     assert done.receipt["root"]["started_calls"] == 72
     assert "the same prompts" in done.out
+    assert "scored the same" in done.out
 
 
 def test_a_worse_candidate_still_exits_with_0(cli, project, compare):
@@ -81,7 +81,7 @@ def test_a_worse_candidate_still_exits_with_0(cli, project, compare):
 
 @pytest.mark.parametrize(("flags", "calls"), [([], 12), (["--target", "helper"], 0)])
 def test_the_model_goes_to_the_targets_of_the_candidate_alone(
-    project, compare, provider, flags, calls
+    project, compare, provider, page_of, flags, calls
 ):
     project.add_to_agent("root_agent.sub_agents = [LlmAgent(name='helper', model='simulated')]")
     provider.answer = lambda _: Answer("billing")
@@ -90,6 +90,8 @@ def test_the_model_goes_to_the_targets_of_the_candidate_alone(
     assert done.receipt["root"]["started_calls"] == 24
     assert done.receipt["baseline_score"] == 0
     assert (done.receipt["best_score"] > 0) == (calls > 0)
+    for text in done.out, page_of("compared").text:
+        assert re.search(r"(?s)Baseline +simulated.*Candidate .*gemini-cheap.*'validation'", text)
 
 
 def test_a_budget_stop_prints_the_command_that_resumes(cli, compare):
@@ -99,7 +101,7 @@ def test_a_budget_stop_prints_the_command_that_resumes(cli, compare):
     assert "6 of 12" in done.out
     done = cli(*resume_arguments(done.out))
     assert done.status == 0
-    assert "Earlier runs: 12 " in done.out
+    assert "Earlier runs: 12 " in cli("report", "compared").out
 
 
 @pytest.mark.parametrize(
@@ -161,4 +163,4 @@ def test_a_better_verdict_does_not_hide_the_cases_that_got_worse(compare, tmp_pa
         case = {"query": f"On {ticket[0]} {number}", "reference": ticket[1]}
         (tmp_path / f"cases/{number}.test.json").write_text(json.dumps([case]))
     done = compare("--baseline-prompts", "old.txt", "--prompts", "new.txt", "--eval-set", "cases")
-    assert re.search(r"\b1 .*worse", done.out.splitlines()[2])
+    assert "1 got worse" in done.out

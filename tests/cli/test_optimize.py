@@ -32,13 +32,14 @@ def test_a_completed_run_prints_and_saves_what_it_found(cli, project, optimizer)
     for name in ("receipt.json", "calls.jsonl"):
         assert "ticket" not in (project.out / name).read_text().replace("ticket_router", "")
 
-    assert done.out.startswith("Score: 0.000 -> 0.250\n")
+    assert done.out.startswith("Untested: the new prompt passed 25% of 12")
     assert best.splitlines()[0] == SEED
     assert f"\n+{best.splitlines()[-1]}\n" in done.out
-    assert cli("report", project.out).out in done.out
+    assert cli("report", project.out).out.startswith(done.out.partition("--- seed")[0])
+    assert len(done.out.splitlines()) < 25
     assert "chatter" not in done.out
     assert "chatter" in done.err
-    assert "30 evaluations, best 0.250 | optimizer: 1 calls" in done.err.splitlines()[-1]
+    assert "30 cases scored, best 0.250 | optimizer: 1 call," in done.err.splitlines()[-1]
     assert "/1,500,000 tokens" in done.err.splitlines()[-1]
 
 
@@ -47,9 +48,9 @@ def test_simple_says_which_scores_it_compares(cli, project):
     done = cli(*project.arguments("--optimizer", "simple"))
     assert done.status == 0
     assert project.receipt()["score_basis"] == "training_batch"
-    assert "0.000 on validation" in done.out
-    assert "0.000 -> 0.000 on training" in done.out
-    assert "no improvement" in done.out
+    assert "0% on 12 validation" in done.out
+    assert "0% of its training" in done.out
+    assert "No gain" in done.out
 
 
 def test_rewritten_skills_are_shown_and_saved(cli, project, provider):
@@ -95,7 +96,7 @@ def test_a_stop_has_its_own_status_and_still_leaves_the_files(
     assert receipt["root"]["started_calls"] == calls
     assert receipt["root"]["settled_calls"] == calls
     assert (project.out / "best_prompt.txt").read_text() == SEED
-    assert "no improvement" in done.out
+    assert done.out.startswith(("No gain", "No result"))
     assert receipt["why"] in done.out
     assert "error" not in done.err
 
@@ -111,7 +112,7 @@ def test_unverified_usage_is_said_and_can_stop_the_run(cli, project, provider):
     project.edit(project.optimizer, optimizer_model="gemini-reflect")
     done = cli(*project.arguments("--require-verified-usage"))
     assert done.status == 3
-    assert "Coverage: partial (1 of 16 calls" in done.out
+    assert "partial (1 of 16 calls" in done.out
 
 
 @pytest.mark.parametrize("stage", ["agent", "judge", "reflection"])
@@ -163,7 +164,7 @@ def test_a_models_text_never_acts_on_the_terminal(cli, project, provider):
 def test_each_run_gets_a_new_folder_by_default(cli, project, tmp_path):
     arguments = project.arguments("--timeout", "0")
     del arguments[2:4]
-    named = [cli(*arguments).out.split("Files: ")[1].strip() for _ in range(3)]
+    named = [cli(*arguments).out.split("adk-runctx report ")[1].split()[0] for _ in range(3)]
     assert [(tmp_path / name / "receipt.json").exists() for name in set(named)] == [True] * 3
 
 

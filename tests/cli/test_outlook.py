@@ -31,6 +31,8 @@ async def test_proposals_that_all_lost_are_counted(searched):
     for text in texts:
         assert re.search(f"{receipt.proposals} proposals.*none", text)
         assert "proposal short" not in text
+        assert "raise max_metric_calls" in text
+        assert "next candidate" not in text
 
 
 @asyncio_only
@@ -38,7 +40,7 @@ async def test_a_perfect_score_gets_no_advice_but_a_longer_prompt_is_pointed_out
     _, *texts = await searched(lambda agent, _: float(agent.instruction != SEED), ["x" * 39_644])
     for text in texts:
         assert re.search(rf"{len(SEED)}\D+39,644 characters", text)
-        assert "proposal" not in text
+        assert "To search more" not in text
         assert "next candidate" not in text
 
 
@@ -65,8 +67,9 @@ def test_the_page_names_its_job_and_the_agents_cost(finished_project, page_of):
     ("before", "after", "words"),
     [
         (0.1 + 0.2, 0.3, "still failing"),
-        (-2e-5, -1e-5, "-2e-05 → -1e-05"),
-        (4990.0, 5000.0, "4990.000 → 5000.000"),
+        (-2e-5, -1e-5, "Baseline -2e-05 Candidate -1e-05"),
+        (4990.0, 5000.0, "Baseline 4990.000 Candidate 5000.000"),
+        (999_000.0, 999_900.0, "Baseline 999,000 Candidate 999,900"),
     ],
 )
 @asyncio_only
@@ -75,4 +78,5 @@ async def test_scores_of_any_size_are_legible(page_of, cli, before, after, words
     await Comparison(seed_agent(), seed_agent(instruction="New"), sampler, folder="job").run()
     text = page_of("job").text
     assert words in text
-    assert "worse" not in text
+    assert "1 worse" not in text
+    assert "got worse:" not in text

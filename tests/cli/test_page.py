@@ -39,11 +39,13 @@ def scored(prompt, cases, **more):
 
 def test_the_page_tells_what_the_receipt_does(finished_project, page_of):
     receipt, text = finished_project.receipt(), page_of(finished_project.out).text
-    assert f"Score 0.000 → {receipt['best_score']:.3f}" in text
-    assert f"Ended: completed ({receipt['why']})" in text
+    assert f"Seed 0% Best {receipt['best_score']:.0%}" in text
+    assert f"Ended completed ({receipt['why']})" in text
     for row in receipt["spend"]:
         assert f"{row['stage']} simulated {row['started_calls']} {row['charged_tokens']:,}" in text
-    assert "3 better Case Seed Best validation_2 0.000 1.000" in text
+    assert "Case Seed Best validation_2 failed passed" in text
+    assert text.count("failed response_match_score") == 2  # once for each group of cases
+    assert "--answers" in text
     assert '+Send tickets that mention "password" to accounts.' in text
 
 
@@ -81,8 +83,8 @@ def test_the_chart_places_each_candidate(folder, page_of, scores, heights, capti
 def test_a_folder_from_the_release_shows_its_scores_spend_and_prompt(page_of):
     page, prompt = page_of(SAMPLES / "run-v1"), (SAMPLES / "run-v1/best_prompt.txt").read_text()
     receipt = json.loads((SAMPLES / "run-v1/receipt.json").read_bytes())
-    assert f"Score {receipt['baseline_score']:.3f} → {receipt['best_score']:.3f}" in page.text
-    assert "Ended: budget_exceeded" in page.text
+    assert f"{receipt['best_score']:.3f}" in page.text
+    assert "stopped at a limit" in page.text
     assert " ".join(prompt.split()) in page.text
     assert not page.all("svg")
 
@@ -99,7 +101,7 @@ async def test_a_running_job_has_a_page(tmp_path, page_of, call):
     world.in_call = look
     await world.job(concurrency=1).run()
     assert "killed" in texts[0]
-    assert ("No score" if call == 1 else "+Draft") in texts[0]
+    assert ("No result" if call == 1 else "+Draft") in texts[0]
 
 
 @asyncio_only
@@ -123,7 +125,7 @@ async def test_prompts_ids_and_model_names_stay_text(tmp_path, page_of):
 async def test_a_notebook_shows_what_the_page_does(tmp_path, page_of, kind):
     done = await World(kind, tmp_path / "job").job().run()
     shown = Page(done._repr_html_())
-    assert page_of(tmp_path / "job").text.endswith(shown.text)
+    assert page_of(tmp_path / "job", "--answers").text.endswith(shown.text)
     assert len(shown.all("circle")) > 1
     assert not shown.all("body")
 

@@ -42,7 +42,7 @@ def send(process, number):
 def test_the_first_signal_lets_the_call_finish_and_writes_the_files(stalled, project, provider):
     send(stalled, signal.SIGTERM)
     stalled.release()
-    assert re.search("Ended: cancelled.*SIGTERM", stalled.communicate()[0])
+    assert re.search("Ended +cancelled.*SIGTERM", stalled.communicate()[0])
     (event,) = project.receipt()["run"]["events"]
     assert stalled.returncode == 143
     assert event["status"] == "completed"
@@ -108,7 +108,7 @@ def test_a_terminal_gets_live_progress_and_stdout_only_the_result(project, warm,
     assert b"in all: 31/1,000 calls" in screen
     assert b"\x1b[2K" in screen
     assert b"batch scored" not in screen
-    assert out.startswith("Score: ")
+    assert re.match("Untested|No gain", out)
     assert "\x1b" not in out
 
 

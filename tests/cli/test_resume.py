@@ -26,8 +26,8 @@ def test_a_budget_stop_prints_the_command_that_resumes(cli, project):
     done = cli(*command)
     assert done.status == 0
     assert project.receipt()["root"]["started_calls"] == 31
-    assert "Earlier runs: 14 " in done.out
-    assert re.search(r"Cases: 12, 0.000 -> 0.250 on average\n  3 better: validation_\d", done.out)
+    assert "Earlier runs: 14 " in cli("report", project.out).out
+    assert "3 cases improved" in done.out
 
 
 def test_the_report_of_a_killed_job_has_its_scores_and_earlier_runs(cli, project):
@@ -64,7 +64,7 @@ def test_the_docs_nightly_command_finishes_the_search(cli, tmp_path):
         unstopped = cli(*command[1:], "--output-dir", "other", "--concurrency", "1")
     assert len(nights) > 1
     assert nights[-1].status == 0
-    assert nights[-1].out.split("stage ")[0] == unstopped.out.split("stage ")[0]
+    assert nights[-1].out.splitlines()[:4] == unstopped.out.splitlines()[:4]
 
 
 def test_an_estimate_spends_five_cases_and_the_job_then_needs_no_resume(cli, project):

@@ -280,7 +280,7 @@ def test_the_last_charge_is_delivered_or_reported_as_lost(
     cli("budget", "set", "team")
     compare = "compare", project.dir, "--sampler-config-file-path", project.sampler
     done = cli(*compare, "--budget", "team", "--concurrency", "1")
-    assert "Ended: completed" in done.out
+    assert " completed (" in done.out
     assert done.status == (0 if comes_back else 1)
     assert ("could not deliver" in done.err) == (not comes_back)
     if comes_back:

@@ -90,8 +90,7 @@ def test_each_case_that_got_worse_says_why(cli, compared, page_of):
         assert why in line
         assert why in page.text
         assert why.split(": ")[-1] in cli("show", "job", case).out
-    assert "3 worse" in report
-    assert "1 errored" in report
+    assert "4 worse" in report  # A pass that became an error is one of them.
     for private in ("Something else", "Question wrong"):
         assert private not in report + page.text + Path("job/scores.json").read_text()
         assert private in page_of("job", "--answers").text
@@ -105,10 +104,10 @@ def test_show_prints_both_sides_and_makes_no_call(cli, compared, provider):
     assert cli("show", "job", "one").out.splitlines() == [
         *("Case one", "", "Baseline: 1.000"),
         *("  input: Question one", "  expected: Right answer", "  answer by desk: Right answer"),
-        "  response_match_score: passed with 1.000 (it needs 0.800)",
+        "  response_match_score: passed with 1.000 (threshold 0.8)",
         *("", "Candidate 1: 0.000 (failed response_match_score)"),
         *("  input: Question one", "  expected: Right answer", "  answer by desk: Something else"),
-        "  response_match_score: failed with 0.000 (it needs 0.800)",
+        "  response_match_score: failed with 0.000 (threshold 0.8)",
     ]
     assert len(provider.exchanges) == calls
 
@@ -250,3 +249,9 @@ def test_what_is_not_there_is_named(cli, finished_project, arguments, words):
     done = cli("show", finished_project.out, *arguments)
     assert done.status == 2
     assert words in done.err
+
+
+def test_an_empty_answer_is_put_in_words(cli, compared, page_of):
+    compared({"one": Answer("")})
+    assert "empty" in cli("show", "job", "one").out
+    assert "(empty)" in page_of("job", "--answers").text

@@ -140,7 +140,7 @@ root_agent.before_agent_callback = die""",
 def test_a_stored_folder_opens_whole_and_resumes_for_nothing(cli, desk, kind):
     samples = shutil.copytree(ROOT / "tests/samples/targets-v1", desk.parent / "stored")
     stored = json.loads((samples / kind / "receipt.json").read_bytes())
-    assert f"Verdict: {stored['gain']['verdict']}" in cli("report", samples / kind).out
+    assert stored["gain"]["verdict"] in cli("report", samples / kind).out.lower()
     assert cli("show", samples / kind, stored["cases"][0]["id"]).out.count("answer by") == 2
     command = arguments(desk, "--resume", "--target", "billing", out="stored/search")
     if kind == "comparison":

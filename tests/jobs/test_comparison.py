@@ -73,8 +73,8 @@ async def test_the_candidates_figures_are_under_best_even_if_it_is_worse(tmp_pat
         "scores.json",
     ]
     page = done._repr_html_()
-    assert "Verdict: worse" in page
-    assert "--- baseline" in page
+    assert "Worse:" in page
+    assert "Change to the prompt" in page
     assert "seed" not in page
     from_receipt = json_report(tmp_path)
     (tmp_path / "receipt.json").unlink()

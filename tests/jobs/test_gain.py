@@ -136,7 +136,7 @@ async def test_there_is_no_gain_where_none_was_measured(why):
     may_be_chance = any("chance" in note for note in done.receipt.notes)
     assert done.receipt.gain is None
     assert may_be_chance == (why != "the seed is best")
-    assert ("Verdict: none" if may_be_chance else "Verdict: no gain") in done._repr_html_()
+    assert ("Untested:" if may_be_chance else "No gain:") in done._repr_html_()
 
 
 @asyncio_only

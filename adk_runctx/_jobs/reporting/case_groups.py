@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ..receipt import CaseRow
 from ..record import JobRecord, PooledScores
+from ..terminal import score_text
 
 LABELS = ("worse", "errored", "better", "still failing", "failing", "unchanged", "not compared")
 """Bad news comes first. A case is `failing` if the seed was never run on it."""
@@ -21,17 +22,16 @@ class ListedCase(Struct, frozen=True):
     best: float | None
     why: str | None
     """The metric that failed, or the error. For a case that got better, it is the seed's."""
-
-
-def side_names(is_a_comparison: bool) -> tuple[str, str]:
-    return ("baseline", "candidate") if is_a_comparison else ("seed", "best")
+    outcomes: tuple[str, str]
+    """The two scores for people, such as `0.750`, `failed` or `passed 2 of 3`."""
 
 
 def case_groups(rows: tuple[CaseRow, ...], record: JobRecord | None) -> dict[str, list[ListedCase]]:
     """Return the groups that have cases. Within a group, the largest change comes first."""
     seed = record.seed.validated if record else PooledScores()
     best = record.best.validated if record else PooledScores()
-    names = side_names(record is not None and record.is_a_comparison)
+    names = record.side_names if record else ("seed", "best")
+    is_pass_or_fail = record is not None and record.is_pass_or_fail
     sides = dict(zip(names, (seed, best), strict=True))
     if record and record.best is record.seed:
         del sides[names[1]]
@@ -40,20 +40,32 @@ def case_groups(rows: tuple[CaseRow, ...], record: JobRecord | None) -> dict[str
     groups: dict[str, list[ListedCase]] = {label: [] for label in LABELS}
     for row in sorted(rows, key=lambda row: -abs(_change_in(row))):
         label = _label_of(row, top_is_1)
-        if label == "errored":
+        why: str | None
+        if row.error:
             errors = [(n, s.failure_of(row.id)) for n, s in sides.items() if row.id in s.errors]
             why = "; ".join(f"for the {name}: {error}" for name, error in errors) or row.error
         elif label == "better":
-            why = (before := seed.failure_of(row.id)) and f"the {names[0]}: {before}"
+            why = (before := seed.failure_of(row.id)) and f"{before}, for the {names[0]}"
         else:
             why = best.failure_of(row.id)
-        groups[label].append(ListedCase(row.id, row.baseline, row.best, why))
+        outcomes = score_text(row.baseline), score_text(row.best)
+        if is_pass_or_fail:
+            outcomes = _passes(seed, row.id, row.baseline), _passes(best, row.id, row.best)
+        groups[label].append(ListedCase(row.id, row.baseline, row.best, why, outcomes))
     return {label: cases for label, cases in groups.items() if cases}
+
+
+def _passes(side: PooledScores, case_id: str, score: float | None) -> str:
+    if score is None:
+        return "not run"
+    if (runs := sum(case_id in each.scores for each in side.evaluations)) > 1:
+        return f"passed {round(score * runs)} of {runs}"
+    return "errored" if case_id in side.errors else "passed" if score else "failed"
 
 
 def _label_of(row: CaseRow, top_is_1: bool) -> str:
     fails = top_is_1 and row.best is not None and row.best < 1
-    if row.error:
+    if row.error and _change_in(row) >= 0:  # A pass that became an error is worse.
         return "errored"
     if row.baseline is None or row.best is None:
         return "failing" if fails else "not compared"

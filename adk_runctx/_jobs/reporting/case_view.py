@@ -7,7 +7,6 @@ from ..._core.candidates import Purpose
 from ..record import Candidate, JobRecord
 from ..storage.saved_answers import FindAnswers
 from ..terminal import score_text
-from .case_groups import side_names
 
 
 class CaseRun(Struct, frozen=True, kw_only=True):
@@ -35,7 +34,7 @@ def sides_of(
     record: JobRecord, case_id: str, find: FindAnswers, other: Candidate | None = None
 ) -> list[Side]:
     """Return the seed's side, and that of `other` or the best candidate if it is not the seed."""
-    first, second = side_names(record.is_a_comparison)
+    first, second = record.side_names
     if other is not None and other is not record.best:
         second = "candidate"
     candidates = {first: record.seed, second: other or record.best}
@@ -75,5 +74,5 @@ def metric_line(metric: Metric) -> str:
     if metric.status == "skipped":
         return f"{metric.name}: not judged, as another metric had failed the case"
     score = "" if metric.score is None else f" with {score_text(metric.score)}"
-    needs = "" if metric.threshold is None else f" (it needs {score_text(metric.threshold)})"
+    needs = "" if metric.threshold is None else f" (threshold {metric.threshold:g})"
     return f"{metric.name}: {metric.status}{score}{needs}"

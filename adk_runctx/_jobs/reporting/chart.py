@@ -79,6 +79,6 @@ class Chart:
 def _short(score: float) -> str:
     """Format a score so that it fits the chart's margin on a phone."""
     for size, suffix in ((1e6, "M"), (1e3, "k")):
-        if size <= abs(score) < 999.5 * size:
+        if 0.9995 * size <= abs(score) < 999.5 * size:
             return f"{score / size:.3g}{suffix}"
     return f"{score:z.3g}" if 0.01 <= abs(score) < 999.5 else f"{score:z.2g}"

@@ -3,16 +3,17 @@
 import difflib
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from ..._core.candidates import Prompts
-from .case_groups import side_names
+from ..record import TargetSpec
 
 _CONTEXT = 3
 # difflib's time grows with the square of the lines, or faster when they repeat.
-_MOST_LINES_TO_COMPARE = 1000
-_FEWEST_WORDS_TO_MARK, _MOST_WORDS_TO_MARK = 5, 2000
+_MOST_LINES_TO_COMPARE, _MOST_PAIRS_OF_EQUAL_LINES = 5000, 2_000_000
+_FEWEST_WORDS_TO_MARK, _MOST_WORDS_TO_MARK = 3, 2000
 _LONG_LINE = 100
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 _WORD = re.compile(r"[\u3000-\u9fff]|[^\s\u3000-\u9fff]+")
@@ -35,21 +36,22 @@ class DiffLine(NamedTuple):
             yield self.text[start:end], number % 2 == 1
 
 
-def diff_of(seed: Prompts, best: Prompts, *, is_a_comparison: bool = False) -> list[DiffLine]:
-    old, new = side_names(is_a_comparison)
-    pairs = {"prompt": (seed.prompt, best.prompt)}
+def diff_of(seed: Prompts, best: Prompts, spec: TargetSpec) -> dict[str, list[DiffLine]]:
+    """Return the diff of each text that changed, by its name. An unchanged target's is empty."""
+    root = "prompt" if spec.is_root_only else f"prompt of {spec.root}"
+    pairs = {root: (seed.prompt, best.prompt)}
     for name, text in best.agents.items():
         pairs[f"prompt of {name}"] = seed.agents.get(name, ""), text
     for name, text in best.skills.items():
         pairs[f"skill {name}"] = seed.skills.get(name, ""), text
-    lines = []
+    diff: dict[str, list[DiffLine]] = {}
+    if not spec.is_root_only:
+        diff = {f"prompt of {name}": [] for name in spec.targets}
     for name, texts in pairs.items():
         before, after = (re.split(r"\r\n|\n", text) for text in texts)
         if before != after:
-            lines.append(DiffLine("heading", f"--- {old} {name}"))
-            lines.append(DiffLine("heading", f"+++ {new} {name}"))
-            lines += _hunks(before, after)
-    return lines
+            diff[name] = list(_hunks(before, after))
+    return diff
 
 
 def _hunks(before: list[str], after: list[str]) -> Iterator[DiffLine]:
@@ -58,7 +60,8 @@ def _hunks(before: list[str], after: list[str]) -> Iterator[DiffLine]:
     same_end = _common_prefix_length(before[same_start:][::-1], after[same_start:][::-1])
     start, tail = max(same_start - _CONTEXT, 0), max(same_end - _CONTEXT, 0)
     old, new = before[start : len(before) - tail], after[start : len(after) - tail]
-    if max(len(old), len(new)) > _MOST_LINES_TO_COMPARE:
+    equal_pairs = sum(map(Counter(old).__getitem__, new))
+    if max(len(old), len(new)) > _MOST_LINES_TO_COMPARE or equal_pairs > _MOST_PAIRS_OF_EQUAL_LINES:
         sizes = f"{len(old):,} lines became {len(new):,}, from line {start + 1:,}"
         yield DiffLine("heading", f"(too long to compare: {sizes})")
         return
@@ -98,15 +101,15 @@ def _changed_words(old: str, new: str) -> tuple[Spans, Spans]:
     )
 
 
-def as_text(diff: list[DiffLine]) -> str:
+def as_text(diff: dict[str, list[DiffLine]], old: str, new: str) -> Iterator[str]:
     """Lay the diff out for a terminal, where a long line is followed by its changed words."""
-    lines = []
-    for line in diff:
-        lines.append(line.text)
-        if line.changed and len(line.text) > _LONG_LINE:
-            words = (piece for piece, is_changed in line.pieces() if is_changed)
-            lines.append(f"? {line.kind}: {' | '.join(words)}")
-    return "\n".join(lines)
+    for name, lines in diff.items():
+        yield f"--- {old} {name}\n+++ {new} {name}" if lines else f"=== {name}: unchanged"
+        for line in lines:
+            yield line.text
+            if line.changed and len(line.text) > _LONG_LINE:
+                words = (piece for piece, is_changed in line.pieces() if is_changed)
+                yield f"? {line.kind}: {' | '.join(words)}"
 
 
 def _common_prefix_length(one: list[str], other: list[str]) -> int:

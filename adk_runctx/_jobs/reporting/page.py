@@ -12,8 +12,8 @@ import msgspec
 from ..._core.answers import MAX_CHARACTERS
 from ..record import JobRecord
 from ..storage.saved_answers import FindAnswers
-from ..terminal import escape_controls, score_text
-from .case_groups import NOTABLE, side_names
+from ..terminal import counted, escape_controls, score_text
+from .case_groups import NOTABLE, ListedCase
 from .case_view import Side, metric_line, sides_of
 from .chart import Chart
 from .summary import Summary
@@ -33,6 +33,13 @@ def _date_of(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(min(max(seconds, 0), 2**36)))
 
 
+def _shared_reason(cases: list[ListedCase]) -> str | None:
+    """Return the commonest reason, if every case has a reason and several have that one."""
+    reasons = Counter(case.why for case in cases)
+    ((reason, count),) = reasons.most_common(1)
+    return reason if count > 1 and all(reasons) else None
+
+
 def _as_text(value: object) -> object:
     """Escape what HTML escaping leaves: marks that reorder a line, and lone surrogates."""
     return escape_controls(value) if type(value) is str else value
@@ -48,6 +55,7 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.filters.update(score=score_text, metric_line=metric_line)
 _TEMPLATES.filters.update(count="{:,}".format, direction=_direction_of, date=_date_of)
+_TEMPLATES.filters.update(counted=counted, shared_reason=_shared_reason)
 
 
 def whole_page(summary: Summary, find: FindAnswers | None = None) -> str:
@@ -69,12 +77,14 @@ def _render(template: str, summary: Summary, find: FindAnswers | None) -> str:
     turns = itertools.zip_longest(*(cases for label, cases in listed.items() if label in NOTABLE))
     ids = [case.id for turn in turns for case in turn if case]
     ids += [case.id for label in listed if label not in NOTABLE for case in listed[label]]
-    answers, left_out = _answers_that_fit(record, ids, find) if record and find else ({}, 0)
+    lead = record and (record.current_test or record)
+    answers, left_out = _answers_that_fit(lead, ids, find) if lead and find else ({}, 0)
     return _TEMPLATES.get_template(template).render(
         summary=summary,
         totals=totals,
         found=summary.findings,
-        side_names=side_names(totals.is_a_comparison),
+        result=summary.result,
+        has_asked_for_answers=find is not None,
         chart=Chart(milestones, totals.total) if milestones else None,
         best_number=record and record.number_of(record.best),
         listed=listed,

@@ -11,7 +11,7 @@ from ..._calls.retries import RetryPolicy, Wait
 from ..._core.observer_events import BatchScored, CallSettled, CallStarted
 from ..receipt import RootLimits
 from ..spend import Spend, total
-from ..terminal import one_line, print_note, score_text
+from ..terminal import counted, one_line, print_note, score_text
 
 _BAR_WIDTH = 24
 _SECONDS_BETWEEN_LINES = 30
@@ -75,7 +75,7 @@ class Progress:
         elif isinstance(record, CallStarted | CallSettled) and record.in_ledger:
             self._optimizer_spend.observe(record)
             if record.call.status:
-                self._write_line(f"{record.call.stage} call {record.call.status}")
+                self._write_line(f"{record.call.stage} call {record.call.status}".replace("_", " "))
 
     def _write_line(self, step: str) -> None:
         self._last_line_at = monotonic()
@@ -116,9 +116,11 @@ class Progress:
 
     def _figures(self) -> list[str]:
         budgets, limits = self.retries.run.budgets, self.limits
+        best = self.best_score()
         own_limits = budgets.max_model_calls, budgets.max_provider_reported_tokens
         return [
-            f"{self._cases} evaluations, best {score_text(self.best_score())}",
+            f"{counted(self._cases, 'case')} scored"
+            + ("" if best is None else f", best {score_text(best)}"),
             f"optimizer: {_usage_text(self._optimizer_spend, *own_limits)}",
             f"in all: {_usage_text(self.spend, limits.max_total_calls, limits.max_total_tokens)}",
         ]
@@ -126,6 +128,8 @@ class Progress:
 
 def _usage_text(spend: Spend, max_calls: int | None, max_tokens: int | None) -> str:
     spent = total(spend.rows())
-    calls = f"{spent.started_calls:,}" + ("" if max_calls is None else f"/{max_calls:,}")
-    tokens = f"{spent.charged_tokens:,}" + ("" if max_tokens is None else f"/{max_tokens:,}")
-    return f"{calls} calls, {tokens} tokens"
+    figures = (spent.started_calls, max_calls, "call"), (spent.charged_tokens, max_tokens, "token")
+    return ", ".join(
+        counted(used, unit) if limit is None else f"{used:,}/{limit:,} {unit}s"
+        for used, limit, unit in figures
+    )

@@ -3,7 +3,7 @@
 Every sentence of a result is worded here or in `notes`. The three outputs only lay them out.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -13,29 +13,57 @@ from ..._core.candidates import Prompts, Purpose
 from ..._core.errors import BadInput
 from ..._core.values import RunStatus, UsageCoverage
 from ..findings import Findings, findings_of
+from ..gain import Gain, gain_of
 from ..legacy import files as legacy
 from ..notes import Note, notes_on
-from ..receipt import COMPARE, Cost, Receipt
-from ..record import JobRecord, Title
+from ..receipt import COMPARE, CaseRow, Cost, Receipt, RootLimits
+from ..record import JobRecord, TargetSpec, Title
 from ..spend import SpendRow, total
 from ..storage import formats
 from ..storage.history import History, SpendTotals
 from ..storage.journal import read_journal
 from ..storage.scores_file import read_record
-from ..terminal import print_note, score_text, signed
+from ..terminal import counted, one_line, print_note, score_text
 from ..text_files import read_json
 from .case_groups import ListedCase, case_groups
 from .diffs import DiffLine, diff_of
 
 _NO_ENDING = (
-    "no ending is recorded, so the search is unfinished: the run was killed or is still going, "
-    "and its retries and saved judge calls are missing from the counts"
+    "the run was killed or is still going, and an unfinished run's retries and saved judge calls "
+    "are not counted"
 )
-_SHORT_VERDICTS = {
-    "better": "That is better, by more than chance is likely to explain.",
-    "worse": "That is worse, by more than chance is likely to explain.",
-    "unclear": "That is unclear: chance could explain it.",
-}
+_ENDINGS = {None: "unfinished", RunStatus.BUDGET_EXCEEDED: "stopped at a limit"}
+_BASES = {"test": "test case", "validation": "validation case", "training": "training case"}
+_NOTES_IN_THE_HEADLINE = ("untested", "unfinished_cases")
+_FEW_CASES = 30
+_MOST_CASES_TO_SUGGEST = 10_000
+
+Verdict = Literal["better", "worse", "unclear", "untested", "unfinished", "no_gain", "no_result"]
+
+
+class Result(Struct, frozen=True, kw_only=True):
+    """The scores that lead: those of the test, if the best prompt has one."""
+
+    verdict: Verdict = "no_result"
+    headline: tuple[str, ...] = ("No result: no score is recorded.",)
+    """The verdict with the two scores, then the interval, and then what to make of it."""
+    basis: str = "validation"
+    """`test`, `comparison`, or the search's `score_basis`."""
+    baseline_score: float | None = None
+    best_score: float | None = None
+    gain: Gain | None = None
+    is_pass_or_fail: bool = False
+
+    def score(self, score: float | None) -> str:
+        if score is None or not self.is_pass_or_fail:
+            return score_text(score)
+        return f"{score:.1%}" if 0 < min(score, 1 - score) < 0.01 else f"{score:.0%}"
+
+    def difference(self, value: float) -> str:
+        """Format a difference of scores. One of shares is in percentage points."""
+        if self.is_pass_or_fail:
+            return f"{100 * value:+z.{int(0 < abs(value) < 0.01)}f}"
+        return text if (text := score_text(value)).startswith("-") else f"+{text}"
 
 
 class Totals(SpendTotals, frozen=True, kw_only=True):
@@ -56,20 +84,30 @@ class Summary(Struct, frozen=True, kw_only=True):
     title: Title
     record: JobRecord | None
     """For the answers and the chart, which are looked up only if they are shown."""
-    best_prompts: dict[str, str]
+    side_names: tuple[str, str]
+    compared: dict[str, str]
+    """What a comparison ran, by label."""
+    whole_prompts: dict[str, str]
     """By the heading that each is shown under."""
-    diff: list[DiffLine] | None
+    diff: dict[str, list[DiffLine]] | None
     """`None` if the seed's prompts are not recorded."""
+    result: Result = Result()
+    ending: dict[str, str]
+    """What was spent and why the run ended, by label."""
 
     # The rest is empty if no score is recorded.
     findings: Findings | None = None
-    score_line: str = "none -> none"
-    short_verdict: list[str] = []
-    verdict: str = ""
     notes: list[Note] = []
     case_groups: dict[str, list[ListedCase]] = {}
-    outlook: list[str] = []
-    """Facts on whether more budget would help, and on what the best prompt costs to run."""
+    """The cases behind `result`."""
+    changes: str = ""
+    """How many of them got better and worse."""
+    outlook: dict[str, str] = {}
+    """By label: what the best prompt costs to run, and whether more budget would help."""
+
+    @property
+    def shown_notes(self) -> list[str]:
+        return [note.text for note in self.notes if note.code not in _NOTES_IN_THE_HEADLINE]
 
     def has_note(self, code: str) -> bool:
         return any(note.code == code for note in self.notes)
@@ -86,26 +124,33 @@ def summarize(
         found = convert(outcome, Findings, from_attributes=True) if has_scores else None
     else:
         found = findings_of(record, totals.spend) if record else None
+    limits = outcome.root_limits if isinstance(outcome, Receipt) else None
     summary = Summary(
         totals=totals,
         spend_lines=list(_spend_lines(totals)),
         title=record.title if record and record.title != Title() else title,
         record=record,
-        best_prompts=_best_prompts(record, folder),
+        side_names=("baseline", "candidate") if totals.is_a_comparison else ("seed", "best"),
+        compared=_compared(record) if record and record.is_a_comparison else {},
+        whole_prompts=_whole_prompts(record, folder),
         diff=_diff(record),
+        ending=_ending(totals, limits),
     )
     if found is None:
         return summary
-    notes, groups = _coded_notes(found, record, totals), case_groups(found.cases, record)
+    lead, lead_record = found, record
+    if record and (test := record.current_test):
+        lead, lead_record = findings_of(test, ()), test
+    has_two_sides = lead_record is None or lead_record.best is not lead_record.seed
+    groups = case_groups(lead.cases, lead_record)
     return structs.replace(
         summary,
         findings=found,
-        score_line=_score_line(found),
-        short_verdict=list(_short_verdict(found, notes, len(groups.get("worse", ())))),
-        verdict=_verdict(found),
-        notes=notes,
+        result=_result(lead, lead_record, totals.is_a_comparison),
+        notes=_coded_notes(found, record, totals),
         case_groups=groups,
-        outlook=list(_outlook(found, record)) if record else [],
+        changes=_changes(groups) if has_two_sides else "",
+        outlook=dict(_outlook(found, lead, record, totals)) if record else {},
     )
 
 
@@ -164,95 +209,224 @@ def _coded_notes(found: Findings, record: JobRecord | None, totals: Totals) -> l
     return [Note(codes.get(text, "other"), text) for text in found.notes]
 
 
-def _diff(record: JobRecord | None) -> list[DiffLine] | None:
+def _diff(record: JobRecord | None) -> dict[str, list[DiffLine]] | None:
     if record is None or not record.has_a_result:
         return None
-    return diff_of(record.seed_prompts, record.best_prompts, is_a_comparison=record.is_a_comparison)
+    spec = TargetSpec() if record.best is record.seed else record.target_spec
+    return diff_of(record.seed_prompts, record.best_prompts, spec)
 
 
-def _best_prompts(record: JobRecord | None, folder: Path | None) -> dict[str, str]:
+def _whole_prompts(record: JobRecord | None, folder: Path | None) -> dict[str, str]:
     if record is None:
         prompt = legacy.best_prompt_in(folder) if folder else None
         return {} if prompt is None else {"The best prompt": prompt}
-    if record.is_a_comparison or not record.has_a_result:
+    if not record.has_a_result:
         return {}
+    seed, best = record.seed_prompts, record.best_prompts
+    if record.is_a_comparison:
+        return {
+            f"The {side}'s prompt{name and f' of {name}'}": text
+            for side, prompts in zip(record.side_names, (seed, best), strict=True)
+            for name, text in {"": prompts.prompt, **prompts.agents}.items()
+            if text
+        }
     if record.target_spec.is_root_only:
-        return {"The best prompt": record.best_prompts.prompt}
-    return {f"The best prompt of {name}": text for name, text in record.best_instructions().items()}
+        return {"The best prompt": best.prompt}
+    return {
+        f"The {'unchanged' if text == seed.agents.get(name, seed.prompt) else 'best'} prompt "
+        f"of {name}": text
+        for name, text in record.best_instructions().items()
+    }
 
 
-def _score_line(found: Findings) -> str:
-    """Give the seed's score and the best, and name the cases unless they are for validation."""
-    scores = f"{score_text(found.baseline_score)} -> {score_text(found.best_score)}"
-    if found.score_basis == "training_batch":
-        return f"{score_text(found.validation_score)} on validation; {scores} on training batches"
-    return f"{scores} on the training cases" if found.score_basis == "training" else scores
+def _compared(record: JobRecord) -> dict[str, str]:
+    """Name each side's models and prompts, the cases and the repeats."""
+    rows = {}
+    is_changed = bool(_diff(record))
+    prompts = "", "changed prompts" if is_changed else "the same prompts"
+    for side, models, words in zip(record.side_names, record.models, prompts, strict=False):
+        names = [*dict.fromkeys(models.values())]
+        if len(names) > 1:
+            names = [f"{model} for {agent}" for agent, model in models.items()]
+        rows[side.capitalize()] = ", ".join(filter(None, [*names, words]))
+    cases = f"{len(record.validation_ids):,}"
+    cases += f" from the set {record.set_name!r}" if record.set_name else ""
+    if (repeats := record.repeats or 1) > 1:
+        finished = f"{record.finished_repeats} of " * (not record.has_run_every_case)
+        cases += f", {finished}{repeats} repeats finished"
+    return {label: text for label, text in (rows | {"Cases": cases}).items() if text}
 
 
-def _short_verdict(found: Findings, notes: list[Note], worse_cases: int) -> Iterator[str]:
-    if found.gain:
-        yield _SHORT_VERDICTS[found.gain.verdict]
-        if found.gain.verdict == "better" and worse_cases:
-            yield f"Even so, {worse_cases:,} of the cases got worse."
-    elif any(note.code == "untested" for note in notes):
-        yield "That is untested: it may be chance."
-
-
-def _verdict(found: Findings) -> str:
-    """Say how large the gain is, how far it could be off, and whether chance could explain it."""
-    if (gain := found.gain) is None:
-        if found.best_score is None or found.baseline_score is None:
-            return "Verdict: none, as there are no two scores to compare."
-        if found.best_score <= found.baseline_score:
-            return "Verdict: no gain. No prompt scored higher than the seed."
-        if not found.candidates:
-            return "Verdict: none, as an older adk-runctx wrote this. The rise may be chance."
-        return "Verdict: none. The rise was not tested on separate cases, and may be chance."
-    cases = f"{gain.cases:,} case{'s' * (gain.cases > 1)}"
-    chance = "could explain it" if gain.verdict == "unclear" else "is unlikely to explain it"
-    return (
-        f"Verdict: {gain.verdict}. The difference is {signed(gain.difference)} on {cases}, and the "
-        f"true one could be from {signed(gain.low)} to {signed(gain.high)}. Chance {chance}."
+def _result(found: Findings, record: JobRecord | None, is_a_comparison: bool) -> Result:
+    """Word the verdict on a test, a comparison, or a search that has no test."""
+    is_a_test = record is not None and record.is_a_test
+    is_paired = is_a_test or is_a_comparison
+    result = Result(
+        basis="test" if is_a_test else "comparison" if is_a_comparison else found.score_basis,
+        baseline_score=found.baseline_score,
+        best_score=found.best_score,
+        gain=found.gain,
+        is_pass_or_fail=record is not None and record.is_pass_or_fail,
     )
+    before, after, gain = found.baseline_score, found.best_score, found.gain
+    is_unfinished = is_paired and record is not None and not record.has_run_every_case
+    if is_unfinished and after is None:
+        headline = f"Unfinished: both sides have yet to finish a case of the {result.basis}."
+        return structs.replace(result, verdict="unfinished", headline=(headline,))
+    if after is None:
+        return result
+    size = sum(row.best is not None for row in found.cases) or len(found.cases)
+    noun = _BASES.get(result.basis, "case")
+    cases = counted(size, noun) if size else "the cases"
+    if result.basis == "training_batch":
+        cases = "its training batches"
+    elif size < len(found.cases) and is_unfinished:
+        cases = f"the {noun}s finished so far ({size:,} of {len(found.cases):,})"
+    verb, preposition = ("passed", "of") if result.is_pass_or_fail else ("scored", "on")
+    scored = f"{verb} {result.score(after)} {preposition} {cases}"
+    seed_is_best = record.best is record.seed if record else before is not None and after <= before
+    if seed_is_best and not is_paired:
+        reason = "no proposal was tried" if found.proposals == 0 else "no prompt beat the seed"
+        headline = f"No gain: {reason}. The seed {scored}."
+        return structs.replace(result, verdict="no_gain", headline=(headline,))
+    verdict: Verdict = gain.verdict if is_paired and gain else "untested"
+    verdict = "unfinished" if is_unfinished else verdict
+    new, old = (
+        ("the candidate", "the baseline") if is_a_comparison else ("the new prompt", "the seed")
+    )
+    other = f"{old} has no score" if before is None else f"{old} {result.score(before)}"
+    lines = [f"{verdict.capitalize()}: {new} {scored}, and {other}."]
+    if gain:
+        errors = 0 if is_paired else found.errored_cases.baseline
+        lines.append(_interval(result, gain, size, errors))
+    lines += _advice(verdict, gain, found.cases)
+    return structs.replace(result, verdict=verdict, headline=tuple(lines))
 
 
-def _outlook(found: Findings, record: JobRecord) -> Iterator[str]:
+def _interval(result: Result, gain: Gain, size: int, seed_errors: int) -> str:
+    difference, low, high = map(result.difference, (gain.difference, gain.low, gain.high))
+    unit = (" point" if difference[1:] == "1" else " points") * result.is_pass_or_fail
+    text = f"{difference}{unit} (95% interval: {low} to {high})"
+    if gain.cases < size:  # The notes explain what else is left out.
+        errors = f", without {seed_errors:,} that errored for the seed" * bool(seed_errors)
+        return f"On the {counted(gain.cases, 'case')} counted{errors}, the difference is {text}."
+    return f"That is {text}{', on cases that the search never saw' * (result.basis == 'test')}."
+
+
+def _advice(verdict: Verdict, gain: Gain | None, rows: Sequence[CaseRow]) -> Iterator[str]:
+    """Say what the verdict does not show, and what would show it."""
+    if verdict == "unfinished":
+        yield "These figures may still change: resume the run to get a verdict."
+    elif verdict == "untested" and gain and gain.verdict != "unclear":
+        yield f"That is {gain.verdict} here, but a search adapts to these cases: test on new ones."
+    elif verdict == "untested":
+        yield "The gain is unclear, and may be chance: test on cases that the search never saw."
+    elif gain and verdict == "unclear" and gain.low <= 0:
+        pairs = [(r.baseline, r.best) for r in rows if not (r.baseline is None or r.best is None)]
+        if all(before == after for before, after in pairs):
+            yield "Every case scored the same on both sides. Other cases might tell them apart."
+        elif needed := _cases_to_settle(pairs):
+            yield f"That does not mean equal: about {needed:,} cases would settle a gap this size."
+        else:
+            yield "That does not mean equal, but the gap is too small for more cases to settle."
+        if gain.cases < _FEW_CASES:
+            yield "So few cases can show which ones change, but can prove only a very large gain."
+
+
+def _cases_to_settle(pairs: list[tuple[float, float]]) -> int | None:
+    """Return about how many cases like these would give a clear verdict 4 times in 5."""
+    times = 2
+    while (size := times * len(pairs)) <= _MOST_CASES_TO_SUGGEST:
+        if gain := gain_of(pairs * times):
+            # The interval reaches 1.96 standard errors, and 4 results in 5 lie within 0.84 more.
+            standard_error = (gain.high - gain.low) / (2 * 1.96)
+            if abs(gain.difference) > (1.96 + 0.84) * standard_error:
+                return int(float(f"{size:.2g}"))
+        times += max(times // 4, 1)
+    return None
+
+
+def _changes(groups: dict[str, list[ListedCase]]) -> str:
+    better, worse, errored = (groups.get(each, []) for each in ("better", "worse", "errored"))
+    if not (better or worse or errored):
+        return ""
+    text = f"{counted(len(better), 'case')} improved, " + f"{len(errored):,} errored, " * bool(
+        errored
+    )
+    return text + (f"{len(worse):,} got worse: {some_ids(worse, 5)}" if worse else "none got worse")
+
+
+def some_ids(cases: Sequence[ListedCase], most: int) -> str:
+    more = f", and {len(cases) - most:,} more" if len(cases) > most else ""
+    return ", ".join(one_line(each.id, limit=100) for each in cases[:most]) + more
+
+
+def _outlook(
+    found: Findings, lead: Findings, record: JobRecord, totals: Totals
+) -> Iterator[tuple[str, str]]:
+    if record.best is not record.seed:
+        old, new = _length_of(record.seed_prompts), _length_of(record.best_prompts)
+        if old != new:
+            yield "Prompt length", f"{old:,} -> {new:,} characters"
+        before, after = lead.agent_tokens_per_case.baseline, lead.agent_tokens_per_case.best
+        if before and after:
+            yield (
+                "Cost per case",
+                f"{before:,.0f} -> {after:,.0f} tokens ({after / before - 1:+z,.0%})",
+            )
+    if record.is_a_comparison:
+        return
     scores = record.best.validated.cases.values()
     is_perfect = found.validation_score == 1 and all(score == 1 for score in scores)
-    if not (is_perfect or record.is_a_comparison):
-        yield from _on_the_proposals(found.proposals, record)
-        if record.next_candidate is not None:
-            yield f"The next candidate needs about {cost_text(record.next_candidate)} more."
-    if record.best is record.seed:
+    if search := "; ".join(_on_the_search(found, record)):
+        yield "Search", search
+    if is_perfect:
         return
-    before, after = found.agent_tokens_per_case.baseline, found.agent_tokens_per_case.best
-    if before and after:
-        change = f"{before:,.0f} to {after:,.0f} ({after / before - 1:+z,.0%})"
-        yield f"The agent's tokens for each case went from {change}."
-    old, new = _length_of(record.seed_prompts), _length_of(record.best_prompts)
-    if old != new:
-        yield f"The instructions went from {old:,} to {new:,} characters."
+    if record.ended_by in ("rounds", "max_metric_calls", "num_iterations"):
+        setting = f"{record.ended_by} in the optimizer's config"
+        setting = "rounds (--rounds)" if record.ended_by == "rounds" else setting
+        yield "To search more", f"raise {setting}, and resume"
+    elif record.next_candidate and totals.run_status is not RunStatus.COMPLETED:
+        need = "and its test need" if record.test_ids else "needs"
+        yield (
+            "To search more",
+            f"the next candidate {need} about {cost_text(record.next_candidate)}",
+        )
 
 
-def _on_the_proposals(proposals: int | None, record: JobRecord) -> Iterator[str]:
+def _on_the_search(found: Findings, record: JobRecord) -> Iterator[str]:
+    if found.proposals:
+        trials = [e.prompts for e in record.evaluations if e.purpose is Purpose.TRIAL and e.prompts]
+        best = record.best_prompts.candidate
+        up_to_the_best = next((n for n, each in enumerate(trials, 1) if each.candidate == best), 0)
+        outcome = f"{len(trials) - up_to_the_best or 'none'} since the last gain"
+        outcome = "none won" if record.best is record.seed else outcome
+        yield f"{counted(found.proposals, 'proposal')}, {outcome}"
     if record.was_cut_short:
-        yield "The stop cut a proposal short, before it had its score."
-    if proposals == 0:
-        yield "No proposal has been tried."
-    if not proposals:
-        return
-    tried = "1 proposal was tried" if proposals == 1 else f"{proposals:,} proposals were tried"
-    if record.best is record.seed:
-        yield f"{tried}, and none {'has beaten' if record.was_cut_short else 'beat'} the seed."
-        return
-    trials = [e.prompts for e in record.evaluations if e.purpose is Purpose.TRIAL and e.prompts]
-    best = record.best_prompts.candidate
-    up_to_the_best = next((n for n, each in enumerate(trials, 1) if each.candidate == best), 0)
-    yield f"{tried}, {len(trials) - up_to_the_best:,} since the last gain."
+        yield "the stop cut a proposal short"
+    score = Result(is_pass_or_fail=record.is_pass_or_fail).score
+    cases = counted(len(found.cases), _BASES.get(found.score_basis, "validation case"))
+    if record.current_test and record.compares_on_validation:
+        yield f"{score(found.baseline_score)} -> {score(found.best_score)} on {cases}"
+    elif not record.compares_on_validation and found.validation_score is not None:
+        yield f"the best prompt has {score(found.validation_score)} on {cases}"
+
+
+def _ending(totals: Totals, limits: RootLimits | None) -> dict[str, str]:
+    def of(used: int, limit: int | None, unit: str) -> str:
+        return counted(used, unit) if limit is None else f"{used:,} of {counted(limit, unit)}"
+
+    calls = of(totals.total.started_calls, limits.max_total_calls if limits else None, "call")
+    tokens = of(totals.total.charged_tokens, limits.max_total_tokens if limits else None, "token")
+    spent = f"{calls}, {tokens}"
+    if totals.usage_coverage not in (None, UsageCoverage.VERIFIED):
+        spent += f"; coverage is {_coverage(totals)}"
+    status = _ENDINGS.get(totals.run_status, totals.run_status)
+    return {"Spent": spent, "Ended": f"{status} ({totals.why})"}
 
 
 def cost_text(cost: Cost) -> str:
-    return f"{cost.calls:,} calls and {cost.tokens:,} tokens"
+    return f"{counted(cost.calls, 'call')} and {counted(cost.tokens, 'token')}"
 
 
 def _length_of(prompts: Prompts) -> int:
@@ -284,7 +458,7 @@ def _coverage(totals: Totals) -> str:
     unknown = calls.unverified_calls + calls.started_calls - calls.settled_calls
     most = totals.tokens_at_most
     return (
-        f"{totals.usage_coverage} ({unknown:,} of {calls.started_calls:,} calls "
+        f"{totals.usage_coverage} ({unknown:,} of {counted(calls.started_calls, 'call')} "
         "gave no final total, so the true spend may be higher"
         + (")" if most is None else f", up to {most:,} tokens)")
     )
