@@ -147,7 +147,7 @@ async def test_simples_validation_score_leads_and_its_batches_are_said_to_differ
     random.seed(0)
     done = await search("simple", score, train=[f"t{number}" for number in range(30)])
     page = done._repr_html_()
-    assert "0.100 on validation" in page
+    assert "Untested: the new prompt scored 0.100 on" in page
     assert "0.000 → 0.750 on training" in page
     assert "different training batches" in done.receipt.notes[1]
 

@@ -296,6 +296,10 @@ def _result(found: Findings, record: JobRecord | None, is_a_comparison: bool) ->
     )
     other = f"{old} has no score" if before is None else f"{old} {result.score(before)}"
     lines = [f"{verdict.capitalize()}: {new} {scored}, and {other}."]
+    if result.basis == "training_batch" and found.validation_score is not None:
+        cases = counted(size, "validation case")
+        validated = f"{result.score(found.validation_score)} {preposition} {cases}"
+        lines = [f"Untested: {new} {verb} {validated}.", f"It {scored}, and {other}."]
     if gain:
         errors = 0 if is_paired else found.errored_cases.baseline
         lines.append(_interval(result, gain, size, errors))
