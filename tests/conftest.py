@@ -11,6 +11,7 @@ for name in [name for name in os.environ if name.startswith(("GOOGLE_", "GEMINI_
     del os.environ[name]
 os.environ.update(
     LITELLM_LOCAL_MODEL_COST_MAP="True",
+    LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS="True",
     NO_GCE_CHECK="true",
     GOOGLE_API_KEY="dummy",
     OPENAI_API_KEY="dummy",
