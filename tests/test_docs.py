@@ -1,8 +1,10 @@
 """The docs' examples run, what they show is what happens, and the reference is complete."""
 
 import ast
+import csv
 import dataclasses
 import inspect
+import json
 import re
 import shlex
 import shutil
@@ -12,6 +14,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
+import yaml
 
 import adk_runctx
 from adk_runctx._adk.evaluation.case_scope import CaseResult
@@ -23,10 +26,16 @@ from adk_runctx._jobs.storage.journal import JournalLine
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
 from support import asyncio_only
 from support.command import run_command
-from support.manual import PAGES, ROOT, blocks, commands, text_of
+from support.manual import PAGES, ROOT, blocks, commands, comparable, text_of
 from support.optimizers import config_for, seed_agent
 
 EXAMPLE = ROOT / "examples" / "support_agent"
+ROWS = (EXAMPLE / "cases.csv").read_text().splitlines(keepends=True)[1:31]
+RULES = " ".join(
+    "Tickets about {} go to {}.".format(max(re.findall(r"\w+", ticket.lower()), key=len), team)
+    for ticket, team in csv.reader(ROWS)
+)
+"""A prompt with which the simulated agent knows every one of those rows."""
 
 
 @pytest.fixture
@@ -34,9 +43,8 @@ def project(tmp_path, monkeypatch):
     """The current folder has the files that the guides name."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(EXAMPLE, "support_agent")
-    rows = (EXAMPLE / "cases.csv").read_text().splitlines(keepends=True)[1:41]
-    Path("cases.csv").write_text("".join(["input,expected\n", *rows]))
-    Path("tickets.csv").write_text("".join(["ticket,team\n", *rows]))
+    Path("cases.csv").write_text("".join(["input,expected\n", *ROWS]))
+    Path("tickets.csv").write_text("".join(["ticket,team\n", *ROWS]))
     Path("safety.txt").write_text("Name the team")
     Path("edited.txt").write_text("Name the team.")
 
@@ -85,8 +93,7 @@ def test_the_readme_shows_the_commands_real_output(tmp_path):
     command = [sys.executable, "-m", "adk_runctx", *arguments]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    folder = re.compile(r"adk-runctx-\d+-\d+")
-    assert folder.sub("DIR", done.stdout) == folder.sub("DIR", blocks("README.md", "text")[0])
+    assert comparable(done.stdout) == comparable(blocks("README.md", "text")[0])
 
 
 def test_ci_runs_the_readmes_test_command():
@@ -105,6 +112,40 @@ def test_the_production_agent_reads_its_prompt_file(project, provider):
     subprocess.run(blocks("production.md", "sh")[0], shell=True, check=True)
     run_command("compare", "support_agent", "--cases", "cases.csv", "--max-total-calls", "1")
     assert "The winning prompt." in provider.exchanges[0].text
+
+
+@pytest.mark.parametrize(("proposed", "status"), [(RULES, 0), ("Name a team.", 5)])
+def test_the_pull_request_gate_fails_a_worse_prompt(project, proposed, status):
+    steps = yaml.safe_load(blocks("ci.md", "yaml")[0])["jobs"]["prompt"]["steps"]
+    *_, fetch_baseline, gate = (step["run"] for step in steps if "run" in step)
+    agent, prompt = Path("support_agent/agent.py"), Path("support_agent/prompt.txt")
+    agent.write_text(f"{agent.read_text()}root_agent.instruction = open('{prompt}').read()")
+    prompt.write_text(RULES)
+    commit = "git -c user.name=a -c user.email=a@example.com commit -qm a"
+    script = f"git init -q; git add {prompt}; {commit}; git update-ref refs/remotes/origin/main @"
+    subprocess.run(["sh", "-ec", script], check=True)
+    prompt.write_text(proposed)
+    subprocess.run(fetch_baseline, shell=True, check=True)
+    assert run_command(*shlex.split(gate)[1:], "--metric", "exact_match") == status
+
+
+def test_the_nightly_search_has_a_status_for_each_outcome(project):
+    nightly = [*commands("ci.md")[0][0], "--metric", "exact_match", "--rounds", "0"]
+    assert run_command(*nightly, "--timeout", "0") == 4
+    assert run_command(*nightly) == 5
+
+
+def test_the_recipe_for_teams_charges_both_budgets(project, redis_server, monkeypatch, capfd):
+    monkeypatch.setenv("ADK_RUNCTX_REDIS_URL", f"unix://{redis_server.socket}")
+    for arguments, _ in commands("ci.md")[1:]:
+        short = ["--metric", "exact_match", "--rounds", "0"] if "optimize" in arguments else []
+        words = [word.replace("$month", "2027-01") for word in arguments]
+        assert run_command(*words, *short) == 0
+    spent = json.loads(Path("runs/support/receipt.json").read_bytes())["root"]["charged_tokens"]
+    capfd.readouterr()
+    run_command("budget", "show", "--json")
+    budgets = json.loads(capfd.readouterr().out)
+    assert [each["usage"]["charged_tokens"] for each in budgets] == [spent, spent]
 
 
 def code_words_of(page):

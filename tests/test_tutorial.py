@@ -3,7 +3,7 @@
 import runpy
 import shutil
 
-from support.manual import ROOT, blocks, commands, text_of
+from support.manual import ROOT, blocks, commands, comparable, text_of
 from support.provider import Answer
 
 EXAMPLE = ROOT / "examples" / "support_agent"
@@ -32,7 +32,7 @@ def test_the_tutorial_goes_as_it_says(tmp_path, provider, warm):
         done = warm.run("-m", "adk_runctx", *arguments, cwd=tmp_path)
         assert done.returncode == 0, done.stderr
         if shown:
-            assert done.stdout == shown
+            assert comparable(done.stdout) == comparable(shown)
     assert "Tickets about" in (tmp_path / "runs/first/best_prompt.txt").read_text()
     assert (tmp_path / "report.html").exists()
 

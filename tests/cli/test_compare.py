@@ -2,10 +2,6 @@
 
 import json
 import re
-import shlex
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -120,39 +116,6 @@ def test_bad_input_is_named_and_makes_no_folder(compare, tmp_path, flags, words)
     assert done.status == 2
     assert words in done.err
     assert not (tmp_path / "compared").exists()
-
-
-def test_the_guides_gate_passes_only_a_gain_that_held_up(tmp_path, cli):
-    root = Path(__file__).parents[2]
-    shutil.copytree(root / "examples", tmp_path / "examples")
-    page = (root / "docs/ci.md").read_text(encoding="utf-8").replace("\\\n", "")
-    search, check = (
-        shlex.split(re.search(rf"^adk-runctx ({name} .*?)( \|\|.*)?$", page, re.MULTILINE)[1])
-        for name in ("optimize", "compare")
-    )
-    gate = re.search(r"<<'END'\n(.*)^END$", page, re.MULTILINE | re.DOTALL)[1]
-
-    def exit_message(folder):
-        command = [sys.executable, "-c", gate, f"{folder}/receipt.json"]
-        return subprocess.run(command, capture_output=True, text=True).stderr.partition(":")[0]
-
-    def search_has_finished():
-        words = shlex.split(re.search(r"^python (-c .*)", page, re.MULTILINE)[1])
-        return subprocess.run([sys.executable, *words]).returncode == 0
-
-    assert cli(*search, "--timeout", "0").status == 4
-    assert not search_has_finished()
-    assert cli(*search).status == 0
-    assert search_has_finished()
-    assert cli(*check).status == 0
-    assert exit_message("runs/check") == ""
-    Path("runs/router/best_prompt.txt").write_text(RULE)
-    for flags, message in (
-        ([], "the verdict is unclear"),
-        (["--max-total-calls", "9"], "not finished"),
-    ):
-        cli(*check, *flags, "--output-dir", message)
-        assert exit_message(message).strip() == message
 
 
 def test_a_better_verdict_does_not_hide_the_cases_that_got_worse(compare, tmp_path):

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -344,20 +343,6 @@ def test_the_commands_do_not_import_adk():
         done = subprocess.run(command, capture_output=True, text=True, check=True)
         assert "team" in done.stdout
         assert "google.adk" not in done.stderr
-
-
-def test_the_guides_recipe_for_teams_runs(cli, shown, tmp_path):
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    page = (ROOT / "docs/ci.md").read_text(encoding="utf-8")
-    section = page.partition("## Teams under")[2].partition("\n## ")[0]
-    script = "".join(re.findall(r"^```sh\n(.*?)^```$", section, re.DOTALL | re.MULTILINE))
-    # The shell expands the words, and the commands run here, where ADK is already imported.
-    script = script.replace("adk-runctx ", "words ")
-    shell = ["sh", "-ec", f'words() {{ echo "$@"; }}\n{script}']
-    commands = subprocess.run(shell, capture_output=True, text=True, check=True).stdout
-    assert [cli(*line.split()).status for line in commands.splitlines()] == [0] * 5
-    spent = json.loads(Path("runs/support/receipt.json").read_bytes())["root"]["charged_tokens"]
-    assert [row["usage"]["charged_tokens"] for row in shown().values()] == [spent, 0, spent]
 
 
 @pytest.mark.parametrize(

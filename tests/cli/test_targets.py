@@ -1,13 +1,13 @@
 """`--target` and `--prompts`, on the help desk and on other kinds of root."""
 
 import json
-import re
-import shlex
 import shutil
 import signal
 from pathlib import Path
 
 import pytest
+
+from support.manual import commands
 
 ROOT = Path(__file__).parents[2]
 SEED = "Answer questions about billing."
@@ -60,15 +60,12 @@ def add_to_agent(desk, code):
         file.write(f"\n{code}\n")
 
 
-def test_the_guides_command_improves_the_specialist_as_it_shows(cli, desk):
-    page = (ROOT / "docs/targets.md").read_text(encoding="utf-8")
-    session = re.search(r"^```console\n\$ (.*?)^\.\.\.$", page, re.DOTALL | re.MULTILINE)[1]
-    command, shown = session.replace("\\\n", "").split("\n", 1)
-    done = cli(*shlex.split(command)[1:])
-    assert done.status == 0
-    assert done.out[: len(shown)] == shown
+def test_the_guides_command_improves_the_specialist(cli, desk):
+    ((command, _),) = commands("targets.md")
+    assert cli(*command).status == 0
+    assert "Refunds take five days" in Path("runs/desk/best_prompts/billing.txt").read_text()
     cli("report", "runs/desk", "--html", "page.html")
-    assert "The best prompt of billing, whole" in Path("page.html").read_text(encoding="utf-8")
+    assert "The best prompt of billing, in full" in Path("page.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("root", [*ROOTS, "YAML"])

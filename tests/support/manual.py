@@ -21,3 +21,8 @@ def commands(page):
     text = "\0".join(blocks(page, "sh|console")).replace("\\\n", "")
     found = re.findall(r"(?:^|\0)(?:\$ adk-runctx (.*)\n([^\0]*)|adk-runctx (.*))", text, re.M)
     return [(shlex.split(session or script), shown) for session, shown, script in found]
+
+
+def comparable(output):
+    """Mask what may vary: token counts, which follow ADK's wording, and a dated folder's name."""
+    return re.sub(r"[\d,]+ of [\d,]+ tokens|\d+ -> \d+ tokens.*|adk-runctx-\d+-\d+", "...", output)
