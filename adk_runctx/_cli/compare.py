@@ -7,7 +7,6 @@ from .._adk.targets import Targets
 from .._adk.tree import llm_agents_in
 from .._jobs.comparison import Comparison
 from .._jobs.results import ComparisonResult
-from .._jobs.terminal import one_line
 from .._project import input_log
 from .._project.api_keys import check_key
 from .._project.loading import Project
@@ -49,10 +48,6 @@ class CompareCommand(Command[ComparisonResult]):
 
     async def run(self) -> ComparisonResult:
         return await self._comparison.run(self.context)
-
-    def extra_lines(self, done: ComparisonResult) -> list[str]:
-        model = self.options.model
-        return [] if model is None else [f"The candidate's model is {one_line(model)}."]
 
 
 def _targets(root: BaseNode, names: tuple[str, ...]) -> list[str]:
