@@ -54,7 +54,8 @@ class _JobTerms(RootTerms, frozen=True):
         if held and limit is not None:
             _, _, detail = str(error).partition(": ")
             detail = detail.replace(f"{name} is {limit}", f"{name} is {limit + held}")
-            error.args = (f"the search stopped to leave {held:,} for the test: {detail}",)
+            unit = name.removeprefix("max_total_")
+            error.args = (f"the search stopped to leave {held:,} {unit} for the test: {detail}",)
         vars(error)[_IS_JOB_REFUSAL] = not is_ancestor
         return error
 

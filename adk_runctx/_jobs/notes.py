@@ -57,8 +57,7 @@ def _on_the_test_cases(record: JobRecord, test: JobRecord) -> Iterator[Note]:
     if used < available:
         yield Note(
             "smaller_test",
-            f"the test uses {used:,} of its {available:,} cases, since it may spend only 40% of "
-            "the job's limit",
+            f"the test uses {used:,} of its {available:,} cases, to stay within the job's limit",
         )
     if record.test_cases_left_out:
         yield Note(
