@@ -125,13 +125,13 @@ class CaseFile:
             train_ids, validation_ids = ([c.eval_id for c in each] for each in (train, validation))
             settings = LocalEvalSamplerConfig(
                 app_name=self._app_name,
-                train_eval_set="cases",
+                train_eval_set=self._path.name,
                 eval_config=config,
                 train_eval_case_ids=train_ids,
                 validation_eval_case_ids=validation_ids,
             )
             by_id = {case.eval_id: case for case in (*train, *validation)}
-            plain = sampler_over(settings, {"cases": list(by_id.values())}, self._path)
+            plain = sampler_over(settings, {self._path.name: list(by_id.values())}, self._path)
             set_registry(plain, registry)
             adapted: LocalEvalSampler = adapt_local_eval(
                 plain, prepare_evaluator=prepare, wrap_run_cases=lambda _, run_cases: run_cases
