@@ -136,7 +136,7 @@ def run_at_20_a_second(latency):
 def limit_by_the_second():
     for latency in (0.05, 0.2, 1):
         name = f"20 in any second, calls of {latency} s: time / least"
-        yield figure(name, "x", [run_at_20_a_second(latency)])
+        yield figure(name, "x", [run_at_20_a_second(latency)], at_most=1.5)
 
 
 def refused_at_random(share, concurrency, seed):
@@ -161,7 +161,7 @@ def random_refusals():
         with mock.patch.object(pace.Pace, "record_rate_limit"):
             plain = total_seconds(concurrency)
         name = f"20% refused at random, {concurrency} at once: time / back-off"
-        yield figure(name, "x", [total_seconds(concurrency) / plain])
+        yield figure(name, "x", [total_seconds(concurrency) / plain], at_most=1.5)
 
 
 def seconds_until_failure(concurrency, answers, advice):

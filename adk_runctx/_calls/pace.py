@@ -1,33 +1,39 @@
 """Learns from a provider's 429s how fast it accepts requests. Nothing here waits or does I/O.
 
 Theory of operation. Until the first 429, no request is held back. A 429 does not say which limit
-was hit, and a provider that is short of capacity sends some at random, whatever we do.
+was hit, and a provider that is short of capacity sends some at random, whatever we do. A real
+limit shows as a *streak*: requests that were sent one after another all get a 429.
 
-The job's `Window` handles a limit on concurrent requests, which its models may share. A 429 narrows
-the window to the requests still in flight, since the provider accepted those. Answers widen it.
+The job's `Window` handles a limit on concurrent requests, which its models may share. A streak
+narrows the window to the requests still in flight, since the provider accepted those. Answers widen
+it.
 
 Each model's `Pace` handles a limit on requests or tokens per minute. To slow down, it makes one
 *pause*, so that the provider's allowance builds up, and lengthens the *gap* between requests. Each
 answer shortens the gap again. The effect of a 429 depends on what came before it:
 
 - A pause: the allowance is spent until the end of its minute. The next pause is twice as long.
-- A streak of 429s, which is unlikely by chance: there is a real limit, so we slow down.
+- A long streak, which is unlikely by chance: there is a real limit, so we slow down.
 - A long run of accepted requests: the shrinking gap has reached the limit again. We slow down, but
   only a little, in case this 429 was random.
 - Anything else: the 429 may be random. The next request goes at once, to see if a streak follows.
 """
 
 import math
+from collections import deque
 
 # These values trade 429s under a real rate limit against time lost to random 429s.
 # `benchmarks/pacing.py` measures both.
-_MIN_WINDOW = 4  # Random 429s would otherwise narrow it to one. `Pace` handles lower limits.
-_ROUNDS_BEFORE_WIDENING = 3  # A round is as many answers as the window is wide.
-_STREAK_OF_429S = 6
+_MIN_WINDOW = 4  # `Pace` handles lower limits.
+_ROUNDS_BEFORE_WIDENING = 4  # A round is as many answers as the window is wide.
+_STREAK_THAT_NARROWS = 4
+_STREAK_THAT_SLOWS = 5
+_RATE_LIMITS_KEPT = 256
 _LONG_ACCEPTED_RUN = 8
-_GAP_GROWTH = 1.75
+_GAP_GROWTH_AFTER_STREAK = 2
+_GAP_GROWTH_AFTER_RUN = 1.75
 _GAP_DECAY = 0.97
-_FIRST_PAUSE_IN_GAPS = 8
+_FIRST_PAUSE_IN_GAPS = 2
 _LONGEST_PAUSE_IN_GAPS = 32
 
 
@@ -69,6 +75,13 @@ class Pace:
         self._sent_before_pause = 0
         self._last_rate_limited = 0
         self._streak = 0
+        self._rate_limited: deque[int] = deque(maxlen=_RATE_LIMITS_KEPT)
+
+    def is_in_a_streak(self, number: int) -> bool:
+        """Whether request `number` and its neighbours got 429s, in whatever order those came."""
+        limited, length = set(self._rate_limited), _STREAK_THAT_NARROWS
+        starts = range(number - length + 1, number + 1)
+        return any(limited.issuperset(range(start, start + length)) for start in starts)
 
     def start(self, now: float) -> int:
         """Note that a request is sent, and return its number."""
@@ -81,19 +94,20 @@ class Pace:
 
     def record_rate_limit(self, number: int, earlier_attempts: int, now: float) -> None:
         """Note that request `number` got a 429, after `earlier_attempts` of its call had failed."""
-        if number <= self._sent_before_pause:
-            return  # It was sent before the pause, so it says nothing about the slower pace.
+        self._rate_limited.append(number)
         accepted_in_a_row, self._last_rate_limited = number - self._last_rate_limited - 1, number
         self._streak = 1 if accepted_in_a_row else self._streak + 1
+        if number <= self._sent_before_pause:
+            return  # It was sent before the pause, so it says nothing about the slower pace.
         if self._pause and number == self._sent_before_pause + 1:
             self._pause_for(self._pause * 2, now)
             self._gap = max(self._gap, self._pause / _LONGEST_PAUSE_IN_GAPS)
         # Under a token limit, small requests get through and break the streak. A large request
         # that is rejected again and again shows the limit just as well, so its attempts count.
-        elif self._streak + earlier_attempts >= _STREAK_OF_429S:
-            self._slow_down(max(self._gap * _GAP_GROWTH, self._first_gap), now)
+        elif self._streak + earlier_attempts >= _STREAK_THAT_SLOWS:
+            self._slow_down(max(self._gap * _GAP_GROWTH_AFTER_STREAK, self._first_gap), now)
         elif accepted_in_a_row >= _LONG_ACCEPTED_RUN:
-            self._slow_down(self._gap * _GAP_GROWTH, now)
+            self._slow_down(self._gap * _GAP_GROWTH_AFTER_RUN, now)
         else:
             self.next_start = now
 

@@ -80,7 +80,7 @@ class RetryPolicy(CallPolicy):
         self.waits: set[Wait] = set()
         """The pauses that are under way."""
         self.retries_sent = 0
-        self.throttles = Throttles(FIRST_WAIT_SECONDS / 2, FIRST_WAIT_SECONDS * 25)
+        self.throttles = Throttles(FIRST_WAIT_SECONDS * 0.12, FIRST_WAIT_SECONDS * 25)
         self.health: dict[str | None, _ModelHealth] = {}
         """By the model's name."""
         self.lock = threading.Lock()

@@ -87,8 +87,9 @@ class Throttle:
                 window.record_answer()
                 self._pace.record_answer()
             elif was_rate_limited and retries < _ATTEMPTS_THAT_SET_THE_PACE:
-                window.record_rate_limit()
                 self._pace.record_rate_limit(turn, retries, monotonic())
+                if self._pace.is_in_a_streak(turn):
+                    window.record_rate_limit()
         self._shared.wake_all_queues()
 
     def reset_pace(self) -> None:

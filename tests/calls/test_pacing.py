@@ -117,7 +117,7 @@ async def test_calls_keep_close_to_a_limit_with_few_refusals(
 
 @pytest.mark.parametrize(
     ("share", "concurrency", "seconds"),
-    [(0.05, 64, 25), (0.2, 4, 270), (0.2, 64, 200), (0.4, 16, 750)],
+    [(0.05, 64, 20), (0.2, 4, 270), (0.2, 16, 100), (0.2, 64, 60), (0.4, 16, 750)],
 )
 async def test_refusals_at_random_are_not_taken_for_a_limit(share, concurrency, seconds):
     chance = random.Random(0)
@@ -127,6 +127,21 @@ async def test_refusals_at_random_are_not_taken_for_a_limit(share, concurrency, 
     assert len(model.answers) == 600
     assert model.failed_calls == []
     assert now() <= seconds
+
+
+async def test_calls_keep_close_to_a_limit_by_the_second():
+    accepted = [-1] * 20
+
+    def accepts(_):
+        has_room = now() - accepted[-20] >= 1
+        accepted.extend([now()] * has_room)
+        return has_room
+
+    model = LimitedModel(accepts, latency=0.05)
+    with as_in_a_job():
+        await model.call_all([1] * 600, 64)
+    assert len(model.answers) == 600
+    assert now() <= 1.5 * 600 / 20
 
 
 @pytest.mark.parametrize("burst", [3, 30])
@@ -150,7 +165,7 @@ async def test_models_that_share_a_server_share_its_concurrency_limit():
         await first.call_all([1] * 32, 32)
         await second.call_all([1] * 32, 32)
     assert len(second.answers) == 32
-    assert len(second.refusals) <= 3
+    assert len(second.refusals) <= 8  # With a window of its own, 26 of the first 32 would fail.
 
 
 async def test_a_refused_call_keeps_its_retries_while_others_are_answered():

@@ -102,7 +102,7 @@ async def test_a_provider_that_takes_six_at_once_refuses_few(provider, monkeypat
     receipt = (await job.run()).receipt
     assert receipt.baseline_score == 0.25
     assert receipt.errored_cases.baseline == 0
-    assert 0 < failures(provider) < len(provider.exchanges) / 4
+    assert 0 < failures(provider) < len(provider.exchanges) / 3
 
 
 @asyncio_only
