@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 import random
 from statistics import mean
 
@@ -83,6 +84,19 @@ def cases_needed(gain, lost):
     return next(cases for cases in sizes if mean(says_better(cases) for _ in range(400)) >= 0.8)
 
 
+def coverage(cases, true):
+    """The exact chance that the interval holds `true`, the share of cases that go from 0 to 1."""
+
+    def holds(won):
+        gain = gain_of([(0, 1)] * won + [(0, 0)] * (cases - won))
+        return gain.low <= true <= gain.high
+
+    return sum(
+        math.comb(cases, won) * true**won * (1 - true) ** (cases - won)
+        for won in filter(holds, range(cases + 1))
+    )
+
+
 def measure():
     logging.disable(logging.WARNING)
     yield from asyncio.run(searches())
@@ -90,6 +104,9 @@ def measure():
     logging.disable(logging.NOTSET)
     for cases, candidates in itertools.product((8, 30, 100, 300), (1, 20)):
         yield from by_size(cases, candidates)
+    for cases in (5, 12, 30):
+        worst = min(coverage(cases, percent / 100) for percent in range(1, 96))
+        yield figure(f"{cases} cases: least coverage of a gain up to 0.95", "%", [100 * worst])
     for gain, lost in itertools.product((0.05, 0.1, 0.2, 0.3), (0.05, 0.15)):
         name = f"cases to see {gain:.0%}, where {lost:.0%} get worse"
         yield figure(name, "cases", [cases_needed(gain, lost)])
