@@ -23,7 +23,7 @@ from .._core.candidates import ExampleSet, digest
 from .legacy import digests as legacy
 
 _RECIPE = "the recipe of the digests"
-_TEST = "the test cases"
+_TEST = "the test"  # its cases and its criteria
 _NAMES_OF_SETS = {"train": "the training cases", "validation": "the validation cases"}
 
 

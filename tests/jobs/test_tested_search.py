@@ -246,7 +246,7 @@ async def test_a_test_may_be_added_to_a_job_but_then_not_changed(tmp_path):
     assert (await world.job().run()).receipt.test.complete
     assert world.requests == world.calls_needed + 2 * len(TEST)
     for other in (None, ScriptedSampler(validation=TEST[1:])):
-        with pytest.raises(ValueError, match="the test cases changed"):
+        with pytest.raises(ValueError, match="the test changed"):
             await world.job(test=other).run()
 
 
