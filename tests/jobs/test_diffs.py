@@ -22,7 +22,7 @@ def texts_of(before, after):
 @settings(derandomize=True, deadline=None)
 @given(LINES, LINES, LINES, LINES)
 def test_the_diff_turns_the_seed_into_the_best(start, old, new, end):
-    before, after = start + old + end, start + new + end
+    before, after = [*start, *old, *end, "last"], [*start, *new, *end, "last"]
     patched, read = [], 0
     for line in texts_of(before, after):
         if header := re.fullmatch(r"@@ -(\d+),\d+ \+(\d+),\d+ @@", line):
@@ -70,7 +70,7 @@ def test_each_of_several_targets_is_named():
 
 
 def test_line_ends_are_no_difference():
-    assert text_of(Prompts("a\r\nb\r\nc"), Prompts("a\nb\nd"))[2:] == [" a", " b", "-c", "+d"]
+    assert text_of(Prompts("a\r\nb\r\nc\r\n"), Prompts("a\nb\nd"))[2:] == [" a", " b", "-c", "+d"]
 
 
 def test_the_word_that_changed_in_a_long_line_is_marked():

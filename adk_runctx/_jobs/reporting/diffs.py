@@ -48,7 +48,7 @@ def diff_of(seed: Prompts, best: Prompts, spec: TargetSpec) -> dict[str, list[Di
     if not spec.is_root_only:
         diff = {f"prompt of {name}": [] for name in spec.targets}
     for name, texts in pairs.items():
-        before, after = (re.split(r"\r\n|\n", text) for text in texts)
+        before, after = (re.split(r"\r\n|\n", text.rstrip("\r\n")) for text in texts)
         if before != after:
             diff[name] = list(_hunks(before, after))
     return diff
