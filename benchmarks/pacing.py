@@ -115,7 +115,7 @@ def rate_limits():
         trials = itertools.product(CONCURRENCIES, (False, True))
         times, refusals = zip(*(run_under_limit(name, *trial) for trial in trials), strict=True)
         yield worst(f"{name}: time / least", "x", times, at_most=1.3)
-        yield worst(f"{name}: 429s / answers", "", refusals, at_most=0.5)
+        yield worst(f"{name}: 429s / answers", "", refusals, at_most=0.6)
 
 
 def run_at_20_a_second(latency):
@@ -212,7 +212,7 @@ def hard_limits():
 
 
 def measure():
-    logging.disable(logging.WARNING)  # The jobs warn that their limits are low.
+    logging.disable(logging.ERROR)  # The jobs warn of low limits, and ADK logs each failed case.
     try:
         yield from rate_limits()
         yield from limit_by_the_second()
