@@ -16,7 +16,7 @@ from .._jobs.reporting.case_groups import NOTABLE, ListedCase
 from .._jobs.reporting.summary import Summary, read_summary, some_ids
 from .._jobs.storage import formats
 from .._jobs.storage.saved_answers import answers_in
-from .._jobs.terminal import one_line, score_text, table
+from .._jobs.terminal import one_line, print_note, score_text, table
 from .._runtime.files import LOCK_FILE, write_atomically
 from .options import JOB_FOLDER, JSON_FLAG, echo_json
 
@@ -39,6 +39,7 @@ def report(folder: Path, as_json: bool, html: Path | None, answers: bool) -> Non
     summary = read_summary(folder)
     if html is not None:
         _write_page(summary, folder, html, with_answers=answers)
+        print_note(f"wrote {html}")
     if as_json:
         details = {name: getattr(summary, name) for name in ("title", "compared", "case_groups")}
         details["outlook"] = [f"{label}: {text}" for label, text in summary.outlook.items()]

@@ -18,7 +18,7 @@ _REJECTIONS = {
     "missing_placeholder": "without a placeholder of the seed",
     "new_placeholder": "with a new placeholder",
     "too_long": "too long",
-    "missing_passage": "without a passage to keep",
+    "missing_passage": "that dropped a passage which must be kept",
 }
 
 

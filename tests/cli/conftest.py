@@ -80,6 +80,7 @@ def page_of(cli, tmp_path):
         file = tmp_path / "pages" / "report.html"
         done = cli("report", folder, "--html", file, *flags)
         assert done.status == 0
+        assert f"wrote {file}" in done.err
         assert done.out == cli("report", folder).out
         page = Page(file.read_text(encoding="utf-8"))
         assert page.is_self_contained()

@@ -332,7 +332,7 @@ def _advice(verdict: Verdict, gain: Gain | None, rows: Sequence[CaseRow]) -> Ite
         elif needed := _cases_to_settle(pairs):
             yield f"That does not mean equal: about {needed:,} cases would settle a gap this size."
         else:
-            yield "That does not mean equal, but the gap is too small for more cases to settle."
+            yield "Any true difference is too small for more cases to settle."
         if gain.cases < _FEW_CASES:
             yield "So few cases can show which ones change, but can prove only a very large gain."
 
@@ -394,7 +394,7 @@ def _outlook(
         need = "and its test need" if record.test_ids else "needs"
         yield (
             "To search more",
-            f"the next candidate {need} about {cost_text(record.next_candidate)}",
+            f"the next candidate {need} about {cost_text(record.next_candidate)} more",
         )
 
 
