@@ -115,7 +115,7 @@ def rate_limits():
         trials = itertools.product(CONCURRENCIES, (False, True))
         times, refusals = zip(*(run_under_limit(name, *trial) for trial in trials), strict=True)
         yield worst(f"{name}: time / least", "x", times, at_most=1.3)
-        yield worst(f"{name}: 429s / answers", "", refusals, at_most=0.6)
+        yield worst(f"{name}: 429s / answers", "", refusals, at_most=0.5)
 
 
 def run_at_20_a_second(latency):
@@ -158,7 +158,10 @@ def random_refusals():
         return sum(refused_at_random(0.2, concurrency, seed) for seed in range(3))
 
     for concurrency in (16, 64):
-        with mock.patch.object(pace.Pace, "record_rate_limit"):
+        with (
+            mock.patch.object(pace.Pace, "record_rate_limit"),
+            mock.patch.object(pace.Window, "record_rate_limit"),
+        ):
             plain = total_seconds(concurrency)
         name = f"20% refused at random, {concurrency} at once: time / back-off"
         yield figure(name, "x", [total_seconds(concurrency) / plain], at_most=1.5)

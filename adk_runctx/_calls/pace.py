@@ -4,9 +4,9 @@ Theory of operation. Until the first 429, no request is held back. A 429 does no
 was hit, and a provider that is short of capacity sends some at random, whatever we do. A real
 limit shows as a *streak*: requests that were sent one after another all get a 429.
 
-The job's `Window` handles a limit on concurrent requests, which its models may share. A streak
-narrows the window to the requests still in flight, since the provider accepted those. Answers widen
-it.
+The job's `Window` handles a limit on concurrent requests, which its models may share. A 429 narrows
+the window to the requests still in flight, since the provider accepted those. Answers widen it. If
+429s still come at its narrowest, narrowing does not help, and from then on only a streak narrows it.
 
 Each model's `Pace` handles a limit on requests or tokens per minute. To slow down, it makes one
 *pause*, so that the provider's allowance builds up, and lengthens the *gap* between requests. Each
@@ -25,15 +25,14 @@ from collections import deque
 # These values trade 429s under a real rate limit against time lost to random 429s.
 # `benchmarks/pacing.py` measures both.
 _MIN_WINDOW = 4  # `Pace` handles lower limits.
-_ROUNDS_BEFORE_WIDENING = 4  # A round is as many answers as the window is wide.
+_ROUNDS_BEFORE_WIDENING = 3  # A round is as many answers as the window is wide.
 _STREAK_THAT_NARROWS = 4
 _STREAK_THAT_SLOWS = 5
 _RATE_LIMITS_KEPT = 256
 _LONG_ACCEPTED_RUN = 8
-_GAP_GROWTH_AFTER_STREAK = 2
-_GAP_GROWTH_AFTER_RUN = 1.75
+_GAP_GROWTH = 2
 _GAP_DECAY = 0.97
-_FIRST_PAUSE_IN_GAPS = 2
+_FIRST_PAUSE_IN_GAPS = 4
 _LONGEST_PAUSE_IN_GAPS = 32
 
 
@@ -45,6 +44,11 @@ class Window:
         self._size: float = math.inf
         self._answers = 0
         self._answers_to_widen = 0
+        self._narrowing_helps = True
+
+    @property
+    def is_narrowest(self) -> bool:
+        return self._size == _MIN_WINDOW
 
     @property
     def is_full(self) -> bool:
@@ -57,8 +61,13 @@ class Window:
             self._size += 1
             self._answers, self._answers_to_widen = 0, self._answers_to_widen // 2
 
-    def record_rate_limit(self) -> None:
-        """Narrow to the requests in flight. The one that got the 429 is no longer among them."""
+    def record_rate_limit(self, *, was_narrowest: bool, in_a_streak: bool) -> None:
+        """Note a 429, for a request that was sent when the window `was_narrowest`, or was not."""
+        if was_narrowest:
+            self._narrowing_helps = False
+        if not (self._narrowing_helps or in_a_streak):
+            return
+        # The request that got the 429 is no longer in flight.
         self._size = max(min(self._size, self.in_flight), _MIN_WINDOW)
         self._answers, self._answers_to_widen = 0, int(self._size) * _ROUNDS_BEFORE_WIDENING
 
@@ -105,9 +114,9 @@ class Pace:
         # Under a token limit, small requests get through and break the streak. A large request
         # that is rejected again and again shows the limit just as well, so its attempts count.
         elif self._streak + earlier_attempts >= _STREAK_THAT_SLOWS:
-            self._slow_down(max(self._gap * _GAP_GROWTH_AFTER_STREAK, self._first_gap), now)
+            self._slow_down(max(self._gap * _GAP_GROWTH, self._first_gap), now)
         elif accepted_in_a_row >= _LONG_ACCEPTED_RUN:
-            self._slow_down(self._gap * _GAP_GROWTH_AFTER_RUN, now)
+            self._slow_down(self._gap * _GAP_GROWTH, now)
         else:
             self.next_start = now
 

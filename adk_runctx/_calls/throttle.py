@@ -52,7 +52,8 @@ class Throttle:
         self.queue = WaitingRoom()
         self._pace = pace
         self._shared = shared
-        self._in_flight = 0
+        self._in_flight: dict[int, bool] = {}
+        """For each turn in use, whether it began with the window at its narrowest."""
 
     @property
     def is_only_queueing(self) -> bool:
@@ -81,15 +82,16 @@ class Throttle:
         """End a turn, and adapt the pace to its result. Its call has made `retries` so far."""
         with self._shared.lock:
             window = self._shared.window
-            self._in_flight -= 1
             window.in_flight -= 1
+            was_narrowest = self._in_flight.pop(turn)
             if was_answered:
                 window.record_answer()
                 self._pace.record_answer()
             elif was_rate_limited and retries < _ATTEMPTS_THAT_SET_THE_PACE:
                 self._pace.record_rate_limit(turn, retries, monotonic())
-                if self._pace.is_in_a_streak(turn):
-                    window.record_rate_limit()
+                window.record_rate_limit(
+                    was_narrowest=was_narrowest, in_a_streak=self._pace.is_in_a_streak(turn)
+                )
         self._shared.wake_all_queues()
 
     def reset_pace(self) -> None:
@@ -107,6 +109,7 @@ class Throttle:
         with self._shared.lock:
             if self._seconds_until_a_turn():
                 return None
-            self._in_flight += 1
-            self._shared.window.in_flight += 1
-            return self._pace.start(monotonic())
+            window, turn = self._shared.window, self._pace.start(monotonic())
+            window.in_flight += 1
+            self._in_flight[turn] = window.is_narrowest
+            return turn

@@ -165,7 +165,7 @@ async def test_models_that_share_a_server_share_its_concurrency_limit():
         await first.call_all([1] * 32, 32)
         await second.call_all([1] * 32, 32)
     assert len(second.answers) == 32
-    assert len(second.refusals) <= 8  # With a window of its own, 26 of the first 32 would fail.
+    assert len(second.refusals) <= 3
 
 
 async def test_a_refused_call_keeps_its_retries_while_others_are_answered():

@@ -102,7 +102,7 @@ async def test_a_provider_that_takes_six_at_once_refuses_few(provider, monkeypat
     receipt = (await job.run()).receipt
     assert receipt.baseline_score == 0.25
     assert receipt.errored_cases.baseline == 0
-    assert 0 < failures(provider) < len(provider.exchanges) / 3
+    assert 0 < failures(provider) < len(provider.exchanges) / 4
 
 
 @asyncio_only
@@ -231,7 +231,7 @@ async def test_a_judge_that_turns_to_prose_fails_the_run_and_none_of_it_is_kept(
     provider.answer = failing(has_turned, Answer("Looks fine to me."))
     sampler, agent = ticket_sampler(queues="a" * 18, samples=1), router(instruction="RULE_a")
     job = ticket_job(agent=agent, sampler=sampler, concurrency=1)
-    with pytest.raises(OptimizationFailedError, match=r"no metric .* worked before"):
+    with pytest.raises(OptimizationFailedError, match=r"no usable verdict.* worked before"):
         await job.run()
     provider.answer = healthy
     assert (await job.run()).receipt.baseline_score == 1
@@ -308,7 +308,7 @@ async def test_no_proposal_is_made_from_a_judges_outage(provider):
         return Answer("Fine.") if is_prose else healthy(exchange)
 
     provider.answer, job = answer, ticket_job(max_metric_calls=20)
-    with pytest.raises(OptimizationFailedError, match="no metric"):
+    with pytest.raises(OptimizationFailedError, match="no usable verdict"):
         await job.run()
     assert provider.tally("gemini-reflect")[0] == 0
     provider.answer = healthy
