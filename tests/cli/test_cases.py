@@ -74,7 +74,7 @@ def test_a_few_cases_run_and_are_said_to_be_few(optimize):
     done = optimize("--rounds", "1", "--metric", "exact_match")
     assert done.status == 0
     assert "no test" in done.err
-    assert "untested" in done.out
+    assert "Untested" in done.out
 
 
 @pytest.mark.parametrize(

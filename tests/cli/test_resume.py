@@ -46,13 +46,14 @@ def test_the_docs_nightly_command_finishes_the_search(cli, tmp_path):
     command = shlex.split(
         re.search(r"^ *(adk-runctx optimize .*--timeout.*?)( \|\|.*)?$", page, re.M)[1]
     )
-    folder = shutil.copytree(ROOT / "examples", tmp_path / "examples") / "ticket_router"
-    # The deadline comes at the 50th case of each night, in the place of the clock's.
+    folder = shutil.copytree(ROOT / "examples" / "support_agent", tmp_path / "support_agent")
+    shutil.copy(folder / "cases.csv", tmp_path)
+    # The deadline comes at the 100th case of each night, in the place of the clock's.
     with (folder / "agent.py").open("a", encoding="utf-8") as agent:
         agent.write(
             "import itertools\nfrom adk_runctx._runtime.inherited import inherited\n"
             "cases = itertools.count(1)\n"
-            "def tick(**_):\n    if next(cases) == 50:\n        inherited().run.deadline = 0\n"
+            "def tick(**_):\n    if next(cases) == 100:\n        inherited().run.deadline = 0\n"
             "root_agent.before_agent_callback = tick\n"
         )
     nights = [cli(*command[1:])]

@@ -195,7 +195,7 @@ async def test_another_optimizers_change_beyond_the_roots_prompt_is_saved_and_sh
     assert rows(done.receipt) == [(0, None, 0.25), (1, None, 0.5)]
     saved = {file.name: file.read_text() for file in (tmp_path / "best_prompts").iterdir()}
     assert saved == {f"{name}.txt": "New"}
-    assert f"best prompt of {name}" in (page := done._repr_html_())
+    assert f"The prompt of {name}" in (page := done._repr_html_())
     assert "+New" in page
 
 
