@@ -25,7 +25,7 @@ from .files import (
     read_config,
     sampler_config_advice,
 )
-from .rows import CaseSet, cases_of_dataset, cases_of_rows
+from .rows import CaseSet, cases_of_dataset, cases_of_objects, cases_of_rows
 from .tables import read_json_lines, read_table
 from .validation import as_bad_input, suggestion, validated
 
@@ -207,12 +207,12 @@ def _read_set(path: Path, columns: Mapping[str, str], as_cases: bool) -> CaseSet
         header, rows = read_table(path, columns)
         return cases_of_rows(rows, columns, path, header)
     if suffix in (".jsonl", ".ndjson"):
-        return cases_of_rows(read_json_lines(path), columns, path)
+        return cases_of_objects(read_json_lines(path), columns, path)
     data = _read_cases_json(path) if as_cases else read_config(path)
     if _is_dataset(data):
-        return cases_of_dataset(data["eval_cases"], columns, path)
+        return cases_of_dataset(dict(enumerate(data["eval_cases"], 1)), columns, path)
     if _is_list_of_rows(data, as_cases) and _without_suffix(path.name) == path.name:
-        return cases_of_rows(dict(enumerate(data, 1)), columns, path)
+        return cases_of_objects(dict(enumerate(data, 1)), columns, path)
     return CaseSet(_adk_cases(data, path, _without_suffix(path.name), "", as_cases))
 
 

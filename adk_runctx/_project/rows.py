@@ -75,14 +75,28 @@ def cases_of_rows(
     return found
 
 
-def cases_of_dataset(cases: list[Any], chosen: Mapping[str, str], path: Path) -> CaseSet:
+def cases_of_objects(rows: Rows, chosen: Mapping[str, str], path: Path) -> CaseSet:
+    """Read JSON objects, which may be plain rows or the cases of an agents-cli dataset."""
+    _require_objects(rows, path)
+    read = cases_of_dataset if any(map(_has_nested_data, rows.values())) else cases_of_rows
+    return read(rows, chosen, path)
+
+
+def _has_nested_data(row: dict[Any, Any]) -> bool:
+    match row:
+        case {"agent_data": {}} | {"rubric_groups": {}} | {"reference": {"response": {"parts": _}}}:
+            return True
+    return False
+
+
+def cases_of_dataset(rows: Rows, chosen: Mapping[str, str], path: Path) -> CaseSet:
     """Read the `eval_cases` of an agents-cli dataset. Its own keys win over a user's other ones."""
-    rows = dict(enumerate(cases, 1))
     _require_objects(rows, path)
     for number, row in rows.items():
         with as_bad_input(f"{path}: row {number} is not an agents-cli case"):
             _flatten(row)
-    own = {role: key for role, key in _DATASET_COLUMNS.items() if any(key in row for row in cases)}
+    keys = {key for row in rows.values() for key in row}
+    own = {role: key for role, key in _DATASET_COLUMNS.items() if key in keys}
     return cases_of_rows(rows, own | dict(chosen), path)
 
 

@@ -102,6 +102,7 @@ async def compared(project, **options):
         ("cases.json", [{"query": "007", "reference": "7"}]),
         ("cases.jsonl", [{"query": "007", "reference": "7"}]),
         ("cases.json", {"eval_cases": [{"prompt": "007", "reference": {"response": said("7")}}]}),
+        ("cases.jsonl", json.dumps({"prompt": said("007"), "reference": {"response": said("7")}})),
         ("cases.test.json", [{"query": "007", "reference": "7"}]),
     ],
 )
