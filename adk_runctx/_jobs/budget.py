@@ -52,10 +52,12 @@ class _JobTerms(RootTerms, frozen=True):
         if error.exceeded_limit == "max_model_calls":
             name, limit, held = self.CALL_LIMIT, self.max_calls, self.held_back.calls
         if held and limit is not None:
-            _, _, detail = str(error).partition(": ")
-            detail = detail.replace(f"{name} is {limit}", f"{name} is {limit + held}")
             unit = name.removeprefix("max_total_")
-            error.args = (f"the search stopped to leave {held:,} {unit} for the test: {detail}",)
+            message = f"the search stopped to leave {held:,} {unit} for the test"
+            message += f"; {name} is {limit + held:,}"
+            if self.is_hard and unit == "tokens":
+                message += f". Its next call had to reserve {tokens:,} tokens. {advice}"
+            error.args = (message,)
         vars(error)[_IS_JOB_REFUSAL] = not is_ancestor
         return error
 
