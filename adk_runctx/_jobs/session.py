@@ -50,7 +50,7 @@ class JobSession:
             retries=self.retries,
             spend=storage.history.spend,
             limits=settings.limits,
-            best_score=lambda: self.record.best.compared.score,
+            record=self.record,
             planned_cases=planned_cases,
         )
         self.observers: tuple[Observer, ...] = (*settings.observers, self.progress.observe)

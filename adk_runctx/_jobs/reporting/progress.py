@@ -2,7 +2,7 @@
 
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from time import monotonic
@@ -10,6 +10,7 @@ from time import monotonic
 from ..._calls.retries import RetryPolicy, Wait
 from ..._core.observer_events import BatchScored, CallSettled, CallStarted
 from ..receipt import RootLimits
+from ..record import JobRecord
 from ..spend import Spend, total
 from ..terminal import counted, one_line, print_note, score_text
 
@@ -24,7 +25,7 @@ class Progress:
     retries: RetryPolicy
     spend: Spend
     limits: RootLimits
-    best_score: Callable[[], float | None]
+    record: JobRecord
     planned_cases: int | None
 
     def __post_init__(self) -> None:
@@ -116,13 +117,16 @@ class Progress:
 
     def _figures(self) -> list[str]:
         budgets, limits = self.retries.run.budgets, self.limits
-        best = self.best_score()
+        cases = f"{counted(self._cases, 'case')} scored"
+        spent = _usage_text(self.spend, limits.max_total_calls, limits.max_total_tokens)
+        if self.record.is_a_comparison:
+            return [cases, spent]
+        best = self.record.best.compared.score
         own_limits = budgets.max_model_calls, budgets.max_provider_reported_tokens
         return [
-            f"{counted(self._cases, 'case')} scored"
-            + ("" if best is None else f", best {score_text(best)}"),
+            cases if best is None else f"{cases}, best {score_text(best)}",
             f"optimizer: {_usage_text(self._optimizer_spend, *own_limits)}",
-            f"in all: {_usage_text(self.spend, limits.max_total_calls, limits.max_total_tokens)}",
+            f"in all: {spent}",
         ]
 
 
