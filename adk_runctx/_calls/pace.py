@@ -6,7 +6,7 @@ limit shows as a *streak*: requests that were sent one after another all get a 4
 
 The job's `Window` handles a limit on concurrent requests, which its models may share. A 429 narrows
 the window to the requests still in flight, since the provider accepted those. Answers widen it. If
-429s still come at its narrowest, narrowing does not help, and from then on only a streak narrows it.
+429s still come at its narrowest, narrowing does not help. From then on only a streak narrows it.
 
 Each model's `Pace` handles a limit on requests or tokens per minute. To slow down, it makes one
 *pause*, so that the provider's allowance builds up, and lengthens the *gap* between requests. Each
