@@ -5,7 +5,7 @@ from google.adk.workflow import BaseNode
 
 from .._adk.targets import Targets
 from .._adk.tree import llm_agents_in
-from .._jobs.comparison import Comparison
+from .._jobs.comparison import Comparison, check_input_of
 from .._jobs.results import ComparisonResult
 from .._project import input_log
 from .._project.api_keys import check_key
@@ -37,6 +37,8 @@ class CompareCommand(Command[ComparisonResult]):
 
     def plan(self) -> list[str]:
         options, root = self.options, self.project.agent
+        if options.dry_run:  # A real run is about to make these checks itself.
+            check_input_of(self._comparison)
         rows = {
             "Baseline": f"the prompts in {options.baseline_prompts or options.agent_dir_as_given}",
             "Candidate": f"the prompts in {options.prompts or options.agent_dir_as_given}",

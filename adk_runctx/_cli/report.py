@@ -15,7 +15,7 @@ from .._jobs.findings import Findings
 from .._jobs.reporting.case_groups import NOTABLE, ListedCase
 from .._jobs.reporting.summary import Summary, read_summary, some_ids
 from .._jobs.storage import formats
-from .._jobs.storage.saved_answers import answers_in
+from .._jobs.storage.read_only import answers_in
 from .._jobs.terminal import one_line, print_note, score_text, table
 from .._runtime.files import LOCK_FILE, write_atomically
 from .options import JOB_FOLDER, JSON_FLAG, echo_json

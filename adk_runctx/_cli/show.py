@@ -18,7 +18,7 @@ from .._jobs.legacy.files import best_prompt_in
 from .._jobs.record import Candidate, JobRecord, TargetSpec
 from .._jobs.reporting.case_view import Side, metric_line, sides_of
 from .._jobs.storage import formats
-from .._jobs.storage.saved_answers import answers_in
+from .._jobs.storage.read_only import answers_in
 from .._jobs.storage.scores_file import read_record
 from .._jobs.terminal import escape_controls, one_line, score_text
 from .options import JOB_FOLDER, JSON_FLAG, echo_json

@@ -32,7 +32,7 @@ from .._runtime.context import OptimizationRunContext, run_of
 from .cases.case_runner import CaptureOptions, Case
 from .cases.job_sampler import JobSampler
 from .identity import Identity, further_parts_of_a_tree, parts_of_a_tree
-from .job_run import JobRun, RunKind, context_or_default, run_job
+from .job_run import JobRun, RunKind, check_input, context_or_default, run_job
 from .receipt import COMPARE
 from .record import SIDES, JobRecord, Title
 from .results import ComparisonResult
@@ -97,13 +97,21 @@ class Comparison:
         """
         context = context_or_default(run_context)
         (run := run_of(context)).require_unused(self)
+        return await run_job(self._kind_of_run(context), self._settings, run)
+
+    def _kind_of_run(self, context: OptimizationRunContext) -> "ComparisonRun":
         sampler, app = self._settings.sampler, self._settings.app
         kind = ComparisonRun(self._sides, sampler, context, repeats=self._repeats)
         further = further_parts_of_a_tree(self._sides[1])
         parts = {f"{name} in the candidate": part for name, part in further.items()}
         parts |= {"the optimizer": COMPARE, "the candidate": parts_of_a_tree(self._sides[1])}
         kind.identity = Identity(self._sides[0], sampler, app, parts, kind.example_sets)
-        return await run_job(kind, self._settings, run)
+        return kind
+
+
+def check_input_of(comparison: Comparison) -> None:
+    """Make the checks with which `run` starts, for a dry run."""
+    check_input(comparison._kind_of_run(OptimizationRunContext()), comparison._settings)
 
 
 class ComparisonRun(RunKind[ComparisonResult]):

@@ -15,7 +15,7 @@ from .._core import arguments
 from .._core.observer_events import Observer
 from .._core.rewrite_rules import RewriteRules, require_feasible
 from .._runtime.context import OptimizationRunContext, require_support, run_of
-from .job_run import check_cases, context_or_default, run_job
+from .job_run import check_input, context_or_default, run_job
 from .receipt import Estimate
 from .results import JobResult
 from .search import EstimateRun, Optimizer, SearchPlan, SearchRun
@@ -123,8 +123,8 @@ class Job:
 
 
 def check_input_of(job: Job) -> None:
-    """Raise what `run` would raise before it opens the job's folder."""
-    check_cases(job._kind_of_run(OptimizationRunContext()), job._settings)
+    """Make the checks with which `run` starts, for a dry run."""
+    check_input(job._kind_of_run(OptimizationRunContext()), job._settings)
 
 
 def _require_built_in(optimizer: Optimizer, problem: str) -> None:

@@ -44,8 +44,9 @@ from .session import JobSession
 from .settings import Settings
 from .spend import cost_of
 from .storage import formats
-from .storage.folder import CannotWrite
+from .storage.folder import CannotWrite, refuse_another_jobs_folder
 from .storage.history import History
+from .storage.read_only import identity_in
 from .storage.scores_file import Files, files_of, prompt_files
 
 R = TypeVar("R")
@@ -99,7 +100,14 @@ def context_or_default(context: OptimizationRunContext | None) -> OptimizationRu
     return OptimizationRunContext(returning) if context is None else context
 
 
-def check_cases(kind: RunKind[Any], settings: Settings) -> None:
+def check_input(kind: RunKind[Any], settings: Settings) -> None:
+    """Raise what `run_job` would raise for the cases or a changed job, but write nothing."""
+    _check_cases(kind, settings)
+    if (folder := settings.folder) is not None:
+        refuse_another_jobs_folder(folder, identity_in(folder), kind.identity)
+
+
+def _check_cases(kind: RunKind[Any], settings: Settings) -> None:
     """Refuse cases that no metric can score, or that a hard budget is sure to refuse."""
     for sampler, sets in ((settings.sampler, kind.example_sets), (kind.test, ["validation"])):
         if sampler is not None:
@@ -110,7 +118,7 @@ def check_cases(kind: RunKind[Any], settings: Settings) -> None:
 
 async def run_job(kind: RunKind[R], settings: Settings, run: Run) -> R:
     """Open the storage, do the work under the job's budget, and write the files however it ends."""
-    check_cases(kind, settings)  # first, because a new folder is tied to its cases once it is open
+    _check_cases(kind, settings)  # first, as a new folder is tied to its cases once it is open
     storage = settings.storage()
     await storage.open(kind.identity)
     try:

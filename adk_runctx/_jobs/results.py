@@ -12,7 +12,7 @@ from .legacy import pickles  # noqa: F401 - Each pickle names a class of this mo
 from .receipt import Receipt
 from .record import JobRecord
 from .reporting.summary import Summary, summarize
-from .storage.saved_answers import answers_in
+from .storage.read_only import answers_in
 from .storage.scores_file import record_as_data, record_from_data
 
 

@@ -1,11 +1,13 @@
 """One command takes an agent and a file of cases to a tested prompt."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
+from support.jobs import files_in
 from support.provider import Answer, Provider
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "support_agent"
@@ -67,6 +69,41 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(cli, agent):
         assert fact in done.out
     assert "can show a gain of about" in done.out
     assert sorted(Path().iterdir()) == before
+
+
+@pytest.mark.parametrize("command", ["optimize", "compare"])
+def test_a_dry_run_says_whether_a_folder_can_be_resumed(command, request):
+    run = request.getfixturevalue(command)
+    run("--max-total-calls", "3")
+    before = files_in(Path("out"))
+    assert run("--resume", "--dry-run").status == 0
+    write_cases(ROWS[40:80])
+    refused = run("--resume", "--dry-run")
+    assert refused.status == 2
+    assert "changed since" in refused.err
+    assert files_in(Path("out")) == before
+
+
+def test_a_folder_with_no_prompts_is_not_offered_as_a_start(optimize):
+    optimize("--estimate")
+    refused = optimize("--metric", "exact_match")
+    assert refused.status == 2
+    assert "use a new folder" in refused.err
+    assert "--prompts" not in refused.err
+
+
+def test_a_search_that_stops_for_its_test_says_so_with_the_real_limit(optimize):
+    done = optimize("--metric", "exact_match", "--max-total-calls", "100")
+    assert done.status == 3
+    assert re.search(r"stopped to leave \d+ calls for the test; max_total_calls is 100", done.out)
+    assert receipt_in()["root"]["started_calls"] <= 100
+
+
+def test_a_comparisons_progress_has_no_best_score_and_no_optimizer(compare):
+    progress = compare().err.splitlines()[-1]
+    assert "80 cases scored" in progress
+    assert "best" not in progress
+    assert "optimizer" not in progress
 
 
 def test_a_few_cases_run_and_are_said_to_be_few(optimize):

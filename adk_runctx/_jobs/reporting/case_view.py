@@ -5,7 +5,7 @@ from msgspec import Struct
 from ..._core.answers import Answers, Metric
 from ..._core.candidates import Purpose
 from ..record import Candidate, JobRecord
-from ..storage.saved_answers import FindAnswers
+from ..storage.read_only import FindAnswers
 from ..terminal import score_text
 
 

@@ -11,7 +11,7 @@ import msgspec
 
 from ..._core.answers import MAX_CHARACTERS
 from ..record import JobRecord
-from ..storage.saved_answers import FindAnswers
+from ..storage.read_only import FindAnswers
 from ..terminal import counted, escape_controls, score_text
 from .case_groups import NOTABLE, ListedCase
 from .case_view import Side, metric_line, sides_of

@@ -46,12 +46,6 @@ class Identity(Protocol):
 _RESULTS = [name for name in formats.JOB_FILES if name not in (formats.JOURNAL, formats.SAVED_WORK)]
 
 
-_START_AGAIN = (
-    "use a new folder. To start that from this job's best prompts, give this folder to --prompts "
-    "or with_prompts"
-)
-
-
 class CannotWrite(SafeToQuoteError):
     """One of the folder's files could not be written."""
 
@@ -167,8 +161,7 @@ class Folder(JobStorage):
             if not database.identity:
                 self._refuse_files_without_saved_work()
                 database.create(identity.digests)
-            where = f"the job in {str(path)!r}"
-            _refuse_another_job(database.identity, identity, where, _START_AGAIN)
+            refuse_another_jobs_folder(path, database.identity, identity)
             self.saved = _SavedInFolder(self, database.values)
             self._read_record(identity.seed)
             self._open_journal(database)
@@ -265,6 +258,16 @@ class _SavedInFolder(SavedWork):
 def earlier_file_in(path: Path) -> str | None:
     """Return the name of a file that an earlier run or estimate left."""
     return next((n for n in (*_RESULTS, formats.JOURNAL) if os.path.lexists(path / n)), None)
+
+
+def refuse_another_jobs_folder(path: Path, stored: Mapping[str, str], now: Identity) -> None:
+    remedy = "use a new folder"
+    if (path / formats.BEST_PROMPT).exists() or (path / formats.BEST_PROMPTS).exists():
+        remedy += (
+            ". To start that from this job's best prompts, give this folder to --prompts or "
+            "with_prompts"
+        )
+    _refuse_another_job(stored, now, f"the job in {str(path)!r}", remedy)
 
 
 def _refuse_another_job(stored: Mapping[str, str], now: Identity, job: str, remedy: str) -> None:
