@@ -30,10 +30,11 @@ _STREAK_THAT_NARROWS = 4
 _STREAK_THAT_SLOWS = 5
 _RATE_LIMITS_KEPT = 256
 _LONG_ACCEPTED_RUN = 8
-_GAP_GROWTH = 2
+_GAP_GROWTH_AFTER_STREAK = 2
+_GAP_GROWTH_AFTER_RUN = 1.75
 _GAP_DECAY = 0.97
 _FIRST_PAUSE_IN_GAPS = 4
-_LONGEST_PAUSE_IN_GAPS = 32
+_LONGEST_PAUSE_IN_GAPS = 24
 
 
 class Window:
@@ -114,9 +115,9 @@ class Pace:
         # Under a token limit, small requests get through and break the streak. A large request
         # that is rejected again and again shows the limit just as well, so its attempts count.
         elif self._streak + earlier_attempts >= _STREAK_THAT_SLOWS:
-            self._slow_down(max(self._gap * _GAP_GROWTH, self._first_gap), now)
+            self._slow_down(max(self._gap * _GAP_GROWTH_AFTER_STREAK, self._first_gap), now)
         elif accepted_in_a_row >= _LONG_ACCEPTED_RUN:
-            self._slow_down(self._gap * _GAP_GROWTH, now)
+            self._slow_down(self._gap * _GAP_GROWTH_AFTER_RUN, now)
         else:
             self.next_start = now
 
