@@ -107,7 +107,8 @@ class _MeteredSampler(SamplerWrapper[SamplingResultT]):
             result = await self._inner.sample_and_score(metered_tree(candidate), *args, **kwargs)
         if batch.root_keys and not self._has_checked:
             self._has_checked = True
-            if not batch.saw_a_call:
+            # ADK's own sampler makes no call only if the agent raises first.
+            if not (batch.saw_a_call or is_local_eval(self._inner)):
                 logger.warning(
                     "a metered sampler's first batch made no call that the root budget could see: "
                     "run the candidate that it is given, in the caller's context variables"
