@@ -15,7 +15,7 @@ from .._jobs.results import JobResult
 from .._jobs.search import Optimizer
 from .._jobs.terminal import one_line
 from .._jobs.text_files import read_text
-from .._project.loading import Project
+from .._project.loading import Project, plan_of
 from .._project.optimizer_config import (
     borrow_for,
     build_optimizer,
@@ -89,11 +89,13 @@ class OptimizeCommand(Command[JobResult]):
             return Output([f"No estimate: {stop}"], exit_status_after(stop))
         except TimeoutError:
             return Output(["No estimate: the deadline came first"], 4)
+        with_the_test = ", with its test" if self.project.test_sampler else ""
+        has_a_judge = bool(plan_of(self.project).judge_models)
         lines = [
-            "Estimated cost, if no verdict is reused:",
+            "Estimated cost" + (", if no verdict is reused:" if has_a_judge else ":"),
             f"  to score the seed:      {cost_text(estimate.seed)}",
             f"  for one more candidate: {cost_text(estimate.candidate)}",
-            f"  for the whole search:   {cost_text(estimate.whole)}",
+            f"  for the whole search:   {cost_text(estimate.whole)}{with_the_test}",
         ]
         return Output([*lines, f"Files: {one_line(self.folder)}"], 0)
 

@@ -29,6 +29,7 @@ def plan_lines(
         "Left out": ", ".join(f"{count:,} {why}" for why, count in plan.left_out.items()),
         "Columns": ", ".join(f"{role}={name}" for role, name in plan.columns.items()),
         "Metrics": ", ".join(f"{name}={least:g}" for name, least in plan.metrics.items()),
+        "Config": str(plan.metrics_file or ""),
         "Judge": ", ".join(plan.judge_models),
         "Agents": ", ".join(_agents(root, targets)),
         **other_rows,

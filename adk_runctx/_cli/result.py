@@ -25,6 +25,7 @@ def result_lines(
     options: Options,
     folder: str,
     refusal: RootBudgetExceeded | None,
+    metrics_file: Path | None,
 ) -> list[str]:
     """Return the overview, the diff, and then where to look and what to run next."""
     diff = [
@@ -37,6 +38,8 @@ def result_lines(
     steps["Details"] = _command_line(["report", folder, "--html", "report.html", "--answers"])
     if summary.has_note("untested"):
         steps["To test"] = _how_to_test(options, folder)
+        beside = f", and must be beside {metrics_file}" if metrics_file else ""
+        steps[""] = escape_controls(f"(NEW_CASES stands for a file of new cases{beside})")
     steps |= _how_to_resume(receipt, options, folder, refusal)
     return [as_text([*overview(summary), diff, table(list(steps.items()), "<<")])]
 

@@ -31,7 +31,7 @@ from .._jobs.storage.folder import CannotWrite, earlier_file_in
 from .._jobs.storage.history import History
 from .._jobs.storage.journal import read_journal
 from .._jobs.terminal import one_line, print_note
-from .._project.loading import Project
+from .._project.loading import Project, plan_of
 from .._runtime.context import OptimizationRunContext, run_of
 from .._runtime.files import FolderInUse
 from . import gates, signals
@@ -146,7 +146,8 @@ class Command(ABC, Generic[R]):
     def _result(self, done: R, status: int, refusal: RootBudgetExceeded | None) -> Output:
         """Word the result. A gate decides the exit status, unless something cut the run short."""
         summary = summary_of(done)
-        lines: list[str] = result_lines(summary, done.receipt, self.options, self.folder, refusal)
+        config = plan_of(self.project).metrics_file
+        lines = result_lines(summary, done.receipt, self.options, self.folder, refusal, config)
         lines += self.extra_lines(done)
         met_own_limit = status == _EXIT_STATUS[RunStatus.BUDGET_EXCEEDED] and (
             refusal is None or is_job_refusal(refusal)

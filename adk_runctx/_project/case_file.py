@@ -62,7 +62,8 @@ class CaseFile:
         every_case = [case for each in sets.values() for case in each.cases]
         for rubric in (rubric for case in every_case for rubric in rubrics_in(case)):
             rubric.type = rubric.type or FINAL_RESPONSE_TYPE
-        self._config = choose_metrics(every_case, metrics, rubrics, _config_beside(paths[name]))
+        self.metrics_file = _config_beside(paths[name])
+        self._config = choose_metrics(every_case, metrics, rubrics, self.metrics_file)
         cases = whole_set(self._scorable(sets[name].cases, name), name)
         validation = [] if "validation" in named_sets else cases
         self._parts = {"train": cases, "validation": validation, "test": []}

@@ -15,6 +15,8 @@ from .sampler_config import build_sampler, checked_config
 class ConfigFile:
     """Reads the config's eval sets. It has the same steps as a `CaseFile`."""
 
+    metrics_file = None
+
     def __init__(
         self,
         data: object,

@@ -23,7 +23,7 @@ from .files import (
     TEST_FILE_SUFFIX,
     eval_sets_near,
     read_config,
-    sampler_config_advice,
+    with_sampler_config_advice,
 )
 from .rows import CaseSet, cases_of_dataset, cases_of_objects, cases_of_rows
 from .tables import read_json_lines, read_table
@@ -122,11 +122,11 @@ def _load_cases(
         raise BadInput(f"{name!r} not found in the current folder or in the agent's")
     files = f" as {name}{TEST_FILE_SUFFIX} or {name}{EVAL_SET_SUFFIX}"
     file_names = "" if name.endswith(".json") else files
-    raise BadInput(
-        f"eval set {name!r} not found in the agent's folder, beside the sampler config or in the "
-        f"current folder{file_names}; {suggestion(name, eval_sets_near(agent_dir))} "
-        + sampler_config_advice(agent_dir)
-    )
+    with with_sampler_config_advice(agent_dir):
+        raise BadInput(
+            f"eval set {name!r} not found in the agent's folder, beside the sampler config or in "
+            f"the current folder{file_names}; {suggestion(name, eval_sets_near(agent_dir))}"
+        )
 
 
 def _with_unique_ids(cases: list[EvalCase], name: str) -> dict[str, EvalCase]:

@@ -116,8 +116,14 @@ async def load_project(
             left_out, notes = source.left_out, source.notes
         else:
             samplers, left_out, notes = source.samplers(), Counter(), []
-        is_named = "test" in named_sets
-        plan = describe(*samplers, source.columns, left_out, notes, test_is_named=is_named)
+        plan = describe(
+            *samplers,
+            source.columns,
+            left_out,
+            notes,
+            test_is_named="test" in named_sets,
+            metrics_file=source.metrics_file,
+        )
         return Project(agent, app, *samplers, _plan=plan)
 
 

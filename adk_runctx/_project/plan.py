@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from google.adk.evaluation.eval_metrics import JudgeModelOptions
 from google.adk.optimization.local_eval_sampler import LocalEvalSampler
@@ -24,6 +25,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     """The column of each role that has one. It is empty for ADK's own formats."""
     metrics: dict[str, float]
     """Each metric's threshold."""
+    metrics_file: Path | None
+    """The `test_config.json` beside a file of cases, if there is one."""
     judge_models: tuple[str, ...]
     """The name of each model that judges. It is empty if no metric has a judge."""
     left_out: dict[str, int]
@@ -40,6 +43,7 @@ def describe(
     notes: Iterable[str],
     *,
     test_is_named: bool,
+    metrics_file: Path | None,
 ) -> Plan:
     """Describe the samplers. Only a test set that the user named can overlap the search's cases."""
     test = list(input_keys(test_sampler, "validation").values()) if test_sampler else []
@@ -54,6 +58,7 @@ def describe(
         test=len(test) - overlap,
         columns=columns,
         metrics={name: getattr(each, "threshold", each) for name, each in config.criteria.items()},
+        metrics_file=metrics_file,
         judge_models=tuple(sorted({real_name(j.get("judge_model", default)) for j in judges})),
         left_out=dict(Counter(left_out) + Counter({SEEN_BY_THE_SEARCH: overlap})),
         notes=tuple(notes),
