@@ -67,7 +67,8 @@ class ShownCase(Struct, frozen=True):
     candidates: list[Side]
 
     def text(self) -> str:
-        sides = ("\n".join(_side(side)) for side in self.candidates)
+        is_a_search = self.candidates[0].name == "seed"
+        sides = ("\n".join(_side(side, is_numbered=is_a_search)) for side in self.candidates)
         return "\n\n".join([f"Case {one_line(self.case)}", *sides])
 
 
@@ -130,9 +131,9 @@ def _candidate_numbered(record: JobRecord, number: int | None) -> Candidate:
     return candidates[number]
 
 
-def _side(side: Side) -> Iterator[str]:
+def _side(side: Side, *, is_numbered: bool) -> Iterator[str]:
     name = side.name.capitalize()
-    if side.name in ("best", "candidate") and side.number is not None:
+    if is_numbered and side.name != "seed" and side.number is not None:
         name += f" {side.number}" if side.name == "candidate" else f" (candidate {side.number})"
     if not side.runs:
         yield f"{name}: not run on this case"

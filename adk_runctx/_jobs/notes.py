@@ -170,12 +170,11 @@ def _on_the_targets(record: JobRecord) -> Iterator[Note]:
                 "the root alone was rewritten, and these agents were left as they are: "
                 f"{join_names(others)}. To rewrite any of them, name it as a target",
             )
-        return
-    reached = {name for each in record.evaluations for name in each.agents}
-    if reached and (missed := [name for name in spec.targets if name not in reached]):
+    elif missed := record.unreached_targets:
         yield Note(
             "target_not_reached",
-            f"no case reached these targets, so no score depends on them: {join_names(missed)}",
+            f"no case reached these targets, so no score depends on them: {join_names(missed)}. "
+            "Add cases that do, or choose other targets",
         )
 
 

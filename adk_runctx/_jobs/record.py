@@ -258,6 +258,14 @@ class JobRecord:
         }
 
     @property
+    def unreached_targets(self) -> list[str]:
+        """The targets that no case ran, if it is known which agents the cases ran."""
+        reached = {name for each in self.evaluations for name in each.agents}
+        if self.target_spec.is_root_only or not reached:
+            return []
+        return [name for name in self.target_spec.targets if name not in reached]
+
+    @property
     def has_a_result(self) -> bool:
         return self.chosen is not None or self.best.compared.score is not None
 

@@ -167,10 +167,7 @@ class JobHost(SearchHost):
         reached = {name for each in first_batch for name in each.steps}
         targets = self._targets
         if reached and not targets.is_root_only and reached.isdisjoint(targets.names):
-            logger.warning(
-                "no case of the first batch reached a target. An agent that a function runs "
-                "by its own reference is not the one that the job rewrites"
-            )
+            logger.warning("no case of the first batch reached a target")
 
     def _infer_reason(self, example_set: ExampleSet, ids: list[str]) -> EvaluationReason:
         """Work out why a custom optimizer, which gives no reason, evaluates these cases."""

@@ -48,8 +48,7 @@ def test_simple_says_which_scores_it_compares(cli, project):
     done = cli(*project.arguments("--optimizer", "simple"))
     assert done.status == 0
     assert project.receipt()["score_basis"] == "training_batch"
-    assert "0% on 12 validation" in done.out
-    assert "0% of its training" in done.out
+    assert "0% of 12 validation" in done.out
     assert "No gain" in done.out
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import anyio
 import pytest
+from google.adk.agents import LlmAgent
 
 from adk_runctx import Comparison, Job, OptimizationCancelledError
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
@@ -103,8 +104,80 @@ async def test_an_unclear_comparison_says_how_many_cases_would_settle_it():
     text = await compared(lambda is_new, case: float(case in IDS[: 6 + 2 * is_new]))
     assert text.startswith("Unclear")
     assert "not mean equal" in text
-    assert 30 < int(re.search(r"about (\d+) cases", text)[1]) < 100
+    assert 30 < int(re.search(r"About (\d+) cases", text)[1]) < 100
     assert "few cases" in text
+
+
+async def test_a_tie_with_a_wide_interval_is_not_called_equal():
+    text = await compared(lambda is_new, case: float((case in IDS[:6]) == is_new))
+    assert "+0 points" in text
+    assert "not mean equal" in text
+
+
+async def test_a_gain_on_cases_that_the_search_saw_is_explained_in_the_headline():
+    optimizer = optimizer_for("gepa-prompt", ScriptedModel(script=["New"]), max_metric_calls=50)
+    sampler = ScriptedSampler(lambda agent, _: float(agent.instruction != SEED), validation=IDS)
+    winner = (await Job(optimizer, seed_agent(), sampler).run()).best_agent
+    await Comparison(seed_agent(), winner, sampler, folder="job").run()
+    headline = report("job").out.split("\n\n")[0]
+    assert headline.startswith("Unclear")
+    assert "saw all of these cases" in headline
+
+
+async def test_a_seed_that_wins_with_simple_has_one_score(page_of):
+    optimizer = optimizer_for("simple", ScriptedModel(script=["New"] * 9))
+    sampler = ScriptedSampler(lambda _, case: float(case not in IDS[:3]), validation=IDS)
+    await Job(optimizer, seed_agent(), sampler, folder="job").run()
+    assert "The seed passed 75% of 12 validation cases" in report("job").out
+    assert "Case Seed case_0 failed" in page_of("job").text
+
+
+async def test_a_comparison_names_each_agents_prompt_and_numbers_no_candidate(cli, page_of):
+    tree = seed_agent(sub_agents=[LlmAgent(name="helper", instruction="Help.")])
+    sampler = ScriptedSampler(lambda *_: 1.0, validation=IDS)
+    await Comparison(tree, tree, sampler, folder="job").run()
+    text = page_of("job").text
+    assert f"The prompt of {tree.name}" in text
+    assert text.count("Help.") == 1
+    assert "Candidate: 1.000" in cli("show", "job", "case_3").out
+
+
+def test_the_command_to_test_says_where_its_metrics_come_from(cli):
+    agent = shutil.copytree(SUPPORT_AGENT, Path("support_agent"))
+    (agent / "test_config.json").write_text('{"criteria": {"exact_match": 1}}')
+    flags = "--cases", agent / "cases.csv", "--rounds", "3", "--split", "70/30/0"
+    done = cli("optimize", agent, *flags)
+    assert re.search(r"NEW_CASES stands for .* beside \S*test_config.json", done.out)
+    assert "raise rounds" in done.out
+
+
+def test_a_target_that_no_case_reaches_gets_no_guess_and_no_advice_on_budget(cli, page_of):
+    agent = shutil.copytree(SUPPORT_AGENT, Path("support_agent"))
+    with (agent / "agent.py").open("a") as code:
+        code.write("root_agent.sub_agents.append(LlmAgent(name='idle', instruction='Wait.'))\n")
+    flags = "--cases", agent / "cases.csv", "--metric", "exact_match", "--output-dir", "job"
+    done = cli("optimize", agent, *flags, "--target", "idle", "--rounds", "1")
+    assert "choose other targets" in done.out
+    assert "To search more" not in done.out
+    assert "reference" not in done.err
+    assert "The unchanged prompt of idle" in page_of("job").text
+
+
+def test_an_estimate_says_that_it_includes_the_test(cli):
+    agent = shutil.copytree(SUPPORT_AGENT, Path("support_agent"))
+    flags = "--cases", agent / "cases.csv", "--metric", "exact_match", "--estimate"
+    text = cli("optimize", agent, *flags).out
+    assert "with its test" in text
+    assert "verdict" not in text
+
+
+def test_an_agent_that_raises_before_its_first_call_is_not_called_unmetered(cli):
+    agent = shutil.copytree(SUPPORT_AGENT, Path("support_agent"))
+    with (agent / "agent.py").open("a") as code:
+        code.write("root_agent.before_agent_callback = lambda **_: 1 / 0\n")
+    done = cli("compare", agent, "--cases", agent / "cases.csv", "--metric", "exact_match")
+    assert done.status == 1
+    assert "metered sampler" not in done.err
 
 
 async def test_repeats_are_counted_as_passes():
@@ -152,7 +225,7 @@ async def test_a_killed_comparison_shows_its_finished_cases(page_of):
     await compared(lambda is_new, _: float(is_new))
     leave_as_if_killed(Path("job"))
     text = page_of("job").text
-    for words in ("Unfinished", "1 of 2 repeats", "+New", "12 better", "killed"):
+    for words in (seed_agent().name, "Unfinished", "1 of 2 repeats", "+New", "12 better", "killed"):
         assert words in text
     assert "search" not in text
 

@@ -105,7 +105,7 @@ def test_show_prints_both_sides_and_makes_no_call(cli, compared, provider):
         *("Case one", "", "Baseline: 1.000"),
         *("  input: Question one", "  expected: Right answer", "  answer by desk: Right answer"),
         "  response_match_score: passed with 1.000 (threshold 0.8)",
-        *("", "Candidate 1: 0.000 (failed response_match_score)"),
+        *("", "Candidate: 0.000 (failed response_match_score)"),
         *("  input: Question one", "  expected: Right answer", "  answer by desk: Something else"),
         "  response_match_score: failed with 0.000 (threshold 0.8)",
     ]

@@ -45,7 +45,7 @@ def case_groups(rows: tuple[CaseRow, ...], record: JobRecord | None) -> dict[str
             errors = [(n, s.failure_of(row.id)) for n, s in sides.items() if row.id in s.errors]
             why = "; ".join(f"for the {name}: {error}" for name, error in errors) or row.error
         elif label == "better":
-            why = (before := seed.failure_of(row.id)) and f"{before}, for the {names[0]}"
+            why = (before := seed.failure_of(row.id)) and _attributed(before, names[0])
         else:
             why = best.failure_of(row.id)
         outcomes = score_text(row.baseline), score_text(row.best)
@@ -53,6 +53,10 @@ def case_groups(rows: tuple[CaseRow, ...], record: JobRecord | None) -> dict[str
             outcomes = _passes(seed, row.id, row.baseline), _passes(best, row.id, row.best)
         groups[label].append(ListedCase(row.id, row.baseline, row.best, why, outcomes))
     return {label: cases for label, cases in groups.items() if cases}
+
+
+def _attributed(reason: str, side: str) -> str:
+    return f"the {side} {reason}" if reason.startswith("failed ") else f"for the {side}: {reason}"
 
 
 def _passes(side: PooledScores, case_id: str, score: float | None) -> str:

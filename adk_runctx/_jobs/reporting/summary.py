@@ -28,10 +28,7 @@ from ..text_files import read_json
 from .case_groups import ListedCase, case_groups
 from .diffs import DiffLine, diff_of
 
-_NO_ENDING = (
-    "the run was killed or is still going, and an unfinished run's retries and saved judge calls "
-    "are not counted"
-)
+_NO_ENDING = "the run was killed, or is still going"
 _ENDINGS = {None: "unfinished", RunStatus.BUDGET_EXCEEDED: "stopped at a limit"}
 _BASES = {"test": "test case", "validation": "validation case", "training": "training case"}
 _NOTES_IN_THE_HEADLINE = ("untested", "unfinished_cases")
@@ -224,10 +221,12 @@ def _whole_prompts(record: JobRecord | None, folder: Path | None) -> dict[str, s
         return {}
     seed, best = record.seed_prompts, record.best_prompts
     if record.is_a_comparison:
+        sides = {f"{record.side_names[0]}'s ": seed, f"{record.side_names[1]}'s ": best}
+        root = (record.title.agent or "") if seed.agents or best.agents else ""
         return {
-            f"The {side}'s prompt{name and f' of {name}'}": text
-            for side, prompts in zip(record.side_names, (seed, best), strict=True)
-            for name, text in {"": prompts.prompt, **prompts.agents}.items()
+            f"The {side}prompt{name and f' of {name}'}": text
+            for side, prompts in (sides if _diff(record) else {"": seed}).items()
+            for name, text in {root: prompts.prompt, **prompts.agents}.items()
             if text
         }
     if record.target_spec.is_root_only:
@@ -279,15 +278,19 @@ def _result(found: Findings, record: JobRecord | None, is_a_comparison: bool) ->
     noun = _BASES.get(result.basis, "case")
     cases = counted(size, noun) if size else "the cases"
     if result.basis == "training_batch":
-        cases = "its training batches"
+        cases = "the cases in its training batches"
     elif size < len(found.cases) and is_unfinished:
         cases = f"the {noun}s finished so far ({size:,} of {len(found.cases):,})"
     verb, preposition = ("passed", "of") if result.is_pass_or_fail else ("scored", "on")
     scored = f"{verb} {result.score(after)} {preposition} {cases}"
+    validated = None
+    if result.basis == "training_batch" and found.validation_score is not None:
+        cases = counted(size, "validation case")
+        validated = f"{verb} {result.score(found.validation_score)} {preposition} {cases}"
     seed_is_best = record.best is record.seed if record else before is not None and after <= before
     if seed_is_best and not is_paired:
         reason = "no proposal was tried" if found.proposals == 0 else "no prompt beat the seed"
-        headline = f"No gain: {reason}. The seed {scored}."
+        headline = f"No gain: {reason}. The seed {validated or scored}."
         return structs.replace(result, verdict="no_gain", headline=(headline,))
     verdict: Verdict = gain.verdict if is_paired and gain else "untested"
     verdict = "unfinished" if is_unfinished else verdict
@@ -296,10 +299,8 @@ def _result(found: Findings, record: JobRecord | None, is_a_comparison: bool) ->
     )
     other = f"{old} has no score" if before is None else f"{old} {result.score(before)}"
     lines = [f"{verdict.capitalize()}: {new} {scored}, and {other}."]
-    if result.basis == "training_batch" and found.validation_score is not None:
-        cases = counted(size, "validation case")
-        validated = f"{result.score(found.validation_score)} {preposition} {cases}"
-        lines = [f"Untested: {new} {verb} {validated}.", f"It {scored}, and {other}."]
+    if validated:
+        lines = [f"Untested: {new} {validated}.", f"It {scored}, and {other}."]
     if gain:
         errors = 0 if is_paired else found.errored_cases.baseline
         lines.append(_interval(result, gain, size, errors))
@@ -321,20 +322,22 @@ def _advice(verdict: Verdict, gain: Gain | None, rows: Sequence[CaseRow]) -> Ite
     """Say what the verdict does not show, and what would show it."""
     if verdict == "unfinished":
         yield "These figures may still change: resume the run to get a verdict."
-    elif verdict == "untested" and gain and gain.verdict != "unclear":
-        yield f"That is {gain.verdict} here, but a search adapts to these cases: test on new ones."
+    elif verdict == "untested" and gain and gain.verdict == "unclear":
+        yield "The gain is unclear, and may be chance. Test the prompt on new cases."
     elif verdict == "untested":
-        yield "The gain is unclear, and may be chance: test on cases that the search never saw."
-    elif gain and verdict == "unclear" and gain.low <= 0:
+        yield "The search saw these cases, so the gain may be overstated. Test it on new cases."
+    elif gain and verdict == "unclear" and gain.low > 0:
+        yield "That proves nothing, because the candidate's search saw all of these cases."
+    elif gain and verdict == "unclear":
         pairs = [(r.baseline, r.best) for r in rows if not (r.baseline is None or r.best is None)]
         if all(before == after for before, after in pairs):
             yield "Every case scored the same on both sides. Other cases might tell them apart."
         elif needed := _cases_to_settle(pairs):
-            yield f"That does not mean equal: about {needed:,} cases would settle a gap this size."
+            yield f"That does not mean equal. About {needed:,} cases would show a gap this large."
         else:
-            yield "Any true difference is too small for more cases to settle."
+            yield "That does not mean equal. More cases would narrow the interval."
         if gain.cases < _FEW_CASES:
-            yield "So few cases can show which ones change, but can prove only a very large gain."
+            yield "With so few cases, only a very large gain can be proved."
 
 
 def _cases_to_settle(pairs: list[tuple[float, float]]) -> int | None:
@@ -384,10 +387,10 @@ def _outlook(
     is_perfect = found.validation_score == 1 and all(score == 1 for score in scores)
     if search := "; ".join(_on_the_search(found, record)):
         yield "Search", search
-    if is_perfect:
-        return
+    if is_perfect or 0 < len(record.unreached_targets) == len(record.target_spec.targets):
+        return  # More budget cannot help.
     if record.ended_by in ("rounds", "max_metric_calls", "num_iterations"):
-        setting = f"{record.ended_by} in the optimizer's config"
+        setting = f"{record.ended_by} in the optimizer's config (with no config, --rounds)"
         setting = "rounds (--rounds)" if record.ended_by == "rounds" else setting
         yield "To search more", f"raise {setting}, and resume"
     elif record.next_candidate and totals.run_status is not RunStatus.COMPLETED:
@@ -403,7 +406,8 @@ def _on_the_search(found: Findings, record: JobRecord) -> Iterator[str]:
         trials = [e.prompts for e in record.evaluations if e.purpose is Purpose.TRIAL and e.prompts]
         best = record.best_prompts.candidate
         up_to_the_best = next((n for n, each in enumerate(trials, 1) if each.candidate == best), 0)
-        outcome = f"{len(trials) - up_to_the_best or 'none'} since the last gain"
+        since = len(trials) - up_to_the_best
+        outcome = f"{since} since the last gain" if since else "the last was the best"
         outcome = "none won" if record.best is record.seed else outcome
         yield f"{counted(found.proposals, 'proposal')}, {outcome}"
     if record.was_cut_short:
@@ -412,7 +416,7 @@ def _on_the_search(found: Findings, record: JobRecord) -> Iterator[str]:
     cases = counted(len(found.cases), _BASES.get(found.score_basis, "validation case"))
     if record.current_test and record.compares_on_validation:
         yield f"{score(found.baseline_score)} -> {score(found.best_score)} on {cases}"
-    elif not record.compares_on_validation and found.validation_score is not None:
+    elif record.current_test and found.validation_score is not None:
         yield f"the best prompt has {score(found.validation_score)} on {cases}"
 
 
@@ -450,6 +454,8 @@ def _spend_lines(totals: Totals) -> Iterator[str]:
         yield f"Metrics skipped on cases that had failed: {saved.metrics_skipped:,}"
     if totals.retries:
         yield f"Retries: {totals.retries:,}"
+    if totals.why == _NO_ENDING:
+        yield "The unfinished run's retries and saved judge calls are not counted."
     yield f"Coverage: {_coverage(totals)}"
 
 
