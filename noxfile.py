@@ -43,9 +43,9 @@ def tests(session):
     ("python", "dependencies"),
     [
         nox.param("3.11", "oldest"),
-        nox.param("3.12", "newest"),
+        nox.param("3.12", "newest", tags=["ci"]),
         nox.param("3.13", "newest"),
-        nox.param("3.13", "oldest", tags=["ci"]),  # as far as can be from the main test run
+        nox.param("3.13", "oldest", tags=["ci"]),
     ],
 )
 def matrix(session, dependencies):
