@@ -56,7 +56,7 @@ class _JobTerms(RootTerms, frozen=True):
             message = f"the search stopped to leave {held:,} {unit} for the test"
             message += f"; {name} is {limit + held:,}"
             if self.is_hard and unit == "tokens":
-                message += f". Its next call had to reserve {tokens:,} tokens. {advice}"
+                message += f". Its next call must reserve {tokens:,} tokens. {advice}"
             error.args = (message,)
         vars(error)[_IS_JOB_REFUSAL] = not is_ancestor
         return error

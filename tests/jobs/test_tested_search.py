@@ -318,7 +318,7 @@ async def test_a_hard_limits_refusal_keeps_its_advice():
     receipt = (await world.job(max_total_tokens=11_500, hard=True).run()).receipt
     assert "for the test" in receipt.why
     assert "must reserve" in receipt.why
-    assert "max_total_tokens is 11500" in receipt.why
+    assert "max_total_tokens is 11,500" in receipt.why
     assert "output_cap" in receipt.why
 
 
