@@ -10,7 +10,6 @@ import pytest
 
 from adk_runctx import OptimizationStopped, RootBudget
 from support import asyncio_only, context
-from support.dependencies import Weather
 from support.jobs import CALLS, World, failure, findings, on_a_jumping_clock
 from support.optimizers import nothing_left_running
 
@@ -191,6 +190,8 @@ async def test_a_fault_at_any_call_leaves_no_trace(kind, fault, lasts):
 @asyncio_only
 async def test_a_hidden_failure_at_any_step_leaves_no_trace(dependency, lasts, monkeypatch):
     """The steps are the seed's validation, both sides of one minibatch, and the rewrite's."""
+    from support.dependencies import Weather  # It needs the cli extra, and the other tests do not.
+
     uses, step = 0, math.inf
 
     def is_down(what, case):
