@@ -18,15 +18,17 @@ from adk_runctx._cli import run
 def run_command(*arguments):
     """Return the exit status, and undo what the command changed in the process."""
     handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    level = logging.root.level
     with (
         mock.patch.object(sys, "argv", ["adk-runctx", *map(str, arguments)]),
         mock.patch.dict(os.environ),
-        mock.patch.multiple(logging.root, handlers=[], level=logging.WARNING),
+        mock.patch.object(logging.root, "handlers", []),
     ):
         try:
             return run()
         finally:
             logging.captureWarnings(False)
+            logging.root.setLevel(level)  # Only this clears the levels that loggers have cached.
             for number, handler in handlers.items():
                 signal.signal(number, handler)
 
