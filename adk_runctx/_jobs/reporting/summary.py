@@ -122,15 +122,16 @@ def summarize(
     else:
         found = findings_of(record, totals.spend) if record else None
     limits = outcome.root_limits if isinstance(outcome, Receipt) else None
+    diff = _diff(record)
     summary = Summary(
         totals=totals,
         spend_lines=list(_spend_lines(totals)),
         title=record.title if record and record.title != Title() else title,
         record=record,
         side_names=("baseline", "candidate") if totals.is_a_comparison else ("seed", "best"),
-        compared=_compared(record) if record and record.is_a_comparison else {},
-        whole_prompts=_whole_prompts(record, folder),
-        diff=_diff(record),
+        compared=_compared(record, bool(diff)) if record and record.is_a_comparison else {},
+        whole_prompts=_whole_prompts(record, folder, bool(diff)),
+        diff=diff,
         ending=_ending(totals, limits),
     )
     if found is None:
@@ -213,7 +214,9 @@ def _diff(record: JobRecord | None) -> dict[str, list[DiffLine]] | None:
     return diff_of(record.seed_prompts, record.best_prompts, spec)
 
 
-def _whole_prompts(record: JobRecord | None, folder: Path | None) -> dict[str, str]:
+def _whole_prompts(
+    record: JobRecord | None, folder: Path | None, is_changed: bool
+) -> dict[str, str]:
     if record is None:
         prompt = legacy.best_prompt_in(folder) if folder else None
         return {} if prompt is None else {"The best prompt": prompt}
@@ -221,11 +224,12 @@ def _whole_prompts(record: JobRecord | None, folder: Path | None) -> dict[str, s
         return {}
     seed, best = record.seed_prompts, record.best_prompts
     if record.is_a_comparison:
-        sides = {f"{record.side_names[0]}'s ": seed, f"{record.side_names[1]}'s ": best}
+        first, second = record.side_names
+        sides = {f"The {first}'s": seed, f"The {second}'s": best} if is_changed else {"The": seed}
         root = (record.title.agent or "") if seed.agents or best.agents else ""
         return {
-            f"The {side}prompt{name and f' of {name}'}": text
-            for side, prompts in (sides if _diff(record) else {"": seed}).items()
+            f"{whose} prompt{name and f' of {name}'}": text
+            for whose, prompts in sides.items()
             for name, text in {root: prompts.prompt, **prompts.agents}.items()
             if text
         }
@@ -238,10 +242,9 @@ def _whole_prompts(record: JobRecord | None, folder: Path | None) -> dict[str, s
     }
 
 
-def _compared(record: JobRecord) -> dict[str, str]:
+def _compared(record: JobRecord, is_changed: bool) -> dict[str, str]:
     """Name each side's models and prompts, the cases and the repeats."""
     rows = {}
-    is_changed = bool(_diff(record))
     prompts = "", "changed prompts" if is_changed else "the same prompts"
     for side, models, words in zip(record.side_names, record.models, prompts, strict=False):
         names = [*dict.fromkeys(models.values())]
