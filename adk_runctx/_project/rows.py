@@ -77,12 +77,11 @@ def cases_of_rows(
 
 def cases_of_objects(rows: Rows, chosen: Mapping[str, str], path: Path) -> CaseSet:
     """Read JSON objects, which may be plain rows or the cases of an agents-cli dataset."""
-    _require_objects(rows, path)
     read = cases_of_dataset if any(map(_has_nested_data, rows.values())) else cases_of_rows
     return read(rows, chosen, path)
 
 
-def _has_nested_data(row: dict[Any, Any]) -> bool:
+def _has_nested_data(row: object) -> bool:
     match row:
         case {"agent_data": {}} | {"rubric_groups": {}} | {"reference": {"response": {"parts": _}}}:
             return True
