@@ -160,6 +160,22 @@ def test_without_feedback_the_rewriter_gets_adks_data(optimize):
     assert receipt_in()["test"] is None  # The simulated rewriter reads only the short records.
 
 
+@pytest.mark.parametrize(
+    ("rule", "default", "opposite"),
+    [
+        ([], "--no-feedback", "--feedback"),
+        (["--guidance", "Be brief."], "--feedback", "--no-feedback"),
+        (["--max-prompt-chars", "500"], "--feedback", "--no-feedback"),
+    ],
+)
+def test_with_a_sampler_config_only_a_rule_turns_feedback_on(cli, project, rule, default, opposite):
+    """A folder resumes only under the rules that it began with, which shows what those were."""
+    cli(*project.arguments("--max-total-calls", "1", *rule))
+    assert cli(*project.arguments("--resume", "--dry-run", default, *rule)).status == 0
+    refused = cli(*project.arguments("--resume", "--dry-run", opposite, *rule))
+    assert "the rewrite rules changed" in refused.err
+
+
 def test_the_optimizer_borrows_the_address_and_none_of_the_agents_limits(
     optimize, agent, provider, monkeypatch
 ):
