@@ -48,7 +48,8 @@ def test_simple_says_which_scores_it_compares(cli, project):
     done = cli(*project.arguments("--optimizer", "simple"))
     assert done.status == 0
     assert project.receipt()["score_basis"] == "training_batch"
-    assert "0% of 12 validation" in done.out
+    assert "The seed passed 0% of 12 validation" in done.out
+    assert "training batches" not in done.out
     assert "No gain" in done.out
 
 

@@ -150,4 +150,4 @@ def test_an_estimate_does_not_finish_the_search(cli, project, was_killed):
     assert cli(*project.arguments("--estimate", "--resume")).status == 0
     report = json.loads(cli("report", project.out, "--json").out)
     assert report["run_status"] is None
-    assert re.search("unfinished|killed", report["why"])
+    assert ("killed" if was_killed else "unfinished") in report["why"]

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from msgspec import to_builtins
 
 import adk_runctx
 from adk_runctx import (
@@ -77,7 +76,8 @@ async def test_a_finished_folder_keeps_its_gain_and_its_candidates(name, provide
     before = receipt_in(folder)
     done = await saved_jobs.JOBS[name](folder).run()
     # The last digit of a sum depends on the version of Python.
-    assert to_builtins(done.receipt.gain) == pytest.approx(to_builtins(before.gain))
+    gain, released = map(msgspec.to_builtins, (done.receipt.gain, before.gain))
+    assert gain == pytest.approx(released, abs=1e-15)
     assert done.receipt.candidates == before.candidates
     assert done.receipt.agent_tokens_per_case == before.agent_tokens_per_case
 
