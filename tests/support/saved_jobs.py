@@ -58,6 +58,10 @@ def plain_job(**arguments):
     return ticket_job(concurrency=1, **arguments)
 
 
+def tested_job():
+    return plain_job(test=ticket_sampler(queues="bcdabc"))
+
+
 def job_with_two_targets(folder, **arguments):
     llm = trees.Desk()
     root, targets = trees.two_specialists(llm), ["billing", "shipping"]

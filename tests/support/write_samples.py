@@ -2,20 +2,25 @@
 
     PYTHONPATH=tests python -m support.write_samples FOLDER
 
-The jobs are those of `saved_jobs`. Run this once for each release, before anything changes.
+The jobs are those of `saved_jobs` and `saved_commands`. Run this once for each release,
+before anything changes.
 """
 
 import asyncio
+import contextlib
 import json
 import os
 import pickle
+import signal
 import sys
+import tempfile
 from pathlib import Path
 
 import adk_runctx
 from adk_runctx.redis import RedisStore
 from adk_runctx.testing import ScriptedModel, reply
-from support import context, saved_jobs
+from support import context, saved_commands, saved_jobs
+from support.command import run_command
 from support.optimizers import ask, optimize, scored
 from support.provider import Provider
 from support.redis_server import RedisServer
@@ -31,6 +36,30 @@ async def write_folders(folder):
     await optimize("gepa-prompt", context(), run_dir=str(folder / "run-dir"), max_metric_calls=10)
 
 
+def write_folders_of_commands(folder, provider):
+    """Run each command to its end. Also stop some, by a limit or by Ctrl-C."""
+
+    def run(name, state, *flags):
+        output = folder / f"{name}-{state}"
+        run_command(*saved_commands.COMMANDS[name], "--output-dir", output, *flags)
+        return json.loads((output / "receipt.json").read_bytes())["root"]["started_calls"]
+
+    def answer_and_interrupt(exchange):
+        if exchange.number == last_request:
+            signal.raise_signal(signal.SIGINT)
+        return saved_commands.answer(exchange)
+
+    with tempfile.TemporaryDirectory() as project, contextlib.chdir(project):
+        saved_commands.write_project(Path(project))
+        provider.answer = saved_commands.answer
+        calls = {name: run(name, "finished") for name in saved_commands.COMMANDS}
+        run("config", "stopped", "--max-total-calls", calls["config"] // 2)
+        provider.answer = answer_and_interrupt
+        for phase, requests in (("search", calls["cases"] // 2), ("test", calls["cases"] - 20)):
+            last_request = len(provider.exchanges) + requests
+            run("cases", f"stopped-in-{phase}")
+
+
 async def write_pickles(folder):
     job = saved_jobs.plain_job()
     values = {"Estimate": await job.estimate(), "JobResult": await job.run()}
@@ -41,8 +70,8 @@ async def write_pickles(folder):
     values["BoundedCallResult"] = await adk_runctx.bounded_call(
         ScriptedModel(script=["Fine."]), system="Advise.", prompt="Help.", stage="advisor"
     )
-    if hasattr(adk_runctx, "Comparison"):
-        values["ComparisonResult"] = await saved_jobs.comparison(None).run()
+    values["ComparisonResult"] = await saved_jobs.comparison(None).run()
+    values["JobResult-tested"] = await saved_jobs.tested_job().run()
     for name, value in values.items():
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(value))
 
@@ -73,3 +102,5 @@ if __name__ == "__main__":
         os.environ.update(GOOGLE_GEMINI_BASE_URL=provider.url, GOOGLE_API_KEY="dummy")
         for write in (write_folders, write_pickles, write_redis_hash):
             asyncio.run(write(Path(sys.argv[1])))
+        os.environ.update(OPENAI_API_BASE=provider.url, OPENAI_API_KEY="dummy")
+        write_folders_of_commands(Path(sys.argv[1]).absolute(), provider)
