@@ -92,6 +92,7 @@ class UnfitProposals(Struct, frozen=True):
     new_placeholder: int = 0
     too_long: int = 0
     missing_passage: int = 0
+    copied_case: int = 0
 
 
 class Savings(Struct, frozen=True):

@@ -99,6 +99,14 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     """Whether at least one metric gave no verdict."""
     had_a_tool_error: bool = False
     """Whether a tool answered with an error, which the agent saw, in a case that was scored."""
+    failed_tool_calls: tuple[str, ...] = ()
+    """A digest of the name and arguments of each tool call that raised, or answered with an error.
+    One that never returned counts too, unless an equal call had worked.
+    """
+    good_tool_calls: tuple[str, ...] = ()
+    """The same for the calls that succeeded."""
+    time_limit: float = 0
+    """The seconds that the case was allowed, if it timed out."""
     skipped_metrics: int = 0
     """How many metrics were not evaluated, because another had already failed the case."""
     calls: int = 0
@@ -199,7 +207,10 @@ class CaseScope(Batch):
         self._used: set[Dependency] = set()
         self._failures: dict[Dependency, str] = {}  # each with its reason, earliest first
         self._undecided_metrics: set[str] = set()
-        self._had_a_tool_error = False
+        self._started_tool_calls: set[str] = set()
+        self._failed_tool_calls: set[str] = set()
+        self._good_tool_calls: set[str] = set()
+        self._time_limit = 0.0
         self._agent_calls: list[Outcome] = []
         self._agent_tasks: set[asyncio.Task[Any]] = set()
         self._agent_error_message: str | None = None
@@ -252,9 +263,16 @@ class CaseScope(Batch):
         """Whatever status ADK gives this metric, its missing verdicts could have passed it."""
         self._undecided_metrics.add(name)
 
-    def record_tool_error(self) -> None:
-        """A tool has given the agent an error as its result."""
-        self._had_a_tool_error = True
+    def record_timeout(self, seconds: float) -> None:
+        self._time_limit = seconds
+        self.record_error(CaseError.TIMED_OUT)
+
+    def record_tool_call(self, call: str) -> None:
+        """A tool call starts. `call` is the digest of its name and arguments."""
+        self._started_tool_calls.add(call)
+
+    def record_tool_result(self, call: str, *, is_an_error: bool) -> None:
+        (self._failed_tool_calls if is_an_error else self._good_tool_calls).add(call)
 
     def record_exception(self, exception: Exception) -> bool:
         """The sampler has raised. Return whether an error of the case explains the exception."""
@@ -321,6 +339,7 @@ class CaseScope(Batch):
         failed_call = None if dependency else self._failed_call
         detail = f"{dependency} failed ({self._failures[dependency]})" if dependency else ""
         lacks_a_verdict = any(report.lacks_a_verdict for report in self._reports)
+        unanswered = self._started_tool_calls - self._good_tool_calls if error else set()
         result = CaseResult(
             score=0.0 if error or score is None else float(score),
             data=data,
@@ -331,7 +350,10 @@ class CaseScope(Batch):
             used=tuple(sorted(self._used - self._failures.keys())),
             failure=self._describe_failure(),
             lacks_a_verdict=lacks_a_verdict or self._has_an_unjudged_metric,
-            had_a_tool_error=self._had_a_tool_error and error is None,
+            had_a_tool_error=bool(self._failed_tool_calls) and error is None,
+            failed_tool_calls=tuple(sorted(self._failed_tool_calls | unanswered)),
+            good_tool_calls=tuple(sorted(self._good_tool_calls)),
+            time_limit=self._time_limit,
             skipped_metrics=sum(report.skipped_metrics for report in self._reports),
             calls=self._spent.calls,
             tokens=self._spent.tokens,

@@ -6,6 +6,7 @@ the requests stay the same. A plugin could not do this: no callback fires for a 
 `AgentTool` can drop plugins.
 """
 
+import re
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from functools import partial
@@ -17,11 +18,15 @@ from google.adk.events import Event
 from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.base_toolset import BaseToolset
 
+from ..._core.candidates import digest
 from .. import deriving
 from ..seams import tools as adk
 from ..seams.lookup import Step, require_attribute
 from ..tree import N, TreeCopy
 from .case_scope import CaseError, Dependency, current_case
+
+_CALL = "_adk_runctx_call"
+_ERROR_WORD = re.compile(r"\W*error\b", re.IGNORECASE)
 
 
 def watched_tree(root: N) -> N:
@@ -142,9 +147,23 @@ async def _call_api_tool(call: Step, connection: Dependency, **arguments: Any) -
 
 
 def _before_tool(tool: BaseTool, args: object, tool_context: Any) -> None:
-    """Watch a single-turn sub-agent. Each tool call has a context of its own."""
+    """Note the call, and watch a single-turn sub-agent. Each call has a context of its own."""
+    if case := current_case():  # The digest is taken now, since a callback may change `args`.
+        call = vars(tool_context)[_CALL] = _digest_of_call(tool, args)
+        case.record_tool_call(call)
     if adk.is_single_turn_agent(tool):
         tool_context.run_node = partial(_run_sub_agent, tool_context.run_node)
+
+
+def _digest_of_call(tool: BaseTool, args: object) -> str:
+    return digest([tool.name, repr(_in_order(args))])[:12]
+
+
+def _in_order(value: Any) -> Any:
+    """Return a call's arguments with the keys of each object sorted."""
+    if isinstance(value, dict):
+        return [(key, _in_order(value[key])) for key in sorted(value, key=str)]
+    return list(map(_in_order, value)) if isinstance(value, list) else value
 
 
 async def _run_sub_agent(run_node: Step, *args: Any, **kwargs: Any) -> Any:
@@ -158,18 +177,28 @@ async def _run_sub_agent(run_node: Step, *args: Any, **kwargs: Any) -> Any:
 
 
 def _after_tool(tool: BaseTool, args: object, tool_context: Any, tool_response: object) -> None:
-    """Note a result that has one of the shapes in which ADK's and MCP's tools give an error."""
     is_waiting = tool_context.actions.requested_tool_confirmations
-    if isinstance(tool_response, dict) and not is_waiting:
-        flags = (tool_response.get(key) for key in ("error", "isError", "is_error"))
-        is_flagged = any(isinstance(flag, int | str | dict) and flag for flag in flags)
-        if is_flagged or str(tool_response.get("status")).lower() == "error":
-            _on_tool_error()
+    _record_result(tool_context, is_an_error=not is_waiting and _is_an_error(tool_response))
 
 
-def _on_tool_error(*_: object, **__: object) -> None:
-    if case := current_case():
-        case.record_tool_error()
+def _on_tool_error(tool: BaseTool, args: object, tool_context: Any, error: Exception) -> None:
+    vars(tool_context).setdefault(_CALL, _digest_of_call(tool, args))  # The tool may not exist.
+    _record_result(tool_context, is_an_error=True)
+
+
+def _record_result(tool_context: Any, *, is_an_error: bool) -> None:
+    """Record a call's first result. A callback may go on to replace an error with an answer."""
+    if (case := current_case()) and (call := vars(tool_context).pop(_CALL, None)):
+        case.record_tool_result(call, is_an_error=is_an_error)
+
+
+def _is_an_error(response: object) -> bool:
+    """Whether a result has one of the shapes in which tools usually give an error."""
+    if not isinstance(response, dict):
+        return isinstance(response, str) and bool(_ERROR_WORD.match(response))
+    flags = (response.get(key) for key in ("error", "error_message", "isError", "is_error"))
+    is_flagged = any(isinstance(flag, int | str | dict) and flag for flag in flags)
+    return is_flagged or str(response.get("status")).lower() == "error"
 
 
 class _WatchedRemoteAgent:

@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager
 import anyio
 from anyio import sleep
 
-from ..._adk.evaluation.case_scope import CaseError, CaseScope
+from ..._adk.evaluation.case_scope import CaseScope
 from ..._runtime.batch import CallListener
 from ..._runtime.sampler_calls import listening
 
@@ -77,7 +77,7 @@ class CaseTimer:
             if on_slow and stopwatch.seconds >= self._slow_threshold():
                 on_slow(case.case_id, stopwatch.seconds)
                 on_slow = None
-        case.record_error(CaseError.TIMED_OUT)
+        case.record_timeout(self._timeout)
         block.cancel()
 
     def _slow_threshold(self) -> float:
