@@ -5,7 +5,7 @@ from google.adk.workflow import BaseNode
 
 from .._adk.targets import Targets
 from .._adk.tree import llm_agents_in
-from .._jobs.comparison import Comparison, check_input_of
+from .._jobs.comparison import Comparison, check_input_of, settings_of
 from .._jobs.results import ComparisonResult
 from .._project import input_log
 from .._project.api_keys import check_key
@@ -34,11 +34,12 @@ class CompareCommand(Command[ComparisonResult]):
         self._comparison = Comparison(
             baseline, candidate, project.sampler, repeats=options.repeats, **self.settings
         )
+        settings_of(self._comparison).rechecks_a_loss = options.require == "not-worse"
 
     def plan(self) -> list[str]:
         options, root = self.options, self.project.agent
         if options.dry_run:  # A real run is about to make these checks itself.
-            check_input_of(self._comparison)
+            check_input_of(self._comparison, self.setup)
         rows = {
             "Baseline": f"the prompts in {options.baseline_prompts or options.agent_dir_as_given}",
             "Candidate": f"the prompts in {options.prompts or options.agent_dir_as_given}",
@@ -46,7 +47,7 @@ class CompareCommand(Command[ComparisonResult]):
             "Repeats": f"{options.repeats:,}",
         }
         targets = _targets(root, options.target) if options.model else []
-        return plan_lines(self.project, root, targets=targets, is_a_search=False, other_rows=rows)
+        return plan_lines(self.planned, root, targets=targets, is_a_search=False, other_rows=rows)
 
     async def run(self) -> ComparisonResult:
         return await self._comparison.run(self.context)

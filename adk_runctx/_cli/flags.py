@@ -42,7 +42,9 @@ SECTIONS = {
         ),
         compare("--prompts", f"The candidate's prompts: {_KINDS_OF_PROMPTS}", type=_PROMPTS),
         compare("--model", "The candidate's model, for each --target.", metavar="NAME"),
-        both("--max-total-tokens", "Limit the tokens of all model calls.", **_COUNT),
+        both(
+            "--max-total-tokens", "Limit the tokens of all model calls; 10M by default.", **_COUNT
+        ),
         both("--dry-run", "Check the input and print the plan. Call no model.", is_flag=True),
         both(
             "--output-dir",
@@ -108,7 +110,7 @@ SECTIONS = {
         optimize("--rounds", "Stop after this many proposals; 10 with --cases.", **_COUNT),
         optimize(
             "--optimizer-model",
-            "The model that rewrites; with --cases, the agent's.",
+            "The model that rewrites; by default the agent's.",
             metavar="NAME",
         ),
         optimize(
@@ -155,6 +157,11 @@ SECTIONS = {
             "--concurrency",
             "Cases at once; by default the eval config's parallelism, or 4.",
             **_POSITIVE,
+        ),
+        both(
+            "--allow-changed-code",
+            "Resume after a fix to your code that changes no answer.",
+            is_flag=True,
         ),
         both("--retries", "Retries after a transient error; 8 by default.", default="8", **_COUNT),
         both(

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from .._jobs.findings import findings_of, gain_on
+from .._jobs.findings import findings_of
+from .._jobs.not_worse import reason_to_fail
 from .._jobs.record import JobRecord
 from .options import Options
 
@@ -12,29 +13,26 @@ FAILED = 5
 
 def failed_gates(options: Options, record: JobRecord) -> list[str] | None:
     """Say why each gate fails. Return `None` if there is no complete result to judge yet."""
-    if not record.is_a_comparison and record.best is record.seed:
-        if record.seed.compared.score is None:
-            return None
-        needs_a_winner = options.require == "better"
-        return ["--require better, but no prompt beat the seed"] if needs_a_winner else []
     comparison = record if record.is_a_comparison else record.current_test
-    if comparison is None or not comparison.has_run_every_case:
-        return None
-    return list(_failures(options, comparison))
+    if comparison is not None:
+        is_complete = comparison.has_run_every_case
+    else:
+        is_complete = record.best is record.seed and record.seed.compared.score is not None
+    return list(_failures(options, record, comparison)) if is_complete else None
 
 
-def _failures(options: Options, comparison: JobRecord) -> Iterator[str]:
-    findings, baseline = findings_of(comparison, ()), comparison.seed.compared
+def _failures(options: Options, record: JobRecord, comparison: JobRecord | None) -> Iterator[str]:
+    if options.require == "not-worse" and (reason := reason_to_fail(record)):
+        advice = ". If you suspect noise, compare --repeats 3 averages it out" * bool(comparison)
+        yield f"--require not-worse, but {reason}{advice}"
+    if comparison is None:
+        if options.require == "better":
+            yield "--require better, but no prompt beat the seed"
+        return
+    findings = findings_of(comparison, ())
     verdict = findings.gain and findings.gain.verdict
-    needed = {"better": verdict == "better", "not-worse": verdict != "worse", None: True}
-    if not needed[options.require]:
-        yield f"--require {options.require}, but the verdict is {verdict}"
-    elif options.require == "better" and baseline.errors:
-        left_out = {*baseline.errors, *comparison.seen_cases}
-        cases = [each for each in baseline.cases if each not in left_out]
-        gain = gain_on(cases, comparison, comparison.winners_tested)
-        if gain is None or gain.verdict != "better":
-            yield "--require better, but the gain depends on cases in which the baseline errored"
+    if options.require == "better" and verdict != "better":
+        yield f"--require better, but the verdict is {verdict}"
     worse = sum(row.change < -1e-9 * abs(row.baseline or 0) for row in findings.cases)
     if options.max_worse_cases is not None and worse > options.max_worse_cases:
         yield f"--max-worse-cases {options.max_worse_cases}, but {worse:,} got worse"

@@ -9,7 +9,8 @@ from .._adk.optimizers.table import built_in_named
 from .._adk.targets import Targets
 from .._core.errors import BadInput, OptimizationStopped
 from .._core.rewrite_rules import RewriteRules
-from .._jobs.job import Job, check_input_of
+from .._jobs.job import Job, check_input_of, settings_of
+from .._jobs.optimizer_defaults import borrow_for
 from .._jobs.reporting.summary import cost_text
 from .._jobs.results import JobResult
 from .._jobs.search import Optimizer
@@ -17,11 +18,9 @@ from .._jobs.terminal import one_line
 from .._jobs.text_files import read_text
 from .._project.loading import Project, plan_of
 from .._project.optimizer_config import (
-    borrow_for,
     build_optimizer,
     check_run_dir,
     checked_config,
-    make_room_for,
 )
 from .._project.prompt_files import with_prompts
 from .._project.validation import as_bad_input
@@ -42,7 +41,7 @@ class OptimizeCommand(Command[JobResult]):
         seed = project.agent
         if options.prompts is not None:
             seed = with_prompts(seed, options.started_in / options.prompts)
-        if options.has_a_gate and project.test_sampler is None:
+        if options.has_a_gate and self.planned.test_sampler is None:
             raise BadInput(
                 "--require and --max-worse-cases need a test, and this search has no test cases: "
                 "give more cases, a --split with a test share, or --test-set NAME"
@@ -51,7 +50,10 @@ class OptimizeCommand(Command[JobResult]):
         rounds = options.rounds
         if rounds is None and options.cases and not options.optimizer_config_file_path:
             rounds = _ROUNDS_WITH_CASES
-        optimizer, model = _optimizer(options, optimizer_config, project, self._targets, rounds)
+        borrows = bool(options.cases) or self.setup.borrows_models
+        optimizer, model = _optimizer(
+            options, optimizer_config, self.planned, self._targets, borrows
+        )
         self._search = f"{options.optimizer} with {model}"
         self._search += "" if rounds is None else f", up to {rounds:,} round{'s' * (rounds != 1)}"
         self._job = Job(
@@ -64,12 +66,20 @@ class OptimizeCommand(Command[JobResult]):
             rewrite=_rewrite_rules(options),
             **self.settings,
         )
+        settings_of(self._job).rechecks_a_loss = options.require == "not-worse"
 
     def plan(self) -> list[str]:
         if self.options.dry_run:  # A real run is about to make these checks itself.
-            check_input_of(self._job)
+            check_input_of(self._job, self.setup)
         root, targets, rows = self._targets.root, self._targets.names, {"Search": self._search}
-        return plan_lines(self.project, root, targets=targets, is_a_search=True, other_rows=rows)
+        return plan_lines(
+            self.planned,
+            root,
+            targets=targets,
+            is_a_search=True,
+            other_rows=rows,
+            test_ids=self.setup.test_ids,
+        )
 
     async def run(self) -> JobResult:
         return await self._job.run(self.context)
@@ -117,18 +127,19 @@ def _rewrite_rules(options: Options) -> RewriteRules | None:
 
 
 def _optimizer(
-    options: Options, written: object, project: Project, targets: Targets, rounds: int | None
+    options: Options, written: object, project: Project, targets: Targets, borrows: bool
 ) -> tuple[Optimizer, str]:
     """Return the optimizer, and the name of its model."""
     built_in, path = built_in_named(options.optimizer), options.optimizer_config_file_path
     config = checked_config(built_in, written, path, options.started_in)
-    if path is None and rounds is not None:
-        make_room_for(rounds, built_in, config, project.sampler)
     model = None
     if options.optimizer_model is not None:
         config.optimizer_model = options.optimizer_model
-    elif options.cases and "optimizer_model" not in config.model_fields_set:
-        model = borrow_for(config, targets.root)
+    elif borrows and "optimizer_model" not in config.model_fields_set:
+        with as_bad_input(
+            "the optimizer cannot borrow the agent's model, so give --optimizer-model"
+        ):
+            model = borrow_for(config, targets.root)
     optimizer = build_optimizer(built_in, config, model)
     if not options.dry_run:  # The check may write to the `run_dir`.
         check_run_dir(built_in, optimizer, targets, project.sampler)

@@ -1,5 +1,6 @@
 """The plan that `--dry-run` prints, and that a run with `--cases` prints as it starts."""
 
+from bisect import bisect_left
 from collections.abc import Collection, Iterator
 
 from google.adk.workflow import BaseNode
@@ -10,6 +11,7 @@ from .._jobs.terminal import one_line, table
 from .._project.loading import Project, plan_of
 
 _SHARE_THAT_GETS_WORSE = 0.05  # about the least that a real agent's noise brings
+_FEWEST_FOR_A_VERDICT = 6  # all of which must go from the lowest score to the highest
 
 
 def plan_lines(
@@ -19,13 +21,16 @@ def plan_lines(
     targets: Collection[str],
     is_a_search: bool,
     other_rows: dict[str, str],
+    test_ids: list[str] | None = None,
 ) -> list[str]:
-    plan = plan_of(project)
+    plan = plan_of(project, test_ids)
     cases = f"{plan.validation:,}"
     if is_a_search:
         cases = f"{plan.train:,} training, {plan.validation:,} validation, {plan.test:,} test"
     rows = {
         "Cases": cases,
+        "Near-copies": f"{plan.near_copies:,}, each counted as one with the case that it repeats"
+        * bool(plan.near_copies),
         "Left out": ", ".join(f"{count:,} {why}" for why, count in plan.left_out.items()),
         "Columns": ", ".join(f"{role}={name}" for role, name in plan.columns.items()),
         "Metrics": ", ".join(f"{name}={least:g}" for name, least in plan.metrics.items()),
@@ -36,7 +41,8 @@ def plan_lines(
     }
     shown = [(label, one_line(text)) for label, text in rows.items() if text]
     lines = [line.rstrip() for line in table(shown, "<<")]
-    return [*lines, *plan.notes, _what_can_be_shown(plan.test if is_a_search else plan.validation)]
+    distinct = plan.distinct_test if is_a_search else plan.distinct_validation
+    return [*lines, *plan.notes, _what_can_be_shown(distinct, "distinct " * bool(plan.near_copies))]
 
 
 def _agents(root: BaseNode, targets: Collection[str]) -> Iterator[str]:
@@ -46,22 +52,25 @@ def _agents(root: BaseNode, targets: Collection[str]) -> Iterator[str]:
         yield f"{name} ({details})" if details else name
 
 
-def _what_can_be_shown(cases: int) -> str:
+def _what_can_be_shown(cases: int, kind: str) -> str:
     if not cases:
         return "There is no test, so the best prompt will be untested."
-    subject = f"{cases:,} case{'s' * (cases > 1)}"
-    if (points := _smallest_clear_gain(cases)) is None:
-        return f"{subject} can show which ones change, but cannot prove a gain."
+    subject = f"{cases:,} {kind}case{'s' * (cases > 1)}"
+    if cases < _FEWEST_FOR_A_VERDICT:
+        return (
+            f"{subject} can show which ones change, but cannot prove a gain: "
+            f"that takes at least {_FEWEST_FOR_A_VERDICT}."
+        )
+    points = bisect_left(range(101), True, key=lambda points: _is_clear(points, cases))
+    if points > 100:
+        return f"{subject} can prove a gain only if nearly all of them improve."
     return f"{subject} can show a gain of about {points} points or more."
 
 
-def _smallest_clear_gain(cases: int) -> int | None:
-    """Return the gain, in percentage points, that 4 comparisons in 5 would call better."""
+def _is_clear(points: int, cases: int) -> bool:
+    """Whether 4 comparisons in 5 would call a gain of these percentage points better."""
     lost = round(_SHARE_THAT_GETS_WORSE * cases)
-    for points in range(1, 101):
-        won = min(lost + cases * points // 100, cases - lost)
-        gain = gain_of([(0, 1)] * won + [(1, 0)] * lost + [(1, 1)] * (cases - won - lost))
-        # The interval reaches 1.96 standard errors, and 4 results in 5 lie within 0.84 below.
-        if gain and gain.low > (gain.difference - gain.low) * 0.84 / 1.96:
-            return points
-    return None
+    won = min(lost + cases * points // 100, cases - lost)
+    gain = gain_of([(0, 1)] * won + [(1, 0)] * lost + [(1, 1)] * (cases - won - lost))
+    # The interval reaches 1.96 standard errors, and 4 results in 5 lie within 0.84 below.
+    return gain is not None and gain.low > (gain.difference - gain.low) * 0.84 / 1.96

@@ -61,7 +61,7 @@ def _write_page(summary: Summary, folder: Path, file: Path, *, with_answers: boo
         page = whole_page(summary, find)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(file, page.encode())
+        write_atomically(file, page.encode(), 0o600 if with_answers else 0o666)
     except OSError as error:
         raise BadInput(f"cannot write {file}: {error.strerror}") from error
 

@@ -1,17 +1,21 @@
 """What `optimize` and `compare` print at the end of a run, with the commands that they suggest."""
 
+import os
 import shlex
 import sys
 from collections.abc import Collection
 from pathlib import Path
 
+from .._core.candidates import normalized
 from .._core.errors import RootBudgetExceeded
 from .._core.values import RunStatus
 from .._jobs.receipt import Receipt
 from .._jobs.reporting import diffs
 from .._jobs.reporting.summary import Summary
 from .._jobs.storage import formats
+from .._jobs.storage.best_files import BESIDE_AN_EDIT
 from .._jobs.terminal import escape_controls, table
+from .._jobs.verdict import has_lost_its_test
 from .options import Options
 from .report import as_text, overview
 
@@ -34,7 +38,11 @@ def result_lines(
     steps = {}
     if (record := summary.record) and record.has_a_result and not record.is_a_comparison:
         name = formats.BEST_PROMPT if record.target_spec.is_root_only else formats.BEST_PROMPTS
+        name += BESIDE_AN_EDIT * (name in record.edited_files)
         steps["Prompt"] = escape_controls(str(Path(folder, name)))
+        if has_lost_its_test(record):
+            number = str(record.number_of(record.best))
+            steps["Tested"] = _command_line(["show", folder, "--candidate", number])
     steps["Details"] = _command_line(["report", folder, "--html", "report.html", "--answers"])
     if summary.has_note("untested"):
         steps["To test"] = _how_to_test(options, folder)
@@ -69,13 +77,23 @@ def _how_to_resume(
         steps["To raise the budget"] = _how_to_raise(refusal.root_name, refusal.exceeded_limit)
     elif run.exceeded_limit == "root_budget":
         flags |= _higher_limits(receipt)
+    if "\r" in options.guidance:  # Its line ends make no difference, and these are easier to read.
+        flags["--guidance"] = normalized(options.guidance)
     words = [*_partition(flags)[1], *(word for pair in flags.items() for word in pair)]
     words += [] if options.resume else ["--resume"]
     return steps | {"To resume": _command_line(words)}
 
 
 def _command_line(words: list[str]) -> str:
-    return escape_controls(shlex.join(["adk-runctx", *words]))
+    """Quote the words for a POSIX shell, which `printf` lets us do with no control character."""
+
+    def printable(character: str) -> str:
+        if escape_controls(character) == character:
+            return character
+        octal = "".join(f"\\{byte:03o}" for byte in os.fsencode(character))
+        return f"'\"$(printf '{octal}')\"'"
+
+    return "".join(map(printable, shlex.join(["adk-runctx", *words])))
 
 
 def _how_to_raise(shared_budget: str, exceeded_limit: str | None) -> str:

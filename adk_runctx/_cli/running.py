@@ -1,7 +1,9 @@
 """What `optimize` and `compare` share: running a job to its end, and printing what came of it."""
 
 import asyncio
+import dataclasses
 import itertools
+import os
 import sys
 import time
 from abc import ABC, abstractmethod
@@ -24,17 +26,21 @@ from .._core.errors import (
 from .._core.observer_events import RunStarted
 from .._core.values import OptimizationBudgets, RunStatus
 from .._jobs.budget import is_job_refusal
+from .._jobs.job_run import setup_in
+from .._jobs.origin import samplers_for
 from .._jobs.reporting.summary import read_summary
 from .._jobs.results import ComparisonResult, JobResult, summary_of
 from .._jobs.storage import formats
-from .._jobs.storage.folder import CannotWrite, earlier_file_in
+from .._jobs.storage.folder import CannotWrite, earlier_file_in, make_private_folder
 from .._jobs.storage.history import History
 from .._jobs.storage.journal import read_journal
+from .._jobs.storage.setup import Setup
 from .._jobs.terminal import one_line, print_note
-from .._project.loading import Project, plan_of
+from .._project.loading import Project, metrics_file_of
 from .._runtime.context import OptimizationRunContext, run_of
 from .._runtime.files import FolderInUse
 from . import gates, signals
+from .limits import limits_for
 from .options import Options
 from .report import report_text
 from .result import result_lines
@@ -72,10 +78,20 @@ class Command(ABC, Generic[R]):
         self.context = OptimizationRunContext(
             budgets, timeout=options.timeout, cancel_grace=options.cancel_grace
         )
-        eval_config = local_eval_config(project.sampler)
-        parallelism = getattr(eval_config, "parallelism", None)  # ADK 2.10 lacks it.
+        path, given = options.started_in / folder, (project.sampler, project.test_sampler)
+        self.setup = Setup()
+        with suppress(
+            BadInput
+        ):  # The run says what is wrong with the folder, once it has the lock.
+            self.setup = setup_in(path, *given, project.agent)
+        sampler, test, _ = samplers_for(self.setup, *given, project.agent)
+        self.planned = dataclasses.replace(project, sampler=sampler, test_sampler=test)  # type: ignore[arg-type]
+        """The project with the split and the models that the folder keeps."""
+        limits, self._note_on_limits = limits_for(options, self.setup, path)
+        parallelism = local_eval_config(project.sampler).parallelism
         self.settings: dict[str, Any] = options.job_settings | {
-            "folder": options.started_in / self.folder,
+            **limits,
+            "folder": path,
             "concurrency": options.job_settings["concurrency"] or parallelism or _CONCURRENCY,
             "app": project.app,
             "progress": True,
@@ -99,11 +115,13 @@ class Command(ABC, Generic[R]):
     ) -> int:
         """Run, print the result and return the exit status."""
         if self.options.dry_run:
-            print(*self.plan(), sep="\n", file=stdout)
+            print(*self.plan(), *filter(None, [self._note_on_limits]), sep="\n", file=stdout)
             return 0
         if self.options.cases is not None:
             for line in self.plan():
                 print(line, file=sys.stderr)
+        if self._note_on_limits:
+            print_note(self._note_on_limits)
         task = loop.create_task(self.output())
         while not task.done():
             try:
@@ -146,7 +164,7 @@ class Command(ABC, Generic[R]):
     def _result(self, done: R, status: int, refusal: RootBudgetExceeded | None) -> Output:
         """Word the result. A gate decides the exit status, unless something cut the run short."""
         summary = summary_of(done)
-        config = plan_of(self.project).metrics_file
+        config = metrics_file_of(self.project)
         lines = result_lines(summary, done.receipt, self.options, self.folder, refusal, config)
         lines += self.extra_lines(done)
         met_own_limit = status == _EXIT_STATUS[RunStatus.BUDGET_EXCEEDED] and (
@@ -200,7 +218,9 @@ def chosen_folder(options: Options) -> Iterator[str]:
             yield name
         finally:
             with suppress(OSError):
-                (options.started_in / name).rmdir()
+                if os.listdir(path := options.started_in / name) == [formats.GITIGNORE]:
+                    (path / formats.GITIGNORE).unlink()
+                    path.rmdir()
 
 
 def _check_output_dir(path: Path, options: Options) -> None:
@@ -226,7 +246,7 @@ def _new_folder(base: Path) -> str:
     numbers = itertools.count(2)
     while True:
         try:
-            (base / name).mkdir()
+            make_private_folder(base / name)
             return name
         except FileExistsError:
             name = f"{stem}-{next(numbers)}"

@@ -9,6 +9,7 @@ or are waiting for a second attempt, and bias the result.
 import os
 import time
 from collections.abc import Iterable
+from functools import partial
 from itertools import takewhile
 from typing import Any, cast
 
@@ -17,9 +18,10 @@ from google.adk.apps import App
 from google.adk.optimization.data_types import UnstructuredSamplingResult
 from google.adk.optimization.sampler import Sampler
 from google.adk.workflow import BaseNode
+from msgspec import structs
 
 from .._adk.evaluation.case_scope import CaseResult
-from .._adk.evaluation.fingerprint import input_keys
+from .._adk.evaluation.copies import CaseIndex
 from .._adk.metering.samplers import AnySampler, local_evals_in
 from .._adk.optimizers.governing import GovernedRun, govern
 from .._adk.prompts import prompts_of
@@ -32,14 +34,18 @@ from .._runtime.context import OptimizationRunContext, run_of
 from .cases.case_runner import CaptureOptions, Case
 from .cases.job_sampler import JobSampler
 from .identity import Identity, further_parts_of_a_tree, parts_of_a_tree
-from .job_run import JobRun, RunKind, check_input, context_or_default, run_job
+from .job_run import JobRun, MakeKind, RunKind, check_input, context_or_default, run_job
+from .not_worse import RECHECKS, cases_to_recheck
+from .origin import origin_of, samplers_for
 from .receipt import COMPARE
-from .record import SIDES, JobRecord, Title
+from .record import SIDES, JobRecord, Recheck, Title
 from .results import ComparisonResult
-from .seen_cases import duplicates_among, searches_behind, seen_among
+from .seen_cases import searches_behind, seen_among
 from .settings import Settings
+from .storage.best_files import Files
 from .storage.history import History
-from .storage.scores_file import Files, scores_file
+from .storage.scores_file import scores_file
+from .storage.setup import Setup
 
 
 class Comparison:
@@ -54,13 +60,15 @@ class Comparison:
         repeats: How often each agent runs each case. It may be raised between runs.
         folder: Where the saved work and the receipt go. With `None` nothing is written.
         max_total_calls: A limit on all model calls, over all runs of the comparison.
-        max_total_tokens: The same for tokens. Calls in flight can pass it.
+        max_total_tokens: The same for tokens. It stays within 5% or one call of it.
         hard: Whether the token limit is a ceiling that is never passed.
         output_cap: Under a hard limit, the most tokens for an answer that has no cap of its own.
         concurrency: How many cases may be in flight.
         retries: How often a call is tried again after a transient error.
         case_timeout: How many seconds a case may run, our own waits aside, before it errors.
         reuse_verdicts: Whether a judge's vote is reused when the same request comes up again.
+        allow_changed_code: Whether to resume after a change to your source files, for a fix that
+            changes no answer.
         app: An `App` whose plugins a `LocalEvalSampler` is to run both agents with.
         progress: Whether to show progress on stderr.
         observers: Callables that hear of every call, and of the run's start, batches and end.
@@ -82,6 +90,7 @@ class Comparison:
         retries: int = 8,
         case_timeout: float | None = None,
         reuse_verdicts: bool = True,
+        allow_changed_code: bool = False,
         app: App | None = None,
         progress: bool = False,
         observers: Iterable[Observer] = (),
@@ -97,21 +106,32 @@ class Comparison:
         """
         context = context_or_default(run_context)
         (run := run_of(context)).require_unused(self)
-        return await run_job(self._kind_of_run(context), self._settings, run)
+        return await run_job(self._kind_of_run(context), self._settings, run, self._sides[0])
 
-    def _kind_of_run(self, context: OptimizationRunContext) -> "ComparisonRun":
-        sampler, app = self._settings.sampler, self._settings.app
-        kind = ComparisonRun(self._sides, sampler, context, repeats=self._repeats)
-        further = further_parts_of_a_tree(self._sides[1])
-        parts = {f"{name} in the candidate": part for name, part in further.items()}
-        parts |= {"the optimizer": COMPARE, "the candidate": parts_of_a_tree(self._sides[1])}
-        kind.identity = Identity(self._sides[0], sampler, app, parts, kind.example_sets)
-        return kind
+    def _kind_of_run(self, context: OptimizationRunContext) -> MakeKind[ComparisonResult]:
+        def make(setup: Setup) -> ComparisonRun:
+            baseline, candidate = self._sides
+            sampler, _, split = samplers_for(setup, self._settings.sampler, None, baseline)
+            kind = ComparisonRun(self._sides, sampler, context, repeats=self._repeats)
+            further = further_parts_of_a_tree(candidate)
+            parts = {f"{name} in the candidate": part for name, part in further.items()}
+            parts |= {"the optimizer": COMPARE, "the candidate": parts_of_a_tree(candidate)}
+            kind.identity = Identity(
+                baseline, sampler, self._settings.app, parts, kind.example_sets
+            )
+            kind.setup = structs.replace(setup, split=split)
+            return kind
+
+        return make
 
 
-def check_input_of(comparison: Comparison) -> None:
+def check_input_of(comparison: Comparison, setup: Setup) -> None:
     """Make the checks with which `run` starts, for a dry run."""
-    check_input(comparison._kind_of_run(OptimizationRunContext()), comparison._settings)
+    check_input(comparison._kind_of_run(OptimizationRunContext()), comparison._settings, setup)
+
+
+def settings_of(comparison: Comparison) -> Settings:
+    return comparison._settings
 
 
 class ComparisonRun(RunKind[ComparisonResult]):
@@ -130,7 +150,7 @@ class ComparisonRun(RunKind[ComparisonResult]):
     ) -> None:
         self.agents = agents
         self.context = context
-        self._sampler = sampler
+        self.sampler = sampler
         self._repeats = repeats
         self._ids = ids or list(dict.fromkeys(sampler.get_validation_example_ids()))
         if not self._ids:
@@ -145,9 +165,13 @@ class ComparisonRun(RunKind[ComparisonResult]):
     def new_record(self, history: History) -> JobRecord:
         of_baseline, of_candidate = map(searches_behind, self.agents)
         searches = of_baseline | of_candidate
-        inputs, ids = input_keys(self._sampler, "validation"), self._ids
-        seen = {name: seen_among(self._sampler, ids, keys) for name, keys in searches.items()}
-        sets = (local_eval_set(each, "validation") for each in local_evals_in(self._sampler))
+        index, ids = CaseIndex.of(self.sampler, "validation"), self._ids
+        seen = {
+            name: seen_among(self.sampler, index, keys).intersection(ids)
+            for name, keys in searches.items()
+        }
+        by_candidate = seen_among(self.sampler, index, set().union(*of_candidate.values()))
+        sets = (local_eval_set(each, "validation") for each in local_evals_in(self.sampler))
         return JobRecord(
             set_name=next((each.eval_set_id for each in sets), None),
             models=[_models_in(each) for each in self.agents],
@@ -158,19 +182,24 @@ class ComparisonRun(RunKind[ComparisonResult]):
             is_a_comparison=True,
             title=Title(self.agents[0].name, COMPARE, time.time()),
             repeats=self._repeats,
-            duplicates=duplicates_among({each: inputs[each] for each in ids}),
-            seen_cases=seen_among(self._sampler, ids, set().union(*of_candidate.values())),
+            duplicates=index.duplicates(ids),
+            seen_cases=[each for each in ids if each in by_candidate],
             seen_by_search={name: len(cases) for name, cases in seen.items() if cases},
         )
+
+    def _held_out(self) -> list[str]:
+        """A changed prompt of unknown origin may have come from a search on this file of cases."""
+        baseline, candidate = (prompts_of(each).candidate for each in self.agents)
+        file = origin_of(self.sampler).file
+        is_known = baseline == candidate or searches_behind(self.agents[1])
+        return [] if file is None or is_known else file.held_out()
 
     async def execute(self, job: JobRun) -> None:
         # Each repeat is made a sampler call, so that the run checks for a stop around it, ends on
         # its errors, and tells the observers of the candidate's scores.
         async def run_one_repeat(*_: object) -> dict[str, CaseResult]:
-            capture = CaptureOptions(every_metric=False)
-            sides = [job.cases(agent, "validation", self._ids, capture) for agent in self.agents]
             self._repeat += 1
-            self._pairs = list(zip(*sides, strict=True))
+            self._pairs = self._pairs_of(job, self._ids)
             self._results, self._results_when_last_saved = {}, 0
             results = await job.evaluate([case for pair in self._pairs for case in pair])
             self.record_finished_pairs(job)
@@ -184,9 +213,30 @@ class ComparisonRun(RunKind[ComparisonResult]):
             name: Any = "test" if job.record.is_a_test else "validation"
             for _ in range(self._repeats):
                 await sampler.sample_and_score(cast(LlmAgent, self.agents[1]), name, self._ids)
+            if job.settings.rechecks_a_loss and (ids := cases_to_recheck(job.record)):
+                sampler = run.sampler(JobSampler(job.sampler, partial(self._recheck, job, ids)))
+                await sampler.sample_and_score(cast(LlmAgent, self.agents[1]), name, ids)
 
+        if not job.record.is_a_test:
+            job.record.held_out = self._held_out()
         await job.storage.write(scores_file(job.session.record))
         await govern(self.context, body)
+
+    def _pairs_of(self, job: JobRun, ids: list[str]) -> list[tuple[Case, ...]]:
+        capture = CaptureOptions(every_metric=False)
+        sides = [job.cases(agent, "validation", ids, capture) for agent in self.agents]
+        return list(zip(*sides, strict=True))
+
+    async def _recheck(self, job: JobRun, ids: list[str], *_: object) -> dict[str, CaseResult]:
+        """Run these cases again on both sides, for the gate. They count towards no score."""
+        runs = ids * RECHECKS
+        results = await job.evaluate([case for pair in self._pairs_of(job, runs) for case in pair])
+        changes, errors = dict.fromkeys(ids, 0.0), set()
+        for case_id, before, after in zip(runs, results[::2], results[1::2], strict=True):
+            changes[case_id] += (after.score - before.score) / RECHECKS
+            errors.update([case_id] if before.error else [])
+        job.record.recheck = Recheck(changes, sorted(errors))
+        return dict(zip(runs, results[1::2], strict=True))
 
     def case_ended(self, job: JobRun, case: Case, result: CaseResult) -> None:
         """Save the record each time that the results have grown by a tenth, in case of a kill."""

@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from .._core.candidates import Purpose
-from .gain import Gain, gain_of
+from .gain import Gain
 from .notes import notes_on
 from .receipt import CandidateRow, CaseCounts, CaseRow, HeldOutTest, ScoreBasis, TokensPerCase
 from .record import JobRecord, PooledScores, mean
 from .spend import SpendRow
+from .verdict import judge
 
 
 class Findings(Struct, frozen=True, kw_only=True):
@@ -36,7 +37,7 @@ def findings_of(record: JobRecord, spend: tuple[SpendRow, ...]) -> Findings:
     best = validated if validated.cases else record.best.compared
     # Simple's seed has a score, but not on the validation cases.
     baseline = seed if record.compares_on_validation else PooledScores()
-    gain = _gain_in(record)
+    gain = judge(record).gain
     return Findings(
         baseline_score=seed.score,
         best_score=record.best.compared.score,
@@ -51,7 +52,7 @@ def findings_of(record: JobRecord, spend: tuple[SpendRow, ...]) -> Findings:
         candidates=_candidate_rows(record),
         agent_tokens_per_case=_agent_tokens(baseline, validated),
         notes=tuple(note.text for note in notes_on(record, gain, spend)),
-        test=_test_in(record),
+        test=held_out_test_in(record),
     )
 
 
@@ -60,52 +61,16 @@ def _case_rows(ids: list[str], baseline: PooledScores, best: PooledScores) -> tu
     return tuple(CaseRow(i, baseline.cases.get(i), best.cases.get(i), errors.get(i)) for i in ids)
 
 
-def _test_in(record: JobRecord) -> HeldOutTest | None:
+def held_out_test_in(record: JobRecord) -> HeldOutTest | None:
     if (test := record.current_test) is None:
         return None
     return HeldOutTest(
         complete=test.has_run_every_case,
         baseline_score=test.seed.compared.score,
         best_score=test.best.compared.score,
-        gain=_gain_in(test),
+        gain=judge(test).gain,
         cases=_case_rows(test.validation_ids, test.seed.compared, test.best.compared),
     )
-
-
-def _gain_in(record: JobRecord) -> Gain | None:
-    """Return the best candidate's gain over the seed, on independent cases that are new to it."""
-    seed, best = record.seed.compared, record.best.compared
-    cases = [case for case in seed.cases if case in best.cases]
-    if record.is_a_comparison:
-        left_out, picked_from = set(record.seen_cases), record.winners_tested
-    elif (
-        record.best is record.seed
-        or record.score_basis != "validation"
-        or None in (seed.score, best.score)
-    ):
-        return None
-    else:  # A case that errored for the seed would count as a gain for every candidate.
-        left_out, picked_from = {*seed.errors, *record.trained_on}, len(record.candidates) - 1
-    counted = [case for case in cases if case not in left_out]
-    if counted or not record.is_a_comparison:
-        return gain_on(counted, record, picked_from)
-    gain = gain_on(cases, record, picked_from)  # Its search saw every case, so it proves nothing.
-    return structs.replace(gain, verdict="unclear") if gain and gain.verdict == "better" else gain
-
-
-def gain_on(cases: list[str], record: JobRecord, picked_from: int = 1) -> Gain | None:
-    """Return the gain on these cases. Those with the same input count as one, with their mean."""
-    seed, best = record.seed.compared, record.best.compared
-    by_input: defaultdict[str, list[str]] = defaultdict(list)
-    for case in cases:
-        by_input[record.duplicates.get(case, case)].append(case)
-    pairs = [
-        (mean([seed.cases[case] for case in same]), mean([best.cases[case] for case in same]))
-        for same in by_input.values()
-    ]
-    evaluations = (*seed.evaluations, *best.evaluations)
-    scores = [score for each in evaluations for score in each.scores.values()]
-    return gain_of(pairs, picked_from=picked_from, scores_seen=scores)
 
 
 def _agent_tokens(baseline: PooledScores, best: PooledScores) -> TokensPerCase:

@@ -1,33 +1,36 @@
 """How large a gain is, and whether chance could explain it.
 
-Why this method is right. Both prompts ran the same cases, so we take each case's difference, and a
-case's own difficulty cancels out. The cases are a sample of those that users will bring. So the
-uncertainty is that of a mean over cases, which holds the luck of each run as well as the luck of
-which cases were picked. Running a case again only sharpens its one difference.
+Both prompts ran the same cases, so we take each case's difference, and a case's own difficulty
+cancels out. The cases are a sample of those that users will bring. So the uncertainty is that of a
+mean over cases, which holds the luck of each run as well as the luck of which cases were picked.
+Running a case again only sharpens its one difference.
 
-The plain normal interval of that mean is far too narrow for a few cases: three wins in three have
-no spread at all. And a prompt that gains a little on most cases may lose everything on a rare one,
-which this sample happens to lack. So we first add made-up cases, as Agresti and Coull do for a
-proportion: a tie, some that gain the whole range of the scores, and as many that lose it. The surer
-we must be, the rarer the loss to allow for, so there are z * z / 3 of each. That is the least round
-figure that keeps false gains under 1 in 20 on such scores. They fade as the real cases grow.
+A normal interval of that mean is too narrow for few cases, large gains and skewed scores. Gaffke's
+bound assumes only the scores' range. For the lower end, it adds one case that loses the whole
+range, weighs all the cases by a draw from the flat Dirichlet distribution, and takes the 2.5%
+quantile of the weighted mean. The upper end mirrors it. We compute that quantile and do not
+simulate it, so it has no noise of its own, however small the tail.
 
 A search reports the best of several candidates, and any one of them could have been the lucky one.
 So the 2.5% chance of claiming too much is split among them (Bonferroni's correction), which holds
 however their scores are related. Picking the best never hides a gain, so the upper end stays.
-
-What no formula can allow for is that a search builds on its earlier winners, and so adapts to its
-validation cases. Only a comparison on other cases is free of that.
 """
 
+import cmath
+import functools
 import math
-from collections.abc import Iterable, Sequence
-from statistics import NormalDist, fmean
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean
 from typing import Literal
 
 from msgspec import Struct
 
 _EACH_TAIL = 0.025
+_GRID_STEPS = 64
+
+_Counts = tuple[tuple[float, float], ...]
+"""Values from -1 to 1, each with the number of cases that have it."""
 
 
 class Gain(Struct, frozen=True, kw_only=True):
@@ -39,9 +42,9 @@ class Gain(Struct, frozen=True, kw_only=True):
     """With `high`, a 95% interval for the difference over all possible cases."""
     high: float
     cases: int
-    """How many it rests on. Cases with the same input count as one."""
+    """How many it rests on. Copies and near-copies of a case count as one."""
     verdict: Literal["better", "worse", "unclear"]
-    """It is `unclear` if the interval holds 0, or if the candidate's search saw every case."""
+    """It is `unclear` if the interval holds 0, or if something else may explain the gain."""
 
 
 def gain_of(
@@ -53,16 +56,11 @@ def gain_of(
     """
     if not pairs:
         return None
-    # The range includes 0, since a case can fail outright even if none of these did.
-    scores = [0, *scores_seen, *(score for pair in pairs for score in pair)]
-    is_from_0_to_1 = min(scores) >= 0 and max(scores) <= 1
-    span = max(max(scores) - min(scores), 1)
-    # In units of the span, so that no square can overflow.
+    span = span_of([*scores_seen, *(score for pair in pairs for score in pair)])
     differences = [(after - before) / span for before, after in pairs]
-    low = _interval_bound(differences, _EACH_TAIL / picked_from)
-    high = _interval_bound(differences, 1 - _EACH_TAIL)
-    if is_from_0_to_1:
-        low, high = max(low, -1), min(high, 1)
+    counts = _counts_of(differences)
+    low = _lower_bound(counts, _EACH_TAIL / picked_from)
+    high = -_lower_bound(tuple((-value, count) for value, count in counts), _EACH_TAIL)
     return Gain(
         difference=fmean(differences) * span,
         low=float(low * span),
@@ -72,9 +70,72 @@ def gain_of(
     )
 
 
-def _interval_bound(differences: list[float], quantile: float) -> float:
-    z = NormalDist().inv_cdf(quantile)
-    values, weights = [*differences, 0, 1, -1], [1] * len(differences) + [1, z * z / 3, z * z / 3]
-    middle = fmean(values, weights)
-    variance = fmean([(each - middle) ** 2 for each in values], weights)
-    return middle + z * math.sqrt(variance / sum(weights))
+def span_of(scores: Sequence[float]) -> float:
+    """Return the size of the scores' range, which is 0 to 1, widened to the scores seen."""
+    return max([1, *scores]) - min([0, *scores])
+
+
+def _counts_of(values: list[float]) -> _Counts:
+    """Count equal values. If many differ, share each between the two nearest points of a grid.
+
+    That keeps the mean and adds a little spread, so it can only widen the interval.
+    """
+    if len(counts := Counter(map(float, values))) <= _GRID_STEPS:
+        return tuple(sorted(counts.items()))
+    lowest = min(counts)
+    step = (max(counts) - lowest) / _GRID_STEPS
+    shares: defaultdict[float, float] = defaultdict(float)
+    for value, count in sorted(counts.items()):
+        below, part = divmod((value - lowest) / step, 1)
+        shares[lowest + below * step] += count * (1 - part)
+        shares[lowest + (below + 1) * step] += count * part
+    return tuple(shares.items())
+
+
+@functools.lru_cache(maxsize=256)  # A result shows the same gain in several places.
+def _lower_bound(counts: _Counts, tail: float) -> float:
+    counts = (*counts, (-1, 1))
+    size = sum(count for _, count in counts)
+    middle = sum(value * count for value, count in counts) / size
+    variance = sum((value - middle) ** 2 * count for value, count in counts) / size
+    if (spread := math.sqrt(variance / (size + 1))) < 1e-9:
+        return -1
+
+    def excess(bound: float) -> float:
+        """The chance's logarithm is nearly a straight line, so its root is found in a few steps."""
+        scaled = [((value - bound) / (spread * size), count) for value, count in counts]
+        return math.log(max(_chance_of_a_negative_sum(scaled) / tail, 1e-3))
+
+    # The distribution is log-concave, so its tail falls at least as fast as an exponential one.
+    return _root_of(excess, max(middle - spread * (1 - math.log(tail)), -1), middle)
+
+
+def _chance_of_a_negative_sum(terms: list[tuple[float, float]]) -> float:
+    """Each term is a factor, and the shape of the gamma variable that it multiplies.
+
+    Dirichlet weights are such variables divided by their sum, which changes no sign. This inverts
+    the sum's characteristic function as Imhof (1961) does, by the trapezoid rule on a log scale.
+    """
+    integral, step = 0.0, 1 / 8
+    for index in range(-160, 160):
+        point = math.exp(index * step)
+        exponent = sum(shape * cmath.log(complex(1, -point * factor)) for factor, shape in terms)
+        if exponent.real > 25:
+            break
+        integral += step * cmath.exp(-exponent).imag
+    return 0.5 - integral / math.pi
+
+
+def _root_of(rising: Callable[[float], float], left: float, right: float) -> float:
+    """Find where a function crosses 0, by the Illinois method."""
+    at_left, at_right = rising(left), rising(right)
+    for _ in range(60):
+        if abs(at_right) < 1e-6:
+            break
+        guess = (left * at_right - right * at_left) / (at_right - at_left)
+        if (at_guess := rising(guess)) * at_right < 0:
+            left, at_left = right, at_right
+        else:
+            at_left /= 2
+        right, at_right = guess, at_guess
+    return right

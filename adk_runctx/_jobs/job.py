@@ -15,11 +15,14 @@ from .._core import arguments
 from .._core.observer_events import Observer
 from .._core.rewrite_rules import RewriteRules, require_feasible
 from .._runtime.context import OptimizationRunContext, require_support, run_of
-from .job_run import check_input, context_or_default, run_job
+from .._runtime.run import Run
+from .job_run import MakeKind, R, check_input, context_or_default, run_job
+from .origin import Samplers, samplers_for
 from .receipt import Estimate
 from .results import JobResult
 from .search import EstimateRun, Optimizer, SearchPlan, SearchRun
 from .settings import Settings, check_sampler
+from .storage.setup import Setup
 from .tested_search import TestedSearchRun
 
 
@@ -40,7 +43,7 @@ class Job:
         folder: Where the saved work, the receipt and the best prompt go. With `None` nothing is
             written, and the work is kept in this object.
         max_total_calls: A limit on all model calls, over all runs of the job.
-        max_total_tokens: The same for tokens. Calls in flight can take the job past it.
+        max_total_tokens: The same for tokens. The job stays within 5% or one call of it.
         hard: Whether the token limit is a ceiling that is never passed. Each request then reserves
             the most that it can cost before it is sent.
         output_cap: Under a hard limit, the most tokens for an answer that has no cap of its own.
@@ -48,6 +51,8 @@ class Job:
         retries: How often a call is tried again after a 408, 429, 5xx or a lost connection.
         case_timeout: How many seconds a case may run, the job's own waits aside, before it errors.
         reuse_verdicts: Whether a judge's vote is reused when the same request comes up again.
+        allow_changed_code: Whether to resume after a change to your source files, for a fix that
+            changes no answer.
         app: An `App` whose plugins a `LocalEvalSampler` is to run the agent with.
         progress: Whether to show progress on stderr.
         observers: Callables that hear of every call, and of the run's start, batches and end.
@@ -72,6 +77,7 @@ class Job:
         retries: int = 8,
         case_timeout: float | None = None,
         reuse_verdicts: bool = True,
+        allow_changed_code: bool = False,
         app: App | None = None,
         progress: bool = False,
         observers: Iterable[Observer] = (),
@@ -99,7 +105,7 @@ class Job:
         run = run_of(run_context)
         require_support(self._search.optimizer, run)
         run.require_unused(self)
-        return await run_job(self._kind_of_run(run_context), self._settings, run)
+        return await self._run(self._kind_of_run(run_context), run)
 
     async def estimate(self) -> Estimate:
         """Run at most five of the seed's cases, and work out from them what the job will cost.
@@ -111,20 +117,39 @@ class Job:
             self._search.optimizer, "only a built-in optimizer's cost can be estimated"
         )
         context = OptimizationRunContext()
-        kind = EstimateRun(self._search, self._settings, context)
-        estimate = await run_job(kind, self._settings, run_of(context))
+
+        def make(setup: Setup) -> EstimateRun:
+            return EstimateRun(self._search, self._settings, context, setup, self._samplers(setup))
+
+        estimate = await self._run(make, run_of(context))
         if estimate is None:
             raise ValueError("there is no case to estimate from: the seed's first batch is empty")
         return estimate
 
-    def _kind_of_run(self, context: OptimizationRunContext) -> SearchRun:
-        kind = SearchRun if self._search.test is None else TestedSearchRun
-        return kind(self._search, self._settings, context)
+    def _kind_of_run(self, context: OptimizationRunContext) -> MakeKind[JobResult]:
+        def make(setup: Setup) -> SearchRun:
+            search, samplers = self._search, self._samplers(setup)
+            kind = SearchRun if samplers.test is None else TestedSearchRun
+            return kind(search, self._settings, context, setup, samplers)
+
+        return make
+
+    def _samplers(self, setup: Setup) -> Samplers:
+        search = self._search
+        return samplers_for(setup, self._settings.sampler, search.test, search.targets.root)
+
+    async def _run(self, make: MakeKind[R], run: Run) -> R:
+        search = self._search
+        return await run_job(make, self._settings, run, search.targets.root, search.test)
 
 
-def check_input_of(job: Job) -> None:
+def check_input_of(job: Job, setup: Setup) -> None:
     """Make the checks with which `run` starts, for a dry run."""
-    check_input(job._kind_of_run(OptimizationRunContext()), job._settings)
+    check_input(job._kind_of_run(OptimizationRunContext()), job._settings, setup)
+
+
+def settings_of(job: Job) -> Settings:
+    return job._settings
 
 
 def _require_built_in(optimizer: Optimizer, problem: str) -> None:

@@ -9,14 +9,15 @@ from __future__ import annotations
 import dataclasses
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from google.adk.workflow import BaseNode
 from msgspec import structs
 
-from .._adk.evaluation.case_scope import CaseResult
+from .._adk.evaluation.case_scope import CaseError, CaseResult
 from .._adk.evaluation.local_cases import adapt_for_job
 from .._adk.evaluation.media import refuse_cases_with_media
 from .._adk.evaluation.scorability import refuse_unscorable_sets
@@ -25,6 +26,7 @@ from .._adk.prompts import prompts_of
 from .._budgets.root import has_hard_limit
 from .._core.candidates import ExampleSet, Prompts, Purpose
 from .._core.errors import (
+    BadInput,
     OptimizationBudgetExceeded,
     OptimizationCancelledError,
     OptimizationFailedError,
@@ -39,18 +41,24 @@ from .cases.case_limiter import CaseLimiter
 from .cases.case_runner import CaptureOptions, Case, CaseRunner
 from .cases.evaluator import Evaluator
 from .identity import Identity
-from .record import Evaluation, JobRecord, mean
+from .legacy.setups import upgraded_setup
+from .origin import origin_of
+from .record import OUTAGE, Evaluation, JobRecord, mean
 from .session import JobSession
 from .settings import Settings
+from .source_code import code_behind
 from .spend import cost_of
 from .storage import formats
+from .storage.best_files import Files, best_files
 from .storage.folder import CannotWrite, refuse_another_jobs_folder
 from .storage.history import History
-from .storage.read_only import identity_in
-from .storage.scores_file import Files, files_of, prompt_files
+from .storage.read_only import job_in
+from .storage.scores_file import files_of
+from .storage.setup import Setup, changed_code
 
 R = TypeVar("R")
 _EVALUATIONS_OF_A_SHORT_SEARCH = 100
+_THE_AGENTS_OWN_ERRORS = (CaseError.AGENT_RAISED, CaseError.TIMED_OUT, CaseError.CUT_OFF_BY_CAP)
 # If a file cannot be written, the caller gets that failure in place of one of these stops.
 _OUTRANKED_BY_A_WRITE_FAILURE = (
     OptimizationBudgetExceeded | OptimizationCancelledError | OptimizationProviderError
@@ -63,6 +71,9 @@ class RunKind(ABC, Generic[R]):
     is_estimate = False
     context: OptimizationRunContext
     """The context that `execute` attaches."""
+    sampler: AnySampler
+    setup: Setup
+    """The folder's, with this run's split and test."""
     identity: Identity
     """What the saved work depends on."""
     example_sets: Sequence[ExampleSet] = ("train", "validation")
@@ -100,34 +111,69 @@ def context_or_default(context: OptimizationRunContext | None) -> OptimizationRu
     return OptimizationRunContext(returning) if context is None else context
 
 
-def check_input(kind: RunKind[Any], settings: Settings) -> None:
+MakeKind = Callable[[Setup], RunKind[R]]
+
+
+def setup_in(folder: Path, sampler: AnySampler, test: AnySampler | None, agent: BaseNode) -> Setup:
+    """Return the setup of the job in this folder, or that of a new job. It takes no lock."""
+    digests, setup = job_in(folder)
+    return setup or (upgraded_setup(folder, digests, sampler, test, agent) if digests else Setup())
+
+
+def check_input(make: MakeKind[Any], settings: Settings, setup: Setup) -> None:
     """Raise what `run_job` would raise for the cases or a changed job, but write nothing."""
-    _check_cases(kind, settings)
+    kind = _checked(make(setup), settings)
     if (folder := settings.folder) is not None:
-        refuse_another_jobs_folder(folder, identity_in(folder), kind.identity)
+        refuse_another_jobs_folder(folder, job_in(folder)[0], kind.identity)
+        _setup_to_store(kind, settings)
 
 
-def _check_cases(kind: RunKind[Any], settings: Settings) -> None:
+def _checked(kind: RunKind[R], settings: Settings) -> RunKind[R]:
     """Refuse cases that no metric can score, or that a hard budget is sure to refuse."""
-    for sampler, sets in ((settings.sampler, kind.example_sets), (kind.test, ["validation"])):
+    is_hard = settings.limits.hard or has_hard_limit()
+    if settings.output_cap is not None and not is_hard:
+        raise BadInput("output_cap (--output-cap) needs a hard limit: add --hard, or leave it out")
+    for sampler, sets in ((kind.sampler, kind.example_sets), (kind.test, ["validation"])):
         if sampler is not None:
             refuse_unscorable_sets(sampler, sets)
-            if settings.limits.hard or has_hard_limit():
+            if is_hard:
                 refuse_cases_with_media(sampler, sets, kind.agents, settings.app)
+    return kind
 
 
-async def run_job(kind: RunKind[R], settings: Settings, run: Run) -> R:
+def _setup_to_store(kind: RunKind[Any], settings: Settings) -> Setup:
+    """Add this run's limits and code to the setup. Refuse a change of the code."""
+    if (folder := settings.folder) is None:
+        return kind.setup
+    plugins = settings.app.plugins if settings.app else []
+    samplers = [each for each in (kind.sampler, kind.test) if each is not None]
+    files = code_behind([*kind.agents, *plugins], samplers, origin_of(kind.sampler).code)
+    code = {digest: f"{file.parent.name}/{file.name}" for file, digest in sorted(files.items())}
+    changed = changed_code(kind.setup, code, folder, allowed=settings.allow_changed_code)
+    return structs.replace(kind.setup, limits=settings.limits, code=code, changed_code=changed)
+
+
+async def run_job(
+    make: MakeKind[R], settings: Settings, run: Run, agent: BaseNode, test: AnySampler | None = None
+) -> R:
     """Open the storage, do the work under the job's budget, and write the files however it ends."""
-    _check_cases(kind, settings)  # first, as a new folder is tied to its cases once it is open
     storage = settings.storage()
-    await storage.open(kind.identity)
+    # Bad input must leave no new folder behind.
+    kind = None if storage.may_hold_a_job else _checked(make(Setup()), settings)
+    await storage.open()
     try:
+        setup = storage.setup
+        if setup is None and storage.digests and settings.folder:
+            setup = upgraded_setup(settings.folder, storage.digests, settings.sampler, test, agent)
+        if kind is None or setup is not None:
+            kind = _checked(make(setup or Setup()), settings)
+        storage.refuse_another_job(kind.identity)
+        await storage.begin(kind.identity, setup := _setup_to_store(kind, settings))
         record = kind.new_record(storage.history)
-        if earlier := storage.record:
-            record = dataclasses.replace(record, evaluations=earlier.evaluations, test=earlier.test)
-        storage.record = record
+        record.changed_code = setup.changed_code
+        storage.record = record = record.continuing(storage.record) if storage.record else record
         session = JobSession(settings, storage, run, kind.planned_cases)
-        job = JobRun(session, kind, settings.sampler, record)
+        job = JobRun(session, kind, kind.sampler, record)
     except BaseException:
         await storage.close({}, ())
         raise
@@ -191,7 +237,9 @@ class JobRun:
         self._validations_with_answers: list[Evaluation] = []
         limiter = CaseLimiter(settings.concurrency)
         runner = CaseRunner(self.sampler, run, settings, session.progress.case_is_slow)
-        self.evaluator = Evaluator(self.sampler, runner, run, storage, limiter, self._case_ended)
+        self.evaluator = Evaluator(
+            self.sampler, runner, run, storage, limiter, self._case_ended, settings.case_timeout
+        )
         session.observers += (limiter.observe,)
         session.unfinished_cases.append(runner.unfinished)
 
@@ -245,6 +293,7 @@ class JobRun:
         finished = {i: each.agent_tokens for i, each in results.items() if each.error is None}
         tokens = {i: count for i, count in finished.items() if count is not None}
         tokens = tokens if tokens == finished else {}  # A mean of only some cases would mislead.
+        compared = {} if purpose in (Purpose.TRAINING, Purpose.TRIAL) else results
         evaluation = Evaluation(
             prompts=prompts,
             purpose=purpose,
@@ -256,10 +305,12 @@ class JobRun:
             tool_errors=[
                 i for i, each in results.items() if each.had_a_tool_error and not each.error
             ],
+            failed_calls={i: calls for i, each in compared.items() if (calls := _failed(each))},
+            good_tool_calls={i: c for i, each in compared.items() if (c := each.good_tool_calls)},
             example_set=example_set,
             occurrences={i: each.occurrence for i, each in results.items() if each.occurrence > 1},
             agent_tokens=mean(tokens.values()) if tokens else None,
-            case_tokens={} if purpose in (Purpose.TRAINING, Purpose.TRIAL) else tokens,
+            case_tokens=tokens if compared else {},
             agents=sorted({name for each in results.values() for name in each.steps}),
             parent=None if parent is None else prompts_of(parent).candidate,
             spent=cost_of(self.storage.history.spend.rows()) if self._knows_spend else None,
@@ -284,7 +335,7 @@ class JobRun:
             self._unsaved_evaluations = 0
             await self.storage.write(files_of(self.session.record))
         elif record.best_prompts != self._saved_best:
-            await self.storage.write(prompt_files(self.session.record))
+            await self.storage.write(best_files(self.session.record))
         self._saved_best = record.best_prompts
 
     def _free_answers_of_losers(self) -> None:
@@ -305,3 +356,9 @@ class JobRun:
         self._knows_spend |= not was_replayed
         self.session.progress.case_ended(was_replayed=was_replayed)
         self._kind.case_ended(self, case, result)
+
+
+def _failed(result: CaseResult) -> tuple[str, ...]:
+    """Return `OUTAGE` if the case errored for a cause outside the agent, or its failed calls."""
+    is_outside = result.error and (result.what_failed or result.error not in _THE_AGENTS_OWN_ERRORS)
+    return (OUTAGE,) if is_outside else result.failed_tool_calls

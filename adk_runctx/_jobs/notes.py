@@ -3,13 +3,13 @@
 To add one, yield a `Note` below. The receipt, the text, the page and the JSON all show it.
 """
 
-import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._core.candidates import Purpose, join_names
 from .gain import Gain
-from .record import JobRecord, PooledScores, score_of_an_error
+from .not_worse import RECHECKS
+from .record import JobRecord, score_of_an_error
 from .spend import LOST_STAGE, SpendRow
 
 _REJECTIONS = {
@@ -19,6 +19,7 @@ _REJECTIONS = {
     "new_placeholder": "with a new placeholder",
     "too_long": "too long",
     "missing_passage": "that dropped a passage which must be kept",
+    "copied_case": "that copied from a case",
 }
 
 
@@ -62,8 +63,8 @@ def _on_the_test_cases(record: JobRecord, test: JobRecord) -> Iterator[Note]:
     if record.test_cases_left_out:
         yield Note(
             "test_cases_left_out",
-            f"{record.test_cases_left_out:,} test cases are also training or validation cases, so "
-            "the test leaves them out",
+            f"{record.test_cases_left_out:,} test cases are also training or validation cases, or "
+            "near-copies of them, so the test leaves them out",
         )
     if test.winners_tested > 1:
         yield Note(
@@ -79,25 +80,26 @@ def _on_duplicates(record: JobRecord) -> Iterator[Note]:
     if record.duplicates:
         yield Note(
             "duplicate_cases",
-            f"{len(record.duplicates):,} of the cases repeat the input of another, so the gain "
-            "counts each input once",
+            f"{len(record.duplicates):,} of the cases are copies or near-copies of another, so the "
+            "gain counts each once",
         )
 
 
 def _on_a_comparison(record: JobRecord) -> Iterator[Note]:
     baseline, cases = record.seed.compared, len(record.validation_ids)
     searches = join_names([repr(name) for name in record.seen_by_search])
+    whose = "the search behind the seed" if record.is_a_test else "the candidate's search"
     if (seen := len(record.seen_cases)) == cases:
         yield Note(
             "all_cases_seen",
-            f"the candidate's search ({searches}) has seen all {cases:,} cases and adapted to "
-            "them, so they cannot show that it is better: compare on cases that it never saw",
+            f"{whose} ({searches}) has seen all {cases:,} cases and adapted to them, so they "
+            "cannot show a gain: compare on cases that it never saw",
         )
     elif seen:
         yield Note(
             "seen_cases",
-            f"the candidate's search ({searches}) has seen {seen:,} of these {cases:,} cases, so "
-            "the gain leaves them out",
+            f"{whose} ({searches}) has seen {seen:,} of these {cases:,} cases, so they count only "
+            "towards a loss",
         )
     elif searches:
         yield Note(
@@ -110,6 +112,17 @@ def _on_a_comparison(record: JobRecord) -> Iterator[Note]:
         yield Note(
             "unfinished_cases",
             f"the scores rest on the {finished:,} of {cases:,} cases that both sides finished",
+        )
+    if record.looks > 1:
+        yield Note(
+            "several_looks",
+            f"raising the repeats has given {record.looks} verdicts, so the interval is wider",
+        )
+    if record.recheck:
+        yield Note(
+            "recheck",
+            f"for the gate, the {len(record.recheck.changes):,} cases that differed ran {RECHECKS} "
+            "more times on both sides. The scores leave those runs out",
         )
     if record.repeats and (repeats := len(baseline.evaluations)) > record.repeats:
         yield Note("more_repeats", f"the scores rest on all {repeats} repeats that have been run")
@@ -191,32 +204,18 @@ def _on_errors(record: JobRecord, seed_name: str, best_name: str) -> Iterator[No
             "agent_raised",
             "a resume keeps the agent's errors: once they are fixed, use a new folder",
         )
-    if _could_explain_the_gain(seed.errors, seed, best):
-        yield Note("errors_explain_gain", f"{seed_name}'s errors could explain the whole gain")
     if seed.tool_errors or best.tool_errors:
-        text = (
+        yield Note(
+            "tool_errors",
             f"a tool answered with an error in {len(seed.tool_errors):,} of {seed_name}'s cases "
-            f"and {len(best.tool_errors):,} of {best_name}'s"
+            f"and {len(best.tool_errors):,} of {best_name}'s",
         )
-        if _could_explain_the_gain(seed.tool_errors - best.tool_errors, seed, best):
-            yield Note("tool_errors_explain_gain", f"{text}, which could explain the whole gain")
-        else:
-            yield Note("tool_errors", text)
     if seed.lacking_a_verdict or best.lacking_a_verdict:
         yield Note(
             "missing_verdicts",
             f"a metric gave no verdict on {seed.lacking_a_verdict} of {seed_name}'s cases and "
             f"{best.lacking_a_verdict} of {best_name}'s",
         )
-
-
-def _could_explain_the_gain(ids: Collection[str], seed: PooledScores, best: PooledScores) -> bool:
-    """Whether the seed would have tied, had it got the top score on these cases."""
-    if not (ids and seed.cases) or seed.score is None or best.score is None:
-        return False
-    top = max(*seed.cases.values(), *best.cases.values(), -math.inf)
-    lost = sum(top - seed.cases.get(each, top) for each in ids) / len(seed.cases)
-    return 0 < best.score - seed.score <= lost + 1e-9
 
 
 def _on_the_gain(record: JobRecord, gain: Gain | None) -> Iterator[Note]:
@@ -286,6 +285,19 @@ def _on_the_rewrite_rules(record: JobRecord) -> Iterator[Note]:
 
 
 def _on_the_latest_run(record: JobRecord) -> Iterator[Note]:
+    if record.changed_code:
+        yield Note(
+            "changed_code",
+            f"the code changed between runs ({join_names(record.changed_code)}), so the scores "
+            "come from more than one version of it",
+        )
+    for name in record.edited_files:
+        yield Note("edited_file", f"{name} keeps your edit, and the job's own is {name}.new")
+    if restored := [repr(each) for each in record.restored_prohibitions]:
+        yield Note(
+            "restored_prohibitions",
+            f"proposals dropped these prohibitions, which were put back: {join_names(restored)}",
+        )
     if ids := [repr(each) for each in record.cancelled_cases]:
         yield Note(
             "cancelled_cases",

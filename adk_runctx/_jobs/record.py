@@ -8,7 +8,7 @@ it adds may already be in the record; it then keeps its position. This module do
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from msgspec import Struct, structs
 
@@ -19,6 +19,8 @@ _ON_VALIDATION = (Purpose.VALIDATION, Purpose.CHECKPOINT)
 _ON_TRAINING = (Purpose.TRAINING, Purpose.TRIAL)
 SIDES = (Purpose.BASELINE, Purpose.CANDIDATE)
 """The two sides of a comparison."""
+OUTAGE = "*"
+"""Among a case's failed calls, this stands for a failure that was not the prompt's fault."""
 
 
 class Evaluation(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -43,6 +45,10 @@ class Evaluation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The agent's tokens on each validation case that did not error, where they are known."""
     tool_errors: list[str] = []
     """The scored cases in which a tool answered with an error."""
+    failed_calls: dict[str, tuple[str, ...]] = {}
+    """`OUTAGE`, or else the digests of the tool calls that failed. Batches on training lack it."""
+    good_tool_calls: dict[str, tuple[str, ...]] = {}
+    """The digests of those that succeeded."""
     agents: list[str] = []
     """The agents that took part in any case, as far as the sampler shows that."""
     parent: str | None = None
@@ -115,6 +121,21 @@ class TargetSpec(Struct, frozen=True):
     def is_root_only(self) -> bool:
         return self.targets in ([], [self.root])
 
+    def instructions_in(self, prompts: Prompts) -> dict[str, str]:
+        """Return each target's instruction, by the target's name."""
+        return {
+            name: prompts.prompt if name == self.root else prompts.agents.get(name, "")
+            for name in self.targets
+        }
+
+
+class Recheck(Struct, frozen=True):
+    """What came of running a comparison's differing cases again, for a gate."""
+
+    changes: dict[str, float]
+    """By case, the candidate's mean score in the new runs less the baseline's."""
+    baseline_errors: list[str]
+
 
 class Title(Struct, frozen=True):
     """What tells one job's report from another's."""
@@ -149,9 +170,17 @@ class JobRecord:
     trained_on: list[str] = field(default_factory=list)
     """The validation cases whose input is also that of a training case."""
     duplicates: dict[str, str] = field(default_factory=dict)
-    """For each validation case that repeats an input, the id of the first with that input."""
+    """For each validation case that is a copy or a near-copy, the id of the first such case."""
     seen_cases: list[str] = field(default_factory=list)
     """The cases of a comparison that the search behind its candidate saw."""
+    held_out: list[str] = field(default_factory=list)
+    """If a comparison's prompt is of unknown origin, the cases that a search would hold out."""
+    looks: int = 1
+    """How many verdicts a comparison has given, counting this one, as its repeats were raised."""
+    has_loser_in_files: bool = False
+    """Whether the `best_` files hold the search's winner even if it has lost its test."""
+    changed_code: list[str] = field(default_factory=list)
+    """The source files that changed between runs."""
     set_name: str | None = None
     """The eval set that a comparison runs, if its sampler names one."""
     models: list[dict[str, str]] = field(default_factory=list)
@@ -178,6 +207,11 @@ class JobRecord:
     """The cases that were in flight when a cancel ended it."""
     rejected_proposals: dict[str, int] = field(default_factory=dict)
     """How many proposals were never evaluated, by reason."""
+    restored_prohibitions: list[str] = field(default_factory=list)
+    """The seed's prohibitions that were put back into proposals."""
+    edited_files: list[str] = field(default_factory=list)
+    """The `best_` files that the user has edited."""
+    recheck: Recheck | None = None
     skipped_rounds: int = 0
     """How many rounds were skipped because the provider refused their request."""
     killed_runs: int = 0
@@ -249,13 +283,16 @@ class JobRecord:
     def best_prompts(self) -> Prompts:
         return self.best.prompts or self.seed_prompts
 
-    def best_instructions(self) -> dict[str, str]:
-        """Return the best candidate's instruction for each target, by the target's name."""
-        best, spec = self.best_prompts, self.target_spec
-        return {
-            name: best.prompt if name == spec.root else best.agents.get(name, "")
-            for name in spec.targets
-        }
+    @property
+    def paired_cases(self) -> list[str]:
+        """The cases on which both the seed and the best candidate have a score."""
+        return [case for case in self.seed.compared.cases if case in self.best.compared.cases]
+
+    def continuing(self, earlier: "JobRecord") -> "JobRecord":
+        """Return this new record with what the job's earlier runs have found."""
+        asks_again = earlier.has_run_every_case and (self.repeats or 0) > earlier.finished_repeats
+        looks = earlier.looks + asks_again
+        return replace(self, evaluations=earlier.evaluations, test=earlier.test, looks=looks)
 
     @property
     def unreached_targets(self) -> list[str]:

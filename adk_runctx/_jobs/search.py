@@ -10,14 +10,16 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from google.adk.agents import LlmAgent
 from google.adk.optimization.data_types import OptimizerResult
 from google.adk.workflow import BaseNode
+from msgspec import structs
 
 from .._adk.evaluation.case_scope import CaseResult
-from .._adk.evaluation.fingerprint import input_keys, settings_of
+from .._adk.evaluation.copies import CaseIndex
+from .._adk.evaluation.fingerprint import settings_of
 from .._adk.metering.samplers import AnySampler
 from .._adk.optimizers.governing import GovernedRun, govern
 from .._adk.optimizers.table import built_in_of
 from .._adk.prompts import prompts_of, tree_with
-from .._adk.seams.optimizers import config_of
+from .._adk.seams.optimizers import config_of, with_config
 from .._adk.targets import Targets
 from .._core.candidates import ExampleSet, Prompts
 from .._core.endings import COMPLETED
@@ -33,15 +35,19 @@ from .cases.job_sampler import JobSampler
 from .estimator import CASES_FOR_AN_ESTIMATE, CostEstimator, adjusted
 from .identity import Identity
 from .job_run import JobRun, RunKind
+from .optimizer_defaults import borrow_for, make_room_for
+from .origin import Samplers
 from .receipt import Cost, Estimate, ScoreBasis
 from .record import SIDES, JobRecord, TargetSpec, Title
 from .results import JobResult
 from .search_host import JobHost
-from .seen_cases import add_search, duplicates_among, searches_behind
+from .seen_cases import add_search, searches_behind
 from .settings import Settings
 from .spend import total
+from .storage.best_files import Files
 from .storage.history import History
-from .storage.scores_file import Files
+from .storage.setup import Setup
+from .verdict import has_lost_its_test
 
 R = TypeVar("R")
 
@@ -81,16 +87,22 @@ class _OptimizerRun(RunKind[R]):
     """What a search and its estimate share: the identity, the record and the cost estimator."""
 
     def __init__(
-        self, search: SearchPlan, settings: Settings, context: OptimizationRunContext
+        self,
+        search: SearchPlan,
+        settings: Settings,
+        context: OptimizationRunContext,
+        setup: Setup,
+        samplers: Samplers,
     ) -> None:
         self._search = search
         self._optimizer = optimizer = search.optimizer
         self._targets = targets = search.targets
         self._seed = targets.root
-        self.test = search.test
+        self.sampler = sampler = samplers.sampler
+        self.test = samplers.test
+        self.setup = structs.replace(setup, split=samplers.split)
         self.agents = [targets.root]
         self.context = context
-        self._sampler = sampler = settings.sampler
         self._built_in = built_in = built_in_of(optimizer)
         self._name = built_in.name if built_in else type(optimizer).__name__
         self._train = sampler.get_train_example_ids()
@@ -99,8 +111,13 @@ class _OptimizerRun(RunKind[R]):
         self._plan = optimizer_settings = None
         if built_in is not None:
             targets.require_text_instruction()
-            config = config_of(optimizer)
-            test_cases = len(search.test.get_validation_example_ids()) if search.test else 0
+            config, model = config_of(optimizer).model_copy(), None
+            if setup.borrows_models and "optimizer_model" not in config.model_fields_set:
+                model = borrow_for(config, targets.root)
+            if search.rounds is not None:
+                make_room_for(search.rounds, built_in, config, len(ids))
+            self._optimizer = with_config(optimizer, config, model)
+            test_cases = len(self.test.get_validation_example_ids()) if self.test else 0
             plan = built_in.plan(config, len(self._train), len(self._validation))
             one_round = plan.seed if built_in.compares_on_training_batches else plan.candidate
             self._plan = adjusted(plan, search.rounds, one_round, len(SIDES) * test_cases)
@@ -129,9 +146,9 @@ class _OptimizerRun(RunKind[R]):
         basis: ScoreBasis = "training" if self._validates_on_training_cases else "validation"
         if self._built_in and self._built_in.compares_on_training_batches:
             basis = "training_batch"
-        train, validation = (input_keys(self._sampler, each) for each in ("train", "validation"))
-        trained_on = set(train.values())
-        seen = trained_on.union(validation.values(), *searches_behind(self._seed).values())
+        trained_on = CaseIndex.of(self.sampler, "train").all_keys()
+        validation = CaseIndex.of(self.sampler, "validation")
+        seen = trained_on.union(validation.all_keys(), *searches_behind(self._seed).values())
         root = self._seed.name if isinstance(self._seed, LlmAgent) else None
         return JobRecord(
             seed_prompts=self.identity.seed,
@@ -139,8 +156,8 @@ class _OptimizerRun(RunKind[R]):
             validation_ids=self._validation,
             target_spec=TargetSpec(self._targets.names, root, self._targets.is_the_default),
             case_digests=sorted(seen),
-            trained_on=[each for each, key in validation.items() if key in trained_on],
-            duplicates=duplicates_among(validation),
+            trained_on=[each for each in self._validation if trained_on & validation.keys_of(each)],
+            duplicates=validation.duplicates(self._validation),
             title=Title(self._seed.name, self._name, time.time()),
             is_built_in=self._built_in is not None,
         )
@@ -191,7 +208,9 @@ class SearchRun(_OptimizerRun[JobResult]):
         record.ended_by = self._ended_by() if job.run.ending is COMPLETED else None
         needed = self._estimator.next_candidate(record)
         record.next_candidate = needed and needed + self._test_cost_after(job, needed)
-        if best is not self._seed and record.best is not record.seed:
+        if has_lost_its_test(record):
+            best = self._seed
+        elif best is not self._seed and record.best is not record.seed:
             add_search(best, (job.settings.folder or Path("memory")).name, record)
         receipt, files = await job.session.receipt_and_files(why)
         done = JobResult(

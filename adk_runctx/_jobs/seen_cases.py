@@ -5,11 +5,12 @@ prompts come from a search therefore carries the keys of that search's cases. Co
 keep them, and so does the record of a later job that starts from it.
 """
 
-from collections.abc import Collection
+from collections.abc import Set
 
 from google.adk.workflow import BaseNode
 
-from .._adk.evaluation.fingerprint import content_digest, id_key, input_keys
+from .._adk.evaluation.copies import CaseIndex
+from .._adk.evaluation.fingerprint import content_digest, id_key
 from .._adk.metering.samplers import AnySampler, local_eval_cases
 from .record import JobRecord
 
@@ -31,22 +32,28 @@ def add_search(agent: BaseNode, name: str, record: JobRecord) -> None:
     vars(agent)[_ATTRIBUTE] = searches | {name: searches.get(name, frozenset()).union(keys)}
 
 
-def seen_among(sampler: AnySampler, ids: list[str], keys: Collection[str]) -> list[str]:
-    """Return those of the sampler's validation cases `ids` that have one of these keys."""
+def keys_seen_by(search: AnySampler) -> set[str]:
+    """Return the keys of the cases that a search on this sampler sees."""
+    return CaseIndex.of(search, "train").all_keys() | CaseIndex.of(search, "validation").all_keys()
+
+
+def unseen_ids(test: AnySampler, search: AnySampler) -> list[str]:
+    """Return the test's cases that are no copy or near-copy of one that the search sees."""
+    index, seen = CaseIndex.of(test, "validation"), keys_seen_by(search)
+    return [each for each in index.exact if seen.isdisjoint(index.keys_of(each))]
+
+
+def seen_among(sampler: AnySampler, index: CaseIndex, keys: Set[str]) -> set[str]:
+    """Return the sampler's validation cases that have one of these keys, and their near-copies."""
     if not keys:
-        return []
-    inputs = input_keys(sampler, "validation")
-    seen = {each for each in ids if inputs[each] in keys or id_key(each) in keys}
+        return set()
+    ids = list(index.exact)
+    seen = {each for each in ids if not keys.isdisjoint({id_key(each), *index.keys_of(each)})}
     if _ALL_TRAINING_CASES in keys:
         seen.update(sampler.get_train_example_ids())
     # The first records had digests of whole cases, and not of their inputs.
     cases = local_eval_cases(sampler, "validation", ids)
     seen.update(case.eval_id for case in cases if content_digest(case) in keys)
-    return [each for each in ids if each in seen]
-
-
-def duplicates_among(inputs: dict[str, str]) -> dict[str, str]:
-    """Map the id of each case that repeats an earlier one's input to the id of the first."""
-    first_with: dict[str, str] = {}
-    firsts = {each: first_with.setdefault(key, each) for each, key in inputs.items()}
-    return {each: first for each, first in firsts.items() if each != first}
+    firsts = index.duplicates(ids)
+    seen.update([firsts.get(each, each) for each in seen])
+    return {each for each in ids if firsts.get(each, each) in seen}

@@ -22,9 +22,10 @@ from .record import JobRecord
 from .reporting.progress import Progress
 from .settings import Settings
 from .storage import formats
+from .storage.best_files import Files, best_files
 from .storage.folder import JobStorage
 from .storage.journal import RunEndedLine, RunStartedLine
-from .storage.scores_file import Files, files_of
+from .storage.scores_file import files_of
 
 
 class JobSession:
@@ -99,6 +100,7 @@ class JobSession:
         """Complete the record, and return the receipt and all the files of a finished run."""
         record, history, snapshot = self.record, self.storage.history, self.run.snapshot()
         record.killed_runs = history.killed_runs
+        record.edited_files = sorted(self.storage.edited_among(best_files(record)))
         if snapshot.run_status is RunStatus.CANCELLED:
             unfinished = (case for cases in self.unfinished_cases for case in cases)
             record.cancelled_cases = list(dict.fromkeys(unfinished))

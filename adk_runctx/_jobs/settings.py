@@ -33,7 +33,10 @@ class Settings:
     app: App | None
     progress: bool
     observers: tuple[Observer, ...]
+    allow_changed_code: bool
     rewrite: RewriteRules | None = None
+    rechecks_a_loss: bool = False
+    """It is no keyword: the command sets it for `--require not-worse`."""
 
     @classmethod
     def from_arguments(cls, given: Mapping[str, Any]) -> Self:

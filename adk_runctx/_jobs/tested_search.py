@@ -14,8 +14,7 @@ from google.adk.workflow import BaseNode
 from msgspec import Struct, convert, structs, to_builtins
 
 from .._adk.evaluation.case_scope import CaseResult
-from .._adk.evaluation.fingerprint import input_keys
-from .._adk.metering.samplers import AnySampler
+from .._adk.evaluation.copies import CaseIndex
 from .._adk.prompts import prompts_of
 from .._core import endings
 from .._core.candidates import Prompts, digest
@@ -29,14 +28,17 @@ from .budget_for_test import TestBudget
 from .cases.case_runner import Case
 from .comparison import ComparisonRun
 from .job_run import JobRun
+from .origin import Samplers
 from .receipt import Cost
 from .record import JobRecord
 from .results import JobResult
 from .search import SearchPlan, SearchRun
+from .seen_cases import unseen_ids
 from .session import seal_after
 from .settings import Settings
+from .storage.best_files import Files
 from .storage.history import History
-from .storage.scores_file import Files
+from .storage.setup import Setup
 
 _TESTS_KEY = "tests"
 
@@ -54,13 +56,30 @@ class TestedSearchRun(SearchRun):
     """Runs the search, and then tests its winner on the validation cases of the test's sampler."""
 
     def __init__(
-        self, search: SearchPlan, settings: Settings, context: OptimizationRunContext
+        self,
+        search: SearchPlan,
+        settings: Settings,
+        context: OptimizationRunContext,
+        setup: Setup,
+        samplers: Samplers,
     ) -> None:
-        assert search.test is not None
-        super().__init__(search, settings, phase_of(context, keeps_the_ledger=True))
+        assert samplers.test is not None
+        if not (ids := setup.test_ids or unseen_ids(samplers.test, samplers.sampler)):
+            raise BadInput(
+                "the test has no case that is not also a training or validation case, or a "
+                "near-copy of one: give it other cases. The cases of a custom sampler are told "
+                "apart by their ids"
+            )
+        setup, phase = (
+            structs.replace(setup, test_ids=ids),
+            phase_of(context, keeps_the_ledger=True),
+        )
+        super().__init__(search, settings, phase, setup, samplers)
         self._outer_context, self._outer = context, run_of(context)
-        self._test_sampler = search.test
-        self._test_inputs, self._left_out = unseen_cases(search.test, settings.sampler)
+        self._test_sampler = samplers.test
+        inputs, wanted = CaseIndex.of(samplers.test, "validation").exact, set(ids)
+        self._test_inputs = {each: key for each, key in inputs.items() if each in wanted}
+        self._left_out = len(inputs) - len(ids)
         self._budget = TestBudget(
             settings.limits, len(self._test_inputs), self.identity.seed.candidate
         )
@@ -154,19 +173,6 @@ class TestedSearchRun(SearchRun):
                 record.add(evaluation)
         job.record.test = record
         return comparison, JobRun(job.session, comparison, self._test_sampler, record)
-
-
-def unseen_cases(test: AnySampler, search: AnySampler) -> tuple[dict[str, str], int]:
-    """Return the input key of each test case that the search cannot see, and how many it can."""
-    seen = {key for name in ("train", "validation") for key in input_keys(search, name).values()}
-    inputs = input_keys(test, "validation")
-    unseen = {case_id: key for case_id, key in inputs.items() if key not in seen}
-    if not unseen:
-        raise BadInput(
-            "the test has no case that is not also a training or validation case: give it other "
-            "cases. The cases of a custom sampler are told apart by their ids"
-        )
-    return unseen, len(inputs) - len(unseen)
 
 
 async def _ending_of(phase: Awaitable[None], run: Run) -> Ending | None:

@@ -22,6 +22,7 @@ from google.adk.workflow import BaseNode
 from .._adk.seams.projects import find_as_adk_run_does
 from .._adk.tree import llm_agents_in
 from .._core.errors import BadInput
+from .._jobs.source_code import Code, code_in
 from .._runtime.asyncio_host import AsyncioHost
 from . import input_log
 from .api_keys import check_key
@@ -114,6 +115,12 @@ async def load_agent(folder: Path, name: str) -> tuple[BaseNode, App | None]:
             "nor __init__.py defines an App named app, or an agent named root_agent"
         )
     return agent, app
+
+
+def loaded_code(package_name: str) -> Code:
+    """Return the source files that the agent in this package has imported, or may import later."""
+    modules = (m for n, m in list(sys.modules.items()) if n.partition(".")[0] == package_name)
+    return code_in(Path(file) for each in modules if (file := getattr(each, "__file__", None)))
 
 
 def _import_package(folder: Path, name: str) -> ModuleType:

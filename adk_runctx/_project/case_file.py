@@ -1,6 +1,5 @@
 """Builds the samplers of a project from one file of cases, in place of a sampler config."""
 
-import functools
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,27 +7,34 @@ from pathlib import Path
 from typing import Any
 
 from google.adk.evaluation.eval_case import EvalCase
-from google.adk.models.base_llm import BaseLlm
-from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEvalSamplerConfig
+from google.adk.optimization.local_eval_sampler import LocalEvalSamplerConfig
 from google.adk.workflow import BaseNode
 
-from .._adk.evaluation.borrowing import borrowed_model, lend
-from .._adk.evaluation.fingerprint import input_digest
+from .._adk.evaluation.borrowing import (
+    lending,
+    name_judges,
+    name_simulated_user,
+    with_borrowed_models,
+)
+from .._adk.evaluation.copies import CaseIndex
 from .._adk.evaluation.metrics import (
     FINAL_RESPONSE_TYPE,
     criteria_for,
     rubrics_in,
     skip_turns_without_data,
 )
-from .._adk.seams.evaluation import adapt_local_eval
 from .._adk.seams.scoring import set_registry
+from .._core.candidates import digest
 from .._core.errors import BadInput
-from .api_keys import check_key
-from .case_metrics import Metrics, choose_metrics, name_judges, name_simulated_user, registry_for
+from .._jobs.origin import Origin, set_origin
+from .._jobs.source_code import Code
+from .._jobs.storage.setup import Split
+from .case_metrics import Metrics, choose_metrics, registry_for
 from .eval_sets import find_path, load_set, whole_set
-from .sampler_config import check_evaluation, sampler_over
-from .split import DEFAULT_SHARES, NO_SPLIT, parse_shares, part_named, split_cases
-from .validation import as_bad_input
+from .sampler_config import Samplers, check_evaluation, sampler_over
+from .split import DEFAULT_SHARES, NO_SPLIT, Parts, Shares, parse_shares, part_named, split_cases
+
+_JUDGE_SAMPLES = 3
 
 
 class CaseFile:
@@ -64,14 +70,15 @@ class CaseFile:
             rubric.type = rubric.type or FINAL_RESPONSE_TYPE
         self.metrics_file = _config_beside(paths[name])
         self._config = choose_metrics(every_case, metrics, rubrics, self.metrics_file)
-        cases = whole_set(self._scorable(sets[name].cases, name), name)
-        validation = [] if "validation" in named_sets else cases
-        self._parts = {"train": cases, "validation": validation, "test": []}
-        if split is not NO_SPLIT:
-            self._split(cases, sets[name].split_cells, split, named_sets)
-        for part, other in named_sets.items():
-            taken = [*self._parts["train"], *self._parts["validation"]]
-            self._parts[part] = whole_set(self._scorable(sets[other].cases, other), other, taken)
+        self._cases = whole_set(self._scorable(sets[name].cases, name), name)
+        self._named = {
+            part: (self._scorable(sets[other].cases, other), other)
+            for part, other in named_sets.items()
+        }
+        self._cells, self._shares = sets[name].split_cells, split
+        self.index = CaseIndex(self._cases)
+        self.near_copies = len(self.index.duplicates(self.index.exact))
+        self.split = self.split_by(self.index.loose, DEFAULT_SHARES, is_reported=True)
 
     def _scorable(self, cases: list[EvalCase], name: str) -> list[EvalCase]:
         kept = [case for case in cases if criteria_for(self._config, case)]
@@ -85,44 +92,53 @@ class CaseFile:
         self.left_out += Counter({"with nothing to check": len(cases) - len(kept)})
         return kept
 
-    def _split(
-        self,
-        cases: list[EvalCase],
-        cells: dict[str, tuple[str, str]],
-        split: Any,
-        named_sets: Mapping[str, str],
-    ) -> None:
-        train, validation, test = DEFAULT_SHARES if split is None else parse_shares(split)
-        parts = split_cases(
-            [input_digest(case) for case in cases],
-            [part_named(*cells[case.eval_id]) if case.eval_id in cells else None for case in cases],
-            (train, validation, 0 if "test" in named_sets else test),
-            capped=split is None and "split" not in self.columns,
-            needs_validation="validation" not in named_sets,
+    def split_by(
+        self, keys: dict[str, str], default: Shares, *, is_reported: bool = False
+    ) -> Split:
+        """Place each case by its key. If `is_reported`, the plan tells of what is left out."""
+        ids = list(self.index.exact)
+        if self._shares is NO_SPLIT:
+            return Split("", ids, [] if "validation" in self._named else ids, [])
+        shares = None if self._shares is None else parse_shares(self._shares)
+        parts = self._parts(keys, shares or default, has_caps=shares is None)
+        if is_reported:
+            self.left_out.update(parts.left_out)
+            self.notes += parts.notes
+        marks = {case_id: cell for case_id, (_, cell) in self._cells.items()}
+        source = digest([list(self.index.exact.items()), marks, shares, sorted(self._named)])
+        return Split(source, *([ids[i] for i in each] for each in parts[:3]))
+
+    def held_out(self) -> list[str]:
+        """Return the cases that a search on this file would keep for its test."""
+        try:
+            parts = self._parts(self.index.loose, DEFAULT_SHARES, has_caps=False)
+        except BadInput:  # No search can have run on this file as it is.
+            return []
+        return [self._cases[index].eval_id for index in parts.test]
+
+    def _parts(self, keys: dict[str, str], shares: Shares, *, has_caps: bool) -> Parts:
+        ids, cells = list(self.index.exact), self._cells
+        return split_cases(
+            [keys[each] for each in ids],
+            [part_named(*cells[each]) if each in cells else None for each in ids],
+            (*shares[:2], 0 if "test" in self._named else shares[2]),
+            capped=has_caps and "split" not in self.columns,
+            needs_validation="validation" not in self._named,
         )
-        self._parts = {part: [cases[i] for i in getattr(parts, part)] for part in self._parts}
-        self.left_out.update(parts.left_out)
-        self.notes += parts.notes
 
-    def samplers(
-        self, agent: BaseNode, judge_model: str | None
-    ) -> tuple[LocalEvalSampler, LocalEvalSampler | None]:
+    def samplers(self, agent: BaseNode, judge_model: str | None, code: Code) -> Samplers:
         """Return the sampler of the search, and that of the test if there is one."""
-        config, parts, registry = self._config, self._parts, registry_for(self._config)
-        every_case = [case for part in parts.values() for case in part]
-
-        @functools.cache
-        def borrow() -> BaseLlm:
-            with as_bad_input("the agent's model cannot be borrowed"):
-                check_key(llm := borrowed_model(agent))
-            return llm
+        config, registry = self._config, registry_for(self._config)
+        every_case = [*self._cases, *(case for each, _ in self._named.values() for case in each)]
+        name_judges(config, registry, agent, judge_model, num_samples=_JUDGE_SAMPLES)
+        if any(case.conversation_scenario for case in every_case):
+            name_simulated_user(config, agent)
 
         def prepare(evaluator: Any, metric: Any) -> None:
-            lend(borrow, evaluator)
             if metric.metric_name not in (config.custom_metrics or ()):
                 skip_turns_without_data(evaluator, metric)
 
-        def sampler(train: list[EvalCase], validation: list[EvalCase]) -> LocalEvalSampler:
+        def sampler(train: list[EvalCase], validation: list[EvalCase], *, is_a_test: bool) -> Any:
             train_ids, validation_ids = ([c.eval_id for c in each] for each in (train, validation))
             settings = LocalEvalSamplerConfig(
                 app_name=self._app_name,
@@ -134,17 +150,22 @@ class CaseFile:
             by_id = {case.eval_id: case for case in (*train, *validation)}
             plain = sampler_over(settings, {self._path.name: list(by_id.values())}, self._path)
             set_registry(plain, registry)
-            adapted: LocalEvalSampler = adapt_local_eval(
-                plain, prepare_evaluator=prepare, wrap_run_cases=lambda _, run_cases: run_cases
-            )
-            return adapted
+            set_origin(plain, Origin(code, self, samplers_for, is_a_test))
+            return with_borrowed_models(lending(plain, agent, config, prepare), agent)
 
-        name_judges(config, registry, judge_model, borrow)
-        if any(case.conversation_scenario for case in every_case):
-            name_simulated_user(config, borrow)
-        check_evaluation(config, every_case, self._path, registry)
-        test = parts["test"]
-        return sampler(parts["train"], parts["validation"]), sampler(test, test) if test else None
+        def samplers_for(split: Split) -> Samplers:
+            by_id = {case.eval_id: case for case in self._cases}
+            names = ("train", "validation", "test")
+            parts = {part: [by_id[each] for each in getattr(split, part)] for part in names}
+            for part, (cases, name) in self._named.items():
+                parts[part] = whole_set(cases, name, [*parts["train"], *parts["validation"]])
+            train, validation, test = parts.values()
+            search = sampler(train, validation, is_a_test=False)
+            return search, sampler(test, test, is_a_test=True) if test else None
+
+        search, test = samplers_for(self.split)
+        check_evaluation(search, every_case, self._path)
+        return search, test
 
 
 def _config_beside(path: Path | None) -> Path | None:

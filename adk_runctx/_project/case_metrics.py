@@ -1,6 +1,6 @@
-"""Chooses the metrics for a file of cases, and gives their judges a model."""
+"""Chooses the metrics for a file of cases."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +8,7 @@ from google.adk.evaluation.eval_case import EvalCase
 from google.adk.evaluation.eval_config import EvalConfig
 from google.adk.evaluation.eval_metrics import BaseCriterion, Interval, MetricInfo, MetricValueInfo
 from google.adk.evaluation.metric_evaluator_registry import register_custom_metrics_from_config
-from google.adk.models.base_llm import BaseLlm
-from pydantic.alias_generators import to_snake
 
-from .._adk.evaluation.borrowing import BorrowingUserConfig, placeholder_for
 from .._adk.evaluation.metrics import (
     EXACT_MATCH,
     MATCH_JUDGE,
@@ -20,7 +17,6 @@ from .._adk.evaluation.metrics import (
     ExactMatch,
     case_has_data,
 )
-from .._adk.seams.evaluation import evaluator_class
 from .._adk.seams.scoring import copy_of_registry
 from .._core.errors import BadInput
 from .files import read_config
@@ -30,7 +26,6 @@ from .validation import as_bad_input, validated
 Metrics = Iterable[str] | Mapping[str, float | None]
 
 _THRESHOLDS = {"response_match_score": 0.8, MATCH_JUDGE: 0.5}
-_JUDGE_SAMPLES = 3
 
 
 class CaseFileConfig(EvalConfig):
@@ -77,39 +72,3 @@ def registry_for(config: EvalConfig) -> Any:
         info = MetricInfo(metric_name=EXACT_MATCH, description="", metric_value_info=scale)
         registry.register_evaluator(info, ExactMatch)
     return registry
-
-
-def judge_options(config: EvalConfig, registry: Any) -> dict[str, dict[str, Any]]:
-    """Return the judge's options as they were written, for each metric that has a judge."""
-    judges = {}
-    for name in (info.metric_name for info in registry.get_registered_metrics()):
-        criterion_type = getattr(evaluator_class(registry, name), "criterion_type", BaseCriterion)
-        if name in config.criteria and "judge_model_options" in criterion_type.model_fields:
-            written = getattr(config.criteria[name], "model_extra", None) or {}
-            options = written.get("judge_model_options") or written.get("judgeModelOptions") or {}
-            with as_bad_input(f"the judge_model_options of {name!r}"):
-                judges[name] = {to_snake(key): value for key, value in options.items()}
-    return judges
-
-
-def name_judges(
-    config: EvalConfig, registry: Any, judge_model: str | None, borrow: Callable[[], BaseLlm]
-) -> None:
-    """Give each judge `judge_model`, or else the one that its config names, or else the agent's."""
-    for name, options in judge_options(config, registry).items():
-        if judge_model or not options.get("judge_model"):
-            model = judge_model or placeholder_for(borrow())
-            criterion: Any = config.criteria[name]
-            criterion.model_extra.pop("judgeModelOptions", None)
-            criterion.judge_model_options = {"num_samples": _JUDGE_SAMPLES} | options
-            criterion.judge_model_options["judge_model"] = model
-
-
-def name_simulated_user(config: EvalConfig, borrow: Callable[[], BaseLlm]) -> None:
-    """Give the simulated user the agent's model, unless the config names another."""
-    user = config.user_simulator_config
-    written = {name: getattr(user, name) for name in user.model_fields_set} if user else {}
-    if "model" not in written:
-        with as_bad_input("the simulated user needs a model in user_simulator_config"):
-            written |= {"model": placeholder_for(borrow()), "llm": borrow()}
-            config.user_simulator_config = BorrowingUserConfig(**written)

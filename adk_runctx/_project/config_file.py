@@ -1,15 +1,19 @@
 """Builds the samplers of a project from a sampler config."""
 
+from collections import Counter
 from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
 
-from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEvalSamplerConfig
+from google.adk.optimization.local_eval_sampler import LocalEvalSamplerConfig
+from google.adk.workflow import BaseNode
 
+from .._adk.evaluation.copies import CaseIndex
+from .._jobs.source_code import Code
 from . import input_log
 from .eval_sets import find_path, load_eval_sets, load_set, whole_set
 from .files import with_sampler_config_advice
-from .sampler_config import build_sampler, checked_config
+from .sampler_config import Samplers, build_sampler, checked_config
 
 
 class ConfigFile:
@@ -39,6 +43,8 @@ class ConfigFile:
                     "also sees rows that are marked as test. To hold them out, use --cases"
                 )
         self.columns = loaded[config.train_eval_set].columns
+        self.notes: list[str] = []
+        self.left_out = Counter[str]()
         self._path, self._configs = path, [(config, sets)]
         if name := named_sets.get("test"):
             test = load_set(name, find_path(name, agent_dir, path.parent), agent_dir, columns)
@@ -47,7 +53,10 @@ class ConfigFile:
             )
             cases = whole_set(test.cases, name, chain(*sets.values()))
             self._configs.append((test_config, {name: cases}))
+        every_set = (cases for _, each in self._configs for cases in each.values())
+        indexes = map(CaseIndex, every_set)
+        self.near_copies = sum(len(each.duplicates(each.exact)) for each in indexes)
 
-    def samplers(self) -> tuple[LocalEvalSampler, LocalEvalSampler | None]:
-        search, *tests = (build_sampler(*each, self._path) for each in self._configs)
+    def samplers(self, agent: BaseNode, code: Code) -> Samplers:
+        search, *tests = (build_sampler(*each, self._path, agent, code) for each in self._configs)
         return search, next(iter(tests), None)

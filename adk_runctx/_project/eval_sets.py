@@ -14,7 +14,7 @@ from google.genai.types import Part
 from msgspec import structs
 from pydantic import BaseModel
 
-from .._adk.evaluation.fingerprint import input_digest
+from .._adk.evaluation.copies import CaseIndex
 from .._adk.seams.projects import eval_storage, is_local_storage
 from .._core.errors import BadInput
 from . import input_log
@@ -91,8 +91,8 @@ def whole_set(cases: list[EvalCase], name: str, taken: Iterable[EvalCase] = ()) 
 
 
 def _warn_of_shared_cases(train: list[EvalCase], validation: list[EvalCase]) -> None:
-    digests = set(map(input_digest, train))
-    if shared := [case.eval_id for case in validation if input_digest(case) in digests]:
+    seen, index = CaseIndex(train).all_keys(), CaseIndex(validation)
+    if shared := [each for each in index.exact if not seen.isdisjoint(index.keys_of(each))]:
         input_log.warning(
             f"{len(shared)} of the {len(validation)} validation cases, such as "
             f"{shared[0]!r}, are training cases too, so the best prompt's score may be too high"

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import gc
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._core.errors import BadInput
 from .files import load_dotenv, read_config, with_sampler_config_advice
@@ -34,13 +33,19 @@ class Project:
     app: App | None
     sampler: LocalEvalSampler
     test_sampler: LocalEvalSampler | None = None
-    _plan: Plan | None = field(default=None, kw_only=True, repr=False, compare=False)
+    _source: Any = field(default=None, kw_only=True, repr=False, compare=False)
 
 
-def plan_of(project: Project) -> Plan:
+def plan_of(project: Project, test_ids: list[str] | None = None) -> Plan:
     """Return the description of a project that `load_project` has loaded."""
-    assert project._plan is not None
-    return project._plan
+    from .plan import describe
+
+    return describe(project._source, project.sampler, project.test_sampler, test_ids)
+
+
+def metrics_file_of(project: Project) -> Path | None:
+    file: Path | None = project._source.metrics_file
+    return file
 
 
 async def load_project(
@@ -93,10 +98,9 @@ async def load_project(
     with with_sampler_config_advice(folder):
         config_data = None if sampler_config is None else read_config(Path(sampler_config))
     try:  # These import ADK, which is slow, so the quick checks above come first.
-        from .agents import check_models, fresh_imports, load_agent
+        from .agents import check_models, fresh_imports, load_agent, loaded_code
         from .case_file import CaseFile
         from .config_file import ConfigFile
-        from .plan import describe
     except ImportError as error:
         problem = "load_project needs the 'cli' extra of adk-runctx"
         raise ImportError(f"{problem}; missing: {error.name or error}", name=error.name) from error
@@ -111,20 +115,12 @@ async def load_project(
     with fresh_imports(folder) as package_name:
         agent, app = await load_agent(folder, package_name)
         check_models(agent, app)
+        code = loaded_code(package_name)
         if isinstance(source, CaseFile):
-            samplers = source.samplers(agent, judge_model)
-            left_out, notes = source.left_out, source.notes
+            samplers = source.samplers(agent, judge_model, code)
         else:
-            samplers, left_out, notes = source.samplers(), Counter(), []
-        plan = describe(
-            *samplers,
-            source.columns,
-            left_out,
-            notes,
-            test_is_named="test" in named_sets,
-            metrics_file=source.metrics_file,
-        )
-        return Project(agent, app, *samplers, _plan=plan)
+            samplers = source.samplers(agent, code)
+        return Project(agent, app, *samplers, _source=source)
 
 
 @contextmanager

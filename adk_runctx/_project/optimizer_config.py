@@ -6,10 +6,7 @@ from typing import Any
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.registry import LLMRegistry
 from google.adk.optimization.local_eval_sampler import LocalEvalSampler
-from google.adk.workflow import BaseNode
-from google.genai import types
 
-from .._adk.evaluation.borrowing import borrowed_model
 from .._adk.optimizers.run_dir import RunDir
 from .._adk.optimizers.table import BuiltIn
 from .._adk.optimizers.target_group import parts_for
@@ -43,31 +40,11 @@ def checked_config(built_in: BuiltIn, written: object, path: Path | None, starte
     return config
 
 
-def make_room_for(rounds: int, built_in: BuiltIn, config: Any, sampler: LocalEvalSampler) -> None:
-    """Set the config's own limit so that it pays for validating a proposal in every round."""
-    if built_in.compares_on_training_batches:
-        config.num_iterations = rounds
-    else:
-        cases = len(sampler.get_validation_example_ids())
-        config.max_metric_calls = cases + rounds * (2 * config.reflection_minibatch_size + cases)
-
-
-def borrow_for(config: Any, root: BaseNode) -> BaseLlm:
-    """Return the agent's model for an optimizer, and drop ADK's default thinking settings."""
-    with as_bad_input("the optimizer cannot borrow the agent's model, so give --optimizer-model"):
-        check_key(model := borrowed_model(root))
-    config.optimizer_model = model.model
-    if "model_configuration" not in config.model_fields_set:
-        config.model_configuration = types.GenerateContentConfig()
-    return model
-
-
 def build_optimizer(built_in: BuiltIn, config: Any, model: BaseLlm | None) -> Optimizer:
     """With no `model`, the optimizer uses the one that its config names."""
     with as_bad_input(f"optimizer_model {config.optimizer_model!r}"):
         optimizer: Optimizer = built_in.optimizer_class(config, model=model)
-        if model is None:
-            check_key(LLMRegistry.new_llm(config.optimizer_model))
+        check_key(model or LLMRegistry.new_llm(config.optimizer_model))
     return optimizer
 
 

@@ -1,17 +1,19 @@
 """A description of what was loaded, for the plan that the command prints."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from google.adk.evaluation.eval_metrics import JudgeModelOptions
-from google.adk.optimization.local_eval_sampler import LocalEvalSampler
 from msgspec import Struct
 
-from .._adk.evaluation.borrowing import real_name
-from .._adk.evaluation.fingerprint import input_keys
+from .._adk.evaluation.borrowing import judge_options, real_name
+from .._adk.evaluation.copies import CaseIndex
+from .._adk.metering.samplers import AnySampler
 from .._adk.seams.evaluation import local_eval_config
-from .case_metrics import judge_options, registry_for
+from .._adk.seams.scoring import registry_of
+from .._jobs.seen_cases import unseen_ids
+from .case_file import CaseFile
+from .config_file import ConfigFile
 from .split import SEEN_BY_THE_SEARCH
 
 
@@ -21,6 +23,11 @@ class Plan(Struct, frozen=True, kw_only=True):
     train: int
     validation: int
     test: int
+    distinct_validation: int
+    """With `distinct_test`, the part's size where copies and near-copies count as one."""
+    distinct_test: int
+    near_copies: int
+    """How many cases repeat another, exactly or nearly."""
     columns: dict[str, str]
     """The column of each role that has one. It is empty for ADK's own formats."""
     metrics: dict[str, float]
@@ -36,30 +43,33 @@ class Plan(Struct, frozen=True, kw_only=True):
 
 
 def describe(
-    sampler: LocalEvalSampler,
-    test_sampler: LocalEvalSampler | None,
-    columns: dict[str, str],
-    left_out: Mapping[str, int],
-    notes: Iterable[str],
-    *,
-    test_is_named: bool,
-    metrics_file: Path | None,
+    source: CaseFile | ConfigFile,
+    sampler: AnySampler,
+    test_sampler: AnySampler | None,
+    test_ids: list[str] | None,
 ) -> Plan:
-    """Describe the samplers. Only a test set that the user named can overlap the search's cases."""
-    test = list(input_keys(test_sampler, "validation").values()) if test_sampler else []
-    searched = ("train", "validation") if test_is_named else ()
-    seen = {key for each in searched for key in input_keys(sampler, each).values()}
-    overlap = sum(key in seen for key in test)
+    """Describe the samplers. `test_ids` are those that a folder's test keeps, if it has any."""
+    given = test_sampler.get_validation_example_ids() if test_sampler else []
+    test = (test_ids or unseen_ids(test_sampler, sampler)) if test_sampler else []
+    validation = sampler.get_validation_example_ids()
     config, default = local_eval_config(sampler), JudgeModelOptions().judge_model
-    judges = judge_options(config, registry_for(config)).values()
+    judges = judge_options(config, registry_of(sampler)).values()
     return Plan(
         train=len(sampler.get_train_example_ids()),
-        validation=len(sampler.get_validation_example_ids()),
-        test=len(test) - overlap,
-        columns=columns,
+        validation=len(validation),
+        test=len(test),
+        distinct_validation=_distinct(sampler, validation),
+        distinct_test=_distinct(test_sampler, test) if test_sampler else 0,
+        near_copies=source.near_copies,
+        columns=source.columns,
         metrics={name: getattr(each, "threshold", each) for name, each in config.criteria.items()},
-        metrics_file=metrics_file,
+        metrics_file=source.metrics_file,
         judge_models=tuple(sorted({real_name(j.get("judge_model", default)) for j in judges})),
-        left_out=dict(Counter(left_out) + Counter({SEEN_BY_THE_SEARCH: overlap})),
-        notes=tuple(notes),
+        left_out=dict(source.left_out + Counter({SEEN_BY_THE_SEARCH: len(given) - len(test)})),
+        notes=tuple(source.notes),
     )
+
+
+def _distinct(sampler: AnySampler, ids: list[str]) -> int:
+    index = CaseIndex.of(sampler, "validation")
+    return len(ids) - len(index.duplicates(each for each in ids if each in index.exact))

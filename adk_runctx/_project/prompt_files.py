@@ -16,6 +16,7 @@ from .._jobs.seen_cases import add_search
 from .._jobs.storage import formats
 from .._jobs.storage.scores_file import read_record
 from .._jobs.text_files import read_json, read_text
+from .._jobs.verdict import prompts_to_use
 from . import input_log
 
 
@@ -71,7 +72,9 @@ def _with_best_of_job(root: N, folder: Path) -> N:
     record, current = read_record(folder), prompts_of(root)
     if not files:
         raise BadInput(f"the job in {folder} has not written a best prompt yet")
-    best = record.best_prompts if record else Prompts("")
+    best = prompts_to_use(record) if record else Prompts("")
+    # Files that hold a prompt which lost its test are the job's own, and no edits.
+    written = record.best_prompts if record and record.has_loser_in_files else best
     texts = {name: text for name, text in best.agents.items() if name in current.agents}
     # If the root's instruction was a function, the record has only the function's name.
     has_root_text = best.prompt and (root.name in files or not best.prompt.isidentifier())
@@ -87,8 +90,10 @@ def _with_best_of_job(root: N, folder: Path) -> N:
             f"the job in {folder} also ran with other prompts for agents that it did not "
             f"rewrite, and those are used too: {join_names(reverted)}"
         )
-    skills = best.skills | _read_skills(folder / formats.BEST_SKILLS, current)
-    edits = _check_file_texts(root, _edited_files(files, texts), folder)
+    in_file = _read_skills(folder / formats.BEST_SKILLS, current)
+    skills = best.skills | {n: text for n, text in in_file.items() if text != written.skills.get(n)}
+    recorded = texts if written is best else written.agents | {root.name: written.prompt}
+    edits = _check_file_texts(root, _edited_files(files, recorded), folder)
     return tree_with_texts(root, texts | edits, skills)
 
 

@@ -4,26 +4,32 @@ import math
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from google.adk.evaluation.eval_case import EvalCase
-from google.adk.evaluation.eval_config import EvalConfig, get_eval_metrics_from_config
+from google.adk.evaluation.eval_config import get_eval_metrics_from_config
 from google.adk.evaluation.eval_metrics import EvalMetric, MetricInfo
 from google.adk.evaluation.evaluator import Evaluator
 from google.adk.evaluation.in_memory_eval_sets_manager import InMemoryEvalSetsManager
-from google.adk.evaluation.metric_evaluator_registry import register_custom_metrics_from_config
 from google.adk.evaluation.simulation.user_simulator_provider import UserSimulatorProvider
 from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEvalSamplerConfig
+from google.adk.workflow import BaseNode
 
+from .._adk.evaluation.borrowing import with_borrowed_models
 from .._adk.evaluation.scorability import cases_of, refuse_unscorable_sets, scoring_warnings
 from .._adk.metering.models import models_of
-from .._adk.seams.evaluation import evaluator_class
+from .._adk.seams.evaluation import evaluator_class, local_eval_config
+from .._adk.seams.scoring import registry_of
 from .._core.errors import BadInput
+from .._jobs.origin import Origin, set_origin
+from .._jobs.source_code import Code
 from . import input_log
 from .api_keys import check_hosted_metric, check_key
 from .validation import as_bad_input, suggestion, validated
 
 _SETS = ("train", "validation")
+
+Samplers = tuple[LocalEvalSampler, LocalEvalSampler | None]
+"""That of the search, and that of the test if there is one."""
 
 
 def checked_config(data: object, path: Path, agent_dir: Path) -> LocalEvalSamplerConfig:
@@ -39,15 +45,19 @@ def checked_config(data: object, path: Path, agent_dir: Path) -> LocalEvalSample
 
 
 def build_sampler(
-    config: LocalEvalSamplerConfig, eval_sets: dict[str, list[EvalCase]], path: Path
+    config: LocalEvalSamplerConfig,
+    eval_sets: dict[str, list[EvalCase]],
+    path: Path,
+    agent: BaseNode,
+    code: Code,
 ) -> LocalEvalSampler:
-    """Check the metrics, and build a `LocalEvalSampler` over the given eval sets.
+    """Build a `LocalEvalSampler` over the given eval sets, and check its metrics.
 
     Load the agent's code first, since it may register models and define metrics.
     """
-    registry = register_custom_metrics_from_config(config.eval_config)
-    check_evaluation(config.eval_config, chain(*eval_sets.values()), path, registry)
-    sampler = sampler_over(config, eval_sets, path)
+    set_origin(sampler := sampler_over(config, eval_sets, path), Origin(code))
+    sampler = with_borrowed_models(sampler, agent)
+    check_evaluation(sampler, chain(*eval_sets.values()), path)
     if not sampler.get_train_example_ids() or not sampler.get_validation_example_ids():
         raise BadInput(f"{path} selects no training cases or no validation cases")
     refuse_unscorable_sets(sampler, _SETS)
@@ -69,10 +79,9 @@ def sampler_over(
         return LocalEvalSampler(config, manager)
 
 
-def check_evaluation(
-    eval_config: EvalConfig, cases: Iterable[EvalCase], path: Path, registry: Any
-) -> None:
+def check_evaluation(sampler: LocalEvalSampler, cases: Iterable[EvalCase], path: Path) -> None:
     """Check each metric, and build each judge and the simulated user once to check their keys."""
+    eval_config, registry = local_eval_config(sampler), registry_of(sampler)
     known = {info.metric_name: info for info in registry.get_registered_metrics()}
     for metric in get_eval_metrics_from_config(eval_config):
         name = metric.metric_name

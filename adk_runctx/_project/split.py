@@ -1,4 +1,4 @@
-"""Splits cases into training, validation and test, by a digest of each case's input.
+"""Splits cases into training, validation and test, by a digest that near-copies share.
 
 Each digest is a point between 0 and 1, and the shares cut that line into three. So a case's part
 does not depend on any other case, except through the rules for small files and the caps.
@@ -8,9 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
-
-from msgspec import Struct
+from typing import Any, NamedTuple
 
 from .._core.errors import BadInput
 
@@ -19,7 +17,7 @@ Shares = tuple[float, float, float]
 NO_SPLIT: Any = object()
 """As `load_project`'s `split`, this makes every case a validation case, as a comparison needs."""
 DEFAULT_SHARES = (30.0, 30.0, 40.0)
-SEEN_BY_THE_SEARCH = "in the test, but with the input of a training or validation case"
+SEEN_BY_THE_SEARCH = "in the test, but a copy or near-copy of a case that the search sees"
 _PARTS = {"train": "train", "test": "test"} | dict.fromkeys(
     ("validation", "val", "dev"), "validation"
 )
@@ -28,14 +26,14 @@ _FEWEST_FOR_A_TEST = 15
 _FEWEST_FOR_TWO_PARTS = 24
 
 
-class Split(Struct, frozen=True):
+class Parts(NamedTuple):
     """The indexes of the cases in each part, with the cases left out by reason, and notes."""
 
     train: list[int]
     validation: list[int]
     test: list[int]
-    left_out: dict[str, int] = {}
-    notes: list[str] = []
+    left_out: dict[str, int]
+    notes: list[str]
 
 
 def parse_shares(split: str | Sequence[float]) -> Shares:
@@ -68,7 +66,7 @@ def split_cases(
     *,
     capped: bool,
     needs_validation: bool = True,
-) -> Split:
+) -> Parts:
     """Split cases, given each one's input digest and the part that its row names, if any."""
     notes, left_out = [], Counter[str]()
     if len(digests) < _FEWEST_FOR_A_TEST and shares[2]:
@@ -102,7 +100,7 @@ def split_cases(
     for part, cap in _CAPS.items() if capped else ():
         lowest = sorted(parts[part], key=digests.__getitem__)[:cap]
         keep(part, lowest, f"beyond the {cap} {part} cases that are used without --split")
-    return Split(parts["train"], parts["validation"], parts["test"], dict(+left_out), notes)
+    return Parts(parts["train"], parts["validation"], parts["test"], dict(+left_out), notes)
 
 
 def _part_at(digest: str, shares: Shares) -> str:

@@ -4,6 +4,7 @@ import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 from .._core.errors import SafeToQuoteError
@@ -21,11 +22,12 @@ class FolderInUse(SafeToQuoteError, ValueError):
         return f"{self.args[0]!r} is in use by another run: wait for it, or use another folder"
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Write a file whole or not at all."""
+def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
+    """Write a file whole or not at all. The process's umask applies to `mode`."""
     temporary = path.with_name(f".{path.name}.tmp")
     try:
-        with temporary.open("wb") as file:
+        temporary.unlink(missing_ok=True)  # One that a kill has left would keep its own mode.
+        with open(temporary, "wb", opener=partial(os.open, mode=mode)) as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

@@ -14,6 +14,10 @@ _GENERATED_FIELDS = {
     "conversation": {"__all__": {"invocation_id", "creation_timestamp"}},
 }
 _GENERATED_EVENT_FIELDS = {"session_input": {"events": {"__all__": {"id", "timestamp"}}}}
+_NOT_EXPECTED = {
+    **dict.fromkeys(("eval_id", "creation_timestamp", "session_input"), True),
+    "conversation": {"__all__": {"invocation_id", "creation_timestamp", "user_content"}},
+}
 # These change how fast a score comes, and not what it is.
 _SPEED_SETTINGS = {"parallelism", "parallelism_limit", "parallelismLimit"}
 
@@ -37,31 +41,27 @@ def content_digest(case: BaseModel) -> str:
     return digest(settings_of(case, exclude=ignored))[:12]
 
 
-def input_digest(case: Any) -> str:
-    """Digest all that the agent is given in an `EvalCase`, and none of what is expected of it.
+def input_of(case: Any) -> list[Any]:
+    """Return all that the agent is given in an `EvalCase`, starting with the parts of each turn.
 
-    Stored records and the split of a file of cases depend on this, so it must never change.
+    Stored records hold digests of this, so it must never change.
     """
     turns = [_parts_of(turn.user_content) for turn in case.conversation or ()]
     scenario = case.conversation_scenario and settings_of(case.conversation_scenario)
     session = case.session_input
     state = settings_of(session, include={"state"}) if session else {}
-    events = getattr(session, "events", None) or ()  # ADK 2.10 has none.
+    events = (session and session.events) or ()
     history = [[event.author == "user", _parts_of(event.content)] for event in events]
-    return digest([turns, scenario, state, history])[:16]
+    return [turns, scenario, state, history]
+
+
+def expectation_digest(case: BaseModel) -> str:
+    """Digest all that an `EvalCase` expects of the agent."""
+    return digest(settings_of(case, exclude=_NOT_EXPECTED))
 
 
 def _parts_of(content: Any) -> list[Any]:
     return [settings_of(part) for part in getattr(content, "parts", None) or ()]
-
-
-def input_keys(sampler: AnySampler, example_set: str) -> dict[str, str]:
-    """Return a key for each id of a set. Cases have equal keys if they have the same input.
-
-    A custom sampler does not show its inputs, so its cases are told apart by their ids.
-    """
-    keys = {each: id_key(each) for each in ids_in(sampler, example_set)}
-    return keys | {c.eval_id: input_digest(c) for c in local_eval_cases(sampler, example_set, keys)}
 
 
 def id_key(case_id: str) -> str:

@@ -36,7 +36,8 @@ def with_metered_evaluation(sampler: Any) -> Any:
         warn_unmetered(f"the hosted metric {metric!r}")
     simulator = config.user_simulator_config or backed.LlmBackedUserSimulatorConfig()
     if type(simulator) is backed.LlmBackedUserSimulatorConfig:
-        simulator = _metered_simulator_config().model_construct(**dict(simulator))
+        written = simulator.model_fields_set
+        simulator = _metered_simulator_config().model_construct(written, **dict(simulator))
         config = config.model_copy(update={"user_simulator_config": simulator})
     elif not getattr(simulator, "is_metered", False):
         warn_unmetered(f"the simulated user of {type(simulator).__name__}")

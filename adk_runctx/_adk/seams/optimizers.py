@@ -25,6 +25,17 @@ def init_with_model(optimizer: Any, config: Any, model: BaseLlm) -> None:
     optimizer._llm_class = lambda **_: optimizer._llm
 
 
+def with_config(optimizer: Any, config: Any, model: BaseLlm | None) -> Any:
+    """Return the optimizer with this config and model. It is a copy if either differs."""
+    if model is None and config == config_of(optimizer):
+        return optimizer
+    clone = copy.copy(optimizer)
+    clone._config = config
+    if model is not None:
+        init_with_model(clone, config, model)
+    return clone
+
+
 def config_of(optimizer: object) -> Any:
     return require_attribute(optimizer, "_config")
 

@@ -13,8 +13,12 @@ def copy_of_registry(registry: Any) -> Any:
     return clone
 
 
+def registry_of(sampler: object) -> Any:
+    return require_attribute(sampler, "_metric_evaluator_registry")
+
+
 def set_registry(sampler: Any, registry: object) -> None:
-    require_attribute(sampler, "_metric_evaluator_registry")
+    registry_of(sampler)
     sampler._metric_evaluator_registry = registry
 
 

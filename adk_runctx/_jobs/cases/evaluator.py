@@ -13,6 +13,7 @@ returned only if all of its cases are saved.
 
 from __future__ import annotations
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from typing import NamedTuple
 import anyio
 from msgspec import Struct, convert, structs
 
-from ..._adk.evaluation.case_scope import CaseResult, EvaluationOutage
+from ..._adk.evaluation.case_scope import CaseError, CaseResult, EvaluationOutage
 from ..._adk.metering.samplers import AnySampler, ids_in, local_evals_in
 from ..._core.candidates import case_key
 from ..._runtime.asyncio_host import AsyncioHost
@@ -74,6 +75,7 @@ class Evaluator:
     storage: JobStorage
     limiter: CaseLimiter
     on_case: Callable[[Case, CaseResult, bool], object]
+    case_timeout: float | None
 
     def __post_init__(self) -> None:
         self._saved = self.storage.saved
@@ -121,12 +123,17 @@ class Evaluator:
     async def _replay_saved(self, batch: _BatchState) -> None:
         found = await self._saved.cases([task.key for task in batch.tasks])
         results = [(t, convert(found[t.key], CaseResult)) for t in batch.tasks if t.key in found]
+        results = [(task, each) for task, each in results if not self._now_has_more_time(each)]
         only_errors = sum(bool(result.error) for _, result in results) == len(batch.tasks)
         if only_errors and batch.is_first and not self._has_a_record:
             return  # An older folder can hold such a batch. Replaying it would fail every run.
         for task, result in results:
             self._record_attempt(CaseAttempt(task.case, result))
             self._add_result(batch, task, result, is_replayed=True)
+
+    def _now_has_more_time(self, saved: CaseResult) -> bool:
+        limit = self.case_timeout or math.inf
+        return saved.error is CaseError.TIMED_OUT and limit > saved.time_limit
 
     async def _attempt_unsaved(self, batch: _BatchState, *, first_round: bool = False) -> None:
         """Make one attempt at each unsaved case, in order, with several in flight.

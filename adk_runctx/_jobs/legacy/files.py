@@ -1,5 +1,8 @@
 """Reads the folders of earlier releases."""
 
+import dataclasses
+import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +11,7 @@ from msgspec import Struct, structs
 from ..._core.answers import MAX_ITEMS, Answers, Metric, ToolCall, Turn, truncate
 from ..._core.candidates import Prompts, Purpose
 from ..receipt import Cost, Receipt, ScoreBasis
-from ..record import Evaluation, Title, score_of_an_error
+from ..record import OUTAGE, Evaluation, JobRecord, Title, score_of_an_error
 from ..storage import formats
 from ..text_files import read_text
 
@@ -79,6 +82,26 @@ def _evaluation_of(scored: Scored, purpose: Purpose, file: Overview, seed: Promp
         example_set="train" if file.score_basis == "training" else "validation",
         older_mean=scored.score,
     )
+
+
+def upgraded_record(record: JobRecord, stored: Mapping[str, object]) -> JobRecord:
+    """A record with no `looks` does not say why a case errored, so any error may be an outage."""
+    if "looks" in stored:
+        return record
+    evaluations = [
+        structs.replace(e, failed_calls=dict.fromkeys([*e.errors, *e.tool_errors], (OUTAGE,)))
+        for e in record.evaluations
+    ]
+    return dataclasses.replace(record, evaluations=evaluations, has_loser_in_files=True)
+
+
+def upgraded_case(value: dict[str, Any]) -> dict[str, Any]:
+    """A saved case may lack its tool calls, and the time limit that it ran into."""
+    may_be_an_outage = value.get("had_a_tool_error") or value.get("error")
+    return {
+        "failed_tool_calls": [OUTAGE] * bool(may_be_an_outage),
+        "time_limit": sys.float_info.max,
+    } | value
 
 
 def title_from(receipt: Receipt) -> Title:

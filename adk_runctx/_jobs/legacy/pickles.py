@@ -13,11 +13,11 @@ from msgspec import to_builtins
 from ..._core.candidates import Prompts
 from .. import record
 from ..storage.scores_file import record_from_data
-from .files import Milestone, Overview, Scored
+from .files import Milestone, Overview, Scored, upgraded_record
 
 
 def _record(*, aim: record.TargetSpec, **fields: Any) -> record.JobRecord:
-    return record.JobRecord(target_spec=aim, **fields)
+    return upgraded_record(record.JobRecord(target_spec=aim, **fields), fields)
 
 
 def _standing(**fields: Any) -> record.JobRecord:

@@ -3,6 +3,7 @@
 Every sentence of a result is worded here or in `notes`. The three outputs only lay them out.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
@@ -12,7 +13,7 @@ from msgspec import Struct, convert, structs
 from ..._core.candidates import Prompts, Purpose
 from ..._core.errors import BadInput
 from ..._core.values import RunStatus, UsageCoverage
-from ..findings import Findings, findings_of
+from ..findings import Findings, findings_of, held_out_test_in
 from ..gain import Gain, gain_of
 from ..legacy import files as legacy
 from ..notes import Note, notes_on
@@ -25,6 +26,7 @@ from ..storage.journal import read_journal
 from ..storage.scores_file import read_record
 from ..terminal import counted, one_line, print_note, score_text
 from ..text_files import read_json
+from ..verdict import Reason, cases_lost_to_an_outage, has_lost_its_test, judge
 from .case_groups import ListedCase, case_groups
 from .diffs import DiffLine, diff_of
 
@@ -119,6 +121,10 @@ def summarize(
         title = legacy.title_from(outcome)
         has_scores = outcome.cases or outcome.best_score is not None
         found = convert(outcome, Findings, from_attributes=True) if has_scores else None
+        if found and found.gain and record:  # The verdict is today's, whenever the job ran.
+            found = structs.replace(found, gain=judge(record).gain or found.gain)
+        if found and found.test and record:
+            found = structs.replace(found, test=held_out_test_in(record))
     else:
         found = findings_of(record, totals.spend) if record else None
     limits = outcome.root_limits if isinstance(outcome, Receipt) else None
@@ -233,12 +239,13 @@ def _whole_prompts(
             for name, text in {root: prompts.prompt, **prompts.agents}.items()
             if text
         }
+    which = "tested" if has_lost_its_test(record) else "best"
     if record.target_spec.is_root_only:
-        return {"The best prompt": best.prompt}
+        return {f"The {which} prompt": best.prompt}
     return {
-        f"The {'unchanged' if text == seed.agents.get(name, seed.prompt) else 'best'} prompt "
+        f"The {'unchanged' if text == seed.agents.get(name, seed.prompt) else which} prompt "
         f"of {name}": text
-        for name, text in record.best_instructions().items()
+        for name, text in record.target_spec.instructions_in(best).items()
     }
 
 
@@ -306,19 +313,37 @@ def _result(found: Findings, record: JobRecord | None, is_a_comparison: bool) ->
         lines = [f"Untested: {new} {validated}.", f"It {scored}, and {other}."]
     if gain:
         errors = 0 if is_paired else found.errored_cases.baseline
-        lines.append(_interval(result, gain, size, errors))
-    lines += _advice(verdict, gain, found.cases)
+        is_unseen = is_a_test and record is not None and not record.seen_cases
+        lines.append(_interval(result, gain, size, errors, is_unseen))
+    if record and verdict in ("unclear", "worse") and (why := judge(record).reason):
+        lines.append(_explained(why, record, old))
+    else:
+        lines += _advice(verdict, gain, found.cases)
+    if is_a_test and gain and gain.verdict == "worse":
+        lines.append("So the seed stays the best prompt.")
     return structs.replace(result, verdict=verdict, headline=tuple(lines))
 
 
-def _interval(result: Result, gain: Gain, size: int, seed_errors: int) -> str:
+def _interval(result: Result, gain: Gain, size: int, seed_errors: int, is_unseen: bool) -> str:
     difference, low, high = map(result.difference, (gain.difference, gain.low, gain.high))
     unit = (" point" if difference[1:] == "1" else " points") * result.is_pass_or_fail
     text = f"{difference}{unit} (95% interval: {low} to {high})"
     if gain.cases < size:  # The notes explain what else is left out.
         errors = f", without {seed_errors:,} that errored for the seed" * bool(seed_errors)
         return f"On the {counted(gain.cases, 'case')} counted{errors}, the difference is {text}."
-    return f"That is {text}{', on cases that the search never saw' * (result.basis == 'test')}."
+    return f"That is {text}{', on cases that the search never saw' * is_unseen}."
+
+
+def _explained(reason: Reason, record: JobRecord, old: str) -> str:
+    lost = counted(len(cases_lost_to_an_outage(record)), "case")
+    return {
+        Reason.WORSE_ON_ALL_CASES: "That includes cases that a search saw, as they show a loss.",
+        Reason.ALL_CASES_SEEN: "That proves nothing, because a search saw all of these cases.",
+        Reason.OUTAGE: f"But {old} lost {lost} to a failure that was not its prompt's, as of a "
+        "tool or a provider, and the rest show no clear gain. Run it again in a new folder.",
+        Reason.NOT_ON_HELD_OUT_ROWS: "But the rows that a search would hold out show under half of "
+        "that gain, so the prompt may have been fitted to the others. Compare on new cases.",
+    }[reason]
 
 
 def _advice(verdict: Verdict, gain: Gain | None, rows: Sequence[CaseRow]) -> Iterator[str]:
@@ -329,8 +354,6 @@ def _advice(verdict: Verdict, gain: Gain | None, rows: Sequence[CaseRow]) -> Ite
         yield "The gain is unclear, and may be chance. Test the prompt on new cases."
     elif verdict == "untested":
         yield "The search saw these cases, so the gain may be overstated. Test it on new cases."
-    elif gain and verdict == "unclear" and gain.low > 0:
-        yield "That proves nothing, because the candidate's search saw all of these cases."
     elif gain and verdict == "unclear":
         pairs = [(r.baseline, r.best) for r in rows if not (r.baseline is None or r.best is None)]
         if all(before == after for before, after in pairs):
@@ -345,15 +368,15 @@ def _advice(verdict: Verdict, gain: Gain | None, rows: Sequence[CaseRow]) -> Ite
 
 def _cases_to_settle(pairs: list[tuple[float, float]]) -> int | None:
     """Return about how many cases like these would give a clear verdict 4 times in 5."""
-    times = 2
-    while (size := times * len(pairs)) <= _MOST_CASES_TO_SUGGEST:
-        if gain := gain_of(pairs * times):
-            # The interval reaches 1.96 standard errors, and 4 results in 5 lie within 0.84 more.
-            standard_error = (gain.high - gain.low) / (2 * 1.96)
-            if abs(gain.difference) > (1.96 + 0.84) * standard_error:
-                return int(float(f"{size:.2g}"))
-        times += max(times // 4, 1)
-    return None
+
+    def is_clear(times: int) -> bool:
+        gain = gain_of(pairs * times)
+        # The interval reaches 1.96 standard errors, and 4 results in 5 lie within 0.84 more.
+        return gain is not None and abs(gain.difference) > 2.8 * (gain.high - gain.low) / (2 * 1.96)
+
+    multiples = range(2, _MOST_CASES_TO_SUGGEST // len(pairs) + 1)
+    enough = multiples[bisect_left(multiples, True, key=is_clear) :]
+    return int(float(f"{enough[0] * len(pairs):.2g}")) if enough else None
 
 
 def _changes(groups: dict[str, list[ListedCase]]) -> str:
@@ -393,7 +416,7 @@ def _outlook(
     if is_perfect or 0 < len(record.unreached_targets) == len(record.target_spec.targets):
         return  # More budget cannot help.
     if record.ended_by in ("rounds", "max_metric_calls", "num_iterations"):
-        setting = f"{record.ended_by} in the optimizer's config (with no config, --rounds)"
+        setting = f"{record.ended_by} in the optimizer's config (if it has none, --rounds)"
         setting = "rounds (--rounds)" if record.ended_by == "rounds" else setting
         yield "To search more", f"raise {setting}, and resume"
     elif record.next_candidate and totals.run_status is not RunStatus.COMPLETED:

@@ -18,9 +18,11 @@ from msgspec import convert, to_builtins
 from ..._core.answers import Answers
 from ..._core.errors import BadInput
 from ..._runtime.files import FolderInUse
+from ..legacy.files import upgraded_case
 from ..spend import Cost
 from ..text_files import MAX_DEPTH
 from .formats import FORMAT_VERSION, NewerFormat
+from .setup import Setup
 
 SPENT_KEY = "spent"
 _APPLICATION_ID = int.from_bytes(b"ARCX")
@@ -32,6 +34,7 @@ _SCHEMA = f"""
 """
 # This table is created on first use. `show`, `report` and a reflection's feedback read it.
 _ANSWERS = "CREATE TABLE IF NOT EXISTS answers (key TEXT PRIMARY KEY, value TEXT NOT NULL)"
+_SETUP = "CREATE TABLE IF NOT EXISTS setup (id INTEGER PRIMARY KEY, value TEXT NOT NULL)"
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 
@@ -42,6 +45,7 @@ class Database:
         """Lock the file and verify its contents. A new file stays empty until `create`."""
         self._path = path
         self.identity: dict[str, str] = {}
+        self.setup: Setup | None = None
         self.values: dict[str, Any] = {}
         """Every saved value by its key. A case is large, so it is `True` here: use `get`."""
         with suppress(FileExistsError):  # Only the owner may read the agent's answers.
@@ -53,12 +57,20 @@ class Database:
             self.close()
             raise
 
-    def create(self, identity: Mapping[str, str]) -> None:
+    def create(self, identity: Mapping[str, str], setup: Setup) -> None:
         # A commit is then one append to the log, with no wait for the disk.
         self._connection.execute("PRAGMA journal_mode = WAL")
         self._connection.executescript(f"BEGIN; {_SCHEMA}")
         self._connection.executemany("INSERT INTO job VALUES (?, ?)", identity.items())
+        self.put_setup(setup)
         self._connection.execute("COMMIT")
+
+    def put_setup(self, setup: Setup) -> None:
+        if setup != self.setup:
+            text = json.dumps(to_builtins(setup))
+            self._connection.execute(_SETUP)
+            self._connection.execute("INSERT OR REPLACE INTO setup VALUES (1, ?)", [text])
+            self.setup = setup
 
     def add_parts(self, digests: Mapping[str, str]) -> None:
         """Record further parts of the job's identity, where they are new."""
@@ -82,7 +94,7 @@ class Database:
 
     def get(self, keys: Iterable[str]) -> dict[str, Any]:
         query = "SELECT value FROM work WHERE key = ?"
-        return {key: json.loads(self._one(query, key)) for key in keys}
+        return {key: upgraded_case(json.loads(self._one(query, key))) for key in keys}
 
     def answers_of(self, key: str) -> Answers | None:
         self._connection.execute(_ANSWERS)
@@ -121,6 +133,10 @@ class Database:
         self.identity = dict(self._connection.execute("SELECT part, digest FROM job"))
         if not self.identity:
             raise self._damaged("it does not say which job made it")
+        try:
+            self.setup = setup_in(self._connection)
+        except ValueError as error:
+            raise self._damaged(str(error)) from error
         for key, text, checksum in self._connection.execute("SELECT * FROM work ORDER BY rowid"):
             if checksum != _checksum(key, text):
                 raise self._damaged("an entry does not match its checksum")
@@ -131,6 +147,12 @@ class Database:
 
     def _damaged(self, how: str) -> BadInput:
         return BadInput(f"{self._path} is damaged ({how}): restore it, or use a new folder")
+
+
+def setup_in(connection: sqlite3.Connection) -> Setup | None:
+    has_table = connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'setup'").fetchone()
+    row = has_table and connection.execute("SELECT value FROM setup").fetchone()
+    return convert(json.loads(row[0]), Setup) if row else None
 
 
 def _checksum(key: str, text: str) -> int:

@@ -9,10 +9,12 @@ import sqlite3
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
+
+from msgspec import structs
 
 from ..._core.answers import Answers
 from ..._core.candidates import Prompts
@@ -24,11 +26,13 @@ from ..._runtime.saved import SavedWork
 from ..record import JobRecord
 from ..spend import Cost, cost_of
 from . import formats
+from .best_files import BESIDE_AN_EDIT, Files, content_digest, is_a_best_file, is_edited
 from .database import SPENT_KEY, Database
 from .history import History
 from .journal import CallStartedLine, JournalLine, JournalWriter, RunStartedLine, read_journal
 from .journal_check import lost_calls
-from .scores_file import Files, read_record
+from .scores_file import read_record
+from .setup import Setup
 
 T = TypeVar("T")
 
@@ -58,7 +62,9 @@ class JobStorage:
         self.history = History()
         self.record: JobRecord | None = None
         self.has_lost_its_record = False
-        self._digests: Mapping[str, str] = {}
+        self.digests: Mapping[str, str] = {}
+        """Those of the job that began here, if one did."""
+        self.setup: Setup | None = None
         self._in_use = threading.Lock()
 
     @property
@@ -66,12 +72,25 @@ class JobStorage:
         """Where a result can look the cases' answers up."""
         return dict(self.saved.answers)
 
-    async def open(self, identity: Identity) -> None:
-        """Claim the work for one run, or raise a `ValueError` with nothing changed."""
-        _refuse_another_job(self._digests, identity, "the job", "make a new Job")
+    @property
+    def may_hold_a_job(self) -> bool:
+        return bool(self.digests)
+
+    async def open(self) -> None:
+        """Lock the work for one run and read its `digests` and `setup`, or raise a `ValueError`."""
         if not self._in_use.acquire(blocking=False):
             raise BadInput("this job is running already: wait for it, or make another Job")
-        self._digests = identity.digests
+
+    def refuse_another_job(self, identity: Identity) -> None:
+        _refuse_another_job(self.digests, identity, "the job", "make a new Job")
+
+    async def begin(self, identity: Identity, setup: Setup) -> None:
+        """Tie the work to this job, and make it ready for the run."""
+        self.digests, self.setup = identity.digests, setup
+
+    def edited_among(self, files: Files) -> list[str]:
+        """Return the names of those `best_` files that the user has edited."""
+        return []
 
     def write_line(self, line: JournalLine) -> None:
         """Append a line to the journal."""
@@ -103,12 +122,33 @@ class Folder(JobStorage):
     def answers(self) -> Path:
         return self._path.absolute()
 
-    async def open(self, identity: Identity) -> None:
+    @property
+    def may_hold_a_job(self) -> bool:
+        return os.path.exists(self._path / formats.SAVED_WORK)
+
+    async def open(self) -> None:
         try:
-            await self._on_disk(partial(self._open, identity))
+            await self._on_disk(self._open)
         except BaseException:
             await self.close({}, ())
             raise
+
+    def refuse_another_job(self, identity: Identity) -> None:
+        refuse_another_jobs_folder(self._path, self.digests, identity)
+
+    async def begin(self, identity: Identity, setup: Setup) -> None:
+        await self._on_disk(partial(self._begin, identity, setup))
+
+    def edited_among(self, files: Files) -> list[str]:
+        return [
+            name for name in files if is_edited(self._path / name, self._own(name, files[name]))
+        ]
+
+    def _own(self, name: str, content: bytes | None) -> list[str]:
+        """Return the digests of what the job may have left in a file, and of this new content."""
+        setup = self._database and self._database.setup
+        new = [] if content is None else [content_digest(content)]
+        return list(dict.fromkeys([*(setup.written.get(name, ()) if setup else ()), *new]))
 
     def write_line(self, line: JournalLine) -> None:
         assert self._journal is not None
@@ -151,23 +191,28 @@ class Folder(JobStorage):
 
     # The rest runs in the folder's thread.
 
-    def _open(self, identity: Identity) -> None:
-        path = self._path
-        try:
-            path.mkdir(parents=True, exist_ok=True)
+    def _open(self) -> None:
+        with _opening(path := self._path):
+            with suppress(FileExistsError):
+                make_private_folder(path)
             if not (path / formats.SAVED_WORK).exists():
                 self._refuse_files_without_saved_work()
             self._database = database = Database(path / formats.SAVED_WORK)
             if not database.identity:
                 self._refuse_files_without_saved_work()
-                database.create(identity.digests)
-            refuse_another_jobs_folder(path, database.identity, identity)
+            self.digests, self.setup = database.identity, database.setup
+
+    def _begin(self, identity: Identity, setup: Setup) -> None:
+        database = self._database
+        assert database is not None
+        with _opening(self._path):
+            if not database.identity:
+                database.create(identity.digests, setup)
             self.saved = _SavedInFolder(self, database.values)
             self._read_record(identity.seed)
             self._open_journal(database)
+            database.put_setup(setup)
             database.add_parts(identity.addable_digests)
-        except (OSError, sqlite3.Error) as error:
-            raise BadInput(f"cannot write to {path}: {_reason(error)}") from error
 
     def _read_record(self, seed: Prompts) -> None:
         try:
@@ -204,6 +249,29 @@ class Folder(JobStorage):
             self._write(name, content)
 
     def _write(self, name: str, content: bytes | None) -> None:
+        if is_a_best_file(name):
+            with _writing(self._path / name):
+                self._write_unless_edited(name, content)
+        else:
+            self._replace(name, content)
+
+    def _write_unless_edited(self, name: str, content: bytes | None) -> None:
+        """Write a `best_` file or, if the user has edited that, a file beside it."""
+        database, beside = self._database, name + BESIDE_AN_EDIT
+        assert database is not None
+        assert database.setup is not None
+        setup, own = database.setup, self._own(name, content)
+        if is_edited(self._path / name, own):
+            self._replace(beside, content)
+            return
+        new = [] if content is None else [content_digest(content)]
+        # A kill may come before or after the write, so both contents are ours in between.
+        database.put_setup(structs.replace(setup, written=setup.written | {name: own}))
+        self._replace(name, content)
+        database.put_setup(structs.replace(setup, written=setup.written | {name: new}))
+        self._replace(beside, None)
+
+    def _replace(self, name: str, content: bytes | None) -> None:
         with _writing(path := self._path / name):
             if content is None:
                 path.unlink(missing_ok=True)
@@ -255,6 +323,12 @@ class _SavedInFolder(SavedWork):
         await super().forget(keys)
 
 
+def make_private_folder(path: Path) -> None:
+    """Make a new folder that only its owner can read, and that git ignores."""
+    path.mkdir(0o700, parents=True)
+    (path / formats.GITIGNORE).write_text("*\n", encoding="utf-8")
+
+
 def earlier_file_in(path: Path) -> str | None:
     """Return the name of a file that an earlier run or estimate left."""
     return next((n for n in (*_RESULTS, formats.JOURNAL) if os.path.lexists(path / n)), None)
@@ -281,6 +355,14 @@ def _refuse_another_job(stored: Mapping[str, str], now: Identity, job: str, reme
             f"{' and '.join(changed)} changed since {job} began, so its saved work no longer "
             f"applies: undo the change, or {remedy}"
         )
+
+
+@contextmanager
+def _opening(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.Error) as error:
+        raise BadInput(f"cannot write to {folder}: {_reason(error)}") from error
 
 
 @contextmanager

@@ -15,6 +15,7 @@ SAVED_WORK = "saved_work.sqlite"
 BEST_PROMPT = "best_prompt.txt"
 BEST_SKILLS = "best_skills.json"
 BEST_PROMPTS = "best_prompts"
+GITIGNORE = ".gitignore"
 JOB_FILES = (RECEIPT, JOURNAL, SCORES, SAVED_WORK, BEST_PROMPT, BEST_SKILLS, BEST_PROMPTS)
 
 

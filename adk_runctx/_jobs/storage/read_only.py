@@ -14,6 +14,8 @@ from ..._core.answers import Answers
 from ..._core.errors import BadInput
 from ..legacy.files import answers_in_sampler_data
 from . import formats
+from .database import setup_in
+from .setup import Setup
 
 FindAnswers = Callable[[str], Answers | None]
 """Takes the key of a saved case, and returns its answers if they were saved."""
@@ -34,13 +36,13 @@ def answers_in(folder: Path, *, may_be_running_here: bool = False) -> Iterator[F
         yield lambda key: _find(database, key)
 
 
-def identity_in(folder: Path) -> dict[str, str]:
-    """Return the digests of the job that began in this folder, if one did."""
+def job_in(folder: Path) -> tuple[dict[str, str], Setup | None]:
+    """Return the digests and the setup of the job that began in this folder, if one did."""
     if not (path := folder / formats.SAVED_WORK).exists():
-        return {}
+        return {}, None
     with _reading(path) as database:
         rows = database.execute("SELECT * FROM job") if _has_table(database, "job") else ()
-        return dict(rows)
+        return dict(rows), setup_in(database)
 
 
 @contextmanager

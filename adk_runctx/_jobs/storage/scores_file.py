@@ -1,4 +1,4 @@
-"""`scores.json`, which holds a job's record, and the files with its best prompts."""
+"""`scores.json`, which holds a job's record."""
 
 import dataclasses
 from pathlib import Path
@@ -8,13 +8,11 @@ from msgspec import ValidationError, convert, structs, to_builtins
 
 from ..._core.candidates import Prompts
 from ..._core.errors import BadInput
-from ..legacy.files import Milestone, Overview, Scored, legacy_evaluations
+from ..legacy.files import Milestone, Overview, Scored, legacy_evaluations, upgraded_record
 from ..record import Evaluation, JobRecord, PooledScores
 from ..text_files import read_json
 from . import formats
-
-Files = dict[str, bytes | None]
-"""The contents of files, by name. `None` removes a file."""
+from .best_files import Files, best_files
 
 
 class _ScoresFile(Overview, kw_only=True):
@@ -36,33 +34,11 @@ _KEYS = {
 
 def files_of(record: JobRecord) -> Files:
     """Return `scores.json`, and the files that hold the best candidate's texts."""
-    return prompt_files(record) | scores_file(record)
+    return best_files(record) | scores_file(record)
 
 
 def scores_file(record: JobRecord) -> Files:
     return {formats.SCORES: formats.as_json(record_as_data(record), indent=None)}
-
-
-def prompt_files(record: JobRecord) -> Files:
-    """Return the files that hold the best candidate's texts. A comparison has none."""
-    if record.is_a_comparison:
-        return {}
-    seed = record.seed_prompts
-    best = record.best_prompts.changes_from(seed)
-    # `None` removes the file of an agent that only an earlier best candidate changed.
-    by_agent: dict[str, str | None] = dict.fromkeys(seed.agents) | best.agents
-    files: Files = {formats.BEST_SKILLS: formats.as_json(best.skills) if best.skills else None}
-    if record.target_spec.is_root_only:
-        files[formats.BEST_PROMPT] = _encoded(best.prompt)
-    else:
-        by_agent |= record.best_instructions()
-    for name, text in by_agent.items():
-        files[f"{formats.BEST_PROMPTS}/{name}.txt"] = None if text is None else _encoded(text)
-    return files
-
-
-def _encoded(text: str) -> bytes:
-    return text.encode(errors="backslashreplace")
 
 
 def record_as_data(record: JobRecord) -> dict[str, Any]:
@@ -124,6 +100,5 @@ def record_from_data(data: Any, source: str, seed: Prompts | None = None) -> Job
         raise BadInput(f"{source} is damaged: {error}") from error
     if data.get("test"):
         record.test = record_from_data(data["test"], source, seed)
-    return dataclasses.replace(
-        record, evaluations=evaluations if file.texts else legacy_evaluations(file, seed)
-    )
+    evaluations = evaluations if file.texts else legacy_evaluations(file, seed)
+    return upgraded_record(dataclasses.replace(record, evaluations=evaluations), data)
