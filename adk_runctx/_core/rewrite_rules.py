@@ -8,6 +8,9 @@ from msgspec import Struct, structs
 from . import arguments
 from .candidates import normalized
 from .errors import BadInput
+from .prohibitions import prohibitions_in, with_prohibitions
+
+_DEFAULT_MAX_CHARS = 8000
 
 
 class RewriteRules(Struct, frozen=True, kw_only=True):
@@ -16,15 +19,19 @@ class RewriteRules(Struct, frozen=True, kw_only=True):
     Args:
         guidance: Advice for the model that writes the proposals. Nothing checks that it is taken.
         max_chars: The most characters in each rewritten text. A longer proposal is rejected.
+            With `None` it is 8,000, or twice the length of that text in the seed if that is more.
         keep: Passages of the seed. A proposal that drops or changes one is rejected.
         feedback: Whether GEPA's model gets a short record of each case and why it failed, in place
             of ADK's evaluation data. It has an effect only with a `LocalEvalSampler`.
+        keep_prohibitions: Whether a sentence of the seed such as "Never give legal advice." is put
+            back into a proposal that drops it.
     """
 
     guidance: str = ""
     max_chars: int | None = None
     keep: Sequence[str] = ()
     feedback: bool = True
+    keep_prohibitions: bool = True
 
     def __post_init__(self) -> None:
         is_many = isinstance(self.keep, Iterable) and not isinstance(self.keep, str)
@@ -34,14 +41,24 @@ class RewriteRules(Struct, frozen=True, kw_only=True):
         structs.force_setattr(self, "keep", keep)
         if not all(map(normalized, self.keep)):
             raise BadInput("a passage to keep is empty")
-        if not isinstance(self.feedback, bool):
-            raise ValueError(f"feedback must be True or False; got {reprlib.repr(self.feedback)}")
+        for name in ("feedback", "keep_prohibitions"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False; got {reprlib.repr(value)}")
         if self.max_chars is not None:
             max_chars = arguments.count("max_chars", self.max_chars, at_least=1)
             structs.force_setattr(self, "max_chars", max_chars)
 
 
 NO_RULES = RewriteRules(feedback=False)
+
+
+def max_chars_for(seed: str, rules: RewriteRules) -> int:
+    """Return the length limit for new versions of the text that began as `seed`."""
+    return rules.max_chars or max(_DEFAULT_MAX_CHARS, 2 * len(seed))
+
+
+def prohibitions_to_keep(seed: str, rules: RewriteRules) -> list[str]:
+    return prohibitions_in(seed) if rules.keep_prohibitions else []
 
 
 def passages_in(text: str, rules: RewriteRules) -> list[str]:
@@ -56,8 +73,10 @@ def _passages(rules: RewriteRules) -> list[str]:
 
 
 def identity_of(rules: RewriteRules) -> object:
-    """Return the rules as JSON data, or `None` if they change nothing."""
+    """Return the rules as JSON data, or `None` if a job without rules follows the same ones."""
     stated = [normalized(rules.guidance), rules.max_chars, _passages(rules), rules.feedback]
+    if not rules.keep_prohibitions:  # Stored digests depend on the list's form without this.
+        stated.append("prohibitions may be dropped")
     return stated if any(stated) else None
 
 
@@ -66,8 +85,16 @@ def statement_of(rules: RewriteRules, seed: str) -> str:
     parts = []
     if guidance := normalized(rules.guidance):
         parts.append(f"Follow this guidance as you write the new text:\n{guidance}")
-    if rules.max_chars is not None:
-        parts.append(f"The new text must be at most {rules.max_chars} characters long.")
+    parts.append(
+        f"The new text must be at most {max_chars_for(seed, rules)} characters long. "
+        "Write general rules: copy no email address, long number or sentence from a test case."
+    )
+    if prohibitions := prohibitions_to_keep(seed, rules):
+        listed = "\n".join(prohibitions)
+        parts.append(
+            "The new text must keep each of these rules word for word, without the tags:\n"
+            f"<rules>\n{listed}\n</rules>"
+        )
     parts += [
         f"The new text must contain this passage word for word, without the tags:\n"
         f"<passage>\n{each}\n</passage>"
@@ -77,18 +104,27 @@ def statement_of(rules: RewriteRules, seed: str) -> str:
 
 
 def require_feasible(rules: RewriteRules, seeds: Collection[str]) -> None:
-    """Raise `BadInput` unless each passage is in a seed, and each seed's fit in `max_chars`."""
+    """Raise `BadInput` unless each passage is in a seed, and what must be kept fits `max_chars`."""
     found = {each for seed in seeds for each in passages_in(seed, rules)}
     if unknown := [each for each in _passages(rules) if each not in found]:
         raise BadInput(
             f"the passage to keep {excerpt(unknown[0])} is in no target's instruction or skills: "
             "copy it from there word for word"
         )
+    if rules.max_chars is None:
+        return
     needed = max(_length_of(passages_in(seed, rules), normalized(seed)) for seed in seeds)
-    if rules.max_chars is not None and needed > rules.max_chars:
+    if needed > rules.max_chars:
         raise BadInput(
             f"the passages to keep in one text take {needed:,} characters, but max_chars is "
             f"{rules.max_chars:,}: raise it, or keep less"
+        )
+    needed = max(len(with_prohibitions("", prohibitions_to_keep(seed, rules))) for seed in seeds)
+    if needed > rules.max_chars:
+        raise BadInput(
+            f'the prohibitions in one text, such as its "Never" sentences, take {needed:,} '
+            f"characters, but max_chars is {rules.max_chars:,}: raise it, or let a rewrite drop "
+            "them with --keep none (keep_prohibitions=False)"
         )
 
 

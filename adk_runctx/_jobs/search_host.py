@@ -5,6 +5,8 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
 
 from google.adk.agents import LlmAgent
 from google.adk.models.base_llm import BaseLlm
@@ -13,14 +15,17 @@ from msgspec import structs, to_builtins
 
 from .._adk.evaluation.case_scope import CaseResult, EvaluationOutage
 from .._adk.metering.samplers import local_evals_in
+from .._adk.optimizers.case_texts import sample_of_cases, texts_in_data, written_texts
 from .._adk.optimizers.feedback import FEEDBACK, CaseRecord
 from .._adk.optimizers.host import Ask, CheckpointEntry, EvaluationReason, SearchHost, TextToRewrite
 from .._adk.optimizers.proposals import Proposals
 from .._adk.optimizers.target_group import STEPS
+from .._adk.optimizers.thinking import settings_for
 from .._adk.prompts import prompts_of
 from .._adk.targets import Targets
 from .._core.answers import Answers
 from .._core.candidates import ExampleSet, Purpose, case_key
+from .._core.copies import CaseText, CopyCheck
 from .._core.rewrite_rules import NO_RULES
 from .._runtime.inherited import inherited, inheriting
 from .._runtime.log import logger
@@ -42,10 +47,13 @@ class JobHost(SearchHost):
         self._saved = saved = job.storage.saved
         rules = job.settings.rewrite or NO_RULES
         # GEPA's checkpoint would skip the very steps that a replay has to repeat. It could also
-        # bring in candidates that were never checked against the rules.
+        # bring in candidates that were never checked against the user's rules.
         is_new = job.storage.history.earlier_runs.runs == 0 or saved.is_empty
         self.allows_checkpoint = is_new and rules.max_chars is None and not rules.keep
-        self.proposals = Proposals(saved, rules)
+        seed = job.record.seed_prompts
+        allowed = [rules.guidance, seed.prompt, *seed.skills.values(), *seed.agents.values()]
+        self._copies = CopyCheck(allowed, partial(sample_of_cases, job.sampler))
+        self.proposals = Proposals(saved, job.settings.rewrite, self._copies)
         self._gives_feedback = rules.feedback and bool(local_evals_in(job.settings.sampler))
         self.result: object = None
         self.is_scoring_a_proposal = False
@@ -79,6 +87,9 @@ class JobHost(SearchHost):
         if not validation <= train:  # The receipt has a note for that.
             super().warn_of_shared_ids(train, validation)
 
+    def model_configuration(self, llm: BaseLlm, config: Any) -> Any:
+        return settings_for(llm, config)
+
     def evaluating(self, reason: EvaluationReason) -> AbstractContextManager[object]:
         """Pass `reason` to `score` through the context, since a subclass may wrap the sampler."""
         self.is_scoring_a_proposal = reason.parent is not None
@@ -110,9 +121,10 @@ class JobHost(SearchHost):
         """Evaluate a batch for the optimizer's sampler, and record it."""
         job, reason = self._job, inherited().reason
         # GEPA asks for data with most batches, but reflects only on a parent's minibatch.
-        is_reflected_on = captures_data
+        is_reflected_on, may_be_shown = captures_data, False
         if isinstance(reason, EvaluationReason):
             is_reflected_on &= reason.purpose is Purpose.TRAINING
+            may_be_shown = reason.purpose is not Purpose.VALIDATION
         else:
             reason = self._infer_reason(example_set, ids)
         tree = self.whole_tree(candidate)
@@ -141,9 +153,18 @@ class JobHost(SearchHost):
             await job.save_record()
         if gives_feedback:
             results = {c.id: await self._with_feedback_in_data(c, results[c.id]) for c in cases}
+        if may_be_shown:
+            self._remember_as_shown(example_set, results)
         if not traced:
             return results
         return {each: _with_steps_in_data(each, results[each], traced) for each in results}
+
+    def _remember_as_shown(self, example_set: str, results: Mapping[str, CaseResult]) -> None:
+        """The optimizer's model may be shown these cases, so later proposals must not copy them."""
+        written = written_texts(self._job.sampler, example_set, results)
+        for case_id, result in results.items():
+            run = texts_in_data((result.data or {}).get(case_id))
+            self._copies.add(case_id, written.get(case_id, CaseText()), run)
 
     async def _with_feedback_in_data(self, case: Case, result: CaseResult) -> CaseResult:
         """Add the case's short record. It comes from the saved work, so a replay has the same."""

@@ -75,13 +75,15 @@ async def test_the_rules_apply_to_the_text_in_the_fence(gepa_kind):
 
 
 async def test_a_text_of_exactly_max_chars_is_accepted_though_the_seed_is_longer(kind):
-    job, _ = job_with(kind, ["Draft 10", "Draft 1\n"], RewriteRules(max_chars=7))
+    job, _ = job_with(
+        kind, ["Draft 10", "Draft 1\n"], RewriteRules(max_chars=7), seed="Be helpful."
+    )
     assert (await job.run()).best_agent.instruction == "Draft 1"
 
 
 async def test_an_unclosed_fence_does_not_carry_a_text_past_the_limit(gepa_kind):
     answer = reply("\n```markdown\nDraft 1", finish_reason="STOP")
-    job, _ = job_with(gepa_kind, [answer], RewriteRules(max_chars=7))
+    job, _ = job_with(gepa_kind, [answer], RewriteRules(max_chars=7), seed="Be helpful.")
     assert (await job.run()).best_agent.instruction == "Draft 1"
 
 
@@ -124,7 +126,9 @@ async def test_a_checkpoint_brings_in_no_candidate_that_breaks_a_rule(tmp_path):
         ({"keep": [" \n"]}, "empty"),
         ({"max_chars": 0}, "max_chars"),
         ({"max_chars": True}, "max_chars"),
+        ({"max_chars": 22}, "prohibitions .* take 23 characters.* --keep none"),
         ({"feedback": "no"}, "feedback"),
+        ({"keep_prohibitions": "no"}, "keep_prohibitions"),
     ],
 )
 async def test_rules_that_cannot_be_met_are_refused(fields, complaint):
@@ -156,7 +160,13 @@ async def test_rules_need_a_built_in_optimizer():
 
 @pytest.mark.parametrize(
     ("first", "second"),
-    [(None, RULES), (RULES, None), (RewriteRules(max_chars=60), RewriteRules(max_chars=61))],
+    [
+        (None, RULES),
+        (RULES, None),
+        (RewriteRules(max_chars=60), RewriteRules(max_chars=61)),
+        (RewriteRules(), RewriteRules(max_chars=8000)),
+        (None, RewriteRules(feedback=False, keep_prohibitions=False)),
+    ],
 )
 async def test_a_folder_refuses_other_rules(first, second, tmp_path):
     await job_with("simple", [GOOD], first, folder=tmp_path)[0].run()

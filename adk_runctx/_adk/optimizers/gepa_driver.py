@@ -58,6 +58,11 @@ def _extract_instruction(answer: str) -> str:
     return text
 
 
+def _embed_instruction(text: str) -> str:
+    """GEPA takes all from the first fence to the last, so the text may hold fences of its own."""
+    return f"```\n{text}\n```"
+
+
 class GepaDriver:
     """One run of the gepa engine. This object is also GEPA's logger and its callback handler."""
 
@@ -96,6 +101,7 @@ class GepaDriver:
         parts, config = self._parts, self._config
         self._host.warn_of_sub_agents(self._agent)
         llm, host = parts.llm_class(model=config.optimizer_model), self._host
+        config.model_configuration = host.model_configuration(llm, config)
         llm = governed_model(
             self._supervisor, llm, "reflection", accepts_any_answer=host.accepts_any_answer
         )
@@ -123,8 +129,14 @@ class GepaDriver:
         def start_proposal(candidate: Candidate, evaluation: Any, components: list[str]) -> Any:
             self._is_proposing = True
             self._texts_to_rewrite = [
-                TextToRewrite(candidate[c], self._seed[c], _extract_instruction, c not in literal)
-                for c in components
+                TextToRewrite(
+                    candidate[name],
+                    self._seed[name],
+                    _extract_instruction,
+                    _embed_instruction,
+                    has_placeholders=name not in literal,
+                )
+                for name in components
             ]
             dataset = make_dataset(candidate, evaluation, components)
             return {name: with_short_records(examples) for name, examples in dataset.items()}

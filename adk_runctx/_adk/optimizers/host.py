@@ -7,7 +7,7 @@ saves, checks and records them. So no search has to ask whether it is in a job.
 
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from google.adk.agents import LlmAgent
 from google.adk.models.base_llm import BaseLlm
@@ -30,6 +30,8 @@ class TextToRewrite(NamedTuple):
     """The text's first version."""
     extract: Callable[[str], str] = str
     """Takes the proposed text out of a model's answer, as the search will."""
+    embed: Callable[[str], str] = str
+    """The reverse: makes an answer from which the search will take exactly the given text."""
     has_placeholders: bool = True
     """Whether ADK fills in the names that this text has in braces."""
 
@@ -77,6 +79,10 @@ class SearchHost:
     def warn_of_shared_ids(self, train: set[str], validation: set[str]) -> None:
         if train & validation:
             logger.warning("an id in both the train and validation sets must mean one example")
+
+    def model_configuration(self, llm: BaseLlm, config: Any) -> Any:
+        """Return the generation settings, from the optimizer's `config`, to send to `llm`."""
+        return config.model_configuration
 
     def evaluating(self, reason: EvaluationReason) -> AbstractContextManager[object]:
         """Return a context manager that the search holds around one sampler call."""

@@ -2,7 +2,7 @@
 
 ADK's own code builds the request and reads the answer. We give it a model whose calls pass through
 here, to add the user's rules and any reason for a rejection to the request, and to see whether an
-answer was truncated.
+answer was truncated. `checks` decides on the answer, and the decision is saved with it.
 
 A request that still fails after its retries fails the run. A resume replays its way to the same
 request, which could block the job for ever. So if the request fails again, we send the model a
@@ -12,113 +12,33 @@ skips that round.
 
 from __future__ import annotations
 
-import re
 from collections import Counter
-from enum import StrEnum
-from typing import NamedTuple
+from functools import partial
 
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 from google.genai import types
-from msgspec import Struct, convert, structs
+from msgspec import convert, to_builtins
 
 from ..._calls.attempt import Attempt
 from ..._core.candidates import digest
+from ..._core.copies import CopyCheck
 from ..._core.errors import OptimizationProviderError, OptimizationStopped, SafeToQuoteError
-from ..._core.rewrite_rules import RewriteRules, excerpt, passages_in, statement_of
+from ..._core.rewrite_rules import NO_RULES, RewriteRules, statement_of
 from ..._core.values import CallStatus
 from ..._runtime.inherited import inherited
 from ..._runtime.log import logger
 from ..._runtime.saved import Occurrences, SavedWork
 from ..metering import models
 from ..metering.requests import Responses, Send, private_copy
-from ..seams.optimizers import placeholders_in
+from .checks import Check, Proposal, Rejection, RejectionReason, decided
 from .host import Ask, TextToRewrite
 
 _MAX_REJECTED_ROUNDS = 5
 # The values saved under `rejected:KEY` when the provider fails a request. They are a stored format.
 _FAILED_ONCE, _SKIPPED = 1, 2
 _CONTROL_PROMPT = types.Content(role="user", parts=[types.Part(text="Answer with the word OK.")])
-
-
-_THINK_TAG = re.compile(r"</?think>", re.IGNORECASE)
-
-
-class RejectionReason(StrEnum):
-    """Why a proposal cannot be used as a prompt. The values are keys in the receipt."""
-
-    EMPTY = "empty"
-    CUT_OFF = "cut_off"
-    THINK_BLOCK = "think_block"
-    MISSING_PLACEHOLDER = "missing_placeholder"
-    NEW_PLACEHOLDER = "new_placeholder"
-    TOO_LONG = "too_long"
-    MISSING_PASSAGE = "missing_passage"
-
-
-class Rejection(NamedTuple):
-    """Why a proposal was rejected, and what to tell the model about it."""
-
-    reason: RejectionReason
-    feedback: str
-
-
-class _Answer(Struct, frozen=True):
-    """A model's answer to a proposal request, as it is saved."""
-
-    text: str
-    was_cut_off: bool
-    has_placeholders: bool = True
-    """Whether its braces are checked. An answer saved without this field had them checked even in
-    a skill. A replay must reject what that run rejected, or it would leave the saved work behind.
-    """
-
-
-def _check_proposal(answer: _Answer, text: TextToRewrite) -> Rejection | None:
-    """Return why the answer cannot take the place of `text`, or `None` if it can."""
-    proposed, current, seed = text.extract(answer.text), text.current, text.seed
-    if answer.was_cut_off:
-        feedback = "it was cut off before its end. Write a shorter one"
-        return Rejection(RejectionReason.CUT_OFF, feedback)
-    if not proposed.strip():
-        return Rejection(RejectionReason.EMPTY, "it was empty")
-    if _THINK_TAG.search(proposed) and not _THINK_TAG.search(seed):
-        feedback = "it held a <think> block. Leave your reasoning out"
-        return Rejection(RejectionReason.THINK_BLOCK, feedback)
-    if not answer.has_placeholders:
-        return None
-    placeholders = placeholders_in(proposed)
-    if missing := _required(placeholders_in(current)) - placeholders.keys():
-        feedback = f"it left out {_in_braces(missing)}. Keep each placeholder exactly as it is"
-        return Rejection(RejectionReason.MISSING_PLACEHOLDER, feedback)
-    if added := _required(placeholders) - _required(placeholders_in(seed)):
-        names = _in_braces(added)
-        feedback = f"it added {names}, which nothing fills in. Put no new name in braces"
-        return Rejection(RejectionReason.NEW_PLACEHOLDER, feedback)
-    return None
-
-
-def _check_rules(answer: _Answer, text: TextToRewrite, rules: RewriteRules) -> Rejection | None:
-    """Return how the answer breaks the user's rules. The feedback names every rule broken."""
-    proposed, broken = text.extract(answer.text), {}
-    if rules.max_chars is not None and len(proposed) > rules.max_chars:
-        length = f"it had {len(proposed)} characters, and the limit is {rules.max_chars}"
-        broken[RejectionReason.TOO_LONG] = length
-    kept = passages_in(proposed, rules)
-    if missing := [excerpt(each) for each in passages_in(text.seed, rules) if each not in kept]:
-        passages = f"it left out or changed the passage {' and '.join(missing)}"
-        broken[RejectionReason.MISSING_PASSAGE] = passages
-    return Rejection(next(iter(broken)), "; ".join(broken.values())) if broken else None
-
-
-def _required(placeholders: dict[str, bool]) -> set[str]:
-    """Return the names of the placeholders that are not optional, as `{name?}` is."""
-    return {name for name, is_required in placeholders.items() if is_required}
-
-
-def _in_braces(names: set[str]) -> str:
-    return ", ".join(f"{{{name}}}" for name in sorted(names))
 
 
 class NoFitProposal(SafeToQuoteError):
@@ -130,13 +50,19 @@ class _SkipRound(Exception):
 
 
 class Proposals:
-    """Gets a job's proposals from its saved work or from the model, and counts the rejected."""
+    """Gets a job's proposals from its saved work or from the model, and counts the rejected.
 
-    def __init__(self, saved: SavedWork, rules: RewriteRules) -> None:
+    Without `rules` the default checks are still made, but no request states them.
+    """
+
+    def __init__(self, saved: SavedWork, rules: RewriteRules | None, copies: CopyCheck) -> None:
         self.rejected: Counter[RejectionReason] = Counter()
+        self.restored: list[str] = []
+        """The distinct prohibitions that were put back into accepted proposals, in order."""
         self.skipped_rounds = 0
         self._saved = saved
         self._rules = rules
+        self._decide = partial(decided, rules=rules or NO_RULES, copies=copies)
         self._occurrences = Occurrences()
         self._any_accepted = False
         self._rejected_rounds_in_a_row = 0
@@ -149,7 +75,7 @@ class Proposals:
         return self._rejected_rounds_in_a_row >= _MAX_REJECTED_ROUNDS
 
     async def propose(self, llm: BaseLlm, ask: Ask, text: TextToRewrite) -> str | None:
-        """Return the model's whole answer, or `None` if it was rejected twice or cannot be had."""
+        """Return the answer for the search, or `None` if it was rejected twice or cannot be had."""
         rejection = None
         for _ in range(2):
             key = self._occurrences.next(f"proposal:{digest(text.current)}")
@@ -157,11 +83,8 @@ class Proposals:
                 logger.warning("a round is skipped, since the provider keeps rejecting its request")
                 self.skipped_rounds += 1
                 return None
-            if self._rules.max_chars is not None:
-                # GEPA's two optimizers extract different texts from an answer with outer space.
-                answer = structs.replace(answer, text=answer.text.strip())
-            rejection = _check_proposal(answer, text) or _check_rules(answer, text, self._rules)
-            if rejection is None:
+            if (rejection := answer.rejection) is None:
+                self.restored += [each for each in answer.restored if each not in self.restored]
                 self._any_accepted, self._rejected_rounds_in_a_row = True, 0
                 self._rejected_keys.clear()
                 return answer.text
@@ -190,13 +113,14 @@ class Proposals:
 
     async def _saved_or_new_answer(
         self, key: str, llm: BaseLlm, ask: Ask, text: TextToRewrite, rejection: Rejection | None
-    ) -> _Answer | None:
+    ) -> Proposal | None:
         """Replay the answer saved under `key`, or else ask and save. `None` skips the round."""
         if (failure_state := self._saved.get(f"rejected:{key}") or 0) >= _SKIPPED:
             return None
         if (found := self._saved.get(key)) is not None:
-            return convert(found, _Answer)
-        attempt, addition = Attempt(accepts_unfinished=True), statement_of(self._rules, text.seed)
+            return self._decide(convert(found, Proposal), text)
+        attempt = Attempt(accepts_unfinished=True)
+        addition = "" if self._rules is None else statement_of(self._rules, text.seed)
         if rejection is not None:
             addition += f"\n\nYour last answer could not be used: {rejection.feedback}."
 
@@ -222,8 +146,9 @@ class Proposals:
         # With no finish reason, a code fence that never closes is the only sign of truncation.
         has_open_fence = written.count("```") == 1 and not written.rstrip().endswith("```")
         looks_cut_off = attempt.outcome.finish_reason is None and has_open_fence
-        answer = _Answer(written, attempt.has_failed or looks_cut_off, text.has_placeholders)
-        await self._saved.put(key, structs.asdict(answer))
+        checks = [each for each in Check if text.has_placeholders or each is not Check.PLACEHOLDERS]
+        answer = self._decide(Proposal(written, attempt.has_failed or looks_cut_off, checks), text)
+        await self._saved.put(key, to_builtins(answer))
         return answer
 
     async def _resend_with_control(self, request: LlmRequest, send: Send) -> list[LlmResponse]:

@@ -42,8 +42,10 @@ class SimpleDriver:
         self._supervisor = supervisor = supervisor_of(run)
         self._seed = seed
         self._host = host = host_of(supervisor.run)
-        self._adk_steps = SimpleParts(optimizer, private_copy(config_of(optimizer)))
+        config = private_copy(config_of(optimizer))
+        self._adk_steps = SimpleParts(optimizer, config)
         llm, stage = self._adk_steps.llm, "candidate_generation"
+        config.model_configuration = host.model_configuration(llm, config)
         self._llm = governed_model(
             supervisor, llm, stage, accepts_any_answer=host.accepts_any_answer
         )

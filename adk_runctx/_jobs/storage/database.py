@@ -18,6 +18,7 @@ from msgspec import convert, to_builtins
 from ..._core.answers import Answers
 from ..._core.errors import BadInput
 from ..._runtime.files import FolderInUse
+from ..legacy.proposals import upgraded_proposal
 from ..spend import Cost
 from ..text_files import MAX_DEPTH
 from .formats import FORMAT_VERSION, NewerFormat
@@ -124,7 +125,8 @@ class Database:
         for key, text, checksum in self._connection.execute("SELECT * FROM work ORDER BY rowid"):
             if checksum != _checksum(key, text):
                 raise self._damaged("an entry does not match its checksum")
-            self.values[key] = key.startswith("case:") or json.loads(text)
+            value: Any = key.startswith("case:") or json.loads(text)
+            self.values[key] = upgraded_proposal(value) if key.startswith("proposal:") else value
 
     def _one(self, query: str, *values: str) -> Any:
         return self._connection.execute(query, values).fetchone()[0]
