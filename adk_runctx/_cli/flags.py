@@ -8,7 +8,7 @@ from typing import Any, get_args
 import click
 
 from .._adk.optimizers import OptimizerName
-from .options import column, count, metric, seconds
+from .options import column, count, metric, passage, seconds
 from .shared_budgets import checked_name
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -89,11 +89,17 @@ SECTIONS = {
         optimize("--target", "An agent to rewrite, or '*' for all; repeatable.", **_NAMES),
         optimize("--prompts", f"The seed: {_KINDS_OF_PROMPTS}", type=_PROMPTS),
         optimize("--guidance", "Advice for the model that rewrites.", default="", metavar="TEXT"),
-        optimize("--max-prompt-chars", "Reject a longer prompt.", **_COUNT),
+        optimize(
+            "--max-prompt-chars",
+            "Reject a longer prompt; by default 8,000, or twice the seed.",
+            **_COUNT,
+        ),
         optimize(
             "--keep",
-            "Reject a prompt that lacks this passage; repeatable.",
-            type=_FILE,
+            "Reject a prompt that lacks this passage; repeatable. With 'none', a rewrite may drop "
+            "the seed's prohibitions.",
+            type=passage,
+            metavar="FILE|none",
             multiple=True,
         ),
         optimize(

@@ -8,13 +8,13 @@ from google.adk.workflow import BaseNode
 from .._adk.optimizers.table import built_in_named
 from .._adk.targets import Targets
 from .._core.errors import BadInput, OptimizationStopped
-from .._core.rewrite_rules import RewriteRules
+from .._core.rewrite_rules import NO_RULES, RewriteRules, prohibitions_to_keep
 from .._jobs.job import Job, check_input_of, settings_of
 from .._jobs.optimizer_defaults import borrow_for
 from .._jobs.reporting.summary import cost_text
 from .._jobs.results import JobResult
 from .._jobs.search import Optimizer
-from .._jobs.terminal import one_line
+from .._jobs.terminal import counted, one_line
 from .._jobs.text_files import read_text
 from .._project.loading import Project, plan_of
 from .._project.optimizer_config import (
@@ -56,6 +56,7 @@ class OptimizeCommand(Command[JobResult]):
         )
         self._search = f"{options.optimizer} with {model}"
         self._search += "" if rounds is None else f", up to {rounds:,} round{'s' * (rounds != 1)}"
+        self._rules = _rewrite_rules(options)
         self._job = Job(
             optimizer,
             seed,
@@ -63,7 +64,7 @@ class OptimizeCommand(Command[JobResult]):
             targets=options.target or None,
             test=project.test_sampler,
             rounds=rounds,
-            rewrite=_rewrite_rules(options),
+            rewrite=self._rules,
             **self.settings,
         )
         settings_of(self._job).rechecks_a_loss = options.require == "not-worse"
@@ -72,6 +73,9 @@ class OptimizeCommand(Command[JobResult]):
         if self.options.dry_run:  # A real run is about to make these checks itself.
             check_input_of(self._job, self.setup)
         root, targets, rows = self._targets.root, self._targets.names, {"Search": self._search}
+        kept = (prohibitions_to_keep(text, self._rules or NO_RULES) for text in self._targets.texts)
+        if count := sum(map(len, kept)):
+            rows["Kept"] = f"{counted(count, 'prohibition')} of the seed (--keep none lets them go)"
         return plan_lines(
             self.planned,
             root,
@@ -112,17 +116,19 @@ class OptimizeCommand(Command[JobResult]):
 
 def _rewrite_rules(options: Options) -> RewriteRules | None:
     """Return `None` if ADK's requests are to stay as they are."""
-    has_a_rule = options.guidance or options.keep or options.max_prompt_chars is not None
+    files = [each for each in options.keep if each is not None]
+    has_a_rule = options.guidance or files or options.max_prompt_chars is not None
     feedback = bool(options.cases or has_a_rule) if options.feedback is None else options.feedback
-    if not (has_a_rule or feedback):
+    if not (options.cases or has_a_rule or feedback or options.keep):
         return None
-    passages = tuple(read_text(options.started_in / path) for path in options.keep)
+    passages = tuple(read_text(options.started_in / path) for path in files)
     with as_bad_input("--max-prompt-chars or --keep"):
         return RewriteRules(
             guidance=options.guidance,
             max_chars=options.max_prompt_chars,
             keep=passages,
             feedback=feedback,
+            keep_prohibitions=None not in options.keep,
         )
 
 

@@ -53,6 +53,14 @@ def column(text: str) -> tuple[str, str]:
     return role.strip().lower(), name
 
 
+def passage(text: str) -> Path | None:
+    if text.lower() == "none":
+        return None
+    if not Path(text).exists() or Path(text).is_dir():
+        raise ValueError(f"{text!r} does not exist as a file, and is not 'none'")
+    return Path(text)
+
+
 def metric(text: str) -> tuple[str, float | None]:
     name, has_a_threshold, threshold = text.partition("=")
     try:
@@ -97,7 +105,8 @@ class Options:
     rounds: int | None = None
     guidance: str = ""
     max_prompt_chars: int | None = None
-    keep: tuple[Path, ...] = ()
+    keep: tuple[Path | None, ...] = ()
+    """`None` stands for `--keep none`."""
     feedback: bool | None = None
     max_model_calls: int | None = None
     max_provider_reported_tokens: int | None = None

@@ -120,8 +120,6 @@ class Command(ABC, Generic[R]):
         if self.options.cases is not None:
             for line in self.plan():
                 print(line, file=sys.stderr)
-        if self._note_on_limits:
-            print_note(self._note_on_limits)
         task = loop.create_task(self.output())
         while not task.done():
             try:
@@ -160,6 +158,8 @@ class Command(ABC, Generic[R]):
     def _print_folder(self, record: object) -> None:
         if isinstance(record, RunStarted):
             print_note(f"writing to {self.folder}")
+            if self._note_on_limits:
+                print_note(self._note_on_limits)
 
     def _result(self, done: R, status: int, refusal: RootBudgetExceeded | None) -> Output:
         """Word the result. A gate decides the exit status, unless something cut the run short."""

@@ -104,7 +104,7 @@ def statement_of(rules: RewriteRules, seed: str) -> str:
 
 
 def require_feasible(rules: RewriteRules, seeds: Collection[str]) -> None:
-    """Raise `BadInput` unless each passage is in a seed, and what must be kept fits `max_chars`."""
+    """Raise `BadInput` unless each passage is in a seed, and each seed's fit in `max_chars`."""
     found = {each for seed in seeds for each in passages_in(seed, rules)}
     if unknown := [each for each in _passages(rules) if each not in found]:
         raise BadInput(
@@ -119,8 +119,11 @@ def require_feasible(rules: RewriteRules, seeds: Collection[str]) -> None:
             f"the passages to keep in one text take {needed:,} characters, but max_chars is "
             f"{rules.max_chars:,}: raise it, or keep less"
         )
+
+
+def require_room_for_prohibitions(rules: RewriteRules, seeds: Collection[str]) -> None:
     needed = max(len(with_prohibitions("", prohibitions_to_keep(seed, rules))) for seed in seeds)
-    if needed > rules.max_chars:
+    if rules.max_chars is not None and needed > rules.max_chars:
         raise BadInput(
             f'the prohibitions in one text, such as its "Never" sentences, take {needed:,} '
             f"characters, but max_chars is {rules.max_chars:,}: raise it, or let a rewrite drop "

@@ -13,7 +13,7 @@ from .._adk.targets import Targets
 from .._adk.tree import checked_root
 from .._core import arguments
 from .._core.observer_events import Observer
-from .._core.rewrite_rules import RewriteRules, require_feasible
+from .._core.rewrite_rules import RewriteRules, require_feasible, require_room_for_prohibitions
 from .._runtime.context import OptimizationRunContext, require_support, run_of
 from .._runtime.run import Run
 from .job_run import MakeKind, R, check_input, context_or_default, run_job
@@ -92,6 +92,8 @@ class Job:
             _require_built_in(optimizer, "rounds needs a built-in optimizer")
         if rewrite is not None:
             _check_rewrite(rewrite, optimizer, checked)
+            if not self._settings.storage().may_hold_a_job:  # Paid work must always resume.
+                require_room_for_prohibitions(rewrite, checked.texts)
         self._search = SearchPlan(optimizer, checked, test, rounds)
 
     async def run(self, run_context: OptimizationRunContext | None = None) -> JobResult:

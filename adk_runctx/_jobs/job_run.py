@@ -54,7 +54,7 @@ from .storage.folder import CannotWrite, refuse_another_jobs_folder
 from .storage.history import History
 from .storage.read_only import job_in
 from .storage.scores_file import files_of
-from .storage.setup import Setup, changed_code
+from .storage.setup import Setup, with_code
 
 R = TypeVar("R")
 _EVALUATIONS_OF_A_SHORT_SEARCH = 100
@@ -146,11 +146,10 @@ def _setup_to_store(kind: RunKind[Any], settings: Settings) -> Setup:
     if (folder := settings.folder) is None:
         return kind.setup
     plugins = settings.app.plugins if settings.app else []
-    samplers = [each for each in (kind.sampler, kind.test) if each is not None]
-    files = code_behind([*kind.agents, *plugins], samplers, origin_of(kind.sampler).code)
-    code = {digest: f"{file.parent.name}/{file.name}" for file, digest in sorted(files.items())}
-    changed = changed_code(kind.setup, code, folder, allowed=settings.allow_changed_code)
-    return structs.replace(kind.setup, limits=settings.limits, code=code, changed_code=changed)
+    files = code_behind([*kind.agents, *plugins], kind.sampler, origin_of(kind.sampler).code)
+    of_the_test = None if kind.test is None else code_behind((), kind.test, files)
+    setup = structs.replace(kind.setup, limits=settings.limits)
+    return with_code(setup, files, of_the_test, folder, allowed=settings.allow_changed_code)
 
 
 async def run_job(
@@ -359,6 +358,11 @@ class JobRun:
 
 
 def _failed(result: CaseResult) -> tuple[str, ...]:
-    """Return `OUTAGE` if the case errored for a cause outside the agent, or its failed calls."""
-    is_outside = result.error and (result.what_failed or result.error not in _THE_AGENTS_OWN_ERRORS)
-    return (OUTAGE,) if is_outside else result.failed_tool_calls
+    """Return `OUTAGE` if the case errored for a cause outside the agent, or its failed calls.
+
+    A prompt acts through a model's answers, so it is not to blame for an error before the first.
+    """
+    is_own = (
+        result.error in _THE_AGENTS_OWN_ERRORS and result.answered_by and not result.what_failed
+    )
+    return (OUTAGE,) if result.error and not is_own else result.failed_tool_calls

@@ -204,6 +204,7 @@ class SearchRun(_OptimizerRun[JobResult]):
         record, rejected = job.record, host.proposals.rejected.most_common()
         record.was_cut_short = host.is_scoring_a_proposal
         record.rejected_proposals = {str(reason): count for reason, count in rejected}
+        record.restored_prohibitions = list(host.proposals.restored)
         record.skipped_rounds = host.proposals.skipped_rounds
         record.ended_by = self._ended_by() if job.run.ending is COMPLETED else None
         needed = self._estimator.next_candidate(record)

@@ -46,11 +46,10 @@ class _Source(NamedTuple):
     """Each name that may be a module, with the number of dots before it."""
 
 
-def code_behind(objects: Iterable[object], samplers: Iterable[AnySampler], known: Code) -> Code:
-    """Add to `known` the files of these agents and plugins, and of the samplers' metrics."""
-    samplers = list(samplers)
-    held, files = [*objects, *samplers], list[Path]()
-    for local in (local for sampler in samplers for local in local_evals_in(sampler)):
+def code_behind(objects: Iterable[object], sampler: AnySampler, known: Code) -> Code:
+    """Add to `known` the files of these agents and plugins, and of the sampler's metrics."""
+    held, files = [*objects, sampler], list[Path]()
+    for local in local_evals_in(sampler):
         config, registry = local_eval_config(local), registry_of(local)
         for metric in (config.custom_metrics or {}).values():
             files += _files_of_module(metric.code_config.name)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from support.command import run_command
+from support.desk import write_desk
 from support.pages import Page
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ticket_router"
@@ -87,3 +88,23 @@ def page_of(cli, tmp_path):
         return page
 
     return write
+
+
+@pytest.fixture
+def desk_commands(cli):
+    """Writes the agent of `support.desk`, with 30 cases. Has `optimize` and `compare`."""
+    write_desk()
+    common = "desk", "--cases", "cases.csv", "--metric", "exact_match"
+
+    def optimize(*flags, out="out"):
+        return cli("optimize", *common, "--output-dir", out, *flags)
+
+    def compare(baseline, candidate, *flags, out="compared"):
+        """Each side is a list of its prompt's words, or a path."""
+        for flag, side in (("--baseline-prompts", baseline), ("--prompts", candidate)):
+            if isinstance(side, list):
+                Path(f"{flag[2:]}.txt").write_text(" ".join(["Say.", *side]))
+            flags += flag, f"{flag[2:]}.txt" if isinstance(side, list) else side
+        return cli("compare", *common, "--output-dir", out, "--concurrency", 1, *flags)
+
+    return SimpleNamespace(optimize=optimize, compare=compare)

@@ -54,7 +54,7 @@ def criterion(**fields):
             "did you mean 'response_match_score'?",
         ),
         ("sampler", criterion(judge_model_option={}), "did you mean 'judge_model_options'?"),
-        ("sampler", criterion(judgeModelOptions={"numSample": 1}), "did you mean 'numSamples'?"),
+        ("sampler", criterion(judgeModelOptions={"numSample": 1}), "did you mean 'num_samples'?"),
         ("sampler", criterion(judge_model_options={"num_samples": "x"}), "num_samples: Input"),
         ("sampler", criterion(judge_model_options={"judge_model": "nonesuch"}), "not found"),
         ("sampler", {"eval_config": {"user_simulator_config": {"modle": "x"}}}, "mean 'model'?"),

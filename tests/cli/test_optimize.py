@@ -7,7 +7,14 @@ import pytest
 from support.provider import Answer
 
 SEED = "Route the support ticket. Answer with the name of one queue and nothing else."
-FILES = ["best_prompt.txt", "calls.jsonl", "receipt.json", "saved_work.sqlite", "scores.json"]
+FILES = [
+    ".gitignore",
+    "best_prompt.txt",
+    "calls.jsonl",
+    "receipt.json",
+    "saved_work.sqlite",
+    "scores.json",
+]
 
 
 @pytest.mark.parametrize("optimizer", ["gepa-prompt", "gepa-root"])

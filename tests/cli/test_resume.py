@@ -32,7 +32,7 @@ def test_a_budget_stop_prints_the_command_that_resumes(cli, project):
 
 def test_the_report_of_a_killed_job_has_its_scores_and_earlier_runs(cli, project):
     cli(*project.arguments("--max-total-calls", "14"))
-    cli(*project.arguments("--resume"))
+    cli(*project.arguments("--resume", "--max-total-calls", "1000"))
     from_receipt = json.loads(cli("report", project.out, "--json").out)
     (project.out / "receipt.json").unlink()
     from_journal = json.loads(cli("report", project.out, "--json").out)
@@ -147,7 +147,7 @@ def test_an_estimate_does_not_finish_the_search(cli, project, was_killed):
         journal = project.out / "calls.jsonl"
         journal.write_text("".join(journal.read_text().splitlines(keepends=True)[:-1]))
         (project.out / "receipt.json").unlink()
-    assert cli(*project.arguments("--estimate", "--resume")).status == 0
+    assert cli(*project.arguments("--estimate", "--resume", "--max-total-calls", 99)).status == 0
     report = json.loads(cli("report", project.out, "--json").out)
     assert report["run_status"] is None
     assert ("killed" if was_killed else "unfinished") in report["why"]

@@ -180,7 +180,7 @@ def test_a_page_says_which_answers_it_had_no_room_for(compared, page_of, monkeyp
 def test_any_candidate_of_a_search_can_be_shown_after_a_resume(cli, project):
     project.edit(project.optimizer, max_metric_calls=70)
     assert cli(*project.arguments("--max-total-calls", 36)).status == 3
-    assert cli(*project.arguments("--resume")).status == 0
+    assert cli(*project.arguments("--resume", "--max-total-calls", 1000)).status == 0
     receipt = project.receipt()
     assert cli("show", project.out).out == (project.out / "best_prompt.txt").read_text() + "\n"
     assert len(receipt["candidates"]) > 2

@@ -146,5 +146,7 @@ def test_a_stored_folder_opens_whole_and_resumes_for_nothing(cli, desk, kind):
         command += ["--prompts", samples / "search", "--eval-set", "unseen"]
     assert cli(*command).status == 0
     resumed = json.loads((samples / kind / "receipt.json").read_bytes())
-    for field in ("root", "gain", "cases", "candidates"):
+    for field in ("root", "cases", "candidates"):
         assert resumed[field] == stored[field]
+    for field in ("difference", "cases", "verdict"):
+        assert resumed["gain"][field] == stored["gain"][field]

@@ -53,7 +53,7 @@ async def test_nine_copies_of_one_question_count_as_one_case():
     assert receipt.gain.cases == 4
     assert receipt.gain.difference == 0.25
     assert receipt.gain.verdict == "unclear"
-    assert any("8 of the cases repeat" in note for note in receipt.notes)
+    assert any("8 of the cases are copies" in note for note in receipt.notes)
 
 
 async def test_one_question_in_different_states_is_different_cases():

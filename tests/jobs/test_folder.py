@@ -16,6 +16,7 @@ from google.adk.agents import LlmAgent
 
 from adk_runctx import Job, OptimizationCancelledError, OptimizationFailedError
 from adk_runctx._jobs.storage.database import Database
+from adk_runctx._jobs.storage.setup import Setup
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
 from support import asyncio_only, context
 from support.disk import Disk
@@ -157,7 +158,7 @@ async def test_a_value_that_json_cannot_hold_is_saved_as_its_printed_text(tmp_pa
     endless = []
     endless.append(endless)
     with closing(Database(tmp_path / "db")) as database:
-        database.create({"part": "digest"})
+        database.create({"part": "digest"}, Setup())
         database.put("key", {1: (Path("a"), float("inf"), "\ud800"), "endless": endless})
     with closing(Database(tmp_path / "db")) as database:
         assert database.values["key"]["1"] == ["a", float("inf"), "\ud800"]

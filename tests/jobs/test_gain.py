@@ -5,6 +5,7 @@ import math
 import pickle
 import random
 import re
+import statistics
 from statistics import mean
 
 import pytest
@@ -21,22 +22,49 @@ pytestmark = pytest.mark.anyio
 KINDS = list(itertools.product([False, True], repeat=2))
 
 
-def end_by_counts(won, lost, tied, z):
-    """The textbook formula for paired proportions, with the made-up cases counted in."""
-    won, lost, cases = won + z * z / 3, lost + z * z / 3, won + lost + tied + 1 + 2 * z * z / 3
-    return (won - lost + z * math.sqrt(won + lost - (won - lost) ** 2 / cases)) / cases
+def simulated_lower_end(differences, tail=0.025):
+    """Gaffke's bound by its definition: a quantile of the mean under random weights."""
+    chance, values = random.Random(0), [*differences, -1]
+    draws = ([chance.expovariate(1) for _ in values] for _ in range(20_000))
+    return sorted(statistics.fmean(values, each) for each in draws)[int(20_000 * tail)]
+
+
+@pytest.mark.parametrize("cases", [1, 5, 6, 30, 50_000])
+@pytest.mark.parametrize("picked_from", [1, 1000])
+def test_where_every_case_gains_the_lower_end_has_a_closed_form(cases, picked_from):
+    gain = gain_of([(0, 1)] * cases, picked_from=picked_from)
+    assert gain.low == pytest.approx(2 * (0.025 / picked_from) ** (1 / cases) - 1, abs=1e-4)
+    assert gain.high == 1
+    assert (gain.verdict == "better") is (0.5**cases < 0.025 / picked_from)
+
+
+def test_the_interval_for_many_different_skewed_scores():
+    chance = random.Random(1)
+    scores = [chance.random() ** 6 for _ in range(80)]
+    gain = gain_of([(0, each) for each in scores])
+    assert gain.low == pytest.approx(simulated_lower_end(scores), abs=0.003)
+    assert gain_of([(0, each) for each in reversed(scores)]).low == gain.low
+
+
+@pytest.mark.parametrize("cases", [3, 5, 12, 30])
+def test_each_end_misses_a_true_gain_at_most_1_time_in_40(cases):
+    gains = [gain_of([(0, 1)] * won + [(0, 0)] * (cases - won)) for won in range(cases + 1)]
+    for true in (percent / 100 for percent in range(1, 96)):
+        odds = [math.comb(cases, n) * true**n * (1 - true) ** (cases - n) for n in range(cases + 1)]
+        assert sum(p for p, gain in zip(odds, gains, strict=True) if gain.low > true) <= 0.025
+        assert sum(p for p, gain in zip(odds, gains, strict=True) if gain.high < true) <= 0.025
 
 
 def test_the_interval_for_passes_and_fails():
     pairs = [(0, 1)] * 13 + [(1, 0)] * 3 + [(1, 1)] * 24
-    gain = gain_of(pairs)
-    assert gain.low == pytest.approx(end_by_counts(13, 3, 24, -1.96), 1e-3)
-    assert gain.high == pytest.approx(end_by_counts(13, 3, 24, 1.96), 1e-3)
+    gain, differences = gain_of(pairs), [after - before for before, after in pairs]
+    assert gain.low == pytest.approx(simulated_lower_end(differences), abs=0.005)
+    assert gain.high == pytest.approx(-simulated_lower_end([-d for d in differences]), abs=0.005)
     assert gain.difference == 10 / 40
     assert gain.cases == 40
     assert gain.verdict == "better"
     of_ten = gain_of(pairs, picked_from=10)
-    assert of_ten.low == pytest.approx(end_by_counts(13, 3, 24, -2.807), abs=1e-4)
+    assert of_ten.low == pytest.approx(simulated_lower_end(differences, 0.0025), abs=0.015)
     assert of_ten.high == pytest.approx(gain.high, abs=1e-4)
     assert of_ten.verdict == "unclear"
     assert gain_of([pair[::-1] for pair in pairs]).verdict == "worse"

@@ -47,7 +47,8 @@ def prompt_files_in(folder):
 @pytest.mark.parametrize("state", ["stopped", "finished"])
 @pytest.mark.parametrize(
     ("release", "name"),
-    [("63ddc1d", kind) for kind in STOCK] + [("37fe46f", name) for name in saved_jobs.JOBS],
+    [("63ddc1d", kind) for kind in STOCK]
+    + [(release, name) for release in ("37fe46f", "e67b045") for name in saved_jobs.JOBS],
 )
 async def test_a_folder_resumes_to_the_same_result_and_pays_only_for_what_it_lacks(
     release, name, state, provider, tmp_path
@@ -70,14 +71,18 @@ async def test_a_folder_resumes_to_the_same_result_and_pays_only_for_what_it_lac
     assert missing_calls <= new_calls <= missing_calls + (2 if state == "stopped" else 0)
 
 
+@pytest.mark.parametrize("release", ["37fe46f", "e67b045"])
 @pytest.mark.parametrize("name", saved_jobs.JOBS)
-async def test_a_finished_folder_keeps_its_gain_and_its_candidates(name, provider, tmp_path):
-    folder = copy_of(f"37fe46f/{name}-finished", tmp_path)
+async def test_a_finished_folder_keeps_its_gain_and_its_candidates(
+    release, name, provider, tmp_path
+):
+    folder = copy_of(f"{release}/{name}-finished", tmp_path)
     before = receipt_in(folder)
     done = await saved_jobs.JOBS[name](folder).run()
-    # The last digit of a sum depends on the version of Python.
-    gain, released = map(msgspec.to_builtins, (done.receipt.gain, before.gain))
-    assert gain == pytest.approx(released, abs=1e-15)
+    gain, released = (
+        each and (each.difference, each.cases) for each in (done.receipt.gain, before.gain)
+    )
+    assert gain == released
     assert done.receipt.candidates == before.candidates
     assert done.receipt.agent_tokens_per_case == before.agent_tokens_per_case
 
@@ -111,7 +116,7 @@ async def test_a_pickled_receipt_loads():
     assert pickle.loads(pickled) == receipt_in(SAMPLES / "63ddc1d/gepa-root-finished")
 
 
-@pytest.mark.parametrize("release", ["63ddc1d", "37fe46f"])
+@pytest.mark.parametrize("release", ["63ddc1d", "37fe46f", "e67b045"])
 class TestPickles:
     def load(self, release, name):
         value = pickle.loads((SAMPLES / release / f"{name}.pickle").read_bytes())
@@ -144,21 +149,29 @@ async def test_a_new_pickle_names_only_public_paths_and_keeps_the_report(name):
     assert pickle.loads(pickled)._repr_html_() == done._repr_html_()
 
 
+async def test_a_pickled_job_loads_with_its_test():
+    done = pickle.loads((SAMPLES / "e67b045/JobResult-tested.pickle").read_bytes())
+    assert done.receipt.test.complete
+    assert f"of {len(done.receipt.test.cases)} test cases" in done._repr_html_()
+
+
 async def test_a_pickled_comparison_loads_with_its_answers():
     done = pickle.loads((SAMPLES / "37fe46f/ComparisonResult.pickle").read_bytes())
     assert done.receipt.gain == receipt_in(SAMPLES / "37fe46f/comparison-finished").gain
     assert "QUEUE_z" in done._repr_html_()
 
 
-async def test_a_run_dir_resumes_without_asking_for_its_candidates_again(tmp_path):
-    run_dir = copy_of("37fe46f/run-dir", tmp_path)
+@pytest.mark.parametrize("release", ["37fe46f", "e67b045"])
+async def test_a_run_dir_resumes_without_asking_for_its_candidates_again(release, tmp_path):
+    run_dir = copy_of(f"{release}/run-dir", tmp_path)
     model = ScriptedModel(script=["Draft 2", "Draft 3"])
     result = await optimize("gepa-prompt", context(), model, run_dir=str(run_dir))
     assert prompts(result) == [SEED, "Draft 1", "Draft 2", "Draft 3"]
 
 
-async def test_a_hard_root_in_redis_keeps_its_counts_and_its_changed_limits(redis_client):
-    fields = json.loads((SAMPLES / "37fe46f/redis-root.json").read_bytes())
+@pytest.mark.parametrize("release", ["37fe46f", "e67b045"])
+async def test_a_hard_root_in_redis_keeps_its_counts_and_its_changed_limits(release, redis_client):
+    fields = json.loads((SAMPLES / release / "redis-root.json").read_bytes())
     await redis_client.hset("adk_runctx:root:team", mapping=fields)
     store = RedisStore(redis_client)
     root = RootBudget(name="team", max_total_tokens=100_000, hard=True, store=store)

@@ -193,7 +193,7 @@ async def test_an_agent_that_raises_twice_errors_its_case(provider):
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 @asyncio_only
-async def test_a_score_that_is_not_finite_is_an_error_that_may_explain_the_gain(bad):
+async def test_a_score_that_is_not_finite_is_an_error_that_the_gain_leaves_out(bad):
     def score(agent, case):
         is_draft = "Draft" in agent.instruction
         return bad if case == "v1" and not is_draft else float(is_draft or case == "v2")
@@ -204,7 +204,7 @@ async def test_a_score_that_is_not_finite_is_an_error_that_may_explain_the_gain(
     assert receipt.best_score == 1
     assert receipt.cases[0].error == "bad_score"
     assert receipt.errored_cases.baseline == 1
-    assert any("could explain" in note for note in receipt.notes)
+    assert (receipt.gain.cases, receipt.gain.difference) == (1, 0)
 
 
 async def test_a_samplers_own_error_fails_the_run(kind):

@@ -91,11 +91,11 @@ async def test_no_test_runs_if_the_seed_is_best():
     assert world.tested == []
 
 
-async def test_a_worse_test_does_not_change_the_best_agent():
+async def test_after_a_worse_test_the_seed_is_the_best_agent():
     test = ScriptedSampler(lambda agent, _: float(agent.instruction == "Draft 0"), validation=TEST)
     done = await TestedWorld().job(test=test).run()
     assert done.receipt.test.gain.verdict == "worse"
-    assert done.best_agent.instruction == "Draft 2"
+    assert done.best_agent.instruction == "Draft 0"
 
 
 async def test_test_cases_that_the_search_has_are_left_out():

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ..._core.candidates import join_names
 from ..._core.errors import BadInput
@@ -29,6 +29,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     """Whether a model that is not named is the agent's. If not, it is ADK's default."""
     code: dict[str, str] | None = None
     """The name of each of the user's source files, by its digest."""
+    test_code: dict[str, str] | None = None
+    """The same with the files of the test, which a job may gain later."""
     changed_code: list[str] = []
     """The files whose change the user has allowed."""
     limits: RootLimits | None = None
@@ -37,11 +39,20 @@ class Setup(Struct, frozen=True, kw_only=True):
     """For each `best_` file, the digests of what the job may have left in it."""
 
 
-def changed_code(setup: Setup, code: dict[str, str], folder: Path, *, allowed: bool) -> list[str]:
-    """Return the files that have changed in the folder's life. Refuse a change not `allowed`."""
-    before = code if setup.code is None else setup.code
-    names = [code[each] for each in code.keys() - before.keys()]
-    names = sorted(names or (before[each] for each in before.keys() - code.keys()))
+def with_code(
+    setup: Setup,
+    files: dict[Path, str],
+    with_the_test: dict[Path, str] | None,
+    folder: Path,
+    *,
+    allowed: bool,
+) -> Setup:
+    """Put these files' digests in the setup. Refuse a change that is not `allowed`."""
+    code, test_code = (
+        _by_digest(files),
+        None if with_the_test is None else _by_digest(with_the_test),
+    )
+    names = sorted(_changes(setup.code, code) | _changes(setup.test_code, test_code))
     if names and not allowed:
         raise BadInput(
             f"{join_names(names)} changed since the job in {str(folder)!r} began, so its saved "
@@ -49,4 +60,17 @@ def changed_code(setup: Setup, code: dict[str, str], folder: Path, *, allowed: b
             "changes no answer, such as a new address, add --allow-changed-code "
             "(allow_changed_code=True)"
         )
-    return sorted({*setup.changed_code, *names})
+    changed = sorted({*setup.changed_code, *names})
+    return structs.replace(setup, code=code, test_code=test_code, changed_code=changed)
+
+
+def _by_digest(files: dict[Path, str]) -> dict[str, str]:
+    """A file is known by its content, so moving or renaming it is no change."""
+    return {digest: f"{file.parent.name}/{file.name}" for file, digest in sorted(files.items())}
+
+
+def _changes(before: dict[str, str] | None, now: dict[str, str] | None) -> set[str]:
+    if before is None or now is None:
+        return set()
+    new = {now[each] for each in now.keys() - before.keys()}
+    return new or {before[each] for each in before.keys() - now.keys()}

@@ -1,0 +1,189 @@
+"""No default gives a false verdict, passes a gate on a loss, or hands over a worse prompt."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from support.desk import keys, receipt_in, write_cases
+
+NOT_WORSE = "--require", "not-worse"
+
+
+@pytest.fixture
+def compare(desk_commands):
+    return desk_commands.compare
+
+
+@pytest.fixture
+def optimize(desk_commands):
+    return desk_commands.optimize
+
+
+def gain(folder="compared"):
+    return receipt_in(folder)["gain"]
+
+
+@pytest.mark.parametrize("how", ["RAISES", "ANSWERS"])
+def test_a_tool_that_is_down_for_the_baseline_is_no_gain(compare, cli, how):
+    done = compare(["ALL", "LOOK", "OUTAGE", how], ["ALL", "LOOK"], "--require", "better")
+    assert (gain()["difference"], gain()["verdict"], done.status) == (0.6, "unclear", 5)
+    for text in (done.out, cli("report", "compared").out):
+        assert "the baseline lost 18 cases to a failure that was not its prompt's" in text
+
+
+def test_a_prompt_that_teaches_the_agent_to_call_its_tool_wins(compare):
+    write_cases(["7 first", *keys(20)])  # A run needs one case that works for the baseline.
+    done = compare(["ALL", "LOOK", "SHOUT"], ["ALL", "LOOK"], "--require", "better")
+    assert receipt_in("compared")["errored_cases"]["baseline"] == 20
+    assert (gain()["verdict"], done.status) == ("better", 0)
+
+
+@pytest.mark.parametrize(
+    ("cases", "baseline", "candidate", "rule"),
+    [
+        (4, ["ALL"], [], "scored 0 on every one"),
+        (10, ["ALL"], keys(6), "40.0 points lower"),
+        (40, keys(35), keys(30), "12.5 points lower"),
+        (20, [], ["Please."], "scored 0 on every one"),
+        (20, keys(5), [*keys(5), *keys(5, 5, "CRASH")], "5 of the 20 cases errored"),
+        (20, ["ALL", *keys(3, 0, "CRASH")], keys(17), "no error of the baseline's"),
+        (30, ["ALL"], keys(10), "the verdict is worse"),
+    ],
+)
+def test_not_worse_fails_and_names_its_rule(compare, cases, baseline, candidate, rule):
+    write_cases(keys(cases))
+    done = compare(baseline, candidate, *NOT_WORSE)
+    assert done.status == 5
+    assert rule in done.out.splitlines()[-1]
+    assert "--repeats" in done.out.splitlines()[-1]
+
+
+def test_not_worse_goes_by_new_runs_of_the_cases_that_differ(compare):
+    sides = ["ALL"], ["ALL", *keys(3, 0, "ONCE")]
+    assert compare(*sides, *NOT_WORSE).status == 0
+    receipt = receipt_in("compared")
+    assert receipt["root"]["started_calls"] == 2 * 30 + 2 * 3 * 3
+    assert receipt["best_score"] == 0.9
+    assert compare(*sides, *NOT_WORSE, "--resume").status == 0
+    assert receipt_in("compared")["root"] == receipt["root"]
+    assert compare(*sides, *NOT_WORSE, "--max-total-calls", 62, out="limited").status == 5
+    compare(*sides, out="no gate")
+    assert receipt_in("no gate")["root"]["started_calls"] == 60
+
+
+def test_not_worse_allows_a_loss_of_five_points(compare):
+    write_cases(keys(20))
+    assert compare(["ALL"], keys(19), *NOT_WORSE).status == 0
+
+
+def test_not_worse_fails_a_test_that_a_limit_cut_to_under_half(optimize, monkeypatch):
+    monkeypatch.setenv("DESK_REWRITE", "ALL")
+    Path("new.csv").write_text("input,expected\n" + "".join(f"{k},yes\n" for k in keys(60, 500)))
+    write_cases(keys(2))
+    done = optimize("--test-set", "new.csv", "--max-total-calls", 24, *NOT_WORSE)
+    assert done.status == 5
+    assert "cut the test to 4 of its 60 cases" in done.out
+
+
+def test_not_worse_fails_a_search_whose_agent_passes_nothing(optimize, monkeypatch):
+    monkeypatch.setenv("DESK_REWRITE", "Please.")
+    assert optimize("--rounds", 1, *NOT_WORSE).status == 5
+
+
+@pytest.mark.parametrize("form", ["{0}", "{0} order {1}"])
+def test_memorized_near_copies_are_no_gain(optimize, form):
+    spellings = str, str.upper, "{}?".format, " {} !".format
+    rows = [
+        form.format(spell(key), 1000 + 7 * n)
+        for n, spell in enumerate(spellings)
+        for key in keys(30)
+    ]
+    write_cases(rows)
+    done = optimize()
+    test = receipt_in()["test"]
+    assert "Near-copies  90" in done.err
+    assert (test["best_score"], test["gain"]["verdict"]) == (0, "unclear")
+    assert test["gain"]["cases"] * 4 == len(test["cases"])
+
+
+def test_digits_matter_where_they_change_what_is_expected(optimize):
+    rows = "".join(f"status of order {1000 + n},{n % 2}\n" for n in range(40))
+    Path("cases.csv").write_text(f"input,expected\n{rows}")
+    plan = optimize("--dry-run").out
+    assert "Near-copies" not in plan
+    assert "There is no test" not in plan
+
+
+def test_punctuation_matters_where_it_changes_what_is_expected(compare):
+    Path("cases.csv").write_text("input,expected\n6-3,3\n6/3,2\n6*3,18\n6 * 3,18\n")
+    compare([], ["ALL"])
+    assert gain()["cases"] == 3
+
+
+def test_a_named_test_loses_its_near_copies_of_the_search(optimize):
+    Path("new.csv").write_text("input,expected\nQ1!,yes\nq2 ,yes\nq100,yes\n")
+    assert "1 test" in optimize("--test-set", "new.csv", "--dry-run").out
+
+
+def test_a_copied_prompt_is_no_gain_on_the_cases_that_it_was_made_from(optimize, compare):
+    write_cases(keys(60))
+    optimize("--split", "60/0/40", "--rounds", 20)
+    Path("copied.txt").write_text(Path("out/best_prompt.txt").read_text())
+    done = compare([], "copied.txt", "--require", "better")
+    assert gain()["low"] > 0
+    assert (gain()["verdict"], done.status) == ("unclear", 5)
+    assert "hold out" in done.out
+    assert compare([], ["ALL"], "--require", "better", out="general").status == 0
+
+
+def test_seen_cases_count_against_a_prompt(optimize, compare):
+    write_cases(keys(12))
+    optimize("--rounds", 0)  # The search saw all 12, and its prompt fails them.
+    write_cases(keys(13))
+    done = compare(keys(12), "out", *NOT_WORSE)
+    assert (gain()["verdict"], gain()["cases"], done.status) == ("worse", 13, 5)
+
+
+def test_a_job_seeded_from_one_that_saw_its_test_says_only_that(optimize, monkeypatch):
+    optimize("--split", "50/50/0", "--rounds", 1, out="first")
+    monkeypatch.setenv("DESK_REWRITE", "ALL")
+    done = optimize("--prompts", "first")
+    assert done.out.startswith("Unclear")
+    assert "the search behind the seed ('first') has seen all" in done.out
+    assert "on cases that the search never saw" not in done.out
+
+
+def test_each_raise_of_the_repeats_widens_the_interval(compare):
+    lows = []
+    for repeats in (1, 1, 2, 2, 3):
+        compare([], keys(15, 5), "--repeats", repeats, "--resume")
+        lows.append(gain()["low"])
+    assert lows[0] == lows[1] > lows[2] == lows[3] > lows[4]
+
+
+def test_the_plan_says_how_many_cases_a_verdict_takes(compare):
+    write_cases(keys(5))
+    assert "at least 6" in compare([], ["ALL"], "--dry-run").out
+    assert compare([], ["ALL"], "--require", "better").status == 5
+    write_cases(keys(6))
+    assert compare([], ["ALL"], "--require", "better", out="six").status == 0
+
+
+def test_after_a_worse_test_the_best_prompt_is_the_seed(optimize, cli, compare):
+    seed = " ".join(["Say.", *keys(10, 100)])
+    Path("seed.txt").write_text(seed)
+    Path("new.csv").write_text("input,expected\n" + "".join(f"{k},yes\n" for k in keys(10, 100)))
+    write_cases(keys(3))
+    Path("desk/agent.py").write_text(
+        Path("desk/agent.py").read_text().replace('r"\\bq\\d+"', 'r"\\bq\\d\\b"')
+    )
+    for _ in range(2):
+        done = optimize("--prompts", "seed.txt", "--test-set", "new.csv", "--resume", *NOT_WORSE)
+        assert (done.status, done.out[:5]) == (5, "Worse")
+        assert Path("out/best_prompt.txt").read_text() == seed
+    assert cli("show", "out").out == f"{seed}\n"
+    assert "show out --candidate 1" in done.out
+    assert cli("show", "out", "--candidate", 1).out == "Say. q0 q1 q2\n"
+    compare([], "out")
+    assert json.loads(Path("compared/scores.json").read_bytes())["chosen"]["prompt"] == seed
