@@ -8,7 +8,7 @@ nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.sessions = ["lint", "types", "tests", "matrix", "wheel"]
 
 PYTEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout", "pytest-xdist", "trio"]
-OLDEST = ["anyio==4.12.0", "gepa==0.1.0", "google-adk==2.10.0", "msgspec==0.19.0"]
+OLDEST = ["anyio==4.12.0", "gepa==0.1.0", "google-adk==2.17.1", "msgspec==0.19.0"]
 # These need only the required dependencies.
 ADK_TESTS = "budgets cancellation checkpoints failures metering own_optimizers parity sweep"
 CORE_TESTS = [

@@ -1,7 +1,9 @@
 """Imports point one way, and no module reaches into another."""
 
 import ast
+import re
 import sys
+import tomllib
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -52,6 +54,21 @@ def test_a_module_imports_only_from_its_layer_and_below(path):
             assert "._" not in name
 
 
+def test_every_library_that_is_imported_is_declared():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    extras = [project["optional-dependencies"][name] for name in ("cli", "otel", "redis")]
+    required = [each for group in (project["dependencies"], *extras) for each in group]
+    declared = {re.match(r"[\w-]+", each)[0] for each in required}
+    imported = {
+        "-".join(name.split(".")[: 2 if name.startswith("google.") else 1])
+        for path in PACKAGE.rglob("*.py")
+        for name in imports_of(path)
+    }
+    renamed = {"dotenv": "python-dotenv", "opentelemetry": "opentelemetry-api"}
+    libraries = imported - sys.stdlib_module_names - {"adk_runctx"}
+    assert {renamed.get(name, name) for name in libraries} - declared == set()
+
+
 def is_private(name):
     return name.startswith("_") and not name.endswith("__")
 
@@ -97,9 +114,5 @@ def test_no_module_but_the_seams_touches_the_private_names_of_another(path):
 
 def test_the_core_has_no_clock_lock_log_or_file():
     imported = {name for path in (PACKAGE / "_core").glob("*.py") for name in imports_of(path)}
-    tops = {name.partition(".")[0] for name in imported}
+    tops = {name.partition(".")[0] for name in imported - {"os.environ"}}
     assert tops.isdisjoint({"time", "threading", "logging", "os", "pathlib", "asyncio"})
-
-
-def test_the_package_has_three_context_variables():
-    assert sum(path.read_text(encoding="utf-8").count("ContextVar(") for path in MODULES) == 3

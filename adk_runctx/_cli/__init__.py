@@ -4,18 +4,23 @@ import io
 import os
 import sys
 import threading
+import traceback
 from typing import NoReturn
 
 import click
 
 from .._core.errors import BadInput
+from .._core.masking import mask
 from .._jobs.terminal import print_note
+from .._runtime.masked_logs import masking_all_logs
 from .commands import command
 
 _EXIT_WAIT_SECONDS = 3
 
 
 def main() -> NoReturn:
+    sys.excepthook = lambda _, error, __: _print_traceback(error)
+    threading.excepthook = lambda raised: _print_traceback(raised.exc_value)
     status = run()
     for stream in (sys.stdout, sys.stderr):
         try:
@@ -29,13 +34,19 @@ def main() -> NoReturn:
     sys.exit(status)
 
 
+def _print_traceback(error: BaseException | None) -> None:
+    if error is not None and not isinstance(error, SystemExit):
+        print(mask("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+
+
 def run() -> int:
     """Run the command line, and return the exit status."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
-        return int(command.main(prog_name="adk-runctx", standalone_mode=False) or 0)
+        with masking_all_logs():
+            return int(command.main(prog_name="adk-runctx", standalone_mode=False) or 0)
     except click.ClickException as error:
         problem = error.format_message()
     except BadInput as error:

@@ -4,8 +4,10 @@ import logging
 import sys
 import warnings
 
+from .._core.masking import mask
 from .._jobs.terminal import escape_controls, print_note
 from .._project import input_log
+from .._runtime.log import errors_in
 
 
 class _Log(logging.Handler):
@@ -18,7 +20,7 @@ class _Log(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             if self._in_full and record.name != input_log.name:
-                print(escape_controls(self.format(record)), file=sys.stderr)
+                print(escape_controls(mask(self.format(record))), file=sys.stderr)
             else:
                 print_note(f"{record.levelname.lower()}: {_with_its_error(record)}")
         except Exception:
@@ -27,10 +29,11 @@ class _Log(logging.Handler):
 
 def _with_its_error(record: logging.LogRecord) -> str:
     """Add the exception to a message, since some of ADK's say only that something failed."""
-    message, error = record.getMessage(), record.exc_info and record.exc_info[1]
-    if not error:
+    message, errors = record.getMessage(), errors_in(record)
+    if not (errors and (record.exc_info or record.exc_text)):
         return message
-    details = "" if str(error) in message else f": {error}"
+    error = errors[0]
+    details = "" if mask(str(error)) in mask(message) else f": {error}"
     return f"{message} ({type(error).__name__}{details})"
 
 

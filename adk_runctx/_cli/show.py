@@ -16,7 +16,7 @@ from .._core.candidates import Prompts
 from .._core.errors import BadInput
 from .._jobs.legacy.files import best_prompt_in
 from .._jobs.record import Candidate, JobRecord, TargetSpec
-from .._jobs.reporting.case_view import Side, metric_line, sides_of
+from .._jobs.reporting.case_view import Side, error_line, metric_line, sides_of
 from .._jobs.storage import formats
 from .._jobs.storage.read_only import answers_in
 from .._jobs.storage.scores_file import read_record
@@ -156,8 +156,8 @@ def _answers(answers: Answers) -> Iterator[str]:
             yield _labelled(f"answer{_by(turn.answered_by)}", turn.answer or "(an empty answer)")
     if answers.left_out:
         yield f"{answers.left_out:,} more turns and tool calls were not saved."
-    if answers.error_message:
-        yield _labelled("error", answers.error_message)
+    if answers.raised:
+        yield _labelled("error", error_line(answers))
     for metric in answers.metrics:
         yield one_line(metric_line(metric))
         for each in metric.failed_rubrics:

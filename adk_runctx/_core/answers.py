@@ -1,13 +1,18 @@
 """What happened in one run of a case. It holds the agent's answers, so it is never in a receipt."""
 
+import json
+import re
 from typing import Literal
 
 from msgspec import Struct
+
+from .masking import Secrets
 
 MAX_CHARACTERS = 4000
 """The longest text that is saved in full."""
 MAX_ITEMS = 30
 """The most turns of a case, and tool calls of a turn, that are saved."""
+_TEXT_FIELD = re.compile(r'"(\w+)": "((?:[^"\\]|\\.)*)')
 
 
 class ToolCall(Struct, frozen=True, kw_only=True):
@@ -55,9 +60,32 @@ class Answers(Struct, frozen=True, kw_only=True):
     metrics: list[Metric] = []
     reused_a_verdict: bool = False
     error_message: str | None = None
-    """What the agent raised."""
+    """The masked message of what the agent raised. It is for users, and never for a request."""
     left_out: int = 0
     """How many turns and tool calls were past the limit."""
+    error_type: str | None = None
+    """The class of what the agent raised."""
+    error_tool: str | None = None
+    """The tool that raised it, if a tool did."""
+
+    @property
+    def raised(self) -> str | None:
+        """What the agent raised and where, without the message."""
+        if not (self.error_type or self.error_message):
+            return None
+        where = f" in the tool {self.error_tool}" if self.error_tool else ""
+        return (self.error_type or "an exception") + where
+
+    def masked(self) -> "Answers":
+        """Hide the secrets of the errors in these answers, which a folder may hold unmasked."""
+        secrets = Secrets()
+        secrets.find_in_error(self.error_message)
+        for text in (call.result for turn in self.turns for call in turn.tool_calls if call.result):
+            try:
+                secrets.find_in_result(json.loads(text))
+            except (ValueError, RecursionError):  # It was cut short.
+                secrets.find_in_result(dict(_TEXT_FIELD.findall(text)))
+        return secrets.hidden_in(self)
 
 
 def truncate(text: str) -> str:

@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
+from .masking import mask
 from .values import OptimizationRunSnapshot, RootUsage
 
 
@@ -89,11 +90,18 @@ class RootBudgetExceeded(Exception):
         return type(self), (str(self), self.usage), vars(self)
 
 
-class BadInput(ValueError):
+class _Masked(Exception):
+    """An error of ours whose message may repeat another's, such as a Redis client's."""
+
+    def __str__(self) -> str:
+        return mask(super().__str__())
+
+
+class BadInput(_Masked, ValueError):
     """A job or the command cannot start. Nothing has been spent."""
 
 
-class SafeToQuoteError(Exception):
+class SafeToQuoteError(_Masked):
     """The base of errors whose message this library wrote, so that a stop error may repeat it.
 
     Any other exception's message could quote a prompt.

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
+from .._core.masking import mask
+
 # Control codes other than tab and newline, line separators, reordering marks and surrogates.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -20,9 +22,9 @@ def one_line(text: str, limit: int = 1000) -> str:
 
 
 def print_note(text: str) -> None:
-    """Print one line to stderr."""
+    """Print one line to stderr. It is masked, since it may quote an error."""
     with suppress(OSError):  # Ctrl-C may have closed the pipe, and the run must go on.
-        print(one_line(text), file=sys.stderr, flush=True)
+        print(one_line(mask(text)), file=sys.stderr, flush=True)
 
 
 def score_text(score: float | None) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from google.adk.evaluation.eval_case import EvalCase, SessionInput
+from google.adk.evaluation.eval_case import EvalCase
 from google.genai import types
 from msgspec import Struct
 
@@ -170,8 +170,6 @@ def _case(
         case["rubrics"] = rubrics_of([cells["rubric"]] if listed is None else listed, "rubric")
     if (state := _parsed(cells.get("state", {}), dict)) is None:
         raise refusal("state", '{"plan": "gold"}')
-    if history and "events" not in SessionInput.model_fields:
-        raise BadInput(f"{where} has a history, which needs a newer google-adk")
     if state or history:  # The names are those that ADK gives to a case with no session input.
         session = {"app_name": "EvaluationGenerator", "user_id": "test_user_id", "state": state}
         case["session_input"] = session | ({"events": history} if history else {})

@@ -123,7 +123,7 @@ async def test_an_answer_that_was_cut_off_is_explained():
     assert "Problem: the answer was cut off" in sent
 
 
-async def test_a_tools_exception_is_shown():
+async def test_a_tools_exception_is_shown_by_type_and_tool_without_its_message():
     def look_up():
         raise ValueError("an order id has six digits")
 
@@ -131,7 +131,9 @@ async def test_a_tools_exception_is_shown():
         return "Good" if message == "Hi" else calling("look_up")
 
     sampler = sampler_of([case("Hi"), case("Find it")])
-    assert "six digits" in await reflection(act, sampler, agent=seed_agent(tools=[look_up]))
+    sent = await reflection(act, sampler, agent=seed_agent(tools=[look_up]))
+    assert "The agent's code raised ValueError in the tool look_up." in sent
+    assert "six digits" not in sent
 
 
 @pytest.mark.parametrize("targets", [None, "*"])

@@ -1,8 +1,5 @@
 """Each of ADK's model clients, pointed at a loopback address with a dummy key."""
 
-import importlib
-
-import pytest
 from google.adk.models import Gemini
 
 
@@ -23,16 +20,8 @@ def client_for(name, url, model=None, **fields):
 
         kind, client = AnthropicLlm, AsyncAnthropic(**options)
     else:
+        from google.adk.integrations import openai
         from openai import AsyncOpenAI
 
-        kind, client = getattr(_openai_clients(), name), AsyncOpenAI(**options)
-    if "client" not in kind.model_fields:  # It would ignore ours, and look for the real provider.
-        pytest.skip(f"this ADK's {name} cannot be given a client")
+        kind, client = getattr(openai, name), AsyncOpenAI(**options)
     return kind(model=model or "a", client=client, **fields)
-
-
-def _openai_clients():
-    try:
-        return importlib.import_module("google.adk.integrations.openai")
-    except ModuleNotFoundError:
-        return importlib.import_module("google.adk.labs.openai")

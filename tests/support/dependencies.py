@@ -4,7 +4,6 @@ A case's input is its id. The simulated agent calls its tool with that id, and a
 instruction and the tool's result. The seed passes only the case "a", and a rewrite passes them all.
 """
 
-import inspect
 import sys
 from functools import partial
 from types import SimpleNamespace
@@ -95,7 +94,7 @@ class Weather:
             return httpx.Response(self.outage, text=SECRET)
         raise self.outage
 
-    def toolset(self):
+    def toolset(self, **options):
         weather = self
 
         class WeatherToolset(OpenAPIToolset):
@@ -105,10 +104,12 @@ class Weather:
                 return await super().get_tools(context)
 
         client = partial(httpx.AsyncClient, transport=httpx.MockTransport(self.serve))
-        options = {"allow_private_network_access": True}  # An older ADK has no such option.
-        if not options.keys() <= inspect.signature(OpenAPIToolset).parameters.keys():
-            options = {}
-        return WeatherToolset(spec_dict=_SPEC, httpx_client_factory=client, **options)
+        return WeatherToolset(
+            spec_dict=_SPEC,
+            httpx_client_factory=client,
+            allow_private_network_access=True,
+            **options,
+        )
 
     def agent(self, tool="look_up", only=None, **fields):
         fields = fields or {"tools": [self.toolset()]}

@@ -12,7 +12,7 @@ import asyncio
 import math
 import traceback
 from enum import StrEnum
-from typing import Any, Final, Literal, NamedTuple, Self, cast
+from typing import Any, Final, Literal, NamedTuple, Self, TypeVar, cast
 
 from msgspec import Struct, structs, to_builtins
 
@@ -20,14 +20,18 @@ from ..._budgets.root import bound_keys
 from ..._core.answers import Answers, truncate
 from ..._core.errors import SafeToQuoteError, causes
 from ..._core.faults import Fault, fault_of, likely_cause
+from ..._core.masking import Secrets, mask
 from ..._core.outcome import Outcome
 from ..._core.values import CallStatus, RunStatus
 from ..._runtime.batch import Batch, BatchAbandoned, CallCounter
 from ..._runtime.inherited import inherited
 from ..._runtime.loops import on_asyncio
+from ..._runtime.masked_logs import secrets_of_case
 from ..._runtime.run import Run
 from ..metering.agents import ADVISOR_STAGE, AGENT_STAGE
 from ..metering.steps import Step
+
+T = TypeVar("T")
 
 _BLOCK_CODES = {"SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "IMAGE_SAFETY"}
 
@@ -199,6 +203,8 @@ class CaseScope(Batch):
         self.needs_every_metric: Final = every_metric
         self.needs_answers: Final = answers
         self.may_reuse_verdicts: Final = reuse_verdicts
+        self.secrets: Final = Secrets()
+        """Those in the case's errors. They are hidden in all that leaves the case."""
         self._run = run
         self._spent = CallCounter()
         self._reused = CallCounter()
@@ -214,11 +220,14 @@ class CaseScope(Batch):
         self._agent_calls: list[Outcome] = []
         self._agent_tasks: set[asyncio.Task[Any]] = set()
         self._agent_error_message: str | None = None
+        self._raised: list[tuple[BaseException, str | None]] = []  # each with its tool, if any
         self._why_incomplete = ""  # for the agent's first answer that was blocked or cut off
         self._reports: list[LocalEvalReport] = []  # A wrapping sampler may run the case many times.
 
     def record_call(self, stage: str, model: str | None, outcome: Outcome) -> None:
         self._spent.record_call(stage, model, outcome)
+        if outcome.cause is not None:
+            self.secrets.find_in_error(list(causes(outcome.cause)))
         if outcome.hit_added_cap:
             self.record_error(CaseError.CUT_OFF_BY_CAP)
         if stage in (AGENT_STAGE, ADVISOR_STAGE):
@@ -274,6 +283,11 @@ class CaseScope(Batch):
     def record_tool_result(self, call: str, *, is_an_error: bool) -> None:
         (self._failed_tool_calls if is_an_error else self._good_tool_calls).add(call)
 
+    def record_raised(self, error: BaseException, tool: str | None = None) -> None:
+        """A tool or an agent has raised. Something further out may yet handle the exception."""
+        self.secrets.find_in_error(list(causes(error)))
+        self._raised.append((error, tool))
+
     def record_exception(self, exception: Exception) -> bool:
         """The sampler has raised. Return whether an error of the case explains the exception."""
         if _came_through_an_agent(exception):
@@ -282,8 +296,9 @@ class CaseScope(Batch):
 
     def record_agent_error_message(self, message: str) -> None:
         """Keep the text of what the agent raised, unless it is a server's: it may quote a key."""
+        self.secrets.find_in_error(message)
         if self._failed_call is None and not self._failures:
-            self._agent_error_message = truncate(message)
+            self._agent_error_message = truncate(mask(message))
 
     def record_reused_verdict(
         self, calls: int, tokens: int, models: tuple[str | None, ...]
@@ -340,6 +355,8 @@ class CaseScope(Batch):
         detail = f"{dependency} failed ({self._failures[dependency]})" if dependency else ""
         lacks_a_verdict = any(report.lacks_a_verdict for report in self._reports)
         unanswered = self._started_tool_calls - self._good_tool_calls if error else set()
+        self.secrets.find_in_data(data)
+        data, steps = self.secrets.hidden_in((data, steps))
         result = CaseResult(
             score=0.0 if error or score is None else float(score),
             data=data,
@@ -394,13 +411,27 @@ class CaseScope(Batch):
         if not self._reports or (answers := self._reports[-1].answers) is None:
             return None
         reused = bool(self._reused.calls or self._reused.answered_by)
-        message = self._agent_error_message
-        return structs.replace(answers, reused_a_verdict=reused, error_message=message)
+        answers = structs.replace(answers, reused_a_verdict=reused)
+        if (message := self._agent_error_message) is None:
+            return answers
+        error, tool = self._what_the_agent_raised()
+        kind = None if error is None else type(error).__name__
+        return structs.replace(answers, error_message=message, error_type=kind, error_tool=tool)
+
+    def _what_the_agent_raised(self) -> tuple[BaseException | None, str | None]:
+        """Return the last exception as it was first seen, before anything wrapped it."""
+        chain = list(map(id, causes(self._raised[-1][0]))) if self._raised else []
+        return next((each for each in self._raised if id(each[0]) in chain), (None, None))
 
 
 def current_case() -> CaseScope | None:
     """Return the scope of the case that this task works for, if any."""
     return cast(CaseScope | None, inherited().case)
+
+
+def without_secrets(value: T) -> T:
+    """Hide in `value` the secrets in the errors of the case that this task works for."""
+    return secrets_of_case().hidden_in(value)
 
 
 def _total_tokens(calls: list[Outcome]) -> int | None:

@@ -27,6 +27,7 @@ from google.adk.tools.base_toolset import BaseToolset
 from ..._core.answers import Answers
 from ..._runtime.log import logger
 from ..._runtime.loops import run_in_new_task
+from ..._runtime.masked_logs import mask_logs_of_runs
 from .. import deriving
 from ..metering.agents import metered_tree
 from ..metering.clients import uses_adk_client
@@ -43,7 +44,7 @@ from ..seams.evaluation import (
 from ..seams.lookup import Step
 from ..tree import llm_agents_in
 from .answers import answers_of
-from .case_scope import CaseError, CaseScope, LocalEvalReport, current_case
+from .case_scope import CaseError, CaseScope, LocalEvalReport, current_case, without_secrets
 from .metrics import criteria_for
 from .votes import Votes
 from .watched_metrics import record_metric_exception, watch_metric
@@ -55,6 +56,7 @@ _failed_cases_log = logging.getLogger("adk_runctx.cases")  # a logger of its own
 
 def adapt_for_job(sampler: AnySampler, votes: Votes, app: App | None) -> AnySampler:
     """Return `sampler`, with each `LocalEvalSampler` in it adapted to run one case at a time."""
+    mask_logs_of_runs()
 
     def adapt(local: Any) -> Any:
         judge_models: dict[tuple[str, str], BaseLlm] = {}
@@ -145,7 +147,7 @@ class _LocalEvalRunner:
         for result in results:
             if case := current_case():
                 self._report_to(case, result, eval_set_id)
-            _log_why_it_failed(result)
+            _log_why_it_failed(without_secrets(result))
         return results
 
     async def _run(self, agent: LlmAgent, eval_set_id: str, ids: list[str]) -> list[Any]:
@@ -188,7 +190,7 @@ class _LocalEvalRunner:
         original = eval_sets_of(self._sampler).original_case(eval_set_id, result.eval_id)
         try:
             criteria = criteria_for(local_eval_config(self._sampler), original)
-            return answers_of(result, original, criteria)
+            return answers_of(without_secrets(result), original, criteria)
         except Exception as error:  # A tool may return anything, and the score still holds.
             kind = type(error).__name__
             logger.warning("the answers of case %r were not kept: %s", result.eval_id, kind)
@@ -201,7 +203,7 @@ def _watch_simulated_user(simulated_user: Any) -> None:
 
     async def watched(*args: Any, **kwargs: Any) -> Any:
         try:
-            return await next_message(*args, **kwargs)
+            return await next_message(*without_secrets(args), **without_secrets(kwargs))
         except Exception:
             if case := current_case():
                 case.record_error(CaseError.SIMULATED_USER_FAILED)

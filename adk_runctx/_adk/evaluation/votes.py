@@ -40,7 +40,7 @@ class _Verdict(Struct, frozen=True):
     models: tuple[str | None, ...] = ()
 
     def is_whole(self, rubric_ids: list[str]) -> bool:
-        """Whether the turn and each rubric have a score. An older ADK may leave a rubric out."""
+        """Whether the turn and each rubric have a score."""
         rubrics = self.fields.get("rubric_scores") or ()
         scored = {each["rubric_id"] for each in rubrics if each["score"] is not None}
         return self.fields["score"] is not None and scored.issuperset(rubric_ids)

@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any
 
 from ..metering.local_eval import HOSTED_METRICS
+from ..metering.models import models_of
 from ..seams import judges
-from .case_scope import Dependency, current_case
+from .case_scope import Dependency, current_case, without_secrets
 
 _NO_VERDICT = "its judge gave no usable verdict"
 
@@ -19,7 +20,8 @@ _NO_VERDICT = "its judge gave no usable verdict"
 def watch_metric(evaluator: Any, metric_name: str) -> None:
     """Make a newly built evaluator report whether it has judged the case."""
     evaluate = evaluator.evaluate_invocations
-    evaluator.evaluate_invocations = _reporting(evaluate, metric_name)
+    has_a_judge = bool(models_of(evaluator)) or metric_name in HOSTED_METRICS
+    evaluator.evaluate_invocations = _reporting(evaluate, metric_name, has_a_judge=has_a_judge)
     judges.on_unscored_step(evaluator, partial(_record_failure, metric_name, _NO_VERDICT))
     judges.on_missing_verdicts(evaluator, partial(_record_missing_verdicts, metric_name))
 
@@ -30,10 +32,14 @@ def record_metric_exception(metric_name: str, error: Exception) -> None:
         _record_failure(metric_name, type(error).__name__)
 
 
-def _reporting(evaluate: Callable[..., Any], metric_name: str) -> Callable[..., Any]:
+def _reporting(
+    evaluate: Callable[..., Any], metric_name: str, *, has_a_judge: bool
+) -> Callable[..., Any]:
     """Wrap `evaluate_invocations`. It stays plain or async, as ADK runs a plain one in a thread."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        if has_a_judge:  # Any other metric compares the very values that the agent gave.
+            args, kwargs = without_secrets((args, kwargs))
         try:
             result = evaluate(*args, **kwargs)
             return finish(result) if inspect.isawaitable(result) else _checked(metric_name, result)

@@ -2,15 +2,14 @@
 
 When a toolset fails to load, a connection is lost or a remote agent fails, ADK lets the agent go
 on, and the case would be scored as if its prompt were to blame. The hooks here only observe, so
-the requests stay the same. A plugin could not do this: no callback fires for a failed load, and an
-`AgentTool` can drop plugins.
+the requests stay the same. A plugin alone could not do this: no callback fires for a failed load,
+and an `AgentTool` can drop plugins.
 """
 
-import re
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from google.adk.agents import BaseAgent, LlmAgent
 from google.adk.code_executors import BaseCodeExecutor
@@ -18,15 +17,14 @@ from google.adk.events import Event
 from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.base_toolset import BaseToolset
 
-from ..._core.candidates import digest
 from .. import deriving
 from ..seams import tools as adk
 from ..seams.lookup import Step, require_attribute
 from ..tree import N, TreeCopy
-from .case_scope import CaseError, Dependency, current_case
+from .case_scope import Dependency, current_case
+from .watched_calls import add_call_watcher
 
-_CALL = "_adk_runctx_call"
-_ERROR_WORD = re.compile(r"\W*error\b", re.IGNORECASE)
+T = TypeVar("T")
 
 
 def watched_tree(root: N) -> N:
@@ -51,14 +49,11 @@ class _WatchedCopy(TreeCopy):
 
     def _copy_of_agent(self, agent: BaseAgent) -> BaseAgent:
         clone = super()._copy_of_agent(agent)
+        # Ours goes first, since a callback that returns a value ends the chain.
+        callbacks = [add_call_watcher, *clone.canonical_before_agent_callbacks]
+        vars(clone).update(before_agent_callback=callbacks)
         if isinstance(clone, LlmAgent):
-            # These callbacks go first, since one that returns a value ends the chain.
-            vars(clone).update(
-                tools=self._with_watched_toolsets(clone.tools, f"{clone.name}.tools"),
-                before_tool_callback=[_before_tool, *clone.canonical_before_tool_callbacks],
-                after_tool_callback=[_after_tool, *clone.canonical_after_tool_callbacks],
-                on_tool_error_callback=[_on_tool_error, *clone.canonical_on_tool_error_callbacks],
-            )
+            vars(clone)["tools"] = self._with_watched_toolsets(clone.tools, f"{clone.name}.tools")
         return deriving.view(clone, _WatchedRemoteAgent) if adk.is_remote_agent(clone) else clone
 
     def _with_watched_toolsets(self, tools: list[Any], place: str) -> list[Any]:
@@ -95,6 +90,7 @@ def _using(
     except unrelated:
         raise
     except Exception as error:
+        case.secrets.find_in_error(error)
         if is_an_answer(error):
             case.record_use(dependency)
         else:
@@ -119,86 +115,63 @@ async def _load_tools(load: Step, toolset: str, *args: Any, **kwargs: Any) -> li
 
 
 def _watched_tool(tool: BaseTool, owner: str) -> BaseTool:
-    """Watch the connection of an MCP or OpenAPI tool. Any other tool is returned as it is.
+    """Watch what one of ADK's tools depends on. Any other tool is returned as it is.
 
     The connection is a dependency apart from the toolset, which may list its tools from a cache.
     """
     connection = Dependency("connection", owner)
     if adk.is_mcp_tool(tool):
-        call = partial(_call_mcp_tool, require_attribute(tool, adk.MCP_CALL), connection)
-        return deriving.overlay(tool, {adk.MCP_CALL: call})
-    if adk.is_api_tool(tool):
-        call = partial(_call_api_tool, tool.run_async, connection)
-        return deriving.overlay(tool, {"run_async": call})
+        return _with_watched_methods(tool, _call_mcp_server, connection, adk.MCP_CALL)
+    if adk.is_mcp_resource_tool(tool):
+        toolset, methods = (
+            require_attribute(tool, adk.MCP_TOOLSET),
+            ("list_resources", "read_resource"),
+        )
+        toolset = _with_watched_methods(toolset, _call_mcp_server, connection, *methods)
+        return deriving.overlay(tool, {adk.MCP_TOOLSET: toolset})
+    if adk.is_api_tool(tool) or adk.is_google_tool(tool):
+        return _with_watched_methods(tool, partial(_call_api, tool), connection, "run_async")
+    if adk.is_memory_preloader(tool):
+        return _with_watched_methods(tool, _preload_memory, connection, "process_llm_request")
+    if adk.is_skill_script_tool(tool):
+        toolset = require_attribute(tool, adk.SKILL_TOOLSET)
+        if executor := require_attribute(toolset, adk.SKILL_EXECUTOR):
+            watched = {adk.SKILL_EXECUTOR: deriving.view(executor, _WatchedExecutor)}
+            return deriving.overlay(tool, {adk.SKILL_TOOLSET: deriving.overlay(toolset, watched)})
     return tool
 
 
-async def _call_mcp_tool(call: Step, connection: Dependency, **arguments: Any) -> Any:
-    with _using(connection, adk.is_answer_of_mcp_server):
-        return await call(**arguments)
+def _with_watched_methods(owner: T, watch: Step, connection: Dependency, *names: str) -> T:
+    watched = {name: partial(watch, require_attribute(owner, name), connection) for name in names}
+    return deriving.overlay(owner, watched)
 
 
-async def _call_api_tool(call: Step, connection: Dependency, **arguments: Any) -> Any:
+async def _call_mcp_server(call: Step, connection: Dependency, *args: Any, **kwargs: Any) -> Any:
+    # Reading a resource raises a `ValueError` if the model made up its name.
+    unrelated = (ValueError,) if args else ()
+    with (
+        adk.mcp_http_exchanges() as exchanges,
+        _using(connection, partial(adk.is_answer_of_mcp_server, exchanges), unrelated),
+    ):
+        return await call(*args, **kwargs)
+
+
+async def _call_api(tool: BaseTool, call: Step, connection: Dependency, **arguments: Any) -> Any:
     with _using(connection, unrelated=adk.API_ARGUMENT_ERRORS):
         result = await call(**arguments)
-    if outage := adk.api_outage_in(result):
+    if outage := adk.outage_in(result, tool):
         _record_failure(connection, outage)
     return result
 
 
-def _before_tool(tool: BaseTool, args: object, tool_context: Any) -> None:
-    """Note the call, and watch a single-turn sub-agent. Each call has a context of its own."""
-    if case := current_case():  # The digest is taken now, since a callback may change `args`.
-        call = vars(tool_context)[_CALL] = _digest_of_call(tool, args)
-        case.record_tool_call(call)
-    if adk.is_single_turn_agent(tool):
-        tool_context.run_node = partial(_run_sub_agent, tool_context.run_node)
+async def _preload_memory(preload: Step, memory: Dependency, tool_context: Any, **rest: Any) -> Any:
+    context = _with_watched_methods(tool_context, _search_memory, memory, "search_memory")
+    return await preload(tool_context=context, **rest)
 
 
-def _digest_of_call(tool: BaseTool, args: object) -> str:
-    return digest([tool.name, repr(_in_order(args))])[:12]
-
-
-def _in_order(value: Any) -> Any:
-    """Return a call's arguments with the keys of each object sorted."""
-    if isinstance(value, dict):
-        return [(key, _in_order(value[key])) for key in sorted(value, key=str)]
-    return list(map(_in_order, value)) if isinstance(value, list) else value
-
-
-async def _run_sub_agent(run_node: Step, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return await run_node(*args, **kwargs)
-    except Exception as error:  # The node's own retries are spent by now.
-        if case := current_case():
-            case.record_error(CaseError.AGENT_RAISED)
-            case.record_agent_error_message(str(getattr(error, "error", None) or error))
-        raise
-
-
-def _after_tool(tool: BaseTool, args: object, tool_context: Any, tool_response: object) -> None:
-    is_waiting = tool_context.actions.requested_tool_confirmations
-    _record_result(tool_context, is_an_error=not is_waiting and _is_an_error(tool_response))
-
-
-def _on_tool_error(tool: BaseTool, args: object, tool_context: Any, error: Exception) -> None:
-    vars(tool_context).setdefault(_CALL, _digest_of_call(tool, args))  # The tool may not exist.
-    _record_result(tool_context, is_an_error=True)
-
-
-def _record_result(tool_context: Any, *, is_an_error: bool) -> None:
-    """Record a call's first result. A callback may go on to replace an error with an answer."""
-    if (case := current_case()) and (call := vars(tool_context).pop(_CALL, None)):
-        case.record_tool_result(call, is_an_error=is_an_error)
-
-
-def _is_an_error(response: object) -> bool:
-    """Whether a result has one of the shapes in which tools usually give an error."""
-    if not isinstance(response, dict):
-        return isinstance(response, str) and bool(_ERROR_WORD.match(response))
-    flags = (response.get(key) for key in ("error", "error_message", "isError", "is_error"))
-    is_flagged = any(isinstance(flag, int | str | dict) and flag for flag in flags)
-    return is_flagged or str(response.get("status")).lower() == "error"
+async def _search_memory(search: Step, memory: Dependency, query: str) -> Any:
+    with _using(memory, unrelated=(ValueError,)):  # The runner may have no memory service.
+        return await search(query)
 
 
 class _WatchedRemoteAgent:
@@ -221,6 +194,8 @@ class _WatchedExecutor:
         executor = Dependency("code executor", type(self).__name__)
         with _using(executor):
             result = super().execute_code(*args, **kwargs)  # type: ignore[misc]
+        if result and (case := current_case()):
+            case.secrets.find_in_error(result.stderr)
         if result and adk.is_executor_outage(result.stderr or ""):
             _record_failure(executor, "it could not run the code")
         return result

@@ -50,5 +50,5 @@ def _sets_a_timeout(options: object) -> bool:
 
 def turn_off_continuation(llm: BaseLlm, request: LlmRequest) -> None:
     """Stop google-genai from continuing a cut-off answer in any number of billed requests."""
-    if uses_adk_client(llm) and hasattr(request.config, "automatic_continuation"):
+    if uses_adk_client(llm):
         request.config.automatic_continuation = False

@@ -14,6 +14,7 @@ from msgspec import structs
 from ..._core.error_details import FAILED_ANSWER, body_error_code_of, is_failure_reason
 from ..._core.usage import read_usage, summed
 from ..seams.clients import is_unreadable_body, responses_before_failed_continuation
+from ..seams.finish_reasons import collecting_failure_reasons
 from .requests import Responses, Send
 
 _UNSPECIFIED = types.FinishReason.FINISH_REASON_UNSPECIFIED
@@ -22,13 +23,18 @@ _UNSPECIFIED = types.FinishReason.FINISH_REASON_UNSPECIFIED
 async def send_and_check(send: Send, request: LlmRequest) -> Responses:
     """Yield the client's responses. If they hold no answer, add one with an error code."""
     has_answer = reports_failure = has_error_code = False
+    failure_reasons: list[str] = []
     try:
         async with aclosing(send(request)) as responses:
-            async for response in responses:
+            while True:
+                with collecting_failure_reasons(failure_reasons):
+                    if (response := await anext(responses, None)) is None:
+                        break
                 reason, code = response.finish_reason, response.error_code
                 has_answer |= has_content(response) or reason not in (None, _UNSPECIFIED)
                 # An unspecified reason alone proves nothing: it may be a gateway's word for "stop".
                 is_failure = is_failure_reason(reason) or code == _UNSPECIFIED
+                is_failure |= reason == _UNSPECIFIED and bool(failure_reasons)
                 reports_failure |= is_failure and not body_error_code_of(response)
                 has_error_code |= bool(code)
                 yield response

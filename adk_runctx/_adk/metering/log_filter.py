@@ -8,6 +8,7 @@ import logging
 
 from ..._core.errors import RootBudgetExceeded, causes
 from ..._runtime.batch import BatchAbandoned
+from ..._runtime.log import errors_in
 
 _ADK_MODULES = (
     "agents.base_agent",
@@ -31,8 +32,7 @@ _ADK_MODULES = (
 def _is_worth_logging(record: logging.LogRecord) -> bool:
     if logging.getLogger(record.name).isEnabledFor(logging.DEBUG):
         return True
-    logged = (*(record.exc_info or ()), *(record.args if isinstance(record.args, tuple) else ()))
-    errors = (cause for each in logged if isinstance(each, Exception) for cause in causes(each))
+    errors = (cause for each in errors_in(record) for cause in causes(each))
     return not any(isinstance(each, RootBudgetExceeded | BatchAbandoned) for each in errors)
 
 

@@ -14,6 +14,7 @@ from google.genai import types
 from msgspec import Struct
 
 from ..._runtime.inherited import inherited
+from ..._runtime.masked_logs import secrets_of_case
 from ..seams.plugins import agent_name_of
 from .requests import Responses
 
@@ -89,7 +90,8 @@ def _filled_instruction_lines(template: str, request: LlmRequest) -> list[str]:
 
 
 def _lines_of(contents: Iterable[types.Content]) -> list[str]:
-    parts = ((content.role, part) for content in contents for part in content.parts or ())
+    masked = secrets_of_case().hidden_in(list(contents))  # before `repr` escapes a secret
+    parts = ((content.role, part) for content in masked for part in content.parts or ())
     texts = (f"{role}: {_describe_part(part)}" for role, part in parts if not part.thought)
     return [line for text in texts for line in text.splitlines()]
 
@@ -104,5 +106,6 @@ def _describe_part(part: types.Part) -> str:
 
 def _join_and_shorten(lines: list[str]) -> str:
     """Join the lines, and cut out the middle if the text is too long."""
-    text, half = "\n".join(lines), _MAX_CHARACTERS // 2
+    text = secrets_of_case().hidden_in("\n".join(lines))  # before a cut can split a secret
+    half = _MAX_CHARACTERS // 2
     return text if len(text) <= _MAX_CHARACTERS else f"{text[:half]} (...) {text[-half:]}"

@@ -15,6 +15,7 @@ from typing import Any
 from msgspec import Struct
 
 from ..._core.answers import Answers, Metric, ToolCall, Turn
+from ..._core.masking import masked_data
 from ..evaluation.case_scope import CaseError, CaseResult
 from ..seams.gepa import CASE_DATA_KEY, LOCAL_EVAL_DATA_KEYS, SKILL_TEXT_IN_A_RESULT
 from .target_group import OWN_STEPS, ROLE
@@ -57,8 +58,8 @@ def _describe(result: CaseResult, answers: Answers) -> dict[str, str]:
         lines.append(f"({answers.left_out} more turns and tool calls are left out.)")
     if result.score and not result.error:
         lines.append(f"Score: {result.score:.3g}")
-    if result.error is CaseError.AGENT_RAISED and answers.error_message:
-        lines.append(f"The agent's code raised: {_quoted(answers.error_message)}")
+    if result.error is CaseError.AGENT_RAISED and answers.raised:
+        lines.append(f"The agent's code raised {_one_line(answers.raised)}.")
     elif (why := result.why_it_failed) and not why.startswith("failed "):  # Metrics come next.
         lines.append(f"Problem: {why}")
     lines += [line for metric in answers.metrics for line in _metric_lines(metric)]
@@ -104,7 +105,11 @@ def _one_line(text: str) -> str:
 
 
 def with_short_records(examples: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
-    """Replace ADK's examples for one reflection by their records, if the job has added any."""
+    """Replace ADK's examples for one reflection by their records, if the job has added any.
+
+    Either way, error results are masked. Only a job masks them as its cases run.
+    """
+    examples = [masked_data(example) for example in examples]
     cases = [example[CASE_DATA_KEY] for example in examples]
     if not (cases and all(isinstance(case, dict) and FEEDBACK in case for case in cases)):
         return examples
@@ -115,7 +120,7 @@ def with_short_records(examples: Sequence[Mapping[str, Any]]) -> Sequence[Mappin
 
 def _short_example(case: Mapping[str, Any]) -> dict[str, Any]:
     """Return the record, a target's steps in a failed case, and what a custom sampler has added."""
-    example = _describe(case[FEEDBACK].result, case[FEEDBACK].answers)
+    example = _describe(case[FEEDBACK].result, case[FEEDBACK].answers.masked())
     if _FAILED in example and OWN_STEPS in case:
         example[OWN_STEPS] = "\n".join(
             f"Received: {_quoted(step['received'])}\nDid: {_quoted(step['did'])}"

@@ -6,6 +6,7 @@ digests of the cases and criteria beside the checkpoint, and refuse one that is 
 """
 
 import logging
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,12 +17,15 @@ import msgspec
 from google.adk.workflow import BaseNode
 
 from ..._core.errors import SafeToQuoteError
+from ..._core.masking import mask
 from ..._runtime.files import folder_lock, write_atomically
+from ..._runtime.log import mask_record
 from ..evaluation.fingerprint import cases_digest, criteria_digest
 from ..metering.samplers import AnySampler
 from ..prompts import prompts_of
 
 logger = logging.getLogger("adk_runctx.gepa")
+logger.addFilter(mask_record)
 
 _CHECKPOINT_FILE = "gepa_state.bin"
 _PROVENANCE_FILE = "adk_runctx.json"
@@ -98,6 +102,9 @@ class RunDir:
         return self._path is not None and (self._path / "gepa.stop").exists()
 
     def log(self, message: str) -> None:
+        """Log a line of GEPA's, which may be the traceback of an error that it caught."""
+        if sys.exception() is not None:
+            message = mask(message)
         logger.info("%s", message)
         if self._path is not None:
             log_path = self._path / "run_log.txt"

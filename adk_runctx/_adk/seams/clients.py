@@ -2,14 +2,14 @@
 
 import copy
 import importlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import Any, cast
 
 from google.adk.models.base_llm import BaseLlm
-from google.genai import types
 
-from ..._core.error_details import frames_of, is_failure_reason, response_status
+from ..._core.error_details import frames_of, response_status
 from ..._core.normalize import attribute, class_names
+from .finish_reasons import KeepsFailureReasons as KeepsFailureReasons
 from .lookup import adk_module, is_adk_instance, require_attribute
 
 # The functions in which a client reads the body of a 200, and what each raises for a useless one.
@@ -37,48 +37,6 @@ def client_arguments(llm: BaseLlm) -> dict[str, Any]:
 
 def is_litellm(llm: BaseLlm) -> bool:
     return is_adk_instance(llm, "models.lite_llm", "LiteLlm")
-
-
-class KeepsFailureReasons:
-    """A mixin for a `LiteLlm`, whose responses then show a finish reason that reports a failure.
-
-    LiteLLM turns such a reason into "stop". With this mixin it arrives as an unspecified finish
-    reason and error code, as it does from `OpenAILlm`.
-    """
-
-    def __getattribute__(self, name: str) -> Any:
-        value = super().__getattribute__(name)
-        return _LiteLlmClient(value) if name == "llm_client" else value
-
-
-class _LiteLlmClient:
-    """Wraps a `LiteLLMClient`, and marks each choice whose original finish reason is a failure."""
-
-    def __init__(self, client: Any) -> None:
-        self._client = client
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._client, name)
-
-    async def acompletion(self, *args: Any, **kwargs: Any) -> Any:
-        response = await self._client.acompletion(*args, **kwargs)
-        return _marked_chunks(response) if kwargs.get("stream") else _marked(response)
-
-
-async def _marked_chunks(stream: Any) -> AsyncIterator[Any]:
-    async for chunk in stream:
-        yield _marked(chunk, attribute(stream, "received_finish_reason"))
-    if attribute(stream, "chunks") == [] and not attribute(stream, "received_finish_reason"):
-        raise ConnectionError("the stream was empty")  # LiteLLM has made up a normal stop for it.
-
-
-def _marked(response: Any, reason_of_stream: object = None) -> Any:
-    for choice in attribute(response, "choices") or ():
-        fields = attribute(choice, "provider_specific_fields") or {}
-        original = fields.get("native_finish_reason") or reason_of_stream
-        if attribute(choice, "finish_reason") and is_failure_reason(original):
-            choice.finish_reason = types.FinishReason.FINISH_REASON_UNSPECIFIED
-    return response
 
 
 def is_unreadable_body(error: Exception) -> bool:
@@ -133,4 +91,4 @@ def with_wrapped_fallbacks(fallback_model: BaseLlm, wrap: Callable[[BaseLlm], Ba
 
 def model_name_patterns() -> list[str]:
     """Return the regular expressions by which ADK knows a model's name."""
-    return list(getattr(adk_module("models.registry"), "_llm_registry_dict", ()))
+    return list(require_attribute(adk_module("models.registry"), "_llm_registry_dict"))

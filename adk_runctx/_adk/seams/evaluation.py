@@ -163,7 +163,7 @@ async def run_case(
     inference = await require_attribute(service, "_perform_inference_single_eval_item")(
         config.app_name, eval_set_id, case, agent, defaults.use_live, defaults.live_timeout_seconds
     )
-    if inference.error_message:
+    if inference.error_message is not None:
         on_agent_error(inference.error_message)
     metrics = adk.get_eval_metrics_from_config(config.eval_config)
     if stop_at_first_failure:  # The metrics that cost nothing go first.

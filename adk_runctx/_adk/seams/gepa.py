@@ -85,10 +85,7 @@ class GepaParts:
 
     def reflection_config(self, config: Any) -> Any:
         """Return the generation config that ADK would send with a reflection request."""
-        adjust = getattr(self.module, "_with_gemini_4_thinking_level", None)
-        if adjust is None:  # older ADKs, and the other optimizer, send the config as it is
-            return config.model_configuration
-        return adjust(
+        return require_attribute(self.module, "_with_gemini_4_thinking_level")(
             config.model_configuration,
             model=config.optimizer_model,
             default_thinking_config=require_attribute(self.module, "_DEFAULT_THINKING_CONFIG"),
@@ -114,6 +111,9 @@ class GepaRootParts(GepaParts):
     def seed(self, agent: LlmAgent) -> Candidate:
         skills = {self._skill_key.format(skill_name=n): t for n, t in skills_of(agent).items()}
         return skills | super().seed(agent)  # GEPA takes the components in this order
+
+    def reflection_config(self, config: Any) -> Any:
+        return config.model_configuration
 
     def literal_components(self, agent: LlmAgent) -> set[str]:
         literal = (s for s in _skills(agent) if not s.frontmatter.metadata.get("adk_inject_state"))

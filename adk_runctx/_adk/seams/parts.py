@@ -122,16 +122,16 @@ def copy_simulation_engine(
     name = rename(config.simulation_model)
     if name == config.simulation_model:
         return engine
-    update = {"simulation_model": name}
-    # Newer ADKs adjust the request's config by the model's name, so that is done first.
-    engine_module = adk_module(f"{_SIMULATION}engine")
-    if adjust := getattr(engine_module, "_simulation_model_configuration", None):
-        update["simulation_model_configuration"] = adjust(config)
+    # ADK adjusts the request's config by the model's name, so that is done first.
+    adjust = require_attribute(
+        adk_module(f"{_SIMULATION}engine"), "_simulation_model_configuration"
+    )
+    update = {"simulation_model": name, "simulation_model_configuration": adjust(config)}
     analyzer = require_attribute(engine, "_analyzer")
     analyzer_model = wrap_parts(require_attribute(analyzer, "_llm"))
     changed = {
         "_config": config.model_copy(update=update),
         "_analyzer": deriving.overlay(analyzer, {"_llm": analyzer_model}),
-        "_args_matchers": wrap_parts(getattr(engine, "_args_matchers", {})),
+        "_args_matchers": wrap_parts(require_attribute(engine, "_args_matchers")),
     }
     return deriving.overlay(engine, changed)

@@ -28,6 +28,13 @@ def invocation_of(callback_context: object) -> Any:
     return require_attribute(callback_context, "_invocation_context")
 
 
+def put_first(plugin: Any, callback_context: object) -> None:
+    """Add a plugin to the running invocation, ahead of the others, unless one has its name."""
+    manager = invocation_of(callback_context).plugin_manager
+    if manager.get_plugin(plugin.name) is None:
+        manager.plugins = [plugin, *manager.plugins]  # Another agent may be going through the list.
+
+
 def agent_name_of(request: LlmRequest) -> str | None:
     """Return the name of the agent whose request this is. ADK labels it for Google's billing."""
     module = adk_module("flows.llm_flows.core._model_call")

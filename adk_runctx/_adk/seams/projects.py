@@ -1,6 +1,5 @@
 """How ADK's own command finds a user's files."""
 
-import importlib
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +23,7 @@ def find_as_adk_run_does(folder: Path, package_name: str) -> object:
 
 def eval_storage(agents_dir: str) -> Any:
     """Return the eval sets manager that `adk optimize` would use."""
-    try:
-        storage = importlib.import_module("google.adk.cli.utils._eval_storage")
-    except ImportError:  # older ADKs read only the agent's folder
-        from google.adk.evaluation.local_eval_sets_manager import LocalEvalSetsManager
-
-        return LocalEvalSetsManager(agents_dir=agents_dir)
+    storage = adk_module("cli.utils._eval_storage")
     return require_attribute(storage, "create_eval_managers")(None, agents_dir)[0]
 
 

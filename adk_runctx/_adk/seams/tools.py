@@ -4,23 +4,38 @@ Some show it only in their wording. Tests pin that wording against the real clas
 """
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from google.adk.events import Event
 
-from .lookup import is_adk_instance
+from ..._core.errors import causes
+from ..._core.normalize import class_names
+from .lookup import adk_module, is_adk_instance, require_attribute
 
 MCP_CALL = "_run_async_impl"
 """The method of an `McpTool` whose exceptions ADK turns into the tool's result."""
 INNER_TOOLSETS = "_provided_toolsets"
 """The attribute in which a `SkillToolset` holds the toolsets of its skills."""
+MCP_TOOLSET = "_mcp_toolset"
+"""The attribute in which a `LoadMcpResourceTool` holds its toolset."""
+SKILL_TOOLSET, SKILL_EXECUTOR = "_toolset", "_code_executor"
+"""The attributes that lead from the tool which runs a skill's script to its code executor."""
 API_ARGUMENT_ERRORS = (AttributeError, LookupError, TypeError, ValueError)
 """What an OpenAPI tool raises if it cannot build a request from the model's arguments."""
 
-_MCP_CONNECTION_CODES = (-32000, -32001, 408)  # closed; timed out; timed out, in mcp 1.x
-# The MCP client makes these up when an HTTP request fails.
-_MCP_HTTP_FAILURES = ("Not Found", "Server returned an error response", "Session terminated")
+# An MCP client makes up errors that look like a server's. Any server may use the code -32000.
+_MCP_LOSSES = {"ConnectionClosedError", "RequestTimeoutError", "SessionNotFoundError"}
+_MCP_TRANSPORT_CODES = (-32700, -32600, 408)  # unreadable; no valid request; mcp 1.x's timeout
+_MCP_TRANSPORT_TEXT = re.compile(
+    r"(Connection closed|Not Found|Server returned an error response|Session terminated)$"
+    r"|SSE stream (ended|failed)|Request '[\w/]+' timed out"
+)
+_MCP_ANSWER_STATUSES = (200, 400, 404, 422, 500)
 _API_OUTAGE = re.compile(r"Request timed out|Unable to resolve host|Status Code: 50[234]\b")
+_API_REFUSAL = re.compile(r"Status Code: 401\b")
+_GOOGLE_OUTAGE = re.compile(r"(401|50[234])\b|Timeout of [\d.]+s exceeded")
 _EXECUTOR_OUTAGES = (
     "An unexpected executor error occurred:",
     "Kubernetes API error:",
@@ -33,13 +48,41 @@ def is_mcp_tool(tool: object) -> bool:
     return is_adk_instance(tool, "tools.mcp_tool.mcp_tool", "McpTool")
 
 
-def is_answer_of_mcp_server(error: Exception) -> bool:
-    """Whether an MCP call raised the server's own answer, as for invalid arguments."""
-    if not any(cls.__name__.lower() == "mcperror" for cls in type(error).__mro__):
+def is_mcp_resource_tool(tool: object) -> bool:
+    return is_adk_instance(tool, "tools.load_mcp_resource_tool", "LoadMcpResourceTool")
+
+
+@contextmanager
+def mcp_http_exchanges() -> Iterator[list[dict[str, Any]]]:
+    """Collect this block's HTTP exchanges with MCP servers, as ADK does at debug level."""
+    variable = require_attribute(
+        adk_module("tools.mcp_tool.mcp_session_manager"), "_http_debug_var"
+    )
+    exchanges: list[dict[str, Any]] = []
+    of_adk, token = variable.get(), variable.set(exchanges)
+    try:
+        yield exchanges
+    finally:
+        variable.reset(token)
+        if of_adk is not None:
+            of_adk += exchanges
+
+
+def is_answer_of_mcp_server(exchanges: list[dict[str, Any]], raised: Exception) -> bool:
+    """Whether an MCP call raised the server's own answer, as for invalid arguments.
+
+    A gateway may answer in JSON-RPC too, and then only its HTTP status gives it away.
+    """
+    error: Any = next(
+        (e for e in causes(raised) if class_names(e) & {"MCPError", "McpError"}), None
+    )
+    if error is None or class_names(error) & _MCP_LOSSES:
         return False
-    data = error.error  # type: ignore[attr-defined]
-    is_lost = data.code in _MCP_CONNECTION_CODES or type(error).__name__ == "SessionNotFoundError"
-    return not is_lost and data.message not in _MCP_HTTP_FAILURES
+    if error.error.code in _MCP_TRANSPORT_CODES or _MCP_TRANSPORT_TEXT.match(error.error.message):
+        return False
+    # A 202 takes a message whose answer comes on another stream.
+    statuses = [e["status_code"] for e in exchanges if e["method"] == "POST"]
+    return not statuses or statuses[-1] in (202, *_MCP_ANSWER_STATUSES)
 
 
 def is_api_tool(tool: object) -> bool:
@@ -48,11 +91,33 @@ def is_api_tool(tool: object) -> bool:
     return is_adk_instance(getattr(tool, "_rest_api_tool", tool), module, "RestApiTool")
 
 
-def api_outage_in(result: object) -> str | None:
-    """Return ADK's words for a timeout, an unknown host, or a 502 to 504 in an OpenAPI result."""
-    error = result.get("error") if isinstance(result, dict) else None
-    found = _API_OUTAGE.match(str(error).partition("Execution Error: ")[2])
+def is_google_tool(tool: object) -> bool:
+    """Whether this is a tool for BigQuery, Spanner or the like."""
+    return is_adk_instance(tool, "tools.google_tool", "GoogleTool")
+
+
+def outage_in(result: object, tool: object) -> str | None:
+    """Return the words with which an OpenAPI or Google tool's result shows an outage.
+
+    That is a timeout, an unknown host, a 502 to 504, or a 401 for the tool's own credentials.
+    """
+    if not isinstance(result, dict):
+        return None
+    if is_google_tool(tool):
+        found = _GOOGLE_OUTAGE.match(str(result.get("error_details")))
+    else:
+        error = str(result.get("error")).partition("Execution Error: ")[2]
+        signs_in = require_attribute(getattr(tool, "_rest_api_tool", tool), "auth_scheme")
+        found = _API_OUTAGE.match(error) or (signs_in and _API_REFUSAL.match(error))
     return found[0] if found else None
+
+
+def is_memory_preloader(tool: object) -> bool:
+    return is_adk_instance(tool, "tools.preload_memory_tool", "PreloadMemoryTool")
+
+
+def is_skill_script_tool(tool: object) -> bool:
+    return is_adk_instance(tool, "tools.skill_toolset", "RunSkillScriptTool")
 
 
 def is_executor_outage(stderr: str) -> bool:

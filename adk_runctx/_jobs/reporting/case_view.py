@@ -70,6 +70,11 @@ def _runs_of(
     return runs
 
 
+def error_line(answers: Answers) -> str:
+    """Say what the agent raised and where, with its message."""
+    return ": ".join(filter(None, (answers.error_type and answers.raised, answers.error_message)))
+
+
 def metric_line(metric: Metric) -> str:
     if metric.status == "skipped":
         return f"{metric.name}: not judged, as another metric had failed the case"

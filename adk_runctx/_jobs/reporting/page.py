@@ -14,7 +14,7 @@ from ..record import JobRecord
 from ..storage.read_only import FindAnswers
 from ..terminal import counted, escape_controls, score_text
 from .case_groups import NOTABLE, ListedCase
-from .case_view import Side, metric_line, sides_of
+from .case_view import Side, error_line, metric_line, sides_of
 from .chart import Chart
 from .summary import Summary
 
@@ -53,7 +53,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters.update(score=score_text, metric_line=metric_line)
+_TEMPLATES.filters.update(score=score_text, metric_line=metric_line, error_line=error_line)
 _TEMPLATES.filters.update(count="{:,}".format, direction=_direction_of, date=_date_of)
 _TEMPLATES.filters.update(counted=counted, shared_reason=_shared_reason)
 

@@ -12,6 +12,7 @@ import msgspec
 
 from ..._core.answers import Answers
 from ..._core.errors import BadInput
+from ..._core.masking import masked_data
 from ..legacy.files import answers_in_sampler_data
 from . import formats
 
@@ -77,5 +78,5 @@ def _find(database: sqlite3.Connection, key: str) -> Answers | None:
         return row[0] if row else None
 
     if text := value_in("answers"):
-        return msgspec.convert(json.loads(text), Answers)
-    return answers_in_sampler_data(json.loads(value_in("work") or "{}").get("data"))
+        return msgspec.convert(json.loads(text), Answers).masked()
+    return answers_in_sampler_data(masked_data(json.loads(value_in("work") or "{}").get("data")))
