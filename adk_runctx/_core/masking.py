@@ -29,8 +29,9 @@ _CREDENTIALS = re.compile(r"[^/:\[]*:(?!\d+[/?#]).*(?=@)|[^/?#]+(?=@)|[\w.%-]+:\
 # Clients often name a path alone, so a query with a `name=` needs no scheme before it.
 _QUERY = re.compile(r'(?<=\S)[?#]([\w.%&$\[\]-]+=[^\s"]*)')
 _CLOSING_MARKS = "'`\\)]}>,.;:"
+# A short word after "bearer" is prose, as in "bearer token".
 _BEARER = re.compile(
-    r"(?:bearer|authorization\W{1,8}basic)(?:\s+|%20)(?![a-z]{1,7}(?![\w~+/=-]|\.\w))"
+    r"(?:bearer(?:\s++|%20)(?![a-z]{1,7}(?![\w~+/=-]|\.\w))|authorization\W{1,8}basic\s++)"
     r"""([^\s"'\\,;)\]}>]+)""",
     re.IGNORECASE,
 )

@@ -10,7 +10,7 @@ from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEv
 from google.adk.tools.agent_tool import AgentTool
 from litellm import token_counter
 
-from adk_runctx import Job, RewriteRules
+from adk_runctx import Job, OptimizationRunContext, RewriteRules
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
 from support import asyncio_only
 from support.agents import calling
@@ -134,6 +134,34 @@ async def test_a_tools_exception_is_shown_by_type_and_tool_without_its_message()
     sent = await reflection(act, sampler, agent=seed_agent(tools=[look_up]))
     assert "The agent's code raised ValueError in the tool look_up." in sent
     assert "six digits" not in sent
+
+
+async def test_a_callbacks_exception_is_not_blamed_on_a_tool_whose_own_was_handled():
+    def look_up():
+        raise ValueError
+
+    def before_model(llm_request, **_):
+        if llm_request.contents[-1].parts[0].function_response:
+            raise KeyError
+
+    def act(message, instruction):
+        return "Good" if message == "Hi" else calling("look_up")
+
+    callbacks = {"before_model_callback": before_model, "on_tool_error_callback": lambda **_: {}}
+    agent = seed_agent(tools=[look_up], **callbacks)
+    sent = await reflection(act, sampler_of([case("Hi"), case("Find it")]), agent=agent)
+    assert "The agent's code raised KeyError." in sent
+
+
+async def test_a_governed_run_outside_a_job_masks_a_tools_error_too():
+    def look_up():
+        return {"error": "postgres://app:hunter2pass@db/x"}
+
+    agent = seed_agent(model=Simulated(act=lambda *_: calling("look_up")), tools=[look_up])
+    model = ScriptedModel()
+    optimizer = optimizer_for("gepa-prompt", model, max_metric_calls=2)
+    await optimizer.optimize(agent, sampler_of([case("Hi")]), run_context=OptimizationRunContext())
+    assert "postgres://***@db/x" in text_of(model.requests[0])
 
 
 @pytest.mark.parametrize("targets", [None, "*"])

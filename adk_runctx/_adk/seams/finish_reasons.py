@@ -124,11 +124,12 @@ class _LiteLlmClient:
     async def acompletion(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("stream"):
             return _marked_chunks(await self._client.acompletion(*args, **kwargs))
-        bodies, users_logger = [None], kwargs.pop("logger_fn", None)
+        bodies: list[object] = [None]
+        users_logger = kwargs.pop("logger_fn", None)
 
         def keep_body(details: dict[str, Any]) -> None:
             with suppress(TypeError, ValueError):
-                body = details.get("original_response")
+                body: Any = details.get("original_response")
                 bodies.append(body if isinstance(body, dict) else json.loads(body))
             if users_logger:
                 users_logger(details)
@@ -149,7 +150,7 @@ def _is_blank(body: object) -> bool:
 
 async def _marked_chunks(stream: Any) -> AsyncIterator[Any]:
     reasons: list[str] = []
-    source = await stream.fetch_stream() if hasattr(stream, "fetch_stream") else None
+    source: Any = await stream.fetch_stream() if hasattr(stream, "fetch_stream") else None
     if parse := attribute(source, "chunk_parser"):  # For Gemini and Anthropic, it drops the reason.
 
         def keep_reasons(chunk: Any) -> Any:
