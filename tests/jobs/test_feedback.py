@@ -10,7 +10,7 @@ from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEv
 from google.adk.tools.agent_tool import AgentTool
 from litellm import token_counter
 
-from adk_runctx import Job, OptimizationRunContext, RewriteRules
+from adk_runctx import Job, OptimizationFailedError, OptimizationRunContext, RewriteRules
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
 from support import asyncio_only
 from support.agents import calling
@@ -162,6 +162,27 @@ async def test_a_governed_run_outside_a_job_masks_a_tools_error_too():
     optimizer = optimizer_for("gepa-prompt", model, max_metric_calls=2)
     await optimizer.optimize(agent, sampler_of([case("Hi")]), run_context=OptimizationRunContext())
     assert "postgres://***@db/x" in text_of(model.requests[0])
+
+
+async def test_an_error_that_gepa_logs_is_masked_in_its_run_log(tmp_path):
+    class Unprintable:
+        def __str__(self):
+            raise ConnectionError("postgres://app:hunter2pass@db/x")
+
+    class WithARow(LocalEvalSampler):
+        async def sample_and_score(self, *args, **kwargs):
+            result = await super().sample_and_score(*args, **kwargs)
+            for data in (result.data or {}).values():
+                data["row"] = Unprintable()
+            return result
+
+    optimizer = optimizer_for("gepa-prompt", ScriptedModel(), run_dir=str(tmp_path))
+    agent, sampler = seed_agent(model=Simulated(act=echo)), sampler_of([case("Hi")], cls=WithARow)
+    with pytest.raises(OptimizationFailedError):
+        await optimizer.optimize(agent, sampler, run_context=OptimizationRunContext())
+    log = (tmp_path / "run_log.txt").read_text()
+    assert "postgres://***@db/x" in log
+    assert "hunter2pass" not in log
 
 
 @pytest.mark.parametrize("targets", [None, "*"])
