@@ -10,7 +10,7 @@ from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEv
 from google.adk.tools.agent_tool import AgentTool
 from litellm import token_counter
 
-from adk_runctx import Job, RewriteRules
+from adk_runctx import Job, OptimizationFailedError, OptimizationRunContext, RewriteRules
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
 from support import asyncio_only
 from support.agents import calling
@@ -123,7 +123,7 @@ async def test_an_answer_that_was_cut_off_is_explained():
     assert "Problem: the answer was cut off" in sent
 
 
-async def test_a_tools_exception_is_shown():
+async def test_a_tools_exception_is_shown_by_type_and_tool_without_its_message():
     def look_up():
         raise ValueError("an order id has six digits")
 
@@ -131,7 +131,58 @@ async def test_a_tools_exception_is_shown():
         return "Good" if message == "Hi" else calling("look_up")
 
     sampler = sampler_of([case("Hi"), case("Find it")])
-    assert "six digits" in await reflection(act, sampler, agent=seed_agent(tools=[look_up]))
+    sent = await reflection(act, sampler, agent=seed_agent(tools=[look_up]))
+    assert "The agent's code raised ValueError in the tool look_up." in sent
+    assert "six digits" not in sent
+
+
+async def test_a_callbacks_exception_is_not_blamed_on_a_tool_whose_own_was_handled():
+    def look_up():
+        raise ValueError
+
+    def before_model(llm_request, **_):
+        if llm_request.contents[-1].parts[0].function_response:
+            raise KeyError
+
+    def act(message, instruction):
+        return "Good" if message == "Hi" else calling("look_up")
+
+    callbacks = {"before_model_callback": before_model, "on_tool_error_callback": lambda **_: {}}
+    agent = seed_agent(tools=[look_up], **callbacks)
+    sent = await reflection(act, sampler_of([case("Hi"), case("Find it")]), agent=agent)
+    assert "The agent's code raised KeyError." in sent
+
+
+async def test_a_governed_run_outside_a_job_masks_a_tools_error_too():
+    def look_up():
+        return {"error": "postgres://app:hunter2pass@db/x"}
+
+    agent = seed_agent(model=Simulated(act=lambda *_: calling("look_up")), tools=[look_up])
+    model = ScriptedModel()
+    optimizer = optimizer_for("gepa-prompt", model, max_metric_calls=2)
+    await optimizer.optimize(agent, sampler_of([case("Hi")]), run_context=OptimizationRunContext())
+    assert "postgres://***@db/x" in text_of(model.requests[0])
+
+
+async def test_an_error_that_gepa_logs_is_masked_in_its_run_log(tmp_path):
+    class Unprintable:
+        def __str__(self):
+            raise ConnectionError("postgres://app:hunter2pass@db/x")
+
+    class WithARow(LocalEvalSampler):
+        async def sample_and_score(self, *args, **kwargs):
+            result = await super().sample_and_score(*args, **kwargs)
+            for data in (result.data or {}).values():
+                data["row"] = Unprintable()
+            return result
+
+    optimizer = optimizer_for("gepa-prompt", ScriptedModel(), run_dir=str(tmp_path))
+    agent, sampler = seed_agent(model=Simulated(act=echo)), sampler_of([case("Hi")], cls=WithARow)
+    with pytest.raises(OptimizationFailedError):
+        await optimizer.optimize(agent, sampler, run_context=OptimizationRunContext())
+    log = (tmp_path / "run_log.txt").read_text()
+    assert "postgres://***@db/x" in log
+    assert "hunter2pass" not in log
 
 
 @pytest.mark.parametrize("targets", [None, "*"])
