@@ -28,6 +28,7 @@ GROUPS = (
     "answers",
     "feedback",
     "case_files",
+    "leaks",
 )
 
 

@@ -21,6 +21,7 @@ from .._jobs.storage import formats
 from .._jobs.storage.read_only import answers_in
 from .._jobs.storage.scores_file import read_record
 from .._jobs.terminal import escape_controls, one_line, score_text
+from .._jobs.verdict import has_lost_its_test
 from .options import JOB_FOLDER, JSON_FLAG, echo_json
 
 
@@ -79,6 +80,8 @@ def _prompts_in(folder: Path, number: int | None) -> ShownPrompts:
         return ShownPrompts(None, {"root": prompt}, {})
     record = _required(record, folder)
     candidate = _candidate_numbered(record, number)
+    if number is None and has_lost_its_test(record):
+        candidate = record.seed
     prompts = candidate.prompts or Prompts("")
     changes, spec = prompts.changes_from(record.seed_prompts), record.target_spec
     texts = {name: prompts.agents[name] for name in spec.targets if name in prompts.agents}

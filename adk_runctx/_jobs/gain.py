@@ -18,6 +18,7 @@ however their scores are related. Picking the best never hides a gain, so the up
 
 import cmath
 import functools
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -103,27 +104,32 @@ def _lower_bound(counts: _Counts, tail: float) -> float:
 
     def excess(bound: float) -> float:
         """The chance's logarithm is nearly a straight line, so its root is found in a few steps."""
-        scaled = [((value - bound) / (spread * size), count) for value, count in counts]
-        return math.log(max(_chance_of_a_negative_sum(scaled) / tail, 1e-3))
+        chance = _chance_of_a_negative_sum([(value - bound, count) for value, count in counts])
+        return math.log(max(chance / tail, 1e-3))
 
     # The distribution is log-concave, so its tail falls at least as fast as an exponential one.
-    return _root_of(excess, max(middle - spread * (1 - math.log(tail)), -1), middle)
+    lowest = max(middle - spread * (1 - math.log(tail)), -1)
+    return lowest if excess(lowest) >= 0 else _root_of(excess, lowest, middle)
 
 
 def _chance_of_a_negative_sum(terms: list[tuple[float, float]]) -> float:
     """Each term is a factor, and the shape of the gamma variable that it multiplies.
 
     Dirichlet weights are such variables divided by their sum, which changes no sign. This inverts
-    the sum's characteristic function as Imhof (1961) does, by the trapezoid rule on a log scale.
+    the sum's characteristic function by Davies's method (1973). A trace of normal noise ends the
+    series early, and can only widen the interval.
     """
-    integral, step = 0.0, 1 / 8
-    for index in range(-160, 160):
-        point = math.exp(index * step)
+    deviation = math.sqrt(sum(shape * factor**2 for factor, shape in terms))
+    step = 2 * math.pi / (abs(sum(shape * factor for factor, shape in terms)) + 25 * deviation)
+    chance = 0.5
+    for index in itertools.count(0.5):
+        point = index * step
         exponent = sum(shape * cmath.log(complex(1, -point * factor)) for factor, shape in terms)
-        if exponent.real > 25:
+        term = cmath.exp(-exponent - (point * deviation / 100) ** 2 / 2) / (math.pi * index)
+        chance -= term.imag
+        if abs(term) < 1e-10:
             break
-        integral += step * cmath.exp(-exponent).imag
-    return 0.5 - integral / math.pi
+    return chance
 
 
 def _root_of(rising: Callable[[float], float], left: float, right: float) -> float:

@@ -34,7 +34,6 @@ def scored(cli, project):
 
 
 def test_a_matchers_own_option_and_a_schema_need_no_warning(scored, project):
-    pytest.importorskip("google.adk.tools.tool_args_matcher")
     matcher = {"default_matcher": {"type": "numeric", "tolerance": 0.1}}
     criteria = {
         "response_match_score": 1,

@@ -33,9 +33,8 @@ def test_a_tool_that_is_down_for_the_baseline_is_no_gain(compare, cli, how):
 
 
 def test_a_prompt_that_teaches_the_agent_to_call_its_tool_wins(compare):
-    write_cases(["7 first", *keys(20)])  # A run needs one case that works for the baseline.
     done = compare(["ALL", "LOOK", "SHOUT"], ["ALL", "LOOK"], "--require", "better")
-    assert receipt_in("compared")["errored_cases"]["baseline"] == 20
+    assert receipt_in("compared")["errored_cases"]["baseline"] == 30
     assert (gain()["verdict"], done.status) == ("better", 0)
 
 
@@ -100,7 +99,7 @@ def test_memorized_near_copies_are_no_gain(optimize, form):
         for key in keys(30)
     ]
     write_cases(rows)
-    done = optimize()
+    done = optimize("--split", "60/0/40")
     test = receipt_in()["test"]
     assert "Near-copies  90" in done.err
     assert (test["best_score"], test["gain"]["verdict"]) == (0, "unclear")

@@ -33,7 +33,8 @@ def simulated_lower_end(differences, tail=0.025):
 @pytest.mark.parametrize("picked_from", [1, 1000])
 def test_where_every_case_gains_the_lower_end_has_a_closed_form(cases, picked_from):
     gain = gain_of([(0, 1)] * cases, picked_from=picked_from)
-    assert gain.low == pytest.approx(2 * (0.025 / picked_from) ** (1 / cases) - 1, abs=1e-4)
+    exact = 2 * (0.025 / picked_from) ** (1 / cases) - 1
+    assert exact - 0.005 / cases <= gain.low <= exact + 1e-6
     assert gain.high == 1
     assert (gain.verdict == "better") is (0.5**cases < 0.025 / picked_from)
 

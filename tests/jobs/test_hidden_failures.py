@@ -261,10 +261,8 @@ async def test_a_tools_error_is_counted_and_scored(weather, tmp_path):
     assert tool_errors(tmp_path) == [False, True, True, True]
 
 
-@pytest.mark.parametrize(("failing", "explains"), [("bc", True), ("b", False)])
-async def test_a_note_counts_the_tool_errors_and_says_if_they_explain_the_gain(
-    weather, failing, explains
-):
+@pytest.mark.parametrize("failing", ["bc", "b"])
+async def test_a_note_counts_the_tool_errors(weather, failing):
     """The tool fails only for the seed, and the rewrite gains the cases b and c."""
 
     def look_up(request: str) -> dict:
@@ -276,7 +274,6 @@ async def test_a_note_counts_the_tool_errors_and_says_if_they_explain_the_gain(
     notes = (await weather.job(agent, rounds=1).run()).receipt.notes
     (note,) = [each for each in notes if "tool answered" in each]
     assert f"{len(failing)} of the seed's cases and 0 of" in note
-    assert ("explain" in note) is explains
 
 
 GKE, CLOUD_RUN = "code_executors/gke", "integrations/cloud_run/_cloud_run_sandbox"

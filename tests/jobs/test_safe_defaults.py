@@ -13,15 +13,20 @@ from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEv
 from adk_runctx import Comparison, Job, bounded_call, load_project, metered_sampler
 from adk_runctx._adk.evaluation.borrowing import borrowed_model
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
-from support import asyncio_only, saved_commands
+from support import saved_commands
 from support.clients import client_for
 from support.jobs import on_a_jumping_clock, simple_and_gepa
-from support.optimizers import optimizer_for, seed_agent
+from support.optimizers import config_for, optimizer_for, seed_agent
 from support.provider import Answer
 
-pytestmark = [pytest.mark.anyio, asyncio_only]
+pytestmark = pytest.mark.anyio
 
 MATCH = "final_response_match_v2"
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
 
 
 @pytest.fixture
@@ -107,7 +112,7 @@ async def test_a_borrowed_model_keeps_what_suits_a_judge(provider, client, setti
 
 
 @pytest.mark.parametrize("client", ["OpenAILlm", "AnthropicLlm"])
-def test_borrowing_never_lowers_a_cap(client):
+async def test_borrowing_never_lowers_a_cap(client):
     llm = client_for(client, "http://127.0.0.1", max_tokens=32_000)
     assert borrowed_model(seed_agent(model=llm)).max_tokens == 32_000
 
@@ -116,8 +121,7 @@ def test_borrowing_never_lowers_a_cap(client):
 async def test_no_default_of_the_config_cuts_the_rounds(kind):
     sampler = ScriptedSampler(lambda *_: 0.5, train=["a", "b", "c"], validation=list("defghijk"))
     config = {"batch_size": 2} if kind == "simple" else {"reflection_minibatch_size": 3}
-    optimizer = optimizer_for(kind, ScriptedModel())
-    optimizer._config = type(optimizer._config)(optimizer_model="scripted", **config)
+    optimizer = optimizer_for(kind, ScriptedModel(), type(config_for(kind))(**config))
     receipt = (await Job(optimizer, seed_agent(), sampler, rounds=25).run()).receipt
     assert receipt.proposals == 25
 

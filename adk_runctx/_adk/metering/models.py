@@ -26,11 +26,10 @@ from ..._calls.policy import current_policy
 from ..._core.normalize import attribute, stage_name
 from .. import deriving
 from ..seams.clients import (
-    KeepsFailureReasons,
     is_fallback_model,
-    is_litellm,
     with_wrapped_fallbacks,
 )
+from ..seams.finish_reasons import KeepsFailureReasons
 from .clients import ROUTE, has_timeout, is_gemini, uses_adk_client
 from .failed_answers import has_content, send_and_check
 from .log_filter import filter_refusal_logs
@@ -55,7 +54,7 @@ class _Routed:
 
         def send(request: LlmRequest) -> Any:
             sender = original if unchanged else self
-            if current_policy().checks_answers and is_litellm(sender):
+            if current_policy().checks_answers and uses_adk_client(sender):
                 sender = deriving.view(sender, KeepsFailureReasons)
             target: Any = sender if unchanged else super(_Routed, sender)
             return target.generate_content_async(request, *args, **kwargs)

@@ -9,7 +9,6 @@ from google.adk.models.base_llm import BaseLlm
 
 from ..._core.error_details import frames_of, response_status
 from ..._core.normalize import attribute, class_names
-from .finish_reasons import KeepsFailureReasons as KeepsFailureReasons
 from .lookup import adk_module, is_adk_instance, require_attribute
 
 # The functions in which a client reads the body of a 200, and what each raises for a useless one.
