@@ -21,6 +21,7 @@ GROUPS = (
     "targets",
     "verdicts",
     "false_evidence",
+    "gates",
     "tested",
     "candidates",
     "pacing",

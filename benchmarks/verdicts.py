@@ -5,11 +5,12 @@ import itertools
 import logging
 import math
 import random
+from functools import partial
 from statistics import mean
 
 from adk_runctx._jobs.gain import gain_of
 
-from .harness import figure
+from .harness import figure, seconds_each, worst
 from .noisy_task import Noise
 
 # Cases, candidates, and how many searches are run for each of the four kinds of noise.
@@ -67,9 +68,6 @@ def by_size(cases, candidates):
     name = f"{cases} cases, {candidates} candidates"
     yield figure(f"{name}: falsely better", "%", [max(rates(0, is_better))], at_most=5)
     yield figure(f"{name}: gain found", "%", [min(rates(TRUE_GAIN, is_better))])
-    if candidates == 1:
-        held = rates(TRUE_GAIN, lambda gain: gain.low <= TRUE_GAIN <= gain.high)
-        yield figure(f"{name}: interval holds the truth", "%", [min(held)], at_least=93)
 
 
 def cases_needed(gain, lost):
@@ -84,17 +82,47 @@ def cases_needed(gain, lost):
     return next(cases for cases in sizes if mean(says_better(cases) for _ in range(400)) >= 0.8)
 
 
-def coverage(cases, true):
-    """The exact chance that the interval holds `true`, the share of cases that go from 0 to 1."""
+def least_exact_coverage(cases):
+    """A share of up to 95% of all cases go from 0 to 1, and no other case changes."""
+    gains = [gain_of([(0, 1)] * won + [(0, 0)] * (cases - won)) for won in range(cases + 1)]
 
-    def holds(won):
-        gain = gain_of([(0, 1)] * won + [(0, 0)] * (cases - won))
-        return gain.low <= true <= gain.high
+    def coverage(true):
+        return sum(
+            math.comb(cases, won) * true**won * (1 - true) ** (cases - won)
+            for won, gain in enumerate(gains)
+            if gain.low <= true <= gain.high
+        )
 
-    return sum(
-        math.comb(cases, won) * true**won * (1 - true) ** (cases - won)
-        for won in filter(holds, range(cases + 1))
-    )
+    return min(coverage(percent / 100) for percent in range(1, 96))
+
+
+# Each draws one case's scores, and has the true mean of their difference.
+SCORES = {
+    "pass or fail": (lambda c: (float(c.random() < 0.5), float(c.random() < 0.8)), 0.3),
+    "a gain of 95 points": (lambda c: (float(c.random() < 0.02), float(c.random() < 0.97)), 0.95),
+    "skewed": (lambda c: (c.random() ** 4, c.random() ** 9), -0.1),
+    "rare zeros": (lambda c: (0.9, float(c.random() < 0.9)), 0),
+}
+
+
+def simulated_coverage(cases, kind):
+    (draw, true), chance = SCORES[kind], random.Random(f"{cases} {kind}")
+    gains = (gain_of([draw(chance) for _ in range(cases)]) for _ in range(TRIALS))
+    return mean(gain.low <= true <= gain.high for gain in gains)
+
+
+def intervals():
+    for cases in (3, 5, 12, 30, 100, 300):
+        exact = 100 * least_exact_coverage(cases)
+        yield figure(f"{cases} cases: least exact coverage", "%", [exact], at_least=95)
+        for kind in SCORES:  # The threshold allows for two standard errors of the simulation.
+            held = 100 * simulated_coverage(cases, kind)
+            yield figure(f"{cases} cases, {kind}: coverage", "%", [held], at_least=93.6)
+    chance, seconds = random.Random(0), []
+    for draw, _ in SCORES.values():
+        pairs = [draw(chance) for _ in range(50_000)]
+        seconds.append(seconds_each(partial(gain_of, pairs), 1))
+    yield worst("the interval on 50,000 cases", "s", seconds, at_most=1)
 
 
 def measure():
@@ -104,9 +132,7 @@ def measure():
     logging.disable(logging.NOTSET)
     for cases, candidates in itertools.product((8, 30, 100, 300), (1, 20)):
         yield from by_size(cases, candidates)
-    for cases in (5, 12, 30):
-        worst = min(coverage(cases, percent / 100) for percent in range(1, 96))
-        yield figure(f"{cases} cases: least coverage of a gain up to 0.95", "%", [100 * worst])
+    yield from intervals()
     for gain, lost in itertools.product((0.05, 0.1, 0.2, 0.3), (0.05, 0.15)):
         name = f"cases to see {gain:.0%}, where {lost:.0%} get worse"
         yield figure(name, "cases", [cases_needed(gain, lost)])
