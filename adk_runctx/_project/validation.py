@@ -155,7 +155,7 @@ def _unknown_model_advice(error: BaseException) -> str | None:
     if meant := _nearest_model_name(name):
         return f"Model {name} not found; did you mean {meant!r}?"
     return (
-        f"Model {name} not found; a name looks like 'gemini-2.5-flash' or, with LiteLLM, "
+        f"Model {name} not found; a name looks like 'gemini-3.5-flash' or, with LiteLLM, "
         "like 'openai/gpt-4o'"
     )
 
