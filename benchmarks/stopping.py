@@ -1,4 +1,4 @@
-"""What a call limit costs a job: extra calls if the job is stopped, and extra time if it is not.
+"""What a limit costs a job: extra calls if the job is stopped, and extra time if it is not.
 
 The task is the judged one, with 64 validation cases of three turns each, on a simulated clock.
 """
@@ -16,6 +16,7 @@ CONCURRENCIES = (4, 32, 64)
 CASES, TURNS, CALLS_IN_A_RUN = 64, 3, 250
 # Values of `max_metric_calls`: for the seed alone, and for validating four more candidates.
 SEED, SEARCH = CASES, 5 * CASES
+FAR_LIMITS = {"max_total_calls": 10**6, "max_total_tokens": 10**7}
 
 
 def new_job(max_metric_calls, **arguments):
@@ -51,12 +52,11 @@ def measure():
             calls = calls_until_it_completes(CALLS_IN_A_RUN, concurrency)
             name = f"stopped every {CALLS_IN_A_RUN} calls / unstopped, {concurrency} at once"
             yield figure(name, "x", [calls / unstopped], at_most=1.15)
-        # Under a limit, four cases run alone until a cost is known. That adds one case's time.
-        for label, size, most in (("a search", SEARCH, 1.1), ("the seed alone", SEED, None)):
+        for label, size in (("a search", SEARCH), ("the seed alone", SEED)):
             for concurrency in CONCURRENCIES:
                 same = {"concurrency": concurrency, "max_metric_calls": size}
-                ratio = seconds(max_total_calls=10**6, **same) / seconds(**same)
+                ratio = seconds(**FAR_LIMITS, **same) / seconds(**same)
                 name = f"far limit / none, {label}, {concurrency} at once"
-                yield figure(name, "x", [ratio], at_most=most)
+                yield figure(name, "x", [ratio], at_most=1.02)
     finally:
         logging.disable(logging.NOTSET)

@@ -12,6 +12,7 @@ from time import monotonic
 
 from msgspec import Struct, structs
 
+from .._core.errors import RootBudgetExceeded
 from .._core.normalize import MAX_COUNT
 from .._core.outcome import Outcome
 from .._core.values import RootUsage
@@ -50,6 +51,22 @@ class MemoryCounter:
         with self._lock:
             self.terms = structs.replace(self.terms, **changes)
 
+    def add_reserved(self, tokens: int) -> None:
+        with self._lock:
+            self.reserved += tokens
+
+    def is_out_of_tokens(self, more: int = 0) -> bool:
+        """Whether the token limit is reached, or would be after `more`."""
+        return self.terms.tokens_spent(self.charged + self.reserved + more)
+
+    def refusal_for_tokens(self) -> RootBudgetExceeded | None:
+        """Return the error for a further request of an admitted call, if the tokens are spent."""
+        with self._lock:
+            if not self.is_out_of_tokens():
+                return None
+            usage = self.terms.usage(self.tallies, self.reserved)
+            return self.terms.refusal(usage, 0, 0, "", is_ancestor=False)
+
     def has_room_for(self, tokens: int) -> bool:
         """Whether `tokens` more can be reserved. The caller must hold the lock."""
         return self.terms.has_room_for(self.charged + self.reserved + tokens)
@@ -66,6 +83,8 @@ class MemoryCounter:
 class MemoryStore:
     """A `Store` for one root and its descendants. Their shared lock makes admission atomic."""
 
+    outlives_a_kill = False
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
 
@@ -78,6 +97,7 @@ class MemoryStore:
         stage: str,
         *,
         reserve: int = 0,
+        estimate: int = 0,
         overdraft: bool = False,
     ) -> Ticket | Refused:
         ticket = _MemoryTicket(counters, stage, self._lock)
@@ -87,7 +107,7 @@ class MemoryStore:
                 if terms.is_hard:
                     out_of_tokens = not counter.has_room_for(reserve)
                 else:
-                    out_of_tokens = terms.tokens_spent(counter.charged) and not overdraft
+                    out_of_tokens = counter.is_out_of_tokens() and not overdraft
                 if out_of_tokens or terms.calls_spent(counter.started):
                     return counter.refused(position)
             for counter in counters:
@@ -124,6 +144,8 @@ class _MemoryTicket(Struct, eq=False):
                 tally.charged += tokens
                 tally.unverified += 0 if outcome.is_verified else 1
                 counter.charged = min(counter.charged + tokens, MAX_COUNT)
+                if not counter.terms.is_hard:
+                    counter.reserved += outcome.estimated_tokens
             if self.hold is not NO_HOLD:
                 self.replace_hold(Hold(kept=stays_reserved))
 

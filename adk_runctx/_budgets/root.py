@@ -17,6 +17,7 @@ from .._core.observer_events import CallSettled, CallStarted, Observer, TokensHe
 from .._core.values import RootUsage
 from .._runtime.inherited import inherited, inheriting
 from .._runtime.observers import checked_observers
+from .look_ahead import LookAhead
 from .memory import MemoryStore
 from .store import Counter, PublicStore, Store, store_behind
 from .terms import RootTerms
@@ -24,7 +25,8 @@ from .terms import RootTerms
 _UNCHANGED: Any = ...  # the default of a limit that `set_limits` is not given
 
 
-Recorder = Callable[[CallStarted | TokensHeld | CallSettled], object]
+Recorder = Callable[[CallStarted | TokensHeld | CallSettled, int], object]
+"""Takes an event, and the estimate that stays reserved if it is the last one of its call."""
 
 
 class Root:
@@ -38,6 +40,7 @@ class Root:
         observers: tuple[Observer, ...],
         recorder: Recorder | None = None,
         first_sequence: int = 1,
+        look_ahead: LookAhead | None = None,
     ) -> None:
         """`recorder` gets each call's events before the observers, and may raise to refuse it."""
         ancestors = () if parent is None else parent.chain
@@ -53,6 +56,7 @@ class Root:
         self.chain_is_hard = any(root.is_hard for root in self.chain)
         self.observers = observers
         self.recorder = recorder
+        self.look_ahead = look_ahead
         self.id = uuid.uuid4().hex
         self.sequence = itertools.count(first_sequence)
 
@@ -68,8 +72,9 @@ class RootBudget:
 
     Args:
         max_model_calls: No more calls than this ever start. `None` is unlimited.
-        max_total_tokens: No call starts once the charged tokens reach this. The calls in flight
-            finish and are charged, so they can pass it. `None` is unlimited.
+        max_total_tokens: No call starts once the charged tokens reach this, with an estimate for
+            calls that reported none. The calls in flight finish and are charged, so they can pass
+            it. `None` is unlimited.
         hard: Whether the token limit is a ceiling that is never passed. Each request then reserves
             the most that it can cost before it is sent, and waits if that does not fit yet.
         name: What refusals call this root, and its key in a `store`.

@@ -77,9 +77,9 @@ class Ticket(Protocol):
     async def charge(self, outcomes: Sequence[Outcome], stays_reserved: int = 0) -> None:
         """Settle the call, with one outcome for each counter in the order of admission.
 
-        `stays_reserved` tokens remain reserved for good, for attempts whose cost is unknown. This
-        never fails, since the response is already paid for: a store that cannot record it now does
-        so later.
+        For attempts whose cost is unknown, a hard counter keeps `stays_reserved` tokens reserved
+        for good, and a soft one its outcome's estimate. This never fails, since the response is
+        already paid for: a store that cannot record it now does so later.
         """
 
     async def release(self) -> None:
@@ -92,15 +92,25 @@ class Store(Protocol[C]):
     A cancel must never leave an operation of a store, or of its tickets, half done.
     """
 
+    outlives_a_kill: bool
+    """Whether the counts remain when this process dies, so that `admit` needs an `estimate`."""
+
     def open(self, terms: RootTerms) -> C: ...
 
     async def admit(
-        self, counters: Sequence[C], stage: str, *, reserve: int = 0, overdraft: bool = False
+        self,
+        counters: Sequence[C],
+        stage: str,
+        *,
+        reserve: int = 0,
+        estimate: int = 0,
+        overdraft: bool = False,
     ) -> Ticket | Refused:
         """Count a call in all of `counters`, which must share a `group`, or in none.
 
-        Each hard counter must have room to `reserve` that many tokens. With `overdraft`, the soft
-        counters' token limits are not checked.
+        Each hard counter must have room to `reserve` that many tokens. Each soft one reserves
+        `estimate` if the ticket is never closed. With `overdraft`, the soft counters' token limits
+        are not checked.
         """
 
 

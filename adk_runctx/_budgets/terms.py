@@ -37,8 +37,9 @@ class RootTerms(Struct, frozen=True):
     def calls_spent(self, started: int) -> bool:
         return self.max_calls is not None and started >= self.max_calls
 
-    def tokens_spent(self, charged: int) -> bool:
-        return self.max_tokens is not None and charged >= self.max_tokens
+    def tokens_spent(self, tokens: int) -> bool:
+        """Whether a total of `tokens`, charged and reserved, has reached the limit."""
+        return self.max_tokens is not None and tokens >= self.max_tokens
 
     def has_room_for(self, tokens: int) -> bool:
         """Whether a total of `tokens`, charged and reserved, is within the limit."""
@@ -93,8 +94,10 @@ class RootTerms(Struct, frozen=True):
                 )
             detail += advice
         else:
-            limit = "max_total_tokens"
-            detail = f"{usage.charged_tokens} tokens charged, {limit} is {self.max_tokens}"
+            limit, detail = "max_total_tokens", f"{usage.charged_tokens} tokens charged"
+            if usage.reserved_tokens:
+                detail += f" and {usage.reserved_tokens} estimated for calls that reported no usage"
+            detail += f", {limit} is {self.max_tokens}"
         subject = "a parent root budget" if is_ancestor and self.name is None else self
         message = f"{subject} refused a call: {detail}"
         return RootBudgetExceeded(message, usage, root_name=self.name, exceeded_limit=limit)

@@ -1,4 +1,4 @@
-"""A first-in, first-out queue of calls that wait for a hard limit or for a model's rate limit.
+"""A first-in, first-out queue of calls that wait for a token limit or for a model's rate limit.
 
 Only the first waiter checks whether it can proceed. Under a hard limit it asks the store again
 whenever a call in this process gives tokens back. It also polls, because other processes' calls end

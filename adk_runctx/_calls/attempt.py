@@ -3,13 +3,14 @@
 Responses are read by attribute name, so that this layer does not import ADK.
 """
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from .._core.error_details import FAILED_ANSWER, body_error_code_of
 from .._core.normalize import attribute, error_code_of, error_type_of, identifier, model_name
 from .._core.outcome import Outcome
 from .._core.usage import NO_USAGE, Usage, read_usage
 from .._core.values import CallStatus
+from .call_size import CallSize, estimate_unreported
 
 _ORDINARY_FINISHES = (None, "STOP", "FINISH_REASON_UNSPECIFIED")
 # A wrapper may pass on the usage of an earlier chunk, but hardly of one further back than this.
@@ -31,6 +32,8 @@ class Attempt(Struct, eq=False, kw_only=True):
     added_cap: int | None = None
     expects_finish_reason: bool = False
 
+    sent: CallSize | None = None
+    """Measures the request and its answer. It is set once the model has the request."""
     earlier_reports: tuple[int, ...] = ()
     """The token count of each usage report that a later chunk replaced."""
     _has_output: bool = False
@@ -39,6 +42,8 @@ class Attempt(Struct, eq=False, kw_only=True):
     _finish_reason: str | None = None
     _error_code: str | None = None
     _body_error_code: str | None = None
+    _streamed_bytes: int = 0
+    _whole_bytes: int = 0  # A whole response repeats the partial ones before it.
     _outcome: Outcome | None = None
 
     def record_response(self, response: object) -> None:
@@ -52,6 +57,10 @@ class Attempt(Struct, eq=False, kw_only=True):
         self._model_version = model_name(version) or self._model_version
         self._finish_reason = identifier(finish) or self._finish_reason
         self._record_error_code(response)
+        if self.sent is not None and attribute(response, "partial"):
+            self._streamed_bytes += self.sent.response_bytes(response)
+        elif self.sent is not None and usage.total_token_count is None:
+            self._whole_bytes += self.sent.response_bytes(response)
 
     def _record_error_code(self, response: object) -> None:
         code = identifier(attribute(response, "error_code"))
@@ -95,7 +104,7 @@ class Attempt(Struct, eq=False, kw_only=True):
         code, error_type = self._error_code, None
         if isinstance(error, Exception):
             code, error_type = code or error_code_of(error), error_type_of(error)
-        return Outcome(
+        outcome = Outcome(
             status,
             self._usage,
             self._model_version,
@@ -109,3 +118,10 @@ class Attempt(Struct, eq=False, kw_only=True):
             body_error_code=self._body_error_code,
             added_cap=self.added_cap,
         )
+        if self.sent is None or outcome.is_verified:
+            return outcome
+        if self._outcome is not None:  # A cancel during the wait for a retry costs nothing more.
+            return structs.replace(outcome, estimated_tokens=self._outcome.estimated_tokens)
+        answer = max(self._streamed_bytes, self._whole_bytes)
+        estimate = estimate_unreported(outcome, self.sent, answer)
+        return structs.replace(outcome, estimated_tokens=estimate)

@@ -8,7 +8,8 @@ Theory of operation. A metered or governed model hands each `generate_content_as
 2. Get a reservation from each remaining budget, or from none (`gates`). Tell the observers.
 3. Make an attempt: invoke the model, and normalize its responses (`attempt`). The call's retry
    strategy decides if a failed attempt is followed by another (`policy`). Under a hard root, each
-   attempt first holds the most tokens that it can cost (`root_gate`).
+   attempt first holds the most tokens that it can cost (`root_gate`). Under a job's ordinary token
+   limit, it holds the most that it is expected to cost (`look_ahead_gate`).
 4. Settle every reservation with the outcome, however the call ended. Tell the observers.
 5. Yield the final response. This comes last because a consumer rarely asks for the end of a stream
    in time: ADK runs tools and sub-agents while the model's generator is suspended, or closes it.
@@ -42,9 +43,11 @@ from .._runtime.sampler_calls import (
     report_call_started,
 )
 from .attempt import Attempt
+from .call_size import CallSize
 from .cost_bound import CostBound
 from .gates import (
     AdmissionRequest,
+    Gate,
     LastRound,
     LedgerGate,
     Reservation,
@@ -52,6 +55,7 @@ from .gates import (
     reserve_all,
     settle_all,
 )
+from .look_ahead_gate import LookAheadGate
 from .nesting import CallNode
 from .policy import DEFAULT_POLICY, ONE_ATTEMPT, CallPolicy, RetryStrategy
 from .root_gate import RootReservation, root_gates
@@ -63,7 +67,7 @@ Send = Callable[[], AsyncGenerator[R, None]]
 # This is set and reset around each step of a generator. It is not a field of `Inherited`, because
 # each reset would then also undo a root that the model had bound across a `yield`.
 _running_call: ContextVar[ModelCall | None] = ContextVar("adk_runctx.call", default=None)
-# The streams under a hard root from which this task has read a chunk. An open one cannot end until
+# The streams that hold tokens, from which this task has read a chunk. An open one cannot end until
 # the task reads on, so the task's next call must not wait for the tokens that the stream holds.
 _read_streams: ContextVar[tuple[ModelCall, ...]] = ContextVar("adk_runctx.streams", default=())
 _call_ids = itertools.count(1)
@@ -82,6 +86,7 @@ class ModelCall:
         policy: Supplies the advice in warnings and stop errors.
         retry_strategy: Decides when attempts start, and whether to retry.
         cost_bound: Under a hard root, the most that one attempt can cost.
+        size: Measures the request and its responses, to estimate their tokens.
         idle_timeout: The seconds without a response after which an attempt times out.
         accepts_unfinished, expects_finish_reason: See `Attempt`.
     """
@@ -97,12 +102,13 @@ class ModelCall:
         policy: CallPolicy = DEFAULT_POLICY,
         retry_strategy: RetryStrategy = ONE_ATTEMPT,
         cost_bound: CostBound | None = None,
+        size: CallSize | None = None,
         idle_timeout: float | None = None,
         accepts_unfinished: bool = False,
         expects_finish_reason: bool = False,
     ) -> None:
         self._admission = AdmissionRequest(
-            next(_call_ids), stage, model_name(model), run is not None, last_round, cost_bound
+            next(_call_ids), stage, model_name(model), run is not None, last_round, cost_bound, size
         )
         self._policy = policy
         self._retry_strategy = retry_strategy
@@ -114,6 +120,7 @@ class ModelCall:
         self._outer: ModelCall | None = None
         self._node: CallNode
         self._reservations: list[Reservation] = []
+        self._look_aheads: list[LookAheadGate] = []
         self._buffered: deque[Any] = deque()
         self._has_ended = False
 
@@ -144,17 +151,20 @@ class ModelCall:
 
         await self._admit()
         buffered: deque[R] = self._buffered
-        attempt, has_yielded = self._new_attempt(), False
+        attempt, has_yielded, is_retry = self._new_attempt(), False, False
         try:
             for reservation in self._reservations:
                 reservation.announce()
             while True:
                 status_on_error = CallStatus.ABORTED  # until the model has the request
                 try:
+                    for look_ahead in self._look_aheads if is_retry else ():
+                        await look_ahead.resume(self._admission)
                     if self._admission.cost_bound:
                         await self._hold_tokens_for(attempt)
                     async with aclosing(send()) as responses:
                         status_on_error = CallStatus.PROVIDER_ERROR
+                        attempt.sent = self._admission.size
                         while await self._read_ahead(responses, attempt, may_be_final):
                             if not has_yielded:
                                 has_yielded = True
@@ -169,7 +179,7 @@ class ModelCall:
                 if has_yielded or not await self._wait_for_retry(attempt.outcome):
                     break
                 buffered.clear()
-                attempt = self._new_attempt()
+                attempt, is_retry = self._new_attempt(), True
         except BaseException as error:
             attempt.record_interruption(CallStatus.CANCELLED, error)
             await self._end()
@@ -186,7 +196,7 @@ class ModelCall:
 
     def _before_first_yield(self, attempt: Attempt) -> None:
         """Prepare for a consumer that may make calls of its own, or never ask for more."""
-        if self._admission.cost_bound:
+        if self._admission.cost_bound or self._look_aheads:
             _read_streams.set((*_open_read_streams(), self))
         self._retry_strategy.end_turn(attempt.outcome)
 
@@ -210,7 +220,12 @@ class ModelCall:
     async def _admit(self) -> None:
         """Wait for the first turn, and then get a reservation from every budget, or raise."""
         needs_admission_from = self._node.needs_admission_from
-        gates = root_gates([root for root in bound_chain() if root.key in needs_admission_from])
+        roots = [root for root in bound_chain() if root.key in needs_admission_from]
+        for root in roots:
+            if root.look_ahead and (size := self._admission.size):
+                may_wait = self._outer is None and not _open_read_streams()
+                self._look_aheads.append(LookAheadGate(root.look_ahead, size, may_wait=may_wait))
+        gates: list[Gate] = [*self._look_aheads, *root_gates(roots)]
         if self._run is not None and self._run in needs_admission_from:
             gates.append(LedgerGate(self._run, self._policy))
         try:
@@ -239,7 +254,8 @@ class ModelCall:
         outer = self._outer
         if outer is not None and (outer._admission.cost_bound or not outer._admission.may_wait):
             return True  # An outer call holds tokens until this call ends.
-        return bool(self._admission.cost_bound and _open_read_streams())
+        streams = _open_read_streams() if self._admission.cost_bound else ()
+        return any(stream._admission.cost_bound for stream in streams)
 
     async def _hold_tokens_for(self, attempt: Attempt) -> None:
         """Hold the attempt's cost bound at every hard root that counts this call."""
@@ -275,6 +291,8 @@ class ModelCall:
             return False
         for reservation in _root_reservations(self._reservations):
             await reservation.pause()
+        for look_ahead in self._look_aheads:
+            look_ahead.pause(self._node.outcome_for)
         return await self._retry_strategy.wait_for_retry(failed)
 
     def _record_error(self, attempt: Attempt, status: CallStatus, error: Exception) -> None:

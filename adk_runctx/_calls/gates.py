@@ -4,25 +4,34 @@ Theory of operation. A *gate* stands for the run's ledger, or for the roots that
 (`root_gate`). It gives a call a *reservation*, which is later settled or released. `reserve_all`
 asks the gates in order, and releases the earlier reservations if one refuses. So the order matters:
 
-1. The roots, from the bound one up. An ancestor is shared more widely, so it should least often
+1. A job's look-ahead (`look_ahead_gate`), so that a call which waits there holds nothing else.
+2. The roots, from the bound one up. An ancestor is shared more widely, so it should least often
    hold a slot for a call that is then refused.
-2. The run's ledger. It comes last because an event in the ledger cannot be taken back.
+3. The run's ledger. It comes last because an event in the ledger cannot be taken back.
 """
 
 from collections.abc import Awaitable, Callable, Hashable, Sequence
-from contextlib import suppress
-from typing import Protocol
+from contextlib import nullcontext, suppress
+from typing import Protocol, TypeVar
 
+import anyio
 from msgspec import Struct, structs
 
+from .._budgets.waiting_room import WaitingRoom
 from .._core.errors import OptimizationStopped, RootBudgetExceeded
 from .._core.handles import ModelCallHandle
 from .._core.outcome import Outcome
 from .._core.values import CallStatus
+from .._runtime.batch import BatchAbandoned
+from .._runtime.inherited import inherited
 from .._runtime.run import Run
-from .._runtime.sampler_calls import refuse_if_batch_discarded
+from .._runtime.sampler_calls import internal_wait, refuse_if_batch_discarded
+from .._runtime.waiting import interrupting_run
+from .call_size import CallSize
 from .cost_bound import CostBound
 from .policy import CallPolicy
+
+T = TypeVar("T")
 
 OutcomeFor = Callable[[Hashable], Outcome]
 """Takes a budget's key, and returns the call's outcome with the usage to charge that budget."""
@@ -46,6 +55,7 @@ class AdmissionRequest(Struct, frozen=True):
     last_round: LastRound
     cost_bound: CostBound | None = None
     """Under a hard root, the most that an attempt can cost."""
+    size: CallSize | None = None
     may_wait: bool = True
     """Whether the call may wait for tokens. False where that could deadlock."""
 
@@ -95,6 +105,25 @@ async def reserve_all(gates: Sequence[Gate], call: AdmissionRequest) -> list[Res
         await _close_all(granted, lambda reservation: reservation.release())
         raise
     return granted
+
+
+async def wait_in_line(
+    room: WaitingRoom,
+    call: AdmissionRequest,
+    ask: Callable[[], Awaitable[T]],
+    may_leave: Callable[[T], bool],
+) -> T:
+    """Queue in `room`, and ask whenever first. Return the first answer that ends the wait."""
+    run = inherited().run if call.in_ledger else interrupting_run()
+    with room.joined() as place, run.on_stop(place.wake) if run else nullcontext():
+        while True:
+            wakeup = place.listen()
+            if run and run.is_stopping:
+                raise BatchAbandoned("the run stopped while this call waited for room")
+            if room.is_first(place) and may_leave(answer := await ask()):
+                return answer
+            with internal_wait(), anyio.move_on_after(room.seconds_until_next_check(place)):
+                await wakeup.wait()
 
 
 async def settle_all(reservations: Sequence[Reservation], outcome_for: OutcomeFor) -> None:

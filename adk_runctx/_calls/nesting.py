@@ -8,7 +8,8 @@ inner call has failed. Any further inner call, as in an ensemble, is admitted on
 
 Tokens. For one budget, a call's usage is the sum of its attempts' own reports and of the inner
 calls that the budget did not admit on their own. A wrapper often passes on an inner call's report,
-or the sum of several, as its own. Such a repeated report is left out.
+or the sum of several, as its own. Such a repeated report is left out, and so is the estimate for a
+wrapper that reports nothing.
 
 A budget is identified here by a key: a root's key, or the `Run` itself for its ledger.
 """
@@ -73,8 +74,9 @@ class CallNode:
             inner = [call for call in calls if call._attempts and call._is_counted_by(budget)]
             sharing = [call for call in inner if budget not in call.needs_admission_from]
             outcomes += [call.outcome_for(budget) for call in sharing]
-            if not _repeats_inner_usage(attempt.outcome, [c for c in inner if c.may_share]):
-                outcomes.append(attempt.outcome)
+            own, wrapped = attempt.outcome, [call for call in inner if call.may_share]
+            if not _repeats_inner_usage(own, wrapped):
+                outcomes.append(structs.replace(own, estimated_tokens=0) if wrapped else own)
         return outcomes
 
     def has_inner_call_running(self) -> bool:

@@ -1,21 +1,24 @@
 """Admits calls to root budgets, and holds tokens for them at hard roots.
 
-Theory of operation. At an ordinary root, a reservation is one slot of the call limit. At a hard
-root it also *holds* tokens: the most that the attempt in flight can cost. A retry, or a metered
-model inside the call, holds more. When the call settles, the reported tokens are charged, those
-that may have been spent unreported stay reserved for good, and the rest are given back.
+Theory of operation. At an ordinary root, a reservation is one slot of the call limit. When the
+call settles, the reported tokens are charged, and an estimate of the others is reserved for good.
+The journal and Redis outlive a kill, so they get an estimate of the request before it is sent.
+
+At a hard root a reservation also *holds* tokens: the most that the attempt in flight can cost. A
+retry, or a metered model inside the call, holds more. When the call settles, those that may have
+been spent unreported stay reserved for good, and the rest are given back.
 
 A call that does not fit waits in a queue, if it would fit once the calls in flight have settled. To
 rule out a deadlock, a call never waits while it has tokens in flight itself.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from time import time
 from typing import TypeVar
 
 import anyio
+from msgspec import structs
 
 from .._budgets.root import Root, bound_chain
 from .._budgets.store import NO_HOLD, Hold, Refused, Ticket
@@ -23,15 +26,14 @@ from .._budgets.waiting_room import WaitingRoom
 from .._core.errors import RootBudgetExceeded
 from .._core.handles import ModelCallHandle, open_event, settled_event
 from .._core.observer_events import CallSettled, CallStarted, TokensHeld
-from .._runtime.batch import BatchAbandoned
 from .._runtime.inherited import inherited
 from .._runtime.log import logger
 from .._runtime.observers import notify
-from .._runtime.sampler_calls import discard_batches, internal_wait
-from .._runtime.waiting import interrupting_run
+from .._runtime.sampler_calls import discard_batches
 from .attempt import Attempt
+from .call_size import tokens_in
 from .cost_bound import TokensNeeded, unreported_tokens
-from .gates import AdmissionRequest, Gate, OutcomeFor, Reservation
+from .gates import AdmissionRequest, Gate, OutcomeFor, Reservation, wait_in_line
 
 T = TypeVar("T")
 _NO_TOKENS = TokensNeeded()
@@ -91,10 +93,16 @@ class RootGate:
         self, call: AdmissionRequest, tokens: int, overdraft: bool
     ) -> Awaitable[Ticket | Refused]:
         store, counters = self.roots[0].store, [root.counter for root in self.roots]
-        if not tokens:
-            return store.admit(counters, call.stage, overdraft=overdraft)
-        ask = partial(store.admit, counters, call.stage, reserve=tokens, overdraft=overdraft)
-        return self.ask_until_decided(ask, call, tokens)
+        estimate = _estimate_of_request(call) if store.outlives_a_kill else 0
+        ask = partial(
+            store.admit,
+            counters,
+            call.stage,
+            reserve=tokens,
+            estimate=estimate,
+            overdraft=overdraft,
+        )
+        return self.ask_until_decided(ask, call, tokens) if tokens else ask()
 
     async def ask_until_decided(
         self, ask: Callable[[], Awaitable[T | Refused]], call: AdmissionRequest, tokens: int
@@ -116,19 +124,10 @@ class RootGate:
         call: AdmissionRequest,
         tokens: int,
     ) -> T | Refused:
-        """Queue in `room`, and ask whenever first. Return once the answer is not to stay there."""
-        run = inherited().run if call.in_ledger else interrupting_run()
-        with room.joined() as place, run.on_stop(place.wake) if run else nullcontext():
-            while True:
-                wakeup = place.listen()
-                if run and run.is_stopping:
-                    raise BatchAbandoned("the run stopped while this call waited for room")
-                if room.is_first(place):
-                    answer = await ask()
-                    if self._room_to_wait_in(answer, tokens) is not room:
-                        return answer
-                with internal_wait(), anyio.move_on_after(room.seconds_until_next_check(place)):
-                    await wakeup.wait()
+        """Queue in `room`. Return once the answer is not to stay there."""
+        return await wait_in_line(
+            room, call, ask, lambda answer: self._room_to_wait_in(answer, tokens) is not room
+        )
 
     def _room_to_wait_in(self, answer: object, tokens: int) -> WaitingRoom | None:
         """Return the queue of the root that refused, if the calls in flight may yet make room."""
@@ -178,7 +177,7 @@ class RootReservation:
                     reserved_tokens=self._hold.total,
                 )
                 self._observed[root] = handle, started
-                _write_to_journal(root, started)
+                _write_to_journal(root, started, _estimate_of_request(call) if root.recorder else 0)
 
     def announce(self) -> None:
         for root, (_, started) in self._observed.items():
@@ -231,7 +230,9 @@ class RootReservation:
                     charged_tokens=outcome.charged_tokens,
                     usage_is_lower_bound=outcome.usage_is_lower_bound,
                 )
-                _write_to_journal(root, settled)
+                _write_to_journal(root, settled, outcome.estimated_tokens)
+                if not root.is_hard and settled.reserved_tokens != outcome.estimated_tokens:
+                    settled = structs.replace(settled, reserved_tokens=outcome.estimated_tokens)
                 notify(root.observers, settled)
         reserved = sum(self._reserved_for.values())
         if reserved and (reported := outcomes[0].charged_tokens) > reserved:
@@ -270,15 +271,21 @@ class RootReservation:
         if (refused := await self._ticket.resize(hold)) is None:
             self._hold = hold
             for root, (_, started) in self._observed.items():
-                _write_to_journal(root, TokensHeld(started.call.sequence, hold.total))
+                _write_to_journal(root, TokensHeld(started.call.sequence, hold.total), 0)
         return refused
 
 
-def _write_to_journal(root: Root, record: CallStarted | TokensHeld | CallSettled) -> None:
+def _estimate_of_request(call: AdmissionRequest) -> int:
+    return 0 if call.size is None else tokens_in(call.size.request_bytes)
+
+
+def _write_to_journal(
+    root: Root, record: CallStarted | TokensHeld | CallSettled, estimate: int
+) -> None:
     """Pass a record to the root's recorder, which a job sets. A failure discards the batches."""
     try:
         if root.recorder:
-            root.recorder(record)
+            root.recorder(record, estimate)
     except Exception as error:
         discard_batches(error, [root.key])
         raise

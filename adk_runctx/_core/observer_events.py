@@ -28,7 +28,7 @@ class _CallRecord(Struct, frozen=True, kw_only=True):
     call_id: int | None = None
     """Set when a root reports the call. Each root of a chain gives the same one."""
     reserved_tokens: int = 0
-    """Under a hard root: what the call holds as it starts, or what stays reserved at its end."""
+    """What the call holds as it starts under a hard root, or what stays reserved at its end."""
 
 
 class CallStarted(_CallRecord, frozen=True, kw_only=True, tag="call_started"):

@@ -38,12 +38,19 @@ class Outcome(Struct, frozen=True):
     """The cap on output tokens that a hard budget added to the request, if any."""
     advice: str | None = None
     """What the user can do about a failure, for the message of a stop error."""
+    estimated_tokens: int = 0
+    """About how many tokens may have been billed beyond `charged_tokens`, going by the text."""
 
     @property
     def charged_tokens(self) -> int:
         """The tokens that a root budget is charged."""
         reported = self.usage.total_token_count or self.usage.tokens
         return min(reported + self.tokens_without_total, MAX_COUNT)
+
+    @property
+    def spent_tokens(self) -> int:
+        """The tokens that count against an ordinary limit: the charged and the estimated ones."""
+        return self.charged_tokens + self.estimated_tokens
 
     @property
     def is_verified(self) -> bool:
@@ -75,4 +82,5 @@ class Outcome(Struct, frozen=True):
             hit_added_cap=any(part.hit_added_cap for part in (self, *parts)),
             usage_is_lower_bound=usage != NO_USAGE and not all(p.is_verified for p in billed),
             tokens_without_total=max(sum(p.charged_tokens for p in billed) - usage.tokens, 0),
+            estimated_tokens=sum(part.estimated_tokens for part in parts),
         )

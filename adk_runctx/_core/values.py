@@ -167,7 +167,7 @@ class RootUsage(Struct, frozen=True, kw_only=True):
     stages: tuple[StageUsage, ...]
     """In order of name."""
     reserved_tokens: int = 0
-    """Under a hard limit: for the calls in flight, and for what may have been spent unreported."""
+    """For what may have been spent unreported, and under a hard limit for the calls in flight."""
 
 
 class TokenUsage(Struct, frozen=True):

@@ -12,6 +12,7 @@ from typing import ClassVar
 
 from msgspec import structs
 
+from .._budgets.look_ahead import LookAhead
 from .._budgets.root import Root, bound_chain, budget_of, memory_store_under
 from .._budgets.terms import RootTerms, Tally
 from .._core import endings
@@ -92,11 +93,14 @@ class JobBudget:
         parent = next(iter(bound_chain()), None)
         store = memory_store_under(parent)
         self._counter = counter = store.open(_JobTerms(None, *structs.astuple(limits)))
-        counter.reserved = history.reserved_tokens if limits.hard else 0
+        counter.reserved = history.reserved_tokens if limits.hard else history.estimated_tokens
         for row in history.spend.rows():
             counts = row.started_calls, row.settled_calls, row.charged_tokens, row.unverified_calls
             counter.carry_over(row.stage, Tally(*counts))
-        root = Root(store, counter, parent, observers, self._journal, counter.started + 1)
+        look_ahead = LookAhead(counter) if limits.max_total_tokens and not limits.hard else None
+        root = Root(
+            store, counter, parent, observers, self._journal, counter.started + 1, look_ahead
+        )
         self.root = budget_of(root)
         self._check_tokens()
 
@@ -115,14 +119,18 @@ class JobBudget:
         with self._lock:
             self._is_closed = True
 
-    def _journal(self, event: CallStarted | TokensHeld | CallSettled) -> None:
+    def _journal(self, event: CallStarted | TokensHeld | CallSettled, estimate: int) -> None:
         """Journal one event of the budget. A failure to do so ends the run."""
         line: CallStartedLine | TokensHeldLine
         try:
             if isinstance(event, CallSettled):
-                return self._record_settlement(CallSettledLine.of(event))
+                return self._record_settlement(CallSettledLine.of(event, estimate))
             if isinstance(event, CallStarted):
-                line = CallStartedLine(call=event.call, reserved_tokens=event.reserved_tokens)
+                line = CallStartedLine(
+                    call=event.call,
+                    reserved_tokens=event.reserved_tokens,
+                    estimated_tokens=estimate,
+                )
             else:
                 line = TokensHeldLine(**structs.asdict(event))
             return self._record_before_a_request(line)
@@ -148,7 +156,7 @@ class JobBudget:
                 self.unwritten.pop()
 
     def _check_tokens(self) -> None:
-        """Keep the run from completing if calls in flight together took it over its token limit."""
+        """Keep the run from completing if its last calls took it over its token limit."""
         limit, charged = self._limits.max_total_tokens, self._counter.charged
         if limit is not None and charged > limit:
             self._run.forbid_success(endings.job_out_of_tokens(limit, charged))

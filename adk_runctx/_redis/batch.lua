@@ -1,7 +1,8 @@
 -- A batch of operations on root budgets, done in order and as one atomic step.
 -- Each root is a hash, whose fields docs/formats.md lists. messages.py has the shapes of the JSON
 -- that comes in and goes out, and defines "holder", "period" and "epoch". While a call is open, the
--- hash has the field open:ID and, under a hard limit, hold:ID with its reserved tokens.
+-- hash has the field open:ID and, under a hard limit, hold:ID with its reserved tokens. Under a soft
+-- limit it gets a hold only once it is overdue.
 -- Lua's numbers are doubles, so tokens are added by Redis alone.
 local request = cjson.decode(ARGV[1])
 local time = redis.call('TIME')
@@ -9,6 +10,7 @@ local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
 -- Format a whole number without an exponent.
 local function digits(number) return string.format('%.0f', number) end
+local now_text = digits(now)
 
 -- Whether count >= limit. Both are decimal strings, which may be too large for a double.
 local function reached(count, limit)
@@ -28,7 +30,7 @@ end
 
 local function read(key)
   return redis.pcall('HMGET', key, 'format', 'limits', 'first_limits', 'epoch', 'revision',
-    'expiry', 'started', 'reserved', 'period', 'ttl')
+    'expiry', 'started', 'reserved', 'period', 'ttl', 'next_check')
 end
 
 -- Reset the counts and keep the limits. Limits that set_limits changed must survive the end of a
@@ -59,7 +61,7 @@ local function load(key)
   if root.format == '1' then
     parse_limits(root, stored[2] or '')
     root.first, root.epoch, root.expiry = stored[3] or root.current, stored[4], stored[6]
-    root.ttl = stored[9] or stored[10]
+    root.ttl, root.next_check = stored[9] or stored[10], tonumber(stored[11])
   end
   local function number(index) return root.format == '1' and tonumber(stored[index]) or 0 end
   root.revision, root.started, root.reserved = number(5), number(7), number(8)
@@ -158,9 +160,33 @@ local function replace_hold(root, op, stays_open)
   root.reserved = root.reserved + more
   count(root, 'reserved', more)
   if stays_open then
-    redis.call('HSET', root.key, 'hold:' .. op.id, op.in_flight .. ' ' .. op.kept .. ' ' .. digits(now))
+    redis.call('HSET', root.key, 'hold:' .. op.id, op.in_flight .. ' ' .. op.kept .. ' ' .. now_text)
   else
     redis.call('HDEL', root.key, 'hold:' .. op.id)
+  end
+end
+
+-- Overdue calls, whose worker may have died. In a soft root the value of open:ID is "stage, estimate
+-- of the request, time of admission". Finding them takes the whole hash, so it is done seldom.
+
+local function schedule_check(root)
+  if root.next_check then return end
+  root.next_check = now + request.overdue_after
+  redis.call('HSET', root.key, 'next_check', digits(root.next_check))
+end
+
+local function reserve_for_overdue_calls(root)
+  if not root.next_check or now < root.next_check or root.is_damaged then return end
+  root.next_check = nil
+  redis.call('HDEL', root.key, 'next_check')
+  local all = redis.call('HGETALL', root.key)
+  for index = 1, #all, 2 do
+    local id, tokens, since = all[index]:match('^open:(.*)'), all[index + 1]:match(' (%d+) (%d+)$')
+    if id and tokens and now - since >= request.overdue_after then
+      replace_hold(root, {id = id, in_flight = '0', kept = tokens}, true)
+    elseif id and tokens then
+      schedule_check(root)
+    end
   end
 end
 
@@ -172,7 +198,10 @@ end
 -- Holders: the `RootBudget` objects, each with what it has seen of its root
 
 local roots, holders = {}, request.holders
-for index, key in ipairs(KEYS) do roots[index] = load(key) end
+for index, key in ipairs(KEYS) do
+  roots[index] = load(key)
+  reserve_for_overdue_calls(roots[index])
+end
 for _, holder in ipairs(holders) do
   local root = roots[holder.key]
   holder.root = root
@@ -203,7 +232,8 @@ local function is_open(root, op) return redis.call('HEXISTS', root.key, 'open:' 
 local function refuses(root, op)
   if root.max_calls ~= 'None' and root.started >= tonumber(root.max_calls) then return true end
   if root.is_hard then return lacks_room(root, tonumber(op.in_flight)) end
-  return op.kind == 'admit' and reached(charged(root), root.max_tokens)
+  if op.kind ~= 'admit' or root.max_tokens == 'None' then return false end
+  return reached(charged(root), root.max_tokens) or root.reserved > 0 and lacks_room(root, 1)
 end
 
 local function refusal(position, root)
@@ -214,7 +244,12 @@ end
 local function open(holder, op)
   local root = holder.root
   if not root.format then create(root, holder, op.id) end
-  if redis.call('HSETNX', root.key, 'open:' .. op.id, op.stage) == 0 then return false end
+  local value = op.stage
+  if not root.is_hard and op.estimate ~= '0' then
+    value = value .. ' ' .. op.estimate .. ' ' .. now_text
+    schedule_check(root)
+  end
+  if redis.call('HSETNX', root.key, 'open:' .. op.id, value) == 0 then return false end
   root.started = root.started + 1
   count(root, 'started', 1)
   count(root, 'started:' .. op.stage, 1)
@@ -276,7 +311,10 @@ function operations.close(op, chain)
         count(root, 'started', -1)
         count(root, 'started:' .. op.stage, -1)
       end
-      if root.is_hard then replace_hold(root, op, false) end
+      local kept = root.is_hard and op.kept or charge and charge[3] or '0'
+      if root.is_hard or root.reserved > 0 or kept ~= '0' then
+        replace_hold(root, {id = op.id, in_flight = '0', kept = kept}, false)
+      end
       mark_changed(root)
     end
   end

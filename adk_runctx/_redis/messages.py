@@ -63,8 +63,13 @@ class Operation(Struct):
     stage: str = ""
     in_flight: str = "0"
     kept: str = "0"
-    charges: list[tuple[str, bool]] = []
-    """For each holder, the tokens and whether they are verified. A close with none is a release."""
+    charges: list[tuple[str, bool, str]] = []
+    """For each holder: the tokens, whether they are verified, and the estimate of any others.
+
+    A close with none is a release.
+    """
+    estimate: str = "0"
+    """For an admission: what each soft root reserves if the call stays open."""
     limits: dict[str, str] = {}
     holders: list[int] = []
     """The indexes of the chain's holders in `Request.holders`, from 1."""
@@ -77,6 +82,8 @@ class Request(Struct):
     operations: list[Operation]
     stale_after: int
     """The age in milliseconds from which nobody waits for a reservation."""
+    overdue_after: int
+    """The age in milliseconds from which a soft root counts an open call's estimate."""
 
 
 class Report(Struct, frozen=True):

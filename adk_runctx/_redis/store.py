@@ -56,6 +56,9 @@ _DAMAGED = "its hash in Redis is damaged. Delete that key, and make the budget a
 _MAX_REMEMBERED_ROOTS = 10_000
 _MAX_CONCURRENT_ROUND_TRIPS = 16  # A cluster's client raises if it runs out of connections.
 _POLL_SECONDS = 0.05
+# Redis cannot tell a dead worker from a slow call. Counting a slow one early does little harm, as
+# its request is about to be charged, and the charge then replaces the estimate.
+_OVERDUE_SECONDS = 30
 
 
 class OtherLimits(SafeToQuoteError, ValueError):
@@ -64,6 +67,8 @@ class OtherLimits(SafeToQuoteError, ValueError):
 
 class Store:
     """Implements the `Store` protocol on one Redis client, within one asyncio loop."""
+
+    outlives_a_kill = True
 
     def __init__(self, client: Any, ttl: float | None, timeout: float) -> None:
         self.client = client
@@ -84,10 +89,22 @@ class Store:
         return Counter(self, terms, terms.name, self._ttl_milliseconds)
 
     async def admit(
-        self, counters: Sequence[Counter], stage: str, *, reserve: int = 0, overdraft: bool = False
+        self,
+        counters: Sequence[Counter],
+        stage: str,
+        *,
+        reserve: int = 0,
+        estimate: int = 0,
+        overdraft: bool = False,
     ) -> Ticket | Refused:
         ticket = _Ticket(self, counters, secrets.token_hex(16), stage)
-        admission = Operation("overdraft" if overdraft else "admit", ticket.id, stage, str(reserve))
+        admission = Operation(
+            "overdraft" if overdraft else "admit",
+            ticket.id,
+            stage,
+            str(reserve),
+            estimate=str(estimate),
+        )
         pending = self.post(admission, counters)
         try:
             await pending.wait()
@@ -150,7 +167,7 @@ class Store:
             for counter in holder_indexes
         ]
         operations = [pending.operation for pending in batch]
-        request = Request(holders, operations, STALE_HOLD_SECONDS * 1000)
+        request = Request(holders, operations, STALE_HOLD_SECONDS * 1000, _OVERDUE_SECONDS * 1000)
         reply = await self._run_script(list(keys), msgspec.json.encode(request))
         for counter, state in zip(holder_indexes, reply.states, strict=True):
             if state is not None:
@@ -204,7 +221,10 @@ class _Ticket(msgspec.Struct, frozen=True):
         return _refusal_of(pending)
 
     async def charge(self, outcomes: Sequence[Outcome], stays_reserved: int = 0) -> None:
-        charges = [(str(outcome.charged_tokens), outcome.is_verified) for outcome in outcomes]
+        charges = [
+            (str(each.charged_tokens), each.is_verified, str(each.estimated_tokens))
+            for each in outcomes
+        ]
         operation = Operation("close", self.id, self.stage, "0", str(stays_reserved), charges)
         await self._close(operation)
 

@@ -36,6 +36,7 @@ class CallCounter(CallListener):
     def __init__(self) -> None:
         self.calls = 0
         self.tokens = 0
+        """As a token limit counts them: reported, or else estimated."""
         self.answered_by: set[str | None] = set()
         """The models that gave an answer."""
         self.saw_a_failure = False
@@ -44,7 +45,7 @@ class CallCounter(CallListener):
     def record_call(self, stage: str, model: str | None, outcome: Outcome) -> None:
         fault = fault_of(outcome)
         self.calls += 1
-        self.tokens += outcome.charged_tokens
+        self.tokens += outcome.spent_tokens
         self.saw_a_failure |= fault is not None or outcome.hit_added_cap
         if fault is None and outcome.cause is None:
             self.answered_by.add(model)

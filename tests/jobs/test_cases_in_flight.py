@@ -111,9 +111,18 @@ async def test_a_limit_cuts_off_one_case_and_not_all_of_them(own, parents):
     assert cases.ended >= 20
 
 
-async def test_far_from_its_limit_a_job_widens_once_it_knows_a_cases_cost():
+@pytest.mark.parametrize(
+    ("limit", "at_first"),
+    [
+        ({"max_total_calls": 400}, 4),
+        ({"max_total_tokens": 200_000}, 4),
+        ({"max_total_calls": 10**6, "max_total_tokens": 10**7}, 32),
+    ],
+    ids=str,
+)
+async def test_only_under_a_low_limit_do_few_cases_run_until_a_cost_is_known(limit, at_first):
     cases = FiveCalls()
-    await job_that_scores_the_seed(cases.score, 40, concurrency=32, max_total_calls=10**6).run()
-    assert max(count for ended, count in cases.in_flight if not ended) == 4
+    await job_that_scores_the_seed(cases.score, 40, concurrency=32, **limit).run()
+    assert max(count for ended, count in cases.in_flight if not ended) == at_first
     assert max(count for _, count in cases.in_flight) == 32
     assert cases.started == [f"v{number}" for number in range(40)]

@@ -35,6 +35,7 @@ from .clients import ROUTE, has_timeout, is_gemini, uses_adk_client
 from .failed_answers import has_content, send_and_check
 from .log_filter import filter_refusal_logs
 from .requests import Responses, Send, prepare_attempts, requested_model
+from .sizing import TextSize
 
 L = TypeVar("L", bound=BaseLlm)
 Route = Callable[[BaseLlm, LlmRequest, bool, Send], Responses]
@@ -124,6 +125,7 @@ def call_for(
         policy=policy,
         retry_strategy=retry_strategy,
         cost_bound=cost_bound,
+        size=TextSize(request),
         idle_timeout=policy.idle_timeout if needs_timeout else None,
         expects_finish_reason=stream and is_gemini(llm),
         **options,

@@ -1,4 +1,4 @@
-"""Works out the most that a request can cost, for a hard budget to reserve.
+"""Sizes a request: the most that it can cost, for a hard budget, and its text, for an estimate.
 
 No tokenizer makes more tokens of a text than the text has bytes, so the input is bounded by its
 size. The output is bounded by a cap, which `caps` adds if the request has none.
@@ -7,7 +7,8 @@ size. The output is bounded by a cap, which `caps` adds if the request has none.
 import json
 import typing
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from google.adk.models.base_llm import BaseLlm
@@ -15,8 +16,10 @@ from google.adk.models.llm_request import LlmRequest
 from google.genai import types
 from pydantic import BaseModel, TypeAdapter
 
+from ..._calls.call_size import BYTES_IN_A_TOKEN
 from ..._calls.cost_bound import TokensNeeded
 from ..._core.errors import SafeToQuoteError
+from ..._core.normalize import attribute, whole_number
 from ..seams.clients import client_arguments, is_fallback_model, primary_model_of
 from .caps import cap_to_add, client_caps
 from .clients import ROUTE, models_held_by, models_in
@@ -25,6 +28,9 @@ from .clients import ROUTE, models_held_by, models_in
 # system prompt, or its rules on how to call tools.
 FRAMING_OF_A_REQUEST = 1000
 FRAMING_OF_A_PART = 32
+# In an estimate, as so much text: the usual framing of a part, and an image or any other file.
+_BYTES_AROUND_A_PART = 4 * BYTES_IN_A_TOKEN
+_BYTES_FOR_A_FILE = 1000 * BYTES_IN_A_TOKEN
 
 _LITELLM_RETRY_OPTIONS = ("fallbacks", "context_window_fallback_dict", "model_list", "retry_policy")
 _TEXTUAL_PARTS = {
@@ -41,6 +47,60 @@ _OVERRIDES = {
 
 class UnboundedRequest(SafeToQuoteError, ValueError):
     """A hard budget cannot reserve for this request, so it is not sent."""
+
+
+class TextSize:
+    """A `CallSize` for ADK's requests. It measures only when asked, which most calls never need."""
+
+    def __init__(self, request: LlmRequest) -> None:
+        self._request = request
+        self._request_bytes = 0
+
+    @property
+    def request_bytes(self) -> int:
+        if not self._request_bytes:
+            size = 0
+            with suppress(Exception):  # What cannot be measured is for the client to reject.
+                config = self._request.config
+                size += _text_bytes(_parts_of(self._request))
+                schemas = config.tools, config.response_schema, config.response_json_schema
+                size += sum(_plain_json_bytes(each) for each in schemas if each)
+            self._request_bytes = max(size, _BYTES_AROUND_A_PART)
+        return self._request_bytes
+
+    @property
+    def output_cap(self) -> int | None:
+        return whole_number(attribute(attribute(self._request, "config"), "max_output_tokens"))
+
+    def response_bytes(self, response: object) -> int:
+        with suppress(Exception):
+            return _text_bytes(attribute(attribute(response, "content"), "parts") or (), framing=0)
+        return 0
+
+
+def _text_bytes(parts: Iterable[types.Part], framing: int = _BYTES_AROUND_A_PART) -> int:
+    """Return the size of the parts as a model reads them."""
+    size = 0
+    for part in parts:
+        size += framing
+        if part.text is not None:
+            size += _utf8_bytes(part.text)
+        elif result := part.function_response:
+            size += _plain_json_bytes([result.name, result.response])
+            size += _BYTES_FOR_A_FILE * len(result.parts or ())
+        elif part.inline_data or part.file_data:
+            size += _BYTES_FOR_A_FILE
+        elif other := part.function_call or part.executable_code or part.code_execution_result:
+            size += _plain_json_bytes(other)
+    return size
+
+
+def _utf8_bytes(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="backslashreplace"))
+
+
+def _plain_json_bytes(value: object) -> int:
+    return _utf8_bytes(json.dumps(value, ensure_ascii=False, default=_as_json, skipkeys=True))
 
 
 def unknown_size_in(content: types.Content) -> str | None:
@@ -85,7 +145,7 @@ def _input_bytes(request: LlmRequest, clients: list[BaseLlm]) -> int:
     size = FRAMING_OF_A_REQUEST
     for part in _parts_of(request):
         rest = part.model_dump(exclude={"text"}, exclude_none=True)
-        size += FRAMING_OF_A_PART + len((part.text or "").encode(errors="backslashreplace"))
+        size += FRAMING_OF_A_PART + _utf8_bytes(part.text or "")
         size += _json_bytes(rest) if rest else 0
     config = request.config
     sent_as_json: list[object] = [config.tools, config.response_schema, config.response_json_schema]

@@ -20,7 +20,9 @@ from ..._runtime.sampler_calls import listening
 from ..receipt import Cost
 from ..record import mean
 
-_CONCURRENCY_WHILE_COST_IS_UNKNOWN = 4
+# Until a case has ended, each is taken to be a very costly one, but a few may always run.
+_UNKNOWN_COST = Cost(calls=100, tokens=100_000)
+_LEAST_CONCURRENCY_WHILE_COST_IS_UNKNOWN = 4
 _COST_WINDOW = 32  # The cost of a case is estimated from this many recent ones.
 _COST_MARGIN = 1.25  # Cases differ, and the first to end are the cheap ones.
 
@@ -75,24 +77,29 @@ class CaseLimiter:
     async def _may_start_another(self) -> bool:
         if len(self._in_flight) >= self.concurrency:
             return False
-        limited = [root for root in bound_chain() if root.counter.terms.has_a_limit]
-        if limited and not self._recent_costs:
-            return len(self._in_flight) < _CONCURRENCY_WHILE_COST_IS_UNKNOWN
-        for root in limited:
-            if not await self._can_afford_another(root):
+        if (
+            not self._recent_costs
+            and len(self._in_flight) < _LEAST_CONCURRENCY_WHILE_COST_IS_UNKNOWN
+        ):
+            return True
+        for root in bound_chain():
+            if root.counter.terms.has_a_limit and not await self._can_afford_another(root):
                 return False
         return True
 
     async def _can_afford_another(self, root: Root) -> bool:
         """Whether this budget is likely to cover a new case, and the rest of those in flight."""
         usage, terms = await root.counter.usage(), root.counter.terms
-        calls = mean([cost.calls for cost in self._recent_costs]) * _COST_MARGIN
-        tokens = mean([cost.tokens for cost in self._recent_costs]) * _COST_MARGIN
+        costs = self._recent_costs or [_UNKNOWN_COST]
+        calls = mean([cost.calls for cost in costs]) * _COST_MARGIN
+        tokens = mean([cost.tokens for cost in costs]) * _COST_MARGIN
         calls += sum(max(calls - spent.calls, 0) for spent in self._in_flight)
         tokens += sum(max(tokens - spent.tokens, 0) for spent in self._in_flight)
         if root.is_hard:
             # This job's reservations will be released, but its last request needs room for one.
             ours = sum(self._reserved_by_call.copy().values())  # Any thread may observe a call.
             tokens += max(usage.reserved_tokens - ours, 0) + self._largest_reservation
+        else:
+            tokens += usage.reserved_tokens
         has_calls = terms.max_calls is None or usage.started_calls + calls <= terms.max_calls
         return has_calls and terms.has_room_for(usage.charged_tokens + round(tokens))

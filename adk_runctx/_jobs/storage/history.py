@@ -47,6 +47,8 @@ class History:
         # By sequence. `None` is a call that reserved nothing, so its cost has no upper bound.
         self._reserved_by_open_calls: dict[int, int | None] = {}
         self._permanently_reserved = 0
+        self._estimates_of_open_calls: dict[int, int] = {}
+        self._estimates_of_ended_calls = 0
         self._has_an_unbounded_call = False
         for line in lines:
             self.add(line)
@@ -69,6 +71,10 @@ class History:
                 self.ending = line
             self._current_run = None
         elif isinstance(line, CallsLostLine):
+            known = max(total(self.spend.rows()).settled_calls, 1)  # They were like the others.
+            estimate = self._estimates_of_ended_calls * line.calls // known
+            self._estimates_of_ended_calls += estimate
+            self._permanently_reserved += estimate
             self.spend.add_lost(line.calls, line.tokens)
             self._has_an_unbounded_call = True
         elif isinstance(line, TokensHeldLine):
@@ -76,9 +82,12 @@ class History:
         elif isinstance(line, CallStartedLine):
             self.spend.add_start(line.call)
             self._reserved_by_open_calls[line.call.sequence] = line.reserved_tokens or None
+            self._estimates_of_open_calls[line.call.sequence] = line.estimated_tokens
         else:
             self.spend.add_settlement(line.call, line.charge, line.usage_is_lower_bound)
-            self._permanently_reserved += line.reserved_tokens
+            self._permanently_reserved += line.reserved_tokens or line.estimated_tokens
+            self._estimates_of_ended_calls += line.estimated_tokens
+            self._estimates_of_open_calls.pop(line.call.sequence, None)
             reserved = self._reserved_by_open_calls.pop(line.call.sequence, None)
             is_verified = line.call.total_tokens is not None and not line.usage_is_lower_bound
             self._has_an_unbounded_call |= reserved is None and not is_verified
@@ -98,9 +107,17 @@ class History:
         return self._current_run is not None and self._current_run.is_estimate and self.runs > 0
 
     @property
+    def estimated_tokens(self) -> int:
+        """The tokens that an ordinary limit must keep reserved, those of killed calls included."""
+        return self._estimates_of_ended_calls + sum(self._estimates_of_open_calls.copy().values())
+
+    @property
     def reserved_tokens(self) -> int:
-        """The tokens that a hard limit must keep reserved, those of killed calls included."""
-        return self._permanently_reserved + sum(filter(None, self._reserved_by_open_calls.values()))
+        """The same for a hard limit. A call that was made without one counts by its estimate."""
+        return self._permanently_reserved + sum(
+            self._estimates_of_open_calls.get(sequence, 0) if tokens is None else tokens
+            for sequence, tokens in self._reserved_by_open_calls.items()
+        )
 
     def _tokens_at_most(self) -> int | None:
         """The most that was spent, or `None` if some call had neither a total nor a reservation."""

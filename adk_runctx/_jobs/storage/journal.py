@@ -35,6 +35,7 @@ class RunStartedLine(_Line, frozen=True, kw_only=True, tag="run_started"):
 class CallStartedLine(_Line, frozen=True, kw_only=True, tag="call_started"):
     call: ModelCallEvent
     reserved_tokens: int = 0
+    estimated_tokens: int = 0
 
 
 class TokensHeldLine(_Line, frozen=True, kw_only=True, tag="tokens_held"):
@@ -47,14 +48,16 @@ class CallSettledLine(_Line, frozen=True, kw_only=True, tag="call_settled"):
     charged_tokens: int | None = None  # If it is missing, `charge` works it out.
     usage_is_lower_bound: bool = False
     reserved_tokens: int = 0
+    estimated_tokens: int = 0
 
     @classmethod
-    def of(cls, record: CallSettled) -> "CallSettledLine":
+    def of(cls, record: CallSettled, estimated_tokens: int) -> "CallSettledLine":
         return cls(
             call=record.call,
             charged_tokens=record.charged_tokens,
             usage_is_lower_bound=record.usage_is_lower_bound,
             reserved_tokens=record.reserved_tokens,
+            estimated_tokens=estimated_tokens,
         )
 
     @property
