@@ -7,6 +7,7 @@ reports tokens. The provider keeps a bill of its own.
 import asyncio
 import logging
 import random
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 from google.adk.agents import LlmAgent
@@ -26,7 +27,8 @@ from .verdicts import share
 
 JOBS = 200
 JOBS_WITH_LONGER_ANSWERS = 30
-KINDS = ("search", "search and test", "comparison")
+TESTED, NO_WINNER = "search and test", "stopped with no winner to test"
+KINDS = ("search", TESTED, "comparison")
 TRAIN, VALIDATION, TEST = (
     [f"{name}{number}" for number in range(size)]
     for name, size in (("t", 20), ("v", 64), ("x", 40))
@@ -101,7 +103,7 @@ class World:
         seed = LlmAgent(name="agent", instruction="Draft 0.", model=model)
         sampler = ScriptedSampler(self.score, train=TRAIN, validation=VALIDATION)
         both = self.tokens_of_a_validation("") + self.tokens_of_a_validation(self.proposal)
-        most = {"search": 1.5, "search and test": 3, "comparison": 0.9}[self.kind]
+        most = {"search": 1.5, TESTED: 3, "comparison": 0.9}[self.kind]
         limit = round(both * self.chance.uniform(0.02, most))
         settings = {"max_total_tokens": limit, "concurrency": self.concurrency}
         if self.kind == "comparison":
@@ -111,13 +113,18 @@ class World:
             GEPARootAgentPromptOptimizerConfig(max_metric_calls=100_000),
             model=SimulatedModel(model="proposer", world=self),
         )
-        test = ScriptedSampler(self.score, validation=TEST) if "test" in self.kind else None
+        test = ScriptedSampler(self.score, validation=TEST) if self.kind == TESTED else None
         return Job(optimizer, seed, sampler, test=test, **settings)
 
 
 class Ending(NamedTuple):
     world: World
     receipt: Any
+
+    @property
+    def kind(self):
+        has_won = (self.receipt.best_score or 0) > (self.receipt.baseline_score or 1)
+        return NO_WINNER if self.world.kind == TESTED and not has_won else self.world.kind
 
     @property
     def limit(self):
@@ -153,17 +160,23 @@ def figures():
     yield figure(f"jobs over by more than 5% and one call, of {JOBS}", "", [over], at_most=0)
     stopped = [each for each in endings if each.receipt.run.run_status == "budget_exceeded"]
     yield figure("jobs that their limit stopped", "", [len(stopped)], at_least=JOBS * 0.9)
-    for kind in KINDS:
-        billed = [each.percent_billed for each in stopped if each.world.kind == kind]
-        yield figure(f"{kind}: limit billed", "%", billed, at_least=80)
-    for name, reported in (("all", 1), ("half of the", 0.5), ("no", 0)):
+    billed = [each.percent_billed for each in stopped]
+    yield figure("any job: limit billed", "%", billed, at_least=80)
+    by_kind = defaultdict(list)
+    for each in stopped:
+        by_kind[each.kind].append(each)
+    for kind, of_kind in sorted(by_kind.items()):
+        # With no winner there is no test, so what was held back for one stays unused.
+        billed, least = [each.percent_billed for each in of_kind], 50 if kind == NO_WINNER else 80
+        yield figure(f"{kind}: limit billed (of {len(billed)})", "%", billed, at_least=least)
+    tests = [each.receipt.test for each in by_kind[TESTED]]
+    complete = [test is not None and test.complete for test in tests]
+    yield share("the winner's test completes", complete, at_least=90)
+    for name, reported in (("all", 1), ("half", 0.5), ("no", 0)):
         billed = [each.percent_billed for each in stopped if each.world.share_reported == reported]
         yield figure(f"{name} usage reported: limit billed", "%", billed, at_least=80)
         # With three characters to a token, the bill is a third above the estimate.
         yield worst(f"{name} usage reported: most billed", "%", billed, at_most=150)
-    tested = [each.receipt for each in stopped if "test" in each.world.kind]
-    won = [each for each in tested if (each.best_score or 0) > (each.baseline_score or 1)]
-    yield share("the winner's test completes", [bool(r.test and r.test.complete) for r in won])
 
     # No estimate can foresee these, so the limit promises nothing for them.
     endings = [ending_of(World(trial, verbosity=20)) for trial in range(JOBS_WITH_LONGER_ANSWERS)]

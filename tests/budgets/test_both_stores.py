@@ -43,7 +43,8 @@ async def answers_of(store, seed):
         else:
             ticket, depth = tickets.pop(chance.randrange(len(tickets)))
             report = Usage(total_token_count=chance.choice([None, tokens]))
-            outcomes = [Outcome(CallStatus.COMPLETED, report)] * depth
+            estimate = chance.choice([0, chance.randint(1, 40)])
+            outcomes = [Outcome(CallStatus.COMPLETED, report, estimated_tokens=estimate)] * depth
             kept = chance.randint(0, 3)
             await (ticket.charge(outcomes, kept) if action == "charge" else ticket.release())
         answers.append((answer, [await each.usage() for each in budgets[1:]]))
