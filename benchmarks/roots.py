@@ -59,7 +59,7 @@ async def ours(socket, times, callers, depth=1):
     outcomes = [Outcome(CallStatus.COMPLETED, Usage(total_token_count=1900))] * depth
 
     async def cycle():
-        ticket = await root.store.admit(counters, "agent")
+        ticket = await root.store.admit(counters, "agent", estimate=1200)
         await ticket.charge(outcomes)
 
     each = await microseconds_each(cycle, times, callers)

@@ -13,7 +13,7 @@ from .memory import MemoryCounter
 from .store import STALE_HOLD_SECONDS
 from .waiting_room import WaitingRoom
 
-FIRST_ANSWER_TOKENS = 32_768
+FIRST_ANSWER_TOKENS = 16_384
 """What an answer with no cap may cost, with its thinking, until its model has given one."""
 
 

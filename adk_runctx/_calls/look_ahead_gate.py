@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 
 from .._budgets.look_ahead import LookAhead
+from .._core.faults import fault_of
 from .._core.outcome import Outcome
 from .._runtime.sampler_calls import discard_batches
 from .call_size import CallSize, tokens_in
@@ -61,7 +62,7 @@ class LookAheadGate:
 
     async def settle(self, outcome_for: OutcomeFor) -> None:
         outcome = outcome_for(None)
-        if outcome.had_output and outcome.cause is None and not self._spent_earlier:
+        if outcome.cause is None and fault_of(outcome) is None:
             self._look_ahead.record_answer(self._model, self._tokens_beyond_the_text(outcome))
         await self.release()
 
@@ -77,4 +78,5 @@ class LookAheadGate:
     def _tokens_beyond_the_text(self, outcome: Outcome) -> int:
         """Return the tokens of the answer, and of whatever the provider added to the request."""
         text = tokens_in(self._size.request_bytes)
-        return outcome.spent_tokens - min(text, outcome.usage.prompt_token_count or text)
+        last_attempt = outcome.spent_tokens - self._spent_earlier
+        return last_attempt - min(text, outcome.usage.prompt_token_count or text)

@@ -95,7 +95,7 @@ async def test_calls_that_wait_for_room_all_run_if_their_cost_fits():
 
 
 @both_backends
-async def test_the_first_calls_run_alone_until_their_model_has_answered():
+async def test_few_calls_run_at_once_until_their_model_has_answered():
     class LongAnswers(Cases):
         async def answer(self, sent):
             await super().answer(sent)

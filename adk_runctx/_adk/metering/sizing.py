@@ -83,7 +83,7 @@ def _text_bytes(parts: Iterable[types.Part], framing: int = _BYTES_AROUND_A_PART
     size = 0
     for part in parts:
         size += framing
-        if part.text is not None:
+        if part.text:
             size += _utf8_bytes(part.text)
         elif result := part.function_response:
             size += _plain_json_bytes([result.name, result.response])
