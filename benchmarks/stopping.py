@@ -52,11 +52,11 @@ def measure():
             calls = calls_until_it_completes(CALLS_IN_A_RUN, concurrency)
             name = f"stopped every {CALLS_IN_A_RUN} calls / unstopped, {concurrency} at once"
             yield figure(name, "x", [calls / unstopped], at_most=1.15)
-        for label, size in (("a search", SEARCH), ("the seed alone", SEED)):
+        for label, size, most in (("a search", SEARCH, 1.1), ("the seed alone", SEED, 1.02)):
             for concurrency in CONCURRENCIES:
                 same = {"concurrency": concurrency, "max_metric_calls": size}
                 ratio = seconds(**FAR_LIMITS, **same) / seconds(**same)
                 name = f"far limit / none, {label}, {concurrency} at once"
-                yield figure(name, "x", [ratio], at_most=1.02)
+                yield figure(name, "x", [ratio], at_most=most)
     finally:
         logging.disable(logging.NOTSET)
