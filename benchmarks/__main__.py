@@ -23,6 +23,7 @@ GROUPS = (
     "false_evidence",
     "gates",
     "tested",
+    "limits",
     "candidates",
     "pacing",
     "stopping",

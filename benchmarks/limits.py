@@ -26,7 +26,7 @@ from .harness import figure, worst
 from .verdicts import share
 
 JOBS = 200
-JOBS_WITH_LONGER_ANSWERS = 30
+JOBS_WITH_LONGER_ANSWERS = 90
 TESTED, NO_WINNER = "search and test", "stopped with no winner to test"
 KINDS = ("search", TESTED, "comparison")
 TRAIN, VALIDATION, TEST = (
@@ -178,10 +178,9 @@ def figures():
         # With three characters to a token, the bill is a third above the estimate.
         yield worst(f"{name} usage reported: most billed", "%", billed, at_most=150)
 
-    # No estimate can foresee these, so the limit promises nothing for them.
     endings = [ending_of(World(trial, verbosity=20)) for trial in range(JOBS_WITH_LONGER_ANSWERS)]
-    counted = [100 * each.counted / each.limit for each in endings]
-    yield worst("a rewrite's answers are 20x as long: most counted", "%", counted)
+    over = sum(each.is_too_far_over for each in endings)
+    yield figure(f"answers grow 20x: jobs too far over, of {len(endings)}", "", [over], at_most=0)
 
 
 def measure():

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from .._budgets.look_ahead import LookAhead
 from .._core.faults import fault_of
 from .._core.outcome import Outcome
+from .._runtime.inherited import inherited
 from .._runtime.sampler_calls import discard_batches
 from .call_size import CallSize, tokens_in
 from .gates import AdmissionRequest, OutcomeFor, Reservation, wait_in_line
@@ -29,7 +30,8 @@ class LookAheadGate:
     async def reserve(self, call: AdmissionRequest) -> Reservation:
         """Hold what the next attempt may cost. No text has more tokens than bytes."""
         look_ahead, size, room = self._look_ahead, self._size, self._look_ahead.waiting_room
-        self._model = call.stage, call.model
+        # A new prompt can make the same model's answers far longer.
+        self._model = call.stage, call.model, inherited().batch_key
 
         async def try_hold() -> bool:
             tokens = size.request_bytes + look_ahead.expected_answer(self._model, size.output_cap)

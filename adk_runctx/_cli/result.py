@@ -108,14 +108,14 @@ def _how_to_raise(shared_budget: str, exceeded_limit: str | None) -> str:
 def _higher_limits(receipt: Receipt) -> dict[str, str]:
     """Return the flags that must be raised, since a job's limits count all of its runs."""
     limits, spent, need = receipt.root_limits, receipt.root, receipt.next_candidate
-    higher = {}
+    higher, tokens = {}, spent.charged_tokens + spent.reserved_tokens
     for flag, limit, used, more in (
         ("--max-total-calls", limits.max_total_calls, spent.started_calls, need and need.calls),
-        ("--max-total-tokens", limits.max_total_tokens, spent.charged_tokens, need and need.tokens),
+        ("--max-total-tokens", limits.max_total_tokens, tokens, need and need.tokens),
     ):
         enough = used + (more or used or 1)
         if limits.hard and flag == "--max-total-tokens":  # Its last request needs room too.
-            enough = max(enough, limit or 0) + spent.reserved_tokens + _ROOM_FOR_A_RESERVATION
+            enough = max(enough, (limit or 0) + spent.reserved_tokens) + _ROOM_FOR_A_RESERVATION
         if limit is not None and limit < enough:
             higher[flag] = str(enough)
     return higher

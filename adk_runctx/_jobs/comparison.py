@@ -60,7 +60,7 @@ class Comparison:
         repeats: How often each agent runs each case. It may be raised between runs.
         folder: Where the saved work and the receipt go. With `None` nothing is written.
         max_total_calls: A limit on all model calls, over all runs of the comparison.
-        max_total_tokens: The same for tokens. It stays within 5% or one call of it.
+        max_total_tokens: The same for tokens. It is passed by at most one call.
         hard: Whether the token limit is a ceiling that is never passed.
         output_cap: Under a hard limit, the most tokens for an answer that has no cap of its own.
         concurrency: How many cases may be in flight.

@@ -43,7 +43,7 @@ class Job:
         folder: Where the saved work, the receipt and the best prompt go. With `None` nothing is
             written, and the work is kept in this object.
         max_total_calls: A limit on all model calls, over all runs of the job.
-        max_total_tokens: The same for tokens. The job stays within 5% or one call of it.
+        max_total_tokens: The same for tokens. The job passes it by at most one call.
         hard: Whether the token limit is a ceiling that is never passed. Each request then reserves
             the most that it can cost before it is sent.
         output_cap: Under a hard limit, the most tokens for an answer that has no cap of its own.

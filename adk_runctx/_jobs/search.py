@@ -231,13 +231,19 @@ class SearchRun(_OptimizerRun[JobResult]):
         test, limits = self.test_cost(job), job.settings.limits
         spent, share = total(job.storage.history.spend.rows()), MAX_SHARE_OF_A_LIMIT
 
+        unreported = job.storage.history.estimated_tokens
+
         def raised(cost: int, limit: int | None, rest: int) -> int:
             was_cut = limit is not None and cost >= limit * share
             return max(cost, math.ceil(rest * share / (1 - share))) if cost and was_cut else cost
 
         return Cost(
             raised(test.calls, limits.max_total_calls, spent.started_calls + search.calls),
-            raised(test.tokens, limits.max_total_tokens, spent.charged_tokens + search.tokens),
+            raised(
+                test.tokens,
+                limits.max_total_tokens,
+                spent.charged_tokens + unreported + search.tokens,
+            ),
         )
 
     def _ended_by(self) -> str | None:

@@ -49,7 +49,7 @@ class JobSession:
         )
         self.progress: Progress = Progress(
             retries=self.retries,
-            spend=storage.history.spend,
+            history=storage.history,
             limits=settings.limits,
             record=self.record,
             planned_cases=planned_cases,

@@ -40,6 +40,8 @@ class Inherited(Struct, frozen=True):
     """In a sampler call of a job's search, the `EvaluationReason` for that call."""
     case: object = None
     """While a job runs a case, the `CaseScope` of that attempt."""
+    batch_key: str | None = None
+    """While a job runs a case, what identifies its candidate and its example set."""
     step_log: object = None
     """While a job runs a case, the `StepLog` of that attempt."""
 

@@ -8,13 +8,13 @@ import anyio
 import pytest
 from google.genai import types
 
-from adk_runctx import Job, metered_model
+from adk_runctx import Comparison, Job, metered_model
 from adk_runctx._calls import retries
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
 from support import asyncio_only, both_backends
 from support.agents import Wrapper
 from support.jobs import World, failure, on_a_jumping_clock
-from support.optimizers import optimizer_for, request, seed_agent
+from support.optimizers import ask, optimizer_for, request, seed_agent
 from support.provider import Answer
 from support.tickets import healthy, ticket_job
 
@@ -103,6 +103,24 @@ async def test_few_calls_run_at_once_until_their_model_has_answered():
 
     receipt = await LongAnswers([40] * 8).run(max_total_tokens=30_000)
     assert receipt.root.charged_tokens == 40_000
+
+
+@both_backends
+async def test_one_prompts_short_answers_do_not_vouch_for_another_prompt():
+    async def score(agent, case):
+        if agent.instruction == "Explain.":
+            await has_answered.wait()
+        answer = reply(tokens=16_000 if agent.instruction == "Explain." else 10)
+        steps = [lambda _: cases.wait_for_the_others(), answer]
+        await ask(metered_model(ScriptedModel(script=[steps]), stage="agent"))
+        has_answered.set()
+        return 0.5
+
+    cases, has_answered = Cases([]), anyio.Event()
+    sampler = ScriptedSampler(score, validation=list("abcdefgh"))
+    sides = seed_agent(), seed_agent(instruction="Explain.")
+    done = await Comparison(*sides, sampler, max_total_tokens=10_000, concurrency=16).run()
+    assert 16_000 < done.receipt.root.charged_tokens < 17_000
 
 
 @pytest.mark.parametrize("anyio_backend", [on_a_jumping_clock()])

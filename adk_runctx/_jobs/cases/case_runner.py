@@ -94,7 +94,10 @@ class CaseRunner:
         unfinished.append(case.id)
         async with self._timer.timing(scope):
             try:
-                with sampler_call(scope), inheriting(case=scope, step_log=step_log):
+                with (
+                    sampler_call(scope),
+                    inheriting(case=scope, batch_key=case.batch_key, step_log=step_log),
+                ):
                     score, data = await self._sample(case, scope)
             except BatchAbandoned:
                 if not scope.is_abandoned:

@@ -12,6 +12,7 @@ from ..._core.observer_events import BatchScored, CallSettled, CallStarted
 from ..receipt import RootLimits
 from ..record import JobRecord
 from ..spend import Spend, total
+from ..storage.history import History
 from ..terminal import counted, one_line, print_note, score_text
 
 _BAR_WIDTH = 24
@@ -23,7 +24,7 @@ class Progress:
     """Counts cases and spend, and prints them. `planned_cases` is the whole search's, if known."""
 
     retries: RetryPolicy
-    spend: Spend
+    history: History
     limits: RootLimits
     record: JobRecord
     planned_cases: int | None
@@ -118,7 +119,9 @@ class Progress:
     def _figures(self) -> list[str]:
         budgets, limits = self.retries.run.budgets, self.limits
         cases = f"{counted(self._cases, 'case')} scored"
-        spent = _usage_text(self.spend, limits.max_total_calls, limits.max_total_tokens)
+        spent = _usage_text(self.history.spend, limits.max_total_calls, limits.max_total_tokens)
+        if unreported := self.history.unreported_tokens:
+            spent += f", and about {unreported:,} unreported"
         if self.record.is_a_comparison:
             return [cases, spent]
         best = self.record.best.compared.score

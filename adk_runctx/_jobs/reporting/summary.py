@@ -128,6 +128,10 @@ def summarize(
     else:
         found = findings_of(record, totals.spend) if record else None
     limits = outcome.root_limits if isinstance(outcome, Receipt) else None
+    if isinstance(outcome, Receipt):  # What a hard limit reserves is a bound, and no estimate.
+        estimated = 0 if outcome.root_limits.hard else outcome.root.reserved_tokens
+    else:
+        estimated = outcome.estimated_tokens
     diff = _diff(record)
     summary = Summary(
         totals=totals,
@@ -138,7 +142,7 @@ def summarize(
         compared=_compared(record, bool(diff)) if record and record.is_a_comparison else {},
         whole_prompts=_whole_prompts(record, folder, bool(diff)),
         diff=diff,
-        ending=_ending(totals, limits),
+        ending=_ending(totals, limits, estimated),
     )
     if found is None:
         return summary
@@ -446,13 +450,15 @@ def _on_the_search(found: Findings, record: JobRecord) -> Iterator[str]:
         yield f"the best prompt has {score(found.validation_score)} on {cases}"
 
 
-def _ending(totals: Totals, limits: RootLimits | None) -> dict[str, str]:
+def _ending(totals: Totals, limits: RootLimits | None, estimated: int) -> dict[str, str]:
     def of(used: int, limit: int | None, unit: str) -> str:
         return counted(used, unit) if limit is None else f"{used:,} of {counted(limit, unit)}"
 
     calls = of(totals.total.started_calls, limits.max_total_calls if limits else None, "call")
     tokens = of(totals.total.charged_tokens, limits.max_total_tokens if limits else None, "token")
     spent = f"{calls}, {tokens}"
+    if estimated:
+        spent += f", and about {estimated:,} that were not reported"
     if totals.usage_coverage not in (None, UsageCoverage.VERIFIED):
         spent += f"; coverage is {_coverage(totals)}"
     status = _ENDINGS.get(totals.run_status, totals.run_status)

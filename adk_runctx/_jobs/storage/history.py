@@ -48,7 +48,7 @@ class History:
         self._reserved_by_open_calls: dict[int, int | None] = {}
         self._permanently_reserved = 0
         self._estimates_of_open_calls: dict[int, int] = {}
-        self._estimates_of_ended_calls = 0
+        self.unreported_tokens = 0
         self._has_an_unbounded_call = False
         for line in lines:
             self.add(line)
@@ -72,8 +72,8 @@ class History:
             self._current_run = None
         elif isinstance(line, CallsLostLine):
             known = max(total(self.spend.rows()).settled_calls, 1)  # They were like the others.
-            estimate = self._estimates_of_ended_calls * line.calls // known
-            self._estimates_of_ended_calls += estimate
+            estimate = self.unreported_tokens * line.calls // known
+            self.unreported_tokens += estimate
             self._permanently_reserved += estimate
             self.spend.add_lost(line.calls, line.tokens)
             self._has_an_unbounded_call = True
@@ -86,7 +86,7 @@ class History:
         else:
             self.spend.add_settlement(line.call, line.charge, line.usage_is_lower_bound)
             self._permanently_reserved += line.reserved_tokens or line.estimated_tokens
-            self._estimates_of_ended_calls += line.estimated_tokens
+            self.unreported_tokens += line.estimated_tokens
             self._estimates_of_open_calls.pop(line.call.sequence, None)
             reserved = self._reserved_by_open_calls.pop(line.call.sequence, None)
             is_verified = line.call.total_tokens is not None and not line.usage_is_lower_bound
@@ -109,7 +109,7 @@ class History:
     @property
     def estimated_tokens(self) -> int:
         """The tokens that an ordinary limit must keep reserved, those of killed calls included."""
-        return self._estimates_of_ended_calls + sum(self._estimates_of_open_calls.copy().values())
+        return self.unreported_tokens + sum(self._estimates_of_open_calls.copy().values())
 
     @property
     def reserved_tokens(self) -> int:
