@@ -49,6 +49,7 @@ class History:
         self._permanently_reserved = 0
         self._estimates_of_open_calls: dict[int, int] = {}
         self.unreported_tokens = 0
+        """The estimates of the calls that ended with no report of their usage."""
         self._has_an_unbounded_call = False
         for line in lines:
             self.add(line)
