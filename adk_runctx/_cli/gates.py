@@ -22,13 +22,13 @@ def failed_gates(options: Options, record: JobRecord) -> list[str] | None:
 
 
 def _failures(options: Options, record: JobRecord, comparison: JobRecord | None) -> Iterator[str]:
-    if options.require == "not-worse" and (reason := reason_to_fail(record)):
-        advice = ". If you suspect noise, compare --repeats 3 averages it out" * bool(comparison)
-        yield f"--require not-worse, but {reason}{advice}"
     if comparison is None:
         if options.require == "better":
             yield "--require better, but no prompt beat the seed"
         return
+    if options.require == "not-worse" and (reason := reason_to_fail(record)):
+        advice = "If you suspect noise, compare --repeats 3 averages it out"
+        yield f"--require not-worse, but {reason}. {advice}"
     findings = findings_of(comparison, ())
     verdict = findings.gain and findings.gain.verdict
     if options.require == "better" and verdict != "better":

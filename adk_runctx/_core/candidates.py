@@ -9,6 +9,9 @@ from typing import Literal
 from msgspec import Struct
 
 ExampleSet = Literal["train", "validation"]
+OUTAGE = "*"
+"""Among a case's failed tool calls, this stands for a failure that was not the prompt's fault."""
+
 _NAMES_SHOWN = 50
 
 

@@ -1,8 +1,9 @@
 """Tells whether a proposal copies from a case: an email address, a long number or a run of words.
 
 Each text is reduced to a set of *pieces*, so a check takes as long as the proposal does to read,
-however many cases have been shown. A number's pieces are all its runs of six digits. That way a
-part of it, or the same number in other groups, is still found.
+however many cases have been shown. A number's pieces are its digits without spaces and hyphens,
+each of its long groups, and each run of eight digits. A shorter run would take 500000 for a part
+of 1500000.
 """
 
 import re
@@ -12,11 +13,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-_DIGITS, _WORDS = 6, 8
+_DIGITS, _DIGITS_OF_A_PART, _WORDS = 6, 8, 8
 _CHARACTERS = 14  # about eight words, in a script that has no spaces
 _FEWEST_THAT_SHARE = 3  # Two runs of cases that agree say too little about the other cases.
 
-_LETTER = r"a-z0-9\u00e0-\u024f"
+_LETTER = r"a-z0-9\u00e0-\u024f\u0370-\u052f"
 _EMAIL = re.compile(
     rf"(?<![{_LETTER}_.+-])[_.+-]*+([{_LETTER}_.+-]++@[{_LETTER}-]++(?:\.[{_LETTER}]+(?:-+[{_LETTER}]+)*)+)"
 )
@@ -137,7 +138,9 @@ def _numbers_in(text: str) -> Iterator[str]:
     if _NUMBER.search(text):  # It is far quicker than the search for dates.
         for number in _NUMBER.findall(_DATE.sub("\n", text)):
             digits = number.replace(" ", "").replace("-", "")
-            yield from map("".join, _windows(digits, _DIGITS))
+            yield digits
+            yield from (group for group in re.split("[ -]", number) if len(group) >= _DIGITS)
+            yield from map("".join, _windows(digits, _DIGITS_OF_A_PART))
 
 
 def _runs_in(text: str) -> Iterator[list[tuple[str, ...]]]:

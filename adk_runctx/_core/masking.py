@@ -25,15 +25,22 @@ _MAX_DEPTH = 64
 _SECRET_NAME = re.compile("key|token|secret|passw", re.IGNORECASE)
 _AFTER_A_SCHEME = re.compile(r':(?:\\*/){2}((?:(?!://)[^\s"])+)')
 # A password may hold any mark. The last form is one that was cut short before its "@".
-_CREDENTIALS = re.compile(r"[^/:\[]*:(?!\d+[/?#]).*(?=@)|[^/?#]+(?=@)|[\w.%-]+:\d*+\w[^/]*$")
+_CREDENTIALS = re.compile(
+    r"[^/:\[.]*:\d+[/?#][^/=]*(?=@)|[^/:\[]*:(?!\d+[/?#]).*(?=@)|[^/?#]+(?=@)|[\w.%-]+:\d*+\w[^/]*$"
+)
 # Clients often name a path alone, so a query with a `name=` needs no scheme before it.
 _QUERY = re.compile(r'(?<=\S)[?#]([\w.%&$\[\]-]+=[^\s"]*)')
+# A query that was not encoded may go on after a space.
+_LATER_PARAMETER = re.compile(r'(?<=\S)&([\w.%$\[\]-]+=[^\s"]*)')
 _CLOSING_MARKS = "'`\\)]}>,.;:"
 # A short word after "bearer" is prose, as in "bearer token".
 _BEARER = re.compile(
     r"(?:bearer(?:\s++|%20)(?![a-z]{1,7}(?![\w~+/=-]|\.\w))|authorization\W{1,8}basic\s++)"
     r"""([^\s"'\\,;)\]}>]+)""",
     re.IGNORECASE,
+)
+_KEY_IN_A_QUERY = re.compile(
+    r"""[?&](?:api[_-]?key|key|access[_-]?token|\w*secret|passw\w*)=([^\s"'&]{8,})""", re.IGNORECASE
 )
 _PARAMETER = re.compile(r"(?<![^&])([^&=]*)=([^&]+)")
 
@@ -51,7 +58,8 @@ def mask(text: str) -> str:
 def _secrets_in(text: str) -> Iterator[_Span]:
     yield from _credentials_in(text)
     yield from _environment_secrets_in(text)
-    starts = [m.span(1) for pattern in (_QUERY, _BEARER) for m in pattern.finditer(text)]
+    patterns = _QUERY, _LATER_PARAMETER, _BEARER
+    starts = [match.span(1) for pattern in patterns for match in pattern.finditer(text)]
     for url in _AFTER_A_SCHEME.finditer(text):
         if (query := text.find("?", *url.span())) >= 0:
             starts.append((query + 1, url.end()))
@@ -93,7 +101,8 @@ class Secrets:
             self.find_in_error(result)
         else:
             text = _all_texts(result)
-            self._collect(text, (*_credentials_in(text), *_environment_secrets_in(text)))
+            keys = (match.span(1) for match in _KEY_IN_A_QUERY.finditer(text))
+            self._collect(text, (*_credentials_in(text), *_environment_secrets_in(text), *keys))
 
     def find_in_data(self, data: object, depth: int = 12) -> None:
         """Collect from each error result that a sampler's data holds."""

@@ -52,7 +52,13 @@ _UNFINISHED = re.compile(
 _WRAPPED_LINE = 60  # A line of this many characters may have been broken to fit a margin.
 
 _WORD = re.compile(r"[^\W_]+|[{}=@%$\u00a3\u00a5\u20ac]|[<>](?=[ =$]{0,3}\d)")
-_BREAK = re.compile(r"[.:](?!\w)|[!?;)\n]| [-\u2013\u2014] ")
+_BREAK = re.compile(
+    r"[.:](?!\w)|[!?)\n]|(?:;| [-\u2013\u2014] )(?! *(?:unless|except|but|until|if|when)\b)"
+)
+_CONDITION = re.compile(
+    r"\W*(?:if|when(?:ever)?|unless|while|during|otherwise|in case|for(?! example| instance))\b",
+    re.IGNORECASE,
+)
 
 
 @dataclass
@@ -74,20 +80,23 @@ def prohibitions_in(text: str) -> list[str]:
     """Return the distinct prohibitions of a text, in order, each as it would be put back."""
     found: list[str] = []
     blocks, index = list(_blocks_in(text)), 0
+    conditions = list(_conditions_of(blocks))
     while index < len(blocks):
-        block, index = blocks[index], index + 1
+        block, condition, index = blocks[index], conditions[index], index + 1
         if block.kind == "code" or not (sentences := _sentences_in(block.text)):
             continue
         if block.kind == "item" and _forbids(sentences[0]):
             sentences, last = [], block.text
         elif not _forbids(last := sentences.pop()):
             last = ""
-        found += filter(_forbids, sentences)
+        rules = list(filter(_forbids, sentences))
         if last:
             listed = _introduced_by(block, last, blocks, index)
             lines = "\n".join(line for each in listed for line in each.lines)
-            found.append(f"{last}\n{textwrap.dedent(lines)}".strip())
+            rules.append(f"{last}\n{textwrap.dedent(lines)}".strip())
             index += len(listed)
+        for rule in rules:
+            found.append(f"{condition}\n- " + rule.replace("\n", "\n  ") if condition else rule)
     # Emphasis that spans several sentences leaves half of its marks on one.
     return list(dict.fromkeys(e.replace("**", "") if e.count("**") % 2 else e for e in found))
 
@@ -134,6 +143,28 @@ class _Words:
             if self._marked[start] == self._marked[start + len(wanted) - 1] == "|":
                 return True
         return False
+
+
+def _conditions_of(blocks: list[_Block]) -> Iterator[str]:
+    """Yield for each block the condition that it stands under, such as "If the user is a child:".
+
+    Put back without that, a prohibition would forbid more than the seed does.
+    """
+    heading = lead = ""
+    lead_block = None
+    for block in blocks:
+        if lead_block and block.indent <= lead_block.indent:
+            is_its_item = block.kind == "item" and lead_block.kind != "item"
+            lead, lead_block = (lead, lead_block) if is_its_item else ("", None)
+        if block.kind == "heading":
+            heading = ""
+        yield lead or heading
+        last = "".join(_sentences_in(block.text)[-1:])
+        if _CONDITION.match(last) and not _forbids(last):
+            if block.kind == "heading":
+                heading = f"{last.rstrip(':')}:"
+            elif last.rstrip(_CLOSERS).endswith(":"):
+                lead, lead_block = last, block
 
 
 def _forbids(sentence: str) -> bool:

@@ -24,7 +24,7 @@ from .._adk.evaluation.scorability import refuse_unscorable_sets
 from .._adk.metering.samplers import AnySampler, metered_sampler, scores_pass_or_fail
 from .._adk.prompts import prompts_of
 from .._budgets.root import has_hard_limit
-from .._core.candidates import ExampleSet, Prompts, Purpose
+from .._core.candidates import OUTAGE, ExampleSet, Prompts, Purpose
 from .._core.errors import (
     BadInput,
     OptimizationBudgetExceeded,
@@ -43,7 +43,7 @@ from .cases.evaluator import Evaluator
 from .identity import Identity
 from .legacy.setups import upgraded_setup
 from .origin import origin_of
-from .record import OUTAGE, Evaluation, JobRecord, mean
+from .record import Evaluation, JobRecord, mean
 from .session import JobSession
 from .settings import Settings
 from .source_code import code_behind

@@ -8,7 +8,7 @@ so it is first checked: the cases that differ run again, and the gate goes by th
 from collections.abc import Iterator
 
 from .gain import span_of
-from .record import JobRecord, PooledScores, mean
+from .record import JobRecord, mean
 from .verdict import cases_lost_to_an_outage, judge
 
 RECHECKS = 3
@@ -16,13 +16,16 @@ _MOST_LOSS, _MOST_ERRORS = 0.05, 0.2
 
 
 def reason_to_fail(record: JobRecord) -> str | None:
-    """Name the rule that a finished comparison, test or search with no winner breaks, if any."""
+    """Name the rule that a finished comparison, or the finished test of a search, breaks, if any."""
     comparison = record.current_test or record
-    if (verdict := _verdict_of(comparison)) != "unclear" and comparison.is_a_comparison:
+    if (verdict := _verdict_of(comparison)) != "unclear":
         return "the verdict is worse" if verdict == "worse" else None
     used, available = len(comparison.validation_ids), len(record.test_ids)
     if comparison is not record and used < available / 2:
-        return f"the job's limit cut the test to {used:,} of its {available:,} cases: raise it"
+        return (
+            f"the job's limit cut the test to {used:,} of its {available:,} cases. A test keeps "
+            "its size, so run compare on the same cases, with this folder as --prompts"
+        )
     return next(_breakages(comparison), None) or next(_losses(comparison), None)
 
 
@@ -47,19 +50,18 @@ def _sets_of_cases(comparison: JobRecord) -> Iterator[tuple[list[str], str]]:
 
 
 def _breakages(comparison: JobRecord) -> Iterator[str]:
-    best: PooledScores = comparison.best.compared
-    who = "the candidate" if comparison.is_a_comparison else "the seed"
+    best = comparison.best.compared
     for cases, name in _sets_of_cases(comparison):
         if (errors := len(best.errors.keys() & cases)) > _MOST_ERRORS * len(cases):
-            yield f"{errors:,} of the {len(cases):,} {name} errored for {who}: over a fifth"
+            yield f"{errors:,} of the {len(cases):,} {name} errored, which is over a fifth"
         if not any(best.cases[case] for case in cases):
-            yield f"{who} scored 0 on every one of the {name}"
+            yield f"the candidate scored 0 on every one of the {name}"
 
 
 def _losses(comparison: JobRecord) -> Iterator[str]:
     seed, best, recheck = comparison.seed.compared, comparison.best.compared, comparison.recheck
     changes = {case: best.cases[case] - seed.cases[case] for case in comparison.paired_cases}
-    errored = {*seed.errors, *cases_lost_to_an_outage(comparison)}
+    errored = {*seed.errors, *seed.tool_errors, *cases_lost_to_an_outage(comparison)}
     if recheck is not None:
         changes, errored = changes | recheck.changes, errored.union(recheck.baseline_errors)
     span = span_of([*seed.cases.values(), *best.cases.values()])

@@ -89,16 +89,17 @@ def _on_a_comparison(record: JobRecord) -> Iterator[Note]:
     baseline, cases = record.seed.compared, len(record.validation_ids)
     searches = join_names([repr(name) for name in record.seen_by_search])
     whose = "the search behind the seed" if record.is_a_test else "the candidate's search"
+    whose = f"{whose} ({searches})" if searches else "the search, counting near-copies,"
     if (seen := len(record.seen_cases)) == cases:
         yield Note(
             "all_cases_seen",
-            f"{whose} ({searches}) has seen all {cases:,} cases and adapted to them, so they "
+            f"{whose} has seen all {cases:,} cases and adapted to them, so they "
             "cannot show a gain: compare on cases that it never saw",
         )
     elif seen:
         yield Note(
             "seen_cases",
-            f"{whose} ({searches}) has seen {seen:,} of these {cases:,} cases, so they count only "
+            f"{whose} has seen {seen:,} of these {cases:,} cases, so they count only "
             "towards a loss",
         )
     elif searches:
@@ -266,10 +267,11 @@ def _on_the_spend(record: JobRecord, spend: tuple[SpendRow, ...]) -> Iterator[No
 
 
 def _on_the_rewrite_rules(record: JobRecord) -> Iterator[Note]:
-    """If the user's rules rejected most proposals, name the rule that rejected the most."""
+    """If the rules rejected most proposals, name the rule that rejected the most."""
     remedies = {
         "too_long": ("the length limit", "raise max_chars (--max-prompt-chars)"),
         "missing_passage": ("the passages to keep", "keep fewer or shorter passages (--keep)"),
+        "copied_case": ("the check for copies", "put any text that may be copied in --guidance"),
     }
     counts = {reason: record.rejected_proposals.get(reason, 0) for reason in remedies}
     accepted = sum(each.purpose is Purpose.TRIAL for each in record.evaluations)

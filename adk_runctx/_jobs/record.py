@@ -19,8 +19,6 @@ _ON_VALIDATION = (Purpose.VALIDATION, Purpose.CHECKPOINT)
 _ON_TRAINING = (Purpose.TRAINING, Purpose.TRIAL)
 SIDES = (Purpose.BASELINE, Purpose.CANDIDATE)
 """The two sides of a comparison."""
-OUTAGE = "*"
-"""Among a case's failed calls, this stands for a failure that was not the prompt's fault."""
 
 
 class Evaluation(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -28,7 +28,7 @@ from .._adk.tree import children_of
 from .._core.candidates import digest
 
 Code = dict[Path, str]
-"""The digest of each file."""
+"""The digest of each file, which is empty for a file with no code."""
 
 _NOT_THE_USERS = (Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1])
 # A script often holds both its tools and its job, whose limits are raised in order to resume.
@@ -125,7 +125,7 @@ def _parsed(source: bytes) -> _Source:
     try:
         with warnings.catch_warnings(action="ignore"):  # Importing the file has given them.
             tree = ast.parse(source)
-        outline = digest(_outline(tree))
+        outline = _outline_of_module(tree)
     except (SyntaxError, ValueError, RecursionError):
         return _Source(digest(source.hex()), [])
     imports = []
@@ -135,7 +135,33 @@ def _parsed(source: bytes) -> _Source:
         elif isinstance(node, ast.ImportFrom):
             prefix = f"{node.module}." if node.module else ""
             imports += [(node.level, prefix + alias.name) for alias in node.names]
-    return _Source(outline, imports)
+        elif isinstance(node, ast.Call) and _name_of(node) in ("import_module", "__import__"):
+            imports += [(0, str(a.value)) for a in node.args[:1] if isinstance(a, ast.Constant)]
+    return _Source(digest(outline) if outline else "", imports)
+
+
+def _outline_of_module(tree: ast.Module) -> list[str]:
+    """Leave out the order of the imports, and the constants that only set a job's limits."""
+    nodes = list(ast.walk(tree))
+    calls = (n for n in nodes if isinstance(n, ast.Call) and _name_of(n) in _CALLS_WITH_LIMITS)
+    in_limits = {node for call in calls for keyword in call.keywords for node in ast.walk(keyword)}
+    read = [n for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)]
+    limits = {n.id for n in read if n in in_limits} - {n.id for n in read if n not in in_limits}
+    imports, others = [], []
+    for statement in tree.body:
+        match statement:
+            case ast.Assign(targets=[ast.Name(id=name)], value=ast.Constant()) if name in limits:
+                pass
+            case ast.Import(names=names) | ast.ImportFrom(names=names):
+                source = [getattr(statement, field, None) for field in ("level", "module")]
+                imports += [digest([source, each.name, each.asname]) for each in names]
+            case _:
+                others.append(digest(_outline(statement)))
+    return [*sorted(imports), *others]
+
+
+def _name_of(call: ast.Call) -> str | None:
+    return getattr(call.func, "id", None) or getattr(call.func, "attr", None)
 
 
 def _outline(node: Any) -> object:
@@ -145,10 +171,8 @@ def _outline(node: Any) -> object:
             return docstring.split()
         case ast.Constant(value=value):
             return repr(value)
-        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)) if (
-            name in _CALLS_WITH_LIMITS
-        ):
-            return [name, _outline(node.args)]
+        case ast.Call() if _name_of(node) in _CALLS_WITH_LIMITS:
+            return [_name_of(node), _outline(node.args)]
         case ast.AST():
             fields = {name: _outline(value) for name, value in ast.iter_fields(node) if value}
             return [type(node).__name__, fields]

@@ -33,7 +33,7 @@ from .receipt import Cost
 from .record import JobRecord
 from .results import JobResult
 from .search import SearchPlan, SearchRun
-from .seen_cases import unseen_ids
+from .seen_cases import seen_among, unseen_ids
 from .session import seal_after
 from .settings import Settings
 from .storage.best_files import Files
@@ -167,6 +167,10 @@ class TestedSearchRun(SearchRun):
             ids=[each for each in inputs if each in chosen],
         )
         record = comparison.new_record(job.storage.history)
+        # A test that its folder keeps may hold near-copies of the search's cases.
+        index = CaseIndex.of(self._test_sampler, "validation")
+        seen = seen_among(self._test_sampler, index, set(job.record.case_digests))
+        record.seen_cases = [each for each in record.validation_ids if each in seen]
         record.key_prefix, record.winners_tested = f"test {prompts.exact_digest} ", winners_tested
         if (earlier := job.record.test) and earlier.key_prefix == record.key_prefix:
             for evaluation in earlier.evaluations:

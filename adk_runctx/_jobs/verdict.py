@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from .._core.candidates import Prompts
+from .._core.candidates import OUTAGE, Prompts
 from .gain import Gain, gain_of
-from .record import OUTAGE, JobRecord, mean
+from .record import JobRecord, mean
 
 
 class Reason(Enum):

@@ -78,7 +78,7 @@ class CaseFile:
         self._cells, self._shares = sets[name].split_cells, split
         self.index = CaseIndex(self._cases)
         self.near_copies = len(self.index.duplicates(self.index.exact))
-        self.split = self.split_by(self.index.loose, DEFAULT_SHARES, is_reported=True)
+        self.split = self.split_by(self.index.split_keys(), DEFAULT_SHARES, is_reported=True)
 
     def _scorable(self, cases: list[EvalCase], name: str) -> list[EvalCase]:
         kept = [case for case in cases if criteria_for(self._config, case)]
@@ -111,7 +111,7 @@ class CaseFile:
     def held_out(self) -> list[str]:
         """Return the cases that a search on this file would keep for its test."""
         try:
-            parts = self._parts(self.index.loose, DEFAULT_SHARES, has_caps=False)
+            parts = self._parts(self.index.split_keys(), DEFAULT_SHARES, has_caps=False)
         except BadInput:  # No search can have run on this file as it is.
             return []
         return [self._cases[index].eval_id for index in parts.test]

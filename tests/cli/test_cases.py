@@ -149,9 +149,9 @@ def test_a_flag_of_cases_is_refused_with_a_sampler_config(cli, agent):
 
 def test_the_rules_hold_in_the_best_prompt(optimize):
     Path("keep.txt").write_bytes(b"\xef\xbb\xbfName the team for this ticket\r\n")
-    flags = "--metric", "exact_match", "--max-prompt-chars", "120", "--keep", "keep.txt"
+    flags = "--metric", "exact_match", "--max-prompt-chars", "150", "--keep", "keep.txt"
     assert optimize(*flags, "--rounds", "5").status == 0
-    assert 70 < len(Path("out/best_prompt.txt").read_text()) <= 120
+    assert 70 < len(Path("out/best_prompt.txt").read_text()) <= 150
     assert receipt_in()["unfit_proposals"]["too_long"]
 
 

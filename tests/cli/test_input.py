@@ -40,7 +40,7 @@ def criterion(**fields):
         ("optimizer", {"max_metric_calls": "many"}, "max_metric_calls: Input should be"),
         ("optimizer", {"reflection_minibatch_size": 0}, "must be at least 1"),
         ("optimizer", {"optimizer_model": "nonesuch"}, "Model nonesuch not found"),
-        ("optimizer", {"optimizer_model": "nonesuch"}, "a name looks like 'gemini-2.5-flash'"),
+        ("optimizer", {"optimizer_model": "nonesuch"}, "a name looks like 'gemini-3.5-flash'"),
         ("optimizer", {"optimizer_model": "gemnii-2.5-pro"}, "did you mean 'gemini-2.5-pro'?"),
         ("optimizer", {"optimizer_model": "OpenAl/gpt-4o"}, "did you mean 'openai/gpt-4o'?"),
         ("sampler", criterion(threshold=float("nan")), "can reach its threshold"),

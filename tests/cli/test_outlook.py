@@ -37,9 +37,9 @@ async def test_proposals_that_all_lost_are_counted(searched):
 
 @asyncio_only
 async def test_a_perfect_score_gets_no_advice_but_a_longer_prompt_is_pointed_out(searched):
-    _, *texts = await searched(lambda agent, _: float(agent.instruction != SEED), ["x" * 39_644])
+    _, *texts = await searched(lambda agent, _: float(agent.instruction != SEED), ["x" * 7_644])
     for text in texts:
-        assert re.search(rf"{len(SEED)}\D+39,644 characters", text)
+        assert re.search(rf"{len(SEED)}\D+7,644 characters", text)
         assert "To search more" not in text
         assert "next candidate" not in text
 

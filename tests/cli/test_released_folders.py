@@ -66,7 +66,9 @@ def test_a_folder_that_stopped_in_its_search_keeps_its_split_and_its_candidates(
 def test_near_copies_in_a_kept_test_are_no_evidence(resume):
     resume("cases-finished")
     released, now = (receipt_in(each)["test"] for each in (SAMPLES / "cases-finished", "out"))
-    assert now["gain"]["cases"] < released["gain"]["cases"] == len(now["cases"])
+    assert (released["gain"]["verdict"], now["gain"]["verdict"]) == ("better", "unclear")
+    assert now["gain"]["cases"] < released["gain"]["cases"]
+    assert "counting near-copies, has seen" in " ".join(receipt_in("out")["notes"])
 
 
 def test_a_folder_keeps_its_limit_and_the_judge_that_scored_it(resume, provider):

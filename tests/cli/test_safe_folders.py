@@ -53,9 +53,10 @@ def test_a_module_beside_the_agent_counts_even_if_only_a_function_imports_it(opt
 
 def test_a_custom_metrics_file_counts(cli, desk_commands):
     Path("desk/checks.py").write_text(
-        "from google.adk.evaluation.evaluator import EvalStatus, EvaluationResult\n"
-        "def own(*_):\n"
-        "    return EvaluationResult(overall_score=1, overall_eval_status=EvalStatus.PASSED)\n"
+        "from google.adk.evaluation.evaluator import *\n"
+        "def own(metric, actual, *_):\n"
+        "    turn = PerInvocationResult(actual_invocation=actual[0], eval_status=1)\n"
+        "    return EvaluationResult(overall_eval_status=1, per_invocation_results=[turn])\n"
     )
     metric = {"own": {"code_config": {"name": "desk.checks.own"}}}
     Path("test_config.json").write_text(
@@ -63,13 +64,15 @@ def test_a_custom_metrics_file_counts(cli, desk_commands):
     )
     command = "compare", "desk", "--cases", "cases.csv", "--output-dir", "out", "--resume"
     cli(*command)
-    edit("desk/checks.py", "score=1", "score=0")
+    edit("desk/checks.py", "status=1", "status=2")
     assert "desk/checks.py changed" in cli(*command).err
 
 
 def test_comments_formatting_and_a_move_are_no_change(optimize, tmp_path, monkeypatch):
     optimize("--rounds", 1)
     edit("desk/tools.py", '{"found": key}', "({\r\n        'found': key,  # As given.\r\n    })")
+    edit("desk/agent.py", "import os\nimport re", "import re\nimport os")
+    Path("desk/__init__.py").touch()
     for name in ("desk", "out"):
         shutil.copytree(name, tmp_path / "moved" / name)
     shutil.copy("cases.csv", "moved")
@@ -183,3 +186,11 @@ def test_prohibitions_are_counted_put_back_and_listed_unless_keep_none(optimize)
         "--prompts", "seed.txt", "--rounds", 1, "--split", "100/0/0", "--keep", "none", out="b"
     )
     assert "Never" not in Path("b/best_prompt.txt").read_text()
+
+
+def test_a_fix_needs_no_flag_while_nothing_is_scored(optimize):
+    edit("desk/agent.py", "words, key = prompt", "words, key = promt")
+    assert optimize("--rounds", 0).status == 1
+    edit("desk/agent.py", "promt", "prompt")
+    done = optimize("--rounds", 0)
+    assert (done.status, "code changed" in done.out) == (0, False)

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from benchmarks import secrets
+from benchmarks import leaks
 
 
 @pytest.fixture
@@ -23,11 +23,11 @@ def run(cli, monkeypatch, one_certificate):
     return run
 
 
-@pytest.mark.parametrize("variant", secrets.VARIANTS)
+@pytest.mark.parametrize("variant", leaks.VARIANTS)
 def test_planted_secrets_are_found_nowhere(run, tmp_path, variant):
-    places = secrets.outputs(tmp_path, secrets.VARIANTS[variant], run)
-    assert len(secrets.secrets_in(places.pop("agent"))) == 3  # It gets tools' results as in ADK.
-    assert {place: secrets.secrets_in(text) for place, text in places.items()} == {
+    places = leaks.outputs(tmp_path, leaks.VARIANTS[variant], run)
+    assert len(leaks.secrets_in(places.pop("agent"))) == 3  # It gets tools' results as in ADK.
+    assert {place: leaks.secrets_in(text) for place, text in places.items()} == {
         place: [] for place in places
     }
     assert all("redis://***@cache" in places[place] for place in places)
@@ -35,7 +35,7 @@ def test_planted_secrets_are_found_nowhere(run, tmp_path, variant):
 
 
 def test_errors_that_a_folder_holds_unmasked_are_shown_masked(run, cli, page_of, tmp_path):
-    secrets.outputs(tmp_path, (), run)
+    leaks.outputs(tmp_path, (), run)
     cut = '{"error": "down: https://db.test/x?key=swordfish99&a=1 [cut: 9 more characters]'
     turn = {"input": "See https://shop.test/?order=12345678", "answer": "It is swordfish99."}
     turn["tool_calls"] = [{"name": "look_up", "arguments": "{}", "result": cut}]
@@ -45,7 +45,7 @@ def test_errors_that_a_folder_holds_unmasked_are_shown_masked(run, cli, page_of,
     shown = [cli("show", "job", "validation_raises", *flag).out for flag in ([], ["--json"])]
     page_of(tmp_path / "job", "--answers")
     for text in (*shown, (tmp_path / "pages" / "report.html").read_text(encoding="utf-8")):
-        assert secrets.secrets_in(text) == []
+        assert leaks.secrets_in(text) == []
         assert "postgres://***@db/x" in text
         assert "?order=12345678" in text
 

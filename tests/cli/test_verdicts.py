@@ -32,6 +32,21 @@ def test_a_tool_that_is_down_for_the_baseline_is_no_gain(compare, cli, how):
         assert "the baseline lost 18 cases to a failure that was not its prompt's" in text
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("raise RuntimeError", "raise ConnectionResetError"),
+        ('raise RuntimeError("down")', 'return {"error": "HTTP 503"}'),
+    ],
+)
+def test_an_error_that_tells_of_an_outage_needs_no_equal_call(compare, old, new):
+    Path("desk/tools.py").write_text(Path("desk/tools.py").read_text().replace(old, new))
+    baseline = ["ALL", "LOOK", "OUTAGE", "RAISES"]
+    done = compare(baseline, ["ALL", *keys(3, 6, "NOT")], *NOT_WORSE)
+    assert gain()["low"] > 0
+    assert (gain()["verdict"], done.status) == ("unclear", 5)
+
+
 def test_a_prompt_that_teaches_the_agent_to_call_its_tool_wins(compare):
     done = compare(["ALL", "LOOK", "SHOUT"], ["ALL", "LOOK"], "--require", "better")
     assert receipt_in("compared")["errored_cases"]["baseline"] == 30
@@ -83,11 +98,6 @@ def test_not_worse_fails_a_test_that_a_limit_cut_to_under_half(optimize, monkeyp
     done = optimize("--test-set", "new.csv", "--max-total-calls", 24, *NOT_WORSE)
     assert done.status == 5
     assert "cut the test to 4 of its 60 cases" in done.out
-
-
-def test_not_worse_fails_a_search_whose_agent_passes_nothing(optimize, monkeypatch):
-    monkeypatch.setenv("DESK_REWRITE", "Please.")
-    assert optimize("--rounds", 1, *NOT_WORSE).status == 5
 
 
 @pytest.mark.parametrize("form", ["{0}", "{0} order {1}"])

@@ -94,3 +94,10 @@ def test_a_tools_result_is_shared_only_once_enough_cases_have_had_it():
         check.add(case_id, CaseText(), run)
         verdicts.append(bool(check.copied_in("help@example.com")))
     assert verdicts == [True, True, True, False, False, False, True]
+
+
+@pytest.mark.parametrize("proposal", ["Review amounts over 500000.", "Steps 1 2 3 4 5 6."])
+def test_a_number_that_only_resembles_part_of_another_is_no_copy(proposal):
+    check = CopyCheck([], list)
+    check.add("case", CaseText(["Pay 1500000 for order 1234567."]), CaseText())
+    assert check.copied_in(proposal) == []

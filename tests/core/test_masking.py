@@ -95,3 +95,25 @@ def test_an_error_result(result):
 @pytest.mark.parametrize("result", ["Terror is a novel", "No errors", {"error": None}, {"ok": 0}])
 def test_a_result_that_is_no_error(result):
     assert not is_an_error(result)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["mysql://u:1234/SECRETWORD@h", "redis://:12#SECRETWORD@h", "http://h/?q=a b&key=SECRETWORD"],
+)
+def test_a_secret_in_a_url_that_was_not_encoded(text):
+    assert "SECRETWORD" not in mask(text)
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        "HTTP 503 for url https://h/y?sig=SECRETWORD",
+        {"errors": ["https://h/y?sig=SECRETWORD"]},
+        {"detail": "GET https://h/y?page=2&key=SECRETWORD went wrong"},
+    ],
+)
+def test_a_key_is_hidden_however_the_result_is_shaped(result):
+    secrets = Secrets()
+    secrets.find_in_result(result)
+    assert "SECRETWORD" not in str(secrets.hidden_in(result))

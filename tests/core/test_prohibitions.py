@@ -88,6 +88,8 @@ def test_what_is_a_prohibition(text):
         ("Be kind; don\u2019t quote prices over $5! Greet.", True),
         ("- Safety: Do not quote prices over $5.", True),
         ("Do not quote prices over $5, unless asked.", False),
+        ("Do not quote prices over $5 - unless asked.", False),
+        ("Do not quote prices over $5; except on request.", False),
         ("On Mondays do not quote prices over $5.", False),
         ("Do not quote prices over $50.", False),
         ("Do not quote prices over $5.50.", False),
@@ -127,3 +129,18 @@ def test_a_text_holds_its_own_prohibitions_and_those_that_were_put_back():
         assert dropped_from(seed, found) == []
         proposal = any_text()
         assert dropped_from(with_prohibitions(proposal, dropped_from(proposal, found)), found) == []
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        "If the user is a child:\n- Suggest juice.\n- Never offer wine.\nOtherwise offer wine.",
+        "Rules:\n- If the user is a child:\n  - Never offer wine.\n- Offer wine to others.",
+        "## If the user is a child\nBe kind. Never offer wine.\n## Others\nOffer wine.",
+    ],
+)
+def test_a_prohibition_keeps_the_condition_that_it_stands_under(seed):
+    found = prohibitions_in(f"{seed}\n\nNever swear.")
+    assert found == ["If the user is a child:\n- Never offer wine.", "Never swear."]
+    assert dropped_from(seed, found[:1]) == []
+    assert dropped_from(with_prohibitions("Offer wine.", found), found) == []

@@ -50,7 +50,7 @@ async def test_a_case_that_hangs_is_named_and_stays_errored_on_a_resume(hangs, t
     shown = capsys.readouterr().err
     assert re.search("'v1'.*slow", shown)
     assert "'v0'" not in shown
-    resumed = await job_that_scores_the_seed(score, folder=tmp_path).run()
+    resumed = await job_that_scores_the_seed(score, folder=tmp_path, case_timeout=30).run()
     assert errors_of(done) == errors_of(resumed) == [None, "timed_out", None]
 
 

@@ -231,7 +231,7 @@ def proposals_in(folder):
 async def test_a_releases_proposals_stand_and_only_new_ones_are_checked(kind, tmp_path):
     """The folder is given the proposal in the form in which a release saved one."""
     old, sampler = f"Draft 1. {STORY}".ljust(9000, "!"), SamplerWithData()
-    await job_with(kind, [], folder=tmp_path)[0].run()
+    await job_with(kind, [], sampler=SamplerWithData(), folder=tmp_path)[0].run()
     (key,) = proposals_in(tmp_path)
     with closing(Database(tmp_path / "saved_work.sqlite")) as database:
         database.put(key, {"text": old, "was_cut_off": False, "has_placeholders": True})

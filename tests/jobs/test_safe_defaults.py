@@ -153,13 +153,15 @@ from google.adk.agents import LlmAgent
 from adk_runctx import Comparison
 from adk_runctx.testing import ScriptedSampler
 
+LIMIT = 10
+
 def check(callback_context):
     return None
 
 def comparison(folder, **more):
     agent = LlmAgent(name="a", before_agent_callback=check)
     sampler = ScriptedSampler(lambda agent, case: 1)
-    return Comparison(agent, agent, sampler, folder=folder, max_total_calls=10, **more)
+    return Comparison(agent, agent, sampler, folder=folder, max_total_calls=LIMIT, **more)
 """
 
 
@@ -171,7 +173,7 @@ async def test_a_script_may_raise_its_limit_but_not_change_its_callback(tmp_path
         return (await module.comparison(tmp_path / "out", **more).run()).receipt
 
     await run(SCRIPT)
-    await run(SCRIPT.replace("max_total_calls=10", "max_total_calls=99, concurrency=2"))
+    await run(SCRIPT.replace("= 10", "= 99").replace("=LIMIT", "=LIMIT, concurrency=2"))
     changed = SCRIPT.replace("return None", "return print()")
     with pytest.raises(ValueError, match=r"script\.py changed"):
         await run(changed)

@@ -65,7 +65,7 @@ def look_up(key: str) -> dict:
         raise KeyError(key)
     if int(key[1:]) % 10 < 6 and "OUTAGE" in os.environ["DESK_PROMPT"]:
         if "RAISES" in os.environ["DESK_PROMPT"]:
-            raise ConnectionError("down")
+            raise RuntimeError("down")
         return {"error": "down"}
     return {"found": key}
 '''

@@ -17,6 +17,7 @@ from google.adk.evaluation.simulation import llm_backed_user_simulator as backed
 from google.adk.evaluation.simulation.user_simulator import register_user_simulator
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.registry import LLMRegistry
+from google.adk.utils.model_name_utils import is_gemini_model
 from google.adk.workflow import BaseNode
 from google.genai import types
 from pydantic import BaseModel, Field
@@ -134,7 +135,11 @@ def with_borrowed_models(sampler: S, root: BaseNode) -> S:
         name_simulated_user(config, root)
         user = config.user_simulator_config
         is_unset = "model_configuration" in type(user).model_fields.keys() - user.model_fields_set
-        if is_unset and not isinstance(user, BorrowingUserConfig) and "gemini" not in user.model:
+        if (
+            is_unset
+            and not isinstance(user, BorrowingUserConfig)
+            and not is_gemini_model(user.model)
+        ):
             plain = {"model_configuration": types.GenerateContentConfig()}
             config.user_simulator_config = user.model_copy(update=plain)
     if config == written:

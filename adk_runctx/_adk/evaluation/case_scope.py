@@ -18,10 +18,12 @@ from msgspec import Struct, structs, to_builtins
 
 from ..._budgets.root import bound_keys
 from ..._core.answers import Answers, truncate
+from ..._core.candidates import OUTAGE
 from ..._core.errors import SafeToQuoteError, causes
 from ..._core.faults import Fault, fault_of, likely_cause
 from ..._core.masking import Secrets, mask
 from ..._core.outcome import Outcome
+from ..._core.tool_errors import is_an_outage
 from ..._core.values import CallStatus, RunStatus
 from ..._runtime.batch import Batch, BatchAbandoned, CallCounter
 from ..._runtime.inherited import inherited
@@ -105,7 +107,8 @@ class CaseResult(Struct, frozen=True, kw_only=True):
     """Whether a tool answered with an error, which the agent saw, in a case that was scored."""
     failed_tool_calls: tuple[str, ...] = ()
     """A digest of the name and arguments of each tool call that raised, or answered with an error.
-    One that never returned counts too, unless an equal call had worked.
+    One that never returned counts too, unless an equal call had worked. `OUTAGE` is among them if
+    an error said that something was down.
     """
     good_tool_calls: tuple[str, ...] = ()
     """The same for the calls that succeeded."""
@@ -287,6 +290,12 @@ class CaseScope(Batch):
         """A tool or an agent has raised. Something further out may yet handle the exception."""
         self.secrets.find_in_error(list(causes(error)))
         self._raised.append((error, tool))
+        if any(map(is_an_outage, causes(error))):
+            self.record_outage()
+
+    def record_outage(self) -> None:
+        """Something that the agent's own code needs was down, whatever the agent asked of it."""
+        self._failed_tool_calls.add(OUTAGE)
 
     def record_exception(self, exception: Exception) -> bool:
         """The sampler has raised. Return whether an error of the case explains the exception."""
@@ -367,7 +376,7 @@ class CaseScope(Batch):
             used=tuple(sorted(self._used - self._failures.keys())),
             failure=self._describe_failure(),
             lacks_a_verdict=lacks_a_verdict or self._has_an_unjudged_metric,
-            had_a_tool_error=bool(self._failed_tool_calls) and error is None,
+            had_a_tool_error=bool(self._failed_tool_calls - {OUTAGE}) and error is None,
             failed_tool_calls=tuple(sorted(self._failed_tool_calls | unanswered)),
             good_tool_calls=tuple(sorted(self._good_tool_calls)),
             time_limit=self._time_limit,

@@ -67,6 +67,11 @@ class CaseIndex:
         inputs = self.loose[case_id], self._with_digits[case_id]
         return {self.exact[case_id], *(f"~{digest([each, expected])[:15]}" for each in inputs)}
 
+    def split_keys(self) -> dict[str, str]:
+        """Return for each case the `exact` key of the first one with its `loose` key."""
+        firsts: dict[str, str] = {}
+        return {each: firsts.setdefault(key, self.exact[each]) for each, key in self.loose.items()}
+
     def all_keys(self) -> set[str]:
         return {key for case_id in self.exact for key in self.keys_of(case_id)}
 

@@ -12,7 +12,7 @@ from google.adk.plugins.base_plugin import BasePlugin
 from google.adk.tools.base_tool import BaseTool
 
 from ..._core.candidates import digest
-from ..._core.tool_errors import is_an_error
+from ..._core.tool_errors import is_an_error, is_an_outage
 from ..seams.lookup import Step
 from ..seams.plugins import put_first
 from ..seams.tools import is_single_turn_agent
@@ -41,6 +41,8 @@ class _CallWatcher(BasePlugin):
     async def after_tool_callback(self, *, tool_context: Any, result: object, **_: Any) -> None:
         if case := current_case():
             case.secrets.find_in_result(result)
+            if is_an_error(result) and is_an_outage(result):
+                case.record_outage()
         is_waiting = tool_context.actions.requested_tool_confirmations
         _record_result(tool_context, has_failed=not is_waiting and is_an_error(result))
 

@@ -9,9 +9,9 @@ from typing import Any
 from msgspec import Struct, structs
 
 from ..._core.answers import MAX_ITEMS, Answers, Metric, ToolCall, Turn, truncate
-from ..._core.candidates import Prompts, Purpose
+from ..._core.candidates import OUTAGE, Prompts, Purpose
 from ..receipt import Cost, Receipt, ScoreBasis
-from ..record import OUTAGE, Evaluation, JobRecord, Title, score_of_an_error
+from ..record import Evaluation, JobRecord, Title, score_of_an_error
 from ..storage import formats
 from ..text_files import read_text
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from msgspec import convert, to_builtins
+from msgspec import convert, structs, to_builtins
 
 from ..._core.answers import Answers
 from ..._core.errors import BadInput
@@ -154,7 +154,12 @@ class Database:
 def setup_in(connection: sqlite3.Connection) -> Setup | None:
     has_table = connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'setup'").fetchone()
     row = has_table and connection.execute("SELECT value FROM setup").fetchone()
-    return convert(json.loads(row[0]), Setup) if row else None
+    if not row:
+        return None
+    setup = convert(json.loads(row[0]), Setup)
+    if connection.execute("SELECT 1 FROM work WHERE key LIKE 'case:%'").fetchone():
+        return setup
+    return structs.replace(setup, code=None, test_code=None)  # No score depends on the code yet.
 
 
 def _checksum(key: str, text: str) -> int:

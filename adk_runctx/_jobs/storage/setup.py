@@ -66,7 +66,7 @@ def with_code(
 
 def _by_digest(files: dict[Path, str]) -> dict[str, str]:
     """A file is known by its content, so moving or renaming it is no change."""
-    return {digest: f"{file.parent.name}/{file.name}" for file, digest in sorted(files.items())}
+    return {key: f"{file.parent.name}/{file.name}" for file, key in sorted(files.items()) if key}
 
 
 def _changes(before: dict[str, str] | None, now: dict[str, str] | None) -> set[str]:
