@@ -28,11 +28,11 @@ def passes(command, *flags, gate="better", copies=1):
     with (
         mock.patch.object(sys, "argv", ["adk-runctx", *words]),
         mock.patch.object(signal, "signal"),
-        contextlib.redirect_stdout(io.StringIO()),
-        contextlib.redirect_stderr(io.StringIO()) as errors,
+        contextlib.redirect_stdout(io.StringIO()) as output,
+        contextlib.redirect_stderr(output),
     ):
         status = run()
-    assert status in (0, 5) or "no test cases" in errors.getvalue(), errors.getvalue()
+    assert status in (0, 5) or "no test cases" in output.getvalue(), (status, output.getvalue())
     return status == 0
 
 

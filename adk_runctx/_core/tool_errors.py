@@ -20,8 +20,8 @@ _ERROR_KEYS = (
 )
 _ERROR_STATUSES = ("error", "failed", "failure")
 _OUTAGE_TEXT = re.compile(
-    r"\b(429|50[234])\b|connection ?(error|refused|reset|lost|closed|failed)|timed? ?out|rate.?limit"
-    r"|(service|server|temporarily) (is )?(unavailable|down)|unreachable|bad gateway",
+    r"\b(429|50[234])\b|connection ?(error|refused|reset|lost|closed|failed)|timed? ?out"
+    r"|rate.?limit|(service|server|temporarily) (is )?(unavailable|down)|unreachable|bad gateway",
     re.IGNORECASE,
 )
 _OUTAGE_TYPE = re.compile(r"Connect|Timeout|Network|Transport|Unavailable|RateLimit|gaierror")

@@ -16,7 +16,7 @@ _MOST_LOSS, _MOST_ERRORS = 0.05, 0.2
 
 
 def reason_to_fail(record: JobRecord) -> str | None:
-    """Name the rule that a finished comparison, or the finished test of a search, breaks, if any."""
+    """Name the rule that a finished comparison or test breaks, if any."""
     comparison = record.current_test or record
     if (verdict := _verdict_of(comparison)) != "unclear":
         return "the verdict is worse" if verdict == "worse" else None
