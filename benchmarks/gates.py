@@ -32,7 +32,11 @@ def passes(command, *flags, gate="better", copies=1):
         contextlib.redirect_stderr(output),
     ):
         status = run()
-    assert status in (0, 5) or "no test cases" in output.getvalue(), (status, output.getvalue())
+    is_an_outage = status == 1 and "worked before fail now" in output.getvalue()
+    assert status in (0, 5) or is_an_outage or "no test cases" in output.getvalue(), (
+        status,
+        output.getvalue(),
+    )
     return status == 0
 
 
@@ -112,6 +116,6 @@ def not_worse():
 
 def measure():
     logging.disable(logging.ERROR)
-    for part in (not_worse, false_gains, true_gains):
+    for part in (false_gains, true_gains, not_worse):
         yield from part()
     logging.disable(logging.NOTSET)
