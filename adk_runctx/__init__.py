@@ -33,28 +33,28 @@ from ._core.values import (
     TokenUsage,
     UsageCoverage,
 )
-from ._jobs.gain import Gain
-from ._jobs.receipt import Estimate, Receipt
+from ._record.gain import Gain
+from ._record.receipt import Estimate, Receipt
 from ._runtime.context import OptimizationRunContext, capabilities_of, run_optimizer
 
 # Importing ADK takes seconds, so the names that need it load on first use.
 _NEEDS_ADK = {
-    "Comparison": "_jobs.comparison",
-    "ComparisonResult": "_jobs.results",
+    "Comparison": "_job.comparison",
+    "ComparisonResult": "_job.results",
     "GEPARootAgentOptimizer": "_adk.optimizers.built_in",
     "GEPARootAgentPromptOptimizer": "_adk.optimizers.built_in",
     "GovernedRun": "_adk.optimizers.governing",
-    "Job": "_jobs.job",
-    "JobResult": "_jobs.results",
-    "Project": "_project.loading",
+    "Job": "_job.job",
+    "JobResult": "_job.results",
+    "Project": "_cases.loading",
     "RootBudgetPlugin": "_adk.metering.plugin",
     "SimplePromptOptimizer": "_adk.optimizers.built_in",
     "bounded_call": "_adk.metering.bounded",
     "govern": "_adk.optimizers.governing",
-    "load_project": "_project.loading",
+    "load_project": "_cases.loading",
     "metered_model": "_adk.metering.models",
     "metered_sampler": "_adk.metering.samplers",
-    "with_prompts": "_project.prompt_files",
+    "with_prompts": "_job.prompt_files",
 }
 
 if _typing.TYPE_CHECKING:
@@ -68,11 +68,11 @@ if _typing.TYPE_CHECKING:
         SimplePromptOptimizer,
     )
     from ._adk.optimizers.governing import GovernedRun, govern
-    from ._jobs.comparison import Comparison
-    from ._jobs.job import Job
-    from ._jobs.results import ComparisonResult, JobResult
-    from ._project.loading import Project, load_project
-    from ._project.prompt_files import with_prompts
+    from ._cases.loading import Project, load_project
+    from ._job.comparison import Comparison
+    from ._job.job import Job
+    from ._job.prompt_files import with_prompts
+    from ._job.results import ComparisonResult, JobResult
 else:
 
     def __getattr__(name: str) -> object:
@@ -144,7 +144,7 @@ __all__ = [
 ]
 
 # Pickles and tracebacks name a class by its module. The private layout must stay free to change.
-# This reaches only the classes that are loaded by now. `_jobs.results` does it for its own.
+# This reaches only the classes that are loaded by now. `_job.results` does it for its own.
 for _name in __all__:
     if isinstance(globals().get(_name), type):
         globals()[_name].__module__ = __name__

@@ -5,11 +5,11 @@ try:
 except ImportError as error:
     raise ImportError("adk_runctx.redis needs redis-py: install the 'redis' extra") from error
 
+from ._budgets.redis.store import Store
 from ._budgets.store import PublicStore
 from ._budgets.terms import RootTerms
 from ._core import arguments
 from ._core.values import RootUsage
-from ._redis.store import Store
 
 __all__ = ["RedisStore"]
 

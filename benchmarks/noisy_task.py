@@ -7,7 +7,7 @@ from google.adk.agents import LlmAgent
 from google.adk.optimization import gepa_root_agent_prompt_optimizer as adk
 
 from adk_runctx import Comparison, GEPARootAgentPromptOptimizer, Job
-from adk_runctx._jobs.gain import gain_of
+from adk_runctx._record.gain import gain_of
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
 
 SEED = "Draft 0"

@@ -8,7 +8,7 @@ import random
 from functools import partial
 from statistics import mean
 
-from adk_runctx._jobs.gain import gain_of
+from adk_runctx._record.gain import gain_of
 
 from .harness import figure, seconds_each, worst
 from .noisy_task import Noise

@@ -20,9 +20,9 @@ import adk_runctx
 from adk_runctx._adk.evaluation.case_scope import CaseResult
 from adk_runctx._cli.flags import SECTIONS
 from adk_runctx._core import answers
-from adk_runctx._jobs.receipt import HeldOutTest, Receipt, UnfitProposals
-from adk_runctx._jobs.record import Evaluation, JobRecord
-from adk_runctx._jobs.storage.journal import JournalLine
+from adk_runctx._folder.journal import JournalLine
+from adk_runctx._record.receipt import HeldOutTest, Receipt, UnfitProposals
+from adk_runctx._record.record import Evaluation, JobRecord
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
 from support import asyncio_only
 from support.command import run_command

@@ -18,12 +18,16 @@ MODULES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "
 LAYERS = [
     ({"_core"}, {"anyio", "msgspec"}),
     ({"_runtime"}, set()),
-    ({"_budgets"}, set()),
+    ({"_budgets", "redis"}, {"redis"}),
     ({"_calls"}, set()),
+    ({"_record"}, set()),
+    ({"_folder"}, set()),
+    ({"_report"}, {"jinja2"}),
     ({"_adk", "testing"}, {"google", "gepa", "pydantic"}),
-    ({"redis", "_redis", "otel"}, {"redis", "opentelemetry"}),
-    ({"_jobs"}, {"rich", "jinja2"}),
-    ({"_project"}, {"dotenv"}),
+    ({"otel"}, {"opentelemetry"}),
+    ({"_cases"}, {"dotenv"}),
+    ({"_job", "_jobs"}, {"rich"}),
+    ({"_api"}, set()),
     ({"_cli", "__main__"}, {"click"}),
 ]
 

@@ -11,8 +11,8 @@ import click
 
 from .._core.errors import BadInput
 from .._core.masking import mask
-from .._jobs.terminal import print_note
 from .._runtime.masked_logs import masking_all_logs
+from .._runtime.terminal import print_note
 from .commands import command
 
 _EXIT_WAIT_SECONDS = 3

@@ -13,13 +13,13 @@ import msgspec
 
 from .._budgets.terms import RootTerms
 from .._core.errors import BadInput, RootStoreError
-from .._jobs.terminal import escape_controls, print_note, table
+from .._runtime.terminal import escape_controls, print_note, table
 from .logs import set_up_logging
 from .options import HARD_NEEDS_A_LIMIT, JSON_FLAG, count, echo_json
 from .shared_budgets import URL_VARIABLE, checked_name, connected
 
 if TYPE_CHECKING:
-    from .._redis.directory import Directory, Entry
+    from .._budgets.redis.directory import Directory, Entry
 
 _HEADINGS = ("budget", "calls", "limit", "tokens", "limit", "reserved", "")
 

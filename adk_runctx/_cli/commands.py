@@ -10,10 +10,10 @@ from typing import Any
 
 import click
 
+from .._cases.files import read_config, sampler_config_advice
+from .._cases.loading import load_project
+from .._cases.split import NO_SPLIT
 from .._core.errors import BadInput
-from .._project.files import read_config, sampler_config_advice
-from .._project.loading import load_project
-from .._project.split import NO_SPLIT
 from . import signals
 from .budget import budget
 from .flags import JobCommand

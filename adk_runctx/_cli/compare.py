@@ -5,13 +5,13 @@ from google.adk.workflow import BaseNode
 
 from .._adk.targets import Targets
 from .._adk.tree import llm_agents_in
-from .._jobs.comparison import Comparison, check_input_of, settings_of
-from .._jobs.results import ComparisonResult
-from .._project import input_log
-from .._project.api_keys import check_key
-from .._project.loading import Project
-from .._project.prompt_files import with_prompts
-from .._project.validation import as_bad_input
+from .._cases import input_log
+from .._cases.api_keys import check_key
+from .._cases.loading import Project
+from .._cases.validation import as_bad_input
+from .._job.comparison import Comparison, check_input_of, settings_of
+from .._job.prompt_files import with_prompts
+from .._job.results import ComparisonResult
 from .options import Options
 from .plan import plan_lines
 from .running import Command

@@ -7,12 +7,12 @@ from typing import Any
 from msgspec import structs
 
 from .._core.errors import BadInput
-from .._jobs.receipt import RootLimits
-from .._jobs.spend import cost_of
-from .._jobs.storage import formats
-from .._jobs.storage.history import History
-from .._jobs.storage.journal import read_journal
-from .._jobs.storage.setup import Setup
+from .._folder import formats
+from .._folder.history import History
+from .._folder.journal import read_journal
+from .._folder.setup import Setup
+from .._record.receipt import RootLimits
+from .._record.spend import cost_of
 from .options import Options
 
 _DEFAULT_TOKENS = 10_000_000

@@ -4,10 +4,10 @@ import logging
 import sys
 import warnings
 
+from .._cases import input_log
 from .._core.masking import mask
-from .._jobs.terminal import escape_controls, print_note
-from .._project import input_log
 from .._runtime.log import errors_in
+from .._runtime.terminal import escape_controls, print_note
 
 
 class _Log(logging.Handler):

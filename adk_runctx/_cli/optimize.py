@@ -7,23 +7,19 @@ from google.adk.workflow import BaseNode
 
 from .._adk.optimizers.table import built_in_named
 from .._adk.targets import Targets
+from .._cases.loading import Project, plan_of
+from .._cases.validation import as_bad_input
 from .._core.errors import BadInput, OptimizationStopped
 from .._core.rewrite_rules import NO_RULES, RewriteRules, prohibitions_to_keep
-from .._jobs.job import Job, check_input_of, settings_of
-from .._jobs.optimizer_defaults import borrow_for
-from .._jobs.reporting.summary import cost_text
-from .._jobs.results import JobResult
-from .._jobs.search import Optimizer
-from .._jobs.terminal import counted, one_line
-from .._jobs.text_files import read_text
-from .._project.loading import Project, plan_of
-from .._project.optimizer_config import (
-    build_optimizer,
-    check_run_dir,
-    checked_config,
-)
-from .._project.prompt_files import with_prompts
-from .._project.validation import as_bad_input
+from .._job.job import Job, check_input_of, settings_of
+from .._job.optimizer_config import build_optimizer, check_run_dir, checked_config
+from .._job.optimizer_defaults import borrow_for
+from .._job.prompt_files import with_prompts
+from .._job.results import JobResult
+from .._job.search import Optimizer
+from .._report.summary import cost_text
+from .._runtime.terminal import counted, one_line
+from .._runtime.text_files import read_text
 from .options import Options
 from .plan import plan_lines
 from .running import Command, Output, exit_status_after

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator
 from google.adk.workflow import BaseNode
 
 from .._adk.tree import llm_agents_in
-from .._jobs.gain import gain_of
-from .._jobs.terminal import one_line, table
-from .._project.loading import Project, plan_of
+from .._cases.loading import Project, plan_of
+from .._record.gain import gain_of
+from .._runtime.terminal import one_line, table
 
 _SHARE_THAT_GETS_WORSE = 0.05  # about the least that a real agent's noise brings
 _FEWEST_FOR_A_VERDICT = 6  # all of which must go from the lowest score to the highest

@@ -11,13 +11,13 @@ import click
 from msgspec import structs
 
 from .._core.errors import BadInput
-from .._jobs.findings import Findings
-from .._jobs.reporting.case_groups import NOTABLE, ListedCase
-from .._jobs.reporting.summary import Summary, read_summary, some_ids
-from .._jobs.storage import formats
-from .._jobs.storage.read_only import answers_in
-from .._jobs.terminal import one_line, print_note, score_text, table
+from .._folder import formats
+from .._folder.read_only import answers_in
+from .._record.findings import Findings
+from .._report.case_groups import NOTABLE, ListedCase
+from .._report.summary import Summary, read_summary, some_ids
 from .._runtime.files import LOCK_FILE, write_atomically
+from .._runtime.terminal import one_line, print_note, score_text, table
 from .options import JOB_FOLDER, JSON_FLAG, echo_json
 
 _MAX_LISTED = 20
@@ -52,7 +52,7 @@ def report(folder: Path, as_json: bool, html: Path | None, answers: bool) -> Non
 
 def _write_page(summary: Summary, folder: Path, file: Path, *, with_answers: bool) -> None:
     try:
-        from .._jobs.reporting.page import whole_page
+        from .._report.page import whole_page
     except ImportError as error:
         raise BadInput("--html needs the 'cli' extra of adk-runctx; missing: jinja2") from error
     if file.resolve() in {folder / name for name in (*formats.JOB_FILES, LOCK_FILE)}:

@@ -9,13 +9,13 @@ from pathlib import Path
 from .._core.candidates import normalized
 from .._core.errors import RootBudgetExceeded
 from .._core.values import RunStatus
-from .._jobs.receipt import Receipt
-from .._jobs.reporting import diffs
-from .._jobs.reporting.summary import Summary
-from .._jobs.storage import formats
-from .._jobs.storage.best_files import BESIDE_AN_EDIT
-from .._jobs.terminal import escape_controls, table
-from .._jobs.verdict import has_lost_its_test
+from .._folder import formats
+from .._folder.best_files import BESIDE_AN_EDIT
+from .._record.receipt import Receipt
+from .._record.verdict import has_lost_its_test
+from .._report import diffs
+from .._report.summary import Summary
+from .._runtime.terminal import escape_controls, table
 from .options import Options
 from .report import as_text, overview
 

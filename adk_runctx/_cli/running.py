@@ -15,6 +15,8 @@ from typing import Any, Generic, NamedTuple, TextIO, TypeVar
 import rich.console  # noqa: F401 - for the progress. A missing extra is named before any work.
 
 from .._adk.seams.evaluation import local_eval_config
+from .._cases.loading import Project, metrics_file_of
+from .._cases.origin import samplers_for
 from .._core.errors import (
     BadInput,
     OptimizationStopped,
@@ -25,21 +27,20 @@ from .._core.errors import (
 )
 from .._core.observer_events import RunStarted
 from .._core.values import OptimizationBudgets, RunStatus
-from .._jobs.budget import is_job_refusal
-from .._jobs.job_run import setup_in
-from .._jobs.origin import samplers_for
-from .._jobs.reporting.summary import read_summary
-from .._jobs.results import ComparisonResult, JobResult, summary_of
-from .._jobs.storage import formats
-from .._jobs.storage.folder import CannotWrite, earlier_file_in, make_private_folder
-from .._jobs.storage.history import History
-from .._jobs.storage.journal import read_journal
-from .._jobs.storage.setup import Setup
-from .._jobs.terminal import one_line, print_note
-from .._project.loading import Project, metrics_file_of
+from .._folder import formats
+from .._folder.history import History
+from .._folder.journal import read_journal
+from .._folder.setup import Setup
+from .._folder.storage import CannotWrite, earlier_file_in, make_private_folder
+from .._job.budget import is_job_refusal
+from .._job.phase import setup_in
+from .._job.results import ComparisonResult, JobResult, summary_of
+from .._report import gates
+from .._report.summary import read_summary
 from .._runtime.context import OptimizationRunContext, run_of
 from .._runtime.files import FolderInUse
-from . import gates, signals
+from .._runtime.terminal import one_line, print_note
+from . import signals
 from .limits import limits_for
 from .options import Options
 from .report import report_text
@@ -171,7 +172,9 @@ class Command(ABC, Generic[R]):
             refusal is None or is_job_refusal(refusal)
         )
         if self.options.has_a_gate and summary.record and (status == 0 or met_own_limit):
-            failures = gates.failed_gates(self.options, summary.record)
+            failures = gates.failed_gates(
+                summary.record, self.options.require, self.options.max_worse_cases
+            )
             if failures is not None:
                 lines += [f"Gate failed: {each}" for each in failures] or ["Gate passed."]
                 status = gates.FAILED if failures else 0

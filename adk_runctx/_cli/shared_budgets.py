@@ -12,10 +12,10 @@ from msgspec import Struct
 
 from .._budgets.root import budget_of
 from .._core.errors import BadInput, RootStoreError
-from .._jobs.terminal import print_note
+from .._runtime.terminal import print_note
 
 if TYPE_CHECKING:
-    from .._redis.directory import Directory, Entry
+    from .._budgets.redis.directory import Directory, Entry
 
 URL_VARIABLE = "ADK_RUNCTX_REDIS_URL"
 _SECONDS_TO_DELIVER = 5
@@ -25,7 +25,7 @@ _SECONDS_TO_DELIVER = 5
 def connected(loop: asyncio.AbstractEventLoop) -> Iterator[Directory]:
     """Yield the budgets of the Redis that the environment names, and close the client after."""
     try:
-        from .._redis.directory import Directory, client_for
+        from .._budgets.redis.directory import Directory, client_for
     except ImportError as error:
         raise BadInput(
             f"shared budgets need the 'redis' extra of adk-runctx; missing: {error.name or error}"

@@ -14,14 +14,14 @@ from msgspec import Struct, structs
 from .._core.answers import Answers, ToolCall
 from .._core.candidates import Prompts
 from .._core.errors import BadInput
-from .._jobs.legacy.files import best_prompt_in
-from .._jobs.record import Candidate, JobRecord, TargetSpec
-from .._jobs.reporting.case_view import Side, error_line, metric_line, sides_of
-from .._jobs.storage import formats
-from .._jobs.storage.read_only import answers_in
-from .._jobs.storage.scores_file import read_record
-from .._jobs.terminal import escape_controls, one_line, score_text
-from .._jobs.verdict import has_lost_its_test
+from .._folder import formats
+from .._folder.migration import best_prompt_in
+from .._folder.read_only import answers_in
+from .._folder.scores_file import read_record
+from .._record.record import Candidate, JobRecord, TargetSpec
+from .._record.verdict import has_lost_its_test
+from .._report.case_view import Side, error_line, metric_line, sides_of
+from .._runtime.terminal import escape_controls, one_line, score_text
 from .options import JOB_FOLDER, JSON_FLAG, echo_json
 
 

@@ -8,7 +8,7 @@ from .._core.answers import Answers
 
 
 class SavedWork:
-    """Saved results by key, in memory. `_jobs/storage/` has a subclass that writes to disk.
+    """Saved results by key, in memory. `_folder/` has a subclass that writes to disk.
 
     A key starts with the kind of its value, such as `case:` or `proposal:`.
     """

@@ -22,7 +22,7 @@ from adk_runctx import (
 )
 from adk_runctx._adk.metering.agents import metered_tree
 from adk_runctx._adk.tree import nodes_in
-from adk_runctx._jobs.identity import parts_of_a_tree
+from adk_runctx._job.identity import parts_of_a_tree
 from adk_runctx.testing import ScriptedModel
 from support import asyncio_only
 from support.agents import RunnerSampler, by_stage, calling, chat, sampled

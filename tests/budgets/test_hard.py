@@ -25,7 +25,7 @@ from adk_runctx import (
     metered_sampler,
 )
 from adk_runctx._budgets import memory
-from adk_runctx._redis import store as redis_store
+from adk_runctx._budgets.redis import store as redis_store
 from adk_runctx.redis import RedisStore
 from adk_runctx.testing import ScriptedModel, reply
 from support import asyncio_only, context, each_driver

@@ -8,7 +8,7 @@ from google.adk.models.llm_request import LlmRequest
 from google.genai import types
 
 from adk_runctx import CallSettled, RootBudget, RootBudgetExceeded, metered_model
-from adk_runctx._redis import store as redis_store
+from adk_runctx._budgets.redis import store as redis_store
 from adk_runctx.redis import RedisStore
 from adk_runctx.testing import ScriptedModel, reply
 from support import asyncio_only

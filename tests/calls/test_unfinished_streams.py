@@ -12,7 +12,7 @@ from adk_runctx import (
     govern,
     metered_model,
 )
-from adk_runctx._jobs.spend import Spend, total
+from adk_runctx._record.spend import Spend, total
 from adk_runctx.testing import ScriptedModel, reply
 from support import asyncio_only, context
 from support.agents import Wrapper

@@ -142,7 +142,7 @@ async def test_a_result_keeps_its_picture_when_the_job_goes_on():
 @asyncio_only
 async def test_a_missing_extra_is_named(cli, folder, monkeypatch, caplog):
     done = await World("simple").job().run()
-    monkeypatch.delitem(sys.modules, "adk_runctx._jobs.reporting.page", raising=False)
+    monkeypatch.delitem(sys.modules, "adk_runctx._report.page", raising=False)
     monkeypatch.setitem(sys.modules, "jinja2", None)
     assert done._repr_html_() is None
     assert "'cli' extra" in caplog.text

@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from adk_runctx import Receipt
-from adk_runctx._jobs.storage import formats
-from adk_runctx._jobs.storage.journal import JournalLine
+from adk_runctx._folder import formats
+from adk_runctx._folder.journal import JournalLine
 from support.command import json_report, report
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "run-v1"

@@ -202,12 +202,12 @@ def test_a_problem_at_the_start_is_bad_input(cli, project, redis_server, monkeyp
     if problem == "connecting":
         redis_server.kill()
     elif problem == "did not answer":
-        monkeypatch.setattr("adk_runctx._redis.directory._SECONDS_OF_SILENCE", 0.1)
+        monkeypatch.setattr("adk_runctx._budgets.redis.directory._SECONDS_OF_SILENCE", 0.1)
         redis_server.process.send_signal(signal.SIGSTOP)
     elif problem == URL:
         monkeypatch.delenv(URL)
     elif problem == "extra":
-        monkeypatch.delitem(sys.modules, "adk_runctx._redis.directory", raising=False)
+        monkeypatch.delitem(sys.modules, "adk_runctx._budgets.redis.directory", raising=False)
         monkeypatch.setitem(sys.modules, "redis.asyncio", None)
     done = cli(*project.arguments("--budget", "team"))
     assert done.status == 2

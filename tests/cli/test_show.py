@@ -16,7 +16,7 @@ from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEv
 
 from adk_runctx import Comparison, Job
 from adk_runctx._adk.evaluation import local_cases
-from adk_runctx._jobs.reporting import page as page_module
+from adk_runctx._report import page as page_module
 from adk_runctx.testing import ScriptedModel
 from benchmarks import judged_task
 from support import asyncio_only

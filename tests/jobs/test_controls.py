@@ -10,8 +10,8 @@ import pytest
 
 from adk_runctx import Job, OptimizationFailedError, OptimizationProviderError, metered_model
 from adk_runctx._adk.evaluation.case_scope import CaseError, CaseResult
-from adk_runctx._jobs.cases import case_timer
-from adk_runctx._jobs.storage.database import Database
+from adk_runctx._folder.database import Database
+from adk_runctx._job.batches import case_timer
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
 from support import asyncio_only
 from support.clients import client_for

@@ -3,7 +3,7 @@
 import pytest
 
 from adk_runctx import Comparison
-from adk_runctx._jobs import text_files
+from adk_runctx._runtime import text_files
 from adk_runctx.testing import ScriptedSampler
 from support import asyncio_only
 from support.jobs import World, files_in, findings

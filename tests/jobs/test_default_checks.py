@@ -14,9 +14,9 @@ from google.adk.tools.skill_toolset import SkillToolset
 from adk_runctx import Job, RewriteRules
 from adk_runctx._adk.optimizers import checks
 from adk_runctx._adk.prompts import prompts_of
-from adk_runctx._jobs import search_host
-from adk_runctx._jobs.legacy.proposals import upgraded_proposal
-from adk_runctx._jobs.storage.database import Database
+from adk_runctx._folder.database import Database
+from adk_runctx._folder.migration import upgraded_proposal
+from adk_runctx._job import search_host
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
 from support import asyncio_only
 from support.agents import calling

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from adk_runctx._core.candidates import Prompts
-from adk_runctx._jobs.record import TargetSpec
-from adk_runctx._jobs.reporting.diffs import as_text, diff_of
+from adk_runctx._record.record import TargetSpec
+from adk_runctx._report.diffs import as_text, diff_of
 
 LINES = st.lists(st.sampled_from(["", "a", "b", "- c", "+ d", "@@"]), min_size=1, max_size=30)
 

@@ -15,8 +15,8 @@ import pytest
 from google.adk.agents import LlmAgent
 
 from adk_runctx import Job, OptimizationCancelledError, OptimizationFailedError
-from adk_runctx._jobs.storage.database import Database
-from adk_runctx._jobs.storage.setup import Setup
+from adk_runctx._folder.database import Database
+from adk_runctx._folder.setup import Setup
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
 from support import asyncio_only, context
 from support.disk import Disk

@@ -11,7 +11,7 @@ from statistics import mean
 import pytest
 
 from adk_runctx import Job
-from adk_runctx._jobs.gain import gain_of
+from adk_runctx._record.gain import gain_of
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
 from benchmarks.noisy_task import Noise
 from support import asyncio_only

@@ -33,9 +33,9 @@ from adk_runctx import OptimizationFailedError
 from adk_runctx._adk.evaluation.case_scope import CaseResult
 from adk_runctx._adk.evaluation.watched_tree import watched_tree
 from adk_runctx._adk.metering.agents import metered_tree
-from adk_runctx._jobs.cases import case_timer
-from adk_runctx._jobs.cases.job_sampler import JobSampler
-from adk_runctx._jobs.storage.database import Database
+from adk_runctx._folder.database import Database
+from adk_runctx._job.batches import case_timer
+from adk_runctx._job.batches.job_sampler import JobSampler
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
 from support import asyncio_only
 from support.dependencies import SECRET, Weather, calling, errors_of

@@ -107,7 +107,7 @@ async def test_a_folder_is_held_to_what_it_recorded(provider, tmp_path):
     folder = copy_of("63ddc1d/simple-finished", tmp_path)
     done = await saved_jobs.job("simple", folder, plugin_text="It was never recorded.").run()
     assert (done.receipt.best_score, provider.exchanges) == (0.75, [])
-    with pytest.raises(ValueError, match=r"the agent's tools and .* changed"):
+    with pytest.raises(ValueError, match=r"the seed prompt and .* changed"):
         await Job(optimizer_for("simple"), router(), ticket_sampler(), folder=folder).run()
 
 

@@ -12,7 +12,7 @@ from google.adk.tools.skill_toolset import SkillToolset
 
 from adk_runctx import Job, OptimizationFailedError, OptimizationStopped, RewriteRules
 from adk_runctx._adk.prompts import prompts_of
-from adk_runctx._jobs.notes import notes_on
+from adk_runctx._record.notes import notes_on
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
 from support import asyncio_only, context, saved_jobs
 from support.optimizers import optimize, optimizer_for, seed_agent

@@ -2,9 +2,9 @@
 
 import errno
 
-from adk_runctx._jobs.storage import folder as folder_module
-from adk_runctx._jobs.storage.database import Database
-from adk_runctx._jobs.storage.journal import JournalWriter
+from adk_runctx._folder import storage as folder_module
+from adk_runctx._folder.database import Database
+from adk_runctx._folder.journal import JournalWriter
 
 
 class Disk:

@@ -1,0 +1,111 @@
+"""Reads `.env` and JSON configs without importing ADK, which takes seconds."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import dotenv
+
+from .._core.errors import BadInput
+from .._runtime.text_files import parse_json, read_text
+from . import input_log
+
+EVAL_SET_SUFFIX = ".evalset.json"
+TEST_FILE_SUFFIX = ".test.json"
+_DEFAULT_CRITERIA = {"tool_trajectory_avg_score": 1.0, "response_match_score": 0.8}
+_USUAL_EVAL_FOLDERS = ("eval", "evals", "test", "tests")
+_set_by_dotenv: dict[str, str] = {}
+
+
+def load_dotenv(agent_dir: Path) -> None:
+    """Load the nearest `.env`, in any encoding.
+
+    A variable that is already set keeps its value, unless an earlier call here set it.
+    """
+    if os.environ.get("ADK_DISABLE_LOAD_DOTENV", "").lower() in ("1", "true"):
+        return
+    candidates = (folder / ".env" for folder in (agent_dir, *agent_dir.parents))
+    if path := next(filter(Path.is_file, candidates), None):
+        set_by_user = os.environ.items() - _set_by_dotenv.items()
+        try:
+            # As in ADK, `${NAME}` within the file means the file's own value.
+            dotenv.load_dotenv(stream=io.StringIO(read_text(path)), override=True)
+        except ValueError as error:
+            raise BadInput(f"{path}: {error}") from error
+        os.environ.update(set_by_user)
+        _set_by_dotenv.update(os.environ.items() - set_by_user)
+
+
+def read_config(path: Path) -> Any:
+    """Read JSON as pydantic does for ADK: NaN is a number, and a key's last value counts."""
+
+    def note_repeated_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        if len(mapping := dict(pairs)) < len(pairs):
+            repeated.append(Counter(key for key, _ in pairs).most_common(1)[0][0])
+        return mapping
+
+    repeated: list[str] = []
+    data = parse_json(read_text(path), str(path), object_pairs_hook=note_repeated_keys)
+    if repeated:
+        input_log.warning(f"{path}: the key {repeated[0]!r} is given twice; its last value counts")
+    return data
+
+
+@contextmanager
+def with_sampler_config_advice(agent_dir: Path) -> Iterator[None]:
+    """Add an example of a working sampler config to any `BadInput` raised in this block."""
+    try:
+        yield
+    except BadInput as problem:
+        period = "" if str(problem).endswith("?") else "."
+        raise BadInput(f"{problem}{period} {sampler_config_advice(agent_dir)}") from problem
+
+
+def sampler_config_advice(agent_dir: Path) -> str:
+    """Return a sentence with the smallest sampler config that would work for this agent."""
+    names = eval_sets_near(agent_dir)
+    validation = next((name for name in names if Path(name).name.startswith("val")), None)
+    others = sorted((name for name in names if name != validation), key=lambda n: "train" not in n)
+    config: dict[str, object] = {
+        "app_name": agent_dir.name,
+        "train_eval_set": others[0] if others else validation or "train",
+    }
+    if others and validation:
+        config["validation_eval_set"] = validation
+    config["eval_config"] = {"criteria": _DEFAULT_CRITERIA}
+    condition = "" if names else f", once its folder has a train{EVAL_SET_SUFFIX}"
+    return f"A minimal sampler config for this agent{condition}: {json.dumps(config)}"
+
+
+def eval_sets_near(agent_dir: Path) -> list[str]:
+    """List the eval set names that a config could use: eval sets, test folders and test files."""
+    folders = {
+        _config_name_of(path.parent, agent_dir)
+        for base in (agent_dir, *(agent_dir.parent / name for name in _USUAL_EVAL_FOLDERS))
+        for depth in range(3)
+        for path in base.glob("[!.]*/" * depth + f"*{TEST_FILE_SUFFIX}")
+    }
+    sets, tests = (
+        sorted(path.name.removesuffix(suffix) for path in agent_dir.glob(f"[!.]*{suffix}"))
+        for suffix in (EVAL_SET_SUFFIX, TEST_FILE_SUFFIX)
+    )
+    return [*sets, *sorted(folders), *tests]
+
+
+def _config_name_of(folder: Path, agent_dir: Path) -> str:
+    """Return the path by which a config should name a folder of test files.
+
+    For a folder outside the agent's, a path from the current folder reads best. That works only if
+    the agent's folder, which is searched first, has nothing at the same path.
+    """
+    from_here = os.path.relpath(folder)
+    is_unambiguous = not from_here.startswith("..") and not (agent_dir / from_here).exists()
+    is_inside = folder.is_relative_to(agent_dir)
+    return from_here if is_unambiguous and not is_inside else os.path.relpath(folder, agent_dir)

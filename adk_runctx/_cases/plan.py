@@ -1,0 +1,75 @@
+"""A description of what was loaded, for the plan that the command prints."""
+
+from collections import Counter
+from pathlib import Path
+
+from google.adk.evaluation.eval_metrics import JudgeModelOptions
+from msgspec import Struct
+
+from .._adk.evaluation.borrowing import judge_options, real_name
+from .._adk.evaluation.copies import CaseIndex
+from .._adk.metering.samplers import AnySampler
+from .._adk.seams.evaluation import local_eval_config
+from .._adk.seams.scoring import registry_of
+from .case_file import CaseFile
+from .config_file import ConfigFile
+from .seen_cases import unseen_ids
+from .split import SEEN_BY_THE_SEARCH
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    """How many cases each part has, and how they are scored."""
+
+    train: int
+    validation: int
+    test: int
+    distinct_validation: int
+    """With `distinct_test`, the part's size where copies and near-copies count as one."""
+    distinct_test: int
+    near_copies: int
+    """How many cases repeat another, exactly or nearly."""
+    columns: dict[str, str]
+    """The column of each role that has one. It is empty for ADK's own formats."""
+    metrics: dict[str, float]
+    """Each metric's threshold."""
+    metrics_file: Path | None
+    """The `test_config.json` beside a file of cases, if there is one."""
+    judge_models: tuple[str, ...]
+    """The name of each model that judges. It is empty if no metric has a judge."""
+    left_out: dict[str, int]
+    """How many cases are in no part, by a reason such as "with nothing to check"."""
+    notes: tuple[str, ...]
+    """Whole sentences on what was done with a small file."""
+
+
+def describe(
+    source: CaseFile | ConfigFile,
+    sampler: AnySampler,
+    test_sampler: AnySampler | None,
+    test_ids: list[str] | None,
+) -> Plan:
+    """Describe the samplers. `test_ids` are those that a folder's test keeps, if it has any."""
+    given = test_sampler.get_validation_example_ids() if test_sampler else []
+    test = (test_ids or unseen_ids(test_sampler, sampler)) if test_sampler else []
+    validation = sampler.get_validation_example_ids()
+    config, default = local_eval_config(sampler), JudgeModelOptions().judge_model
+    judges = judge_options(config, registry_of(sampler)).values()
+    return Plan(
+        train=len(sampler.get_train_example_ids()),
+        validation=len(validation),
+        test=len(test),
+        distinct_validation=_distinct(sampler, validation),
+        distinct_test=_distinct(test_sampler, test) if test_sampler else 0,
+        near_copies=source.near_copies,
+        columns=source.columns,
+        metrics={name: getattr(each, "threshold", each) for name, each in config.criteria.items()},
+        metrics_file=source.metrics_file,
+        judge_models=tuple(sorted({real_name(j.get("judge_model", default)) for j in judges})),
+        left_out=dict(source.left_out + Counter({SEEN_BY_THE_SEARCH: len(given) - len(test)})),
+        notes=tuple(source.notes),
+    )
+
+
+def _distinct(sampler: AnySampler, ids: list[str]) -> int:
+    index = CaseIndex.of(sampler, "validation")
+    return len(ids) - len(index.duplicates(each for each in ids if each in index.exact))

@@ -1,0 +1,237 @@
+"""The job's side of a search: it saves draws and proposals, and records what is evaluated."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+from google.adk.agents import LlmAgent
+from google.adk.models.base_llm import BaseLlm
+from google.adk.workflow import BaseNode
+from msgspec import structs, to_builtins
+
+from .._adk.evaluation.case_scope import CaseResult, EvaluationOutage
+from .._adk.metering.samplers import local_evals_in
+from .._adk.optimizers.case_texts import sample_of_cases, texts_in_data, written_texts
+from .._adk.optimizers.feedback import FEEDBACK, CaseRecord
+from .._adk.optimizers.host import Ask, CheckpointEntry, EvaluationReason, SearchHost, TextToRewrite
+from .._adk.optimizers.proposals import Proposals
+from .._adk.optimizers.target_group import STEPS
+from .._adk.optimizers.thinking import settings_for
+from .._adk.prompts import prompts_of
+from .._adk.targets import Targets
+from .._core.answers import Answers
+from .._core.candidates import ExampleSet, Purpose, case_key
+from .._core.copies import CaseText, CopyCheck
+from .._core.rewrite_rules import NO_RULES
+from .._runtime.inherited import inherited, inheriting
+from .._runtime.log import logger
+from .._runtime.saved import Occurrences
+from .batches.case_runner import CaptureOptions, Case
+from .phase import JobRun
+
+
+class JobHost(SearchHost):
+    """Answers a built-in search's requests from the job's saved work, and records its batches."""
+
+    accepts_any_answer = True
+
+    def __init__(self, job: JobRun, targets: Targets, rounds: int | None = None) -> None:
+        super().__init__(job.run)
+        self.rounds_left = math.inf if rounds is None else rounds
+        self._targets = targets
+        self._job = job
+        self._saved = saved = job.storage.saved
+        rules = job.settings.rewrite or NO_RULES
+        # GEPA's checkpoint would skip the very steps that a replay has to repeat. It could also
+        # bring in candidates that were never checked against the user's rules.
+        is_new = job.storage.history.earlier_runs.runs == 0 or saved.is_empty
+        self.allows_checkpoint = is_new and rules.max_chars is None and not rules.keep
+        seed = job.record.seed_prompts
+        allowed = [rules.guidance, seed.prompt, *seed.skills.values(), *seed.agents.values()]
+        self._copies = CopyCheck(allowed, partial(sample_of_cases, job.sampler))
+        self.proposals = Proposals(saved, job.settings.rewrite, self._copies)
+        self._gives_feedback = rules.feedback and bool(local_evals_in(job.settings.sampler))
+        self.result: object = None
+        self.is_scoring_a_proposal = False
+        self.evaluated: list[BaseNode] = []
+        self._draws = Occurrences()
+        self._unvalidated_cases: defaultdict[str, set[str]] = defaultdict(
+            lambda: set(job.record.validation_ids)
+        )
+        # The job's record also has what earlier runs found later on. A replay must not end early
+        # because of that, so the search's ending is decided from this run's evaluations alone.
+        self._this_run = dataclasses.replace(job.record, evaluations=[], chosen=None)
+
+    @property
+    def found_a_perfect_candidate(self) -> bool:
+        record = self._this_run
+        score_of_1_is_perfect = self._job.scores_pass_or_fail and record.compares_on_validation
+        return score_of_1_is_perfect and record.best.compared.score == 1
+
+    @property
+    def should_end_search(self) -> bool:
+        return self.found_a_perfect_candidate or self.proposals.is_stalled or not self.rounds_left
+
+    def whole_tree(self, agent: LlmAgent) -> BaseNode:
+        return self._targets.tree_for(agent)
+
+    def warn_of_sub_agents(self, agent: LlmAgent) -> None:
+        if self._targets.is_the_default and self._targets.is_root_only:
+            super().warn_of_sub_agents(agent)
+
+    def warn_of_shared_ids(self, train: set[str], validation: set[str]) -> None:
+        if not validation <= train:  # The receipt has a note for that.
+            super().warn_of_shared_ids(train, validation)
+
+    def model_configuration(self, llm: BaseLlm, config: Any) -> Any:
+        return settings_for(llm, config)
+
+    def evaluating(self, reason: EvaluationReason) -> AbstractContextManager[object]:
+        """Pass `reason` to `score` through the context, since a subclass may wrap the sampler."""
+        self.is_scoring_a_proposal = reason.parent is not None
+        return inheriting(reason=reason)
+
+    async def draw(self, batch: list[str]) -> list[str]:
+        key = self._draws.next("draw")
+        if self._saved.get(key) is None:
+            await self._saved.put(key, batch)
+        return list(self._saved.get(key))
+
+    async def propose(self, llm: BaseLlm, ask: Ask, text: TextToRewrite) -> str | None:
+        self.rounds_left -= 1
+        return await self.proposals.propose(llm, ask, text)
+
+    def resume_from(self, checkpoint: Iterable[CheckpointEntry]) -> None:
+        for agent, parent, scores in checkpoint:
+            results = {case_id: CaseResult(score=score) for case_id, score in scores.items()}
+            self._record(
+                self.whole_tree(agent), EvaluationReason(Purpose.CHECKPOINT, parent), results
+            )
+
+    def keep(self, partial_result: object) -> None:
+        self.result = partial_result
+
+    async def score(
+        self, candidate: LlmAgent, example_set: ExampleSet, ids: list[str], captures_data: bool
+    ) -> dict[str, CaseResult]:
+        """Evaluate a batch for the optimizer's sampler, and record it."""
+        job, reason = self._job, inherited().reason
+        # GEPA asks for data with most batches, but reflects only on a parent's minibatch.
+        is_reflected_on, may_be_shown = captures_data, False
+        if isinstance(reason, EvaluationReason):
+            is_reflected_on &= reason.purpose is Purpose.TRAINING
+            may_be_shown = reason.purpose is not Purpose.VALIDATION
+        else:
+            reason = self._infer_reason(example_set, ids)
+        tree = self.whole_tree(candidate)
+        traced = self._targets.traced_agents(tree) if is_reflected_on else {}
+        gives_feedback = is_reflected_on and self._gives_feedback
+        capture = CaptureOptions(
+            data=captures_data,
+            every_metric=is_reflected_on,
+            traced_agents=traced,
+            answers=gives_feedback or reason.purpose is Purpose.VALIDATION,
+        )
+        cases = job.cases(tree, example_set, ids, capture)
+        try:
+            results = dict(zip(ids, await job.evaluate(cases), strict=True))
+        except EvaluationOutage:
+            await self._forget_a_failed_first_draw(cases)
+            raise
+        self.is_scoring_a_proposal = False
+        if not results:
+            return results
+        is_first = not job.record.evaluations
+        self._record(tree, reason, results, example_set)
+        if is_first:
+            self._warn_after_first_batch(results.values())
+        if reason.purpose is Purpose.TRIAL or self._completes_a_score(tree, reason.purpose, ids):
+            await job.save_record()
+        if gives_feedback:
+            results = {c.id: await self._with_feedback_in_data(c, results[c.id]) for c in cases}
+        if may_be_shown:
+            self._remember_as_shown(example_set, results)
+        if not traced:
+            return results
+        return {each: _with_steps_in_data(each, results[each], traced) for each in results}
+
+    def _remember_as_shown(self, example_set: str, results: Mapping[str, CaseResult]) -> None:
+        """The optimizer's model may be shown these cases, so later proposals must not copy them."""
+        written = written_texts(self._job.sampler, example_set, results)
+        for case_id, result in results.items():
+            run = texts_in_data((result.data or {}).get(case_id))
+            self._copies.add(case_id, written.get(case_id, CaseText()), run)
+
+    async def _with_feedback_in_data(self, case: Case, result: CaseResult) -> CaseResult:
+        """Add the case's short record. It comes from the saved work, so a replay has the same."""
+        answers = await self._saved.answers_of(case_key(case.batch_key, case.id, result.occurrence))
+        return _with_data(case.id, result, {FEEDBACK: CaseRecord(result, answers or Answers())})
+
+    async def _forget_a_failed_first_draw(self, cases: list[Case]) -> None:
+        """Simple may have drawn only bad cases for its seed, so let a resume draw other ones."""
+        first_runs = [case_key(case.batch_key, case.id, 1) for case in cases]
+        if not (self._job.record.evaluations or await self._saved.cases(first_runs)):
+            await self._saved.forget(["draw:1"])
+
+    def _warn_after_first_batch(self, first_batch: Collection[CaseResult]) -> None:
+        """Warn if the first batch shows that the agent is not metered, or no target is reached."""
+        saw_a_call = any(each.calls for each in first_batch)
+        if saw_a_call and not self._job.storage.history.spend.has_stage("agent"):
+            logger.warning(
+                "no call of the agent was counted in the first batch: if the sampler runs an "
+                "agent of its own, give that a metered_model with the stage 'agent'"
+            )
+        reached = {name for each in first_batch for name in each.steps}
+        targets = self._targets
+        if reached and not targets.is_root_only and reached.isdisjoint(targets.names):
+            logger.warning("no case of the first batch reached a target")
+
+    def _infer_reason(self, example_set: ExampleSet, ids: list[str]) -> EvaluationReason:
+        """Work out why a custom optimizer, which gives no reason, evaluates these cases."""
+        record = self._job.record
+        is_the_same_set = record.score_basis == "training" and set(ids) == set(
+            record.validation_ids
+        )
+        is_validation = example_set == "validation" or is_the_same_set
+        return EvaluationReason(Purpose.VALIDATION if is_validation else Purpose.TRAINING)
+
+    def _completes_a_score(self, tree: BaseNode, purpose: Purpose, ids: list[str]) -> bool:
+        """Whether the candidate has a score now. A custom optimizer may validate case by case."""
+        record = self._job.record
+        if purpose is not Purpose.VALIDATION:
+            return not record.compares_on_validation
+        missing = self._unvalidated_cases[prompts_of(tree).candidate]
+        missing.difference_update(ids)
+        return not missing
+
+    def _record(
+        self,
+        tree: BaseNode,
+        reason: EvaluationReason,
+        results: Mapping[str, CaseResult],
+        example_set: ExampleSet = "validation",
+    ) -> None:
+        parent = None if reason.parent is None else self.whole_tree(reason.parent)
+        self._this_run.add(
+            self._job.add_to_record(tree, reason.purpose, results, parent, example_set)
+        )
+        self.evaluated.append(tree)
+
+
+def _with_steps_in_data(case_id: str, result: CaseResult, targets: Iterable[str]) -> CaseResult:
+    """Add what each target received and did to the case's data, for the reflection to read."""
+    if not result.steps:  # The sampler does not show who took part.
+        return result
+    steps = {name: to_builtins(result.steps[name]) for name in targets if name in result.steps}
+    return _with_data(case_id, result, {STEPS: steps})
+
+
+def _with_data(case_id: str, result: CaseResult, added: Mapping[str, object]) -> CaseResult:
+    data = result.data or {}
+    own = data.get(case_id, {})
+    own = own if isinstance(own, Mapping) else {"data": own}  # A custom sampler's may be a text.
+    return structs.replace(result, data=data | {case_id: {**own, **added}})
