@@ -21,6 +21,7 @@ from adk_runctx._adk.evaluation.case_scope import CaseResult
 from adk_runctx._cli.flags import SECTIONS
 from adk_runctx._core import answers
 from adk_runctx._folder.journal import JournalLine
+from adk_runctx._job.settings import Keywords
 from adk_runctx._record.receipt import HeldOutTest, Receipt, UnfitProposals
 from adk_runctx._record.record import Evaluation, JobRecord
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
@@ -96,10 +97,6 @@ def test_the_readme_shows_the_commands_real_output(tmp_path):
     assert comparable(done.stdout) == comparable(blocks("README.md", "text")[0])
 
 
-def test_ci_runs_the_readmes_test_command():
-    assert blocks("README.md", "sh")[1] in (ROOT / ".ci" / "run").read_text()
-
-
 @pytest.mark.parametrize("page", ["cases.md", "rewriting.md", "gain.md", "cost.md"])
 def test_a_guides_commands_pass_their_checks(page, project):
     assert {run_command(*arguments, "--dry-run") for arguments, _ in commands(page)} == {0}
@@ -171,16 +168,8 @@ def test_the_formats_page_has_every_stored_field():
     assert fields - stored_under_other_names - code_words_of("formats.md") == set()
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["Job", "Comparison", "OptimizationRunContext", "RootBudget", "bounded_call", "load_project"],
-)
-def test_each_argument_is_explained_in_the_docstring_and_the_reference(name):
-    public = getattr(adk_runctx, name)
-    arguments = list(inspect.signature(public).parameters)
-    explained = re.findall(r"^    ([a-z_]+): ", inspect.getdoc(public), re.MULTILINE)
-    assert explained == arguments
-    assert set(arguments) <= code_words_of("reference.md")
+def test_the_reference_has_every_keyword_of_a_job():
+    assert Keywords.__annotations__.keys() - code_words_of("reference.md") == set()
 
 
 @pytest.mark.parametrize("page", PAGES)

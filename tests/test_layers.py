@@ -1,6 +1,7 @@
 """Imports point one way, and no module reaches into another."""
 
 import ast
+import graphlib
 import re
 import sys
 import tomllib
@@ -120,3 +121,16 @@ def test_the_core_has_no_clock_lock_log_or_file():
     imported = {name for path in (PACKAGE / "_core").glob("*.py") for name in imports_of(path)}
     tops = {name.partition(".")[0] for name in imported - {"os.environ"}}
     assert tops.isdisjoint({"time", "threading", "logging", "os", "pathlib", "asyncio"})
+
+
+def test_imports_point_one_way_between_files_too():
+    def name_of(path):
+        parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
+        return ".".join(parts).removesuffix(".__init__")
+
+    names = set(map(name_of, MODULES))
+    graph = {
+        name_of(path): {n if n in names else n.rpartition(".")[0] for n in imports_of(path)} & names
+        for path in MODULES
+    }
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == names  # A cycle raises.

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
+from .._api.options import HARD_NEEDS_A_LIMIT
 from .._budgets.terms import RootTerms
 from .._core.errors import BadInput, RootStoreError
 from .._runtime.terminal import escape_controls, print_note, table
 from .logs import set_up_logging
-from .options import HARD_NEEDS_A_LIMIT, JSON_FLAG, count, echo_json
+from .options import JSON_FLAG, count, echo_json
 from .shared_budgets import URL_VARIABLE, checked_name, connected
 
 if TYPE_CHECKING:

@@ -1,29 +1,60 @@
 """What `optimize` and `compare` print at the end of a run, with the commands that they suggest."""
 
+import json
 import os
 import shlex
 import sys
 from collections.abc import Collection
 from pathlib import Path
 
+from .._api import Outcome
+from .._api.options import Options
+from .._cases.loading import metrics_file_of, plan_of
 from .._core.candidates import normalized
-from .._core.errors import RootBudgetExceeded
+from .._core.errors import OptimizationStopped, RootBudgetExceeded, refusal_in
 from .._core.values import RunStatus
 from .._folder import formats
 from .._folder.best_files import BESIDE_AN_EDIT
-from .._record.receipt import Receipt
+from .._record.receipt import Estimate, Receipt
 from .._record.verdict import has_lost_its_test
 from .._report import diffs
-from .._report.summary import Summary
-from .._runtime.terminal import escape_controls, table
-from .options import Options
-from .report import as_text, overview
+from .._report.summary import Summary, cost_text
+from .._report.text import as_text, overview
+from .._runtime.terminal import escape_controls, one_line, table
 
 _ROOM_FOR_A_RESERVATION = 40_000
 _FLAGS_OF_CASES = ("--metric", "--rubric", "--column", "--judge-model")
 
 
-def result_lines(
+def outcome_lines(outcome: Outcome, options: Options, folder: str) -> list[str]:
+    plan, done, stop, summary, failed_gates = outcome
+    if options.dry_run:
+        return [*plan.lines(), *filter(None, [plan.note_on_limits])]
+    if done is None:
+        return [f"No estimate: {str(stop) or 'the deadline came first'}"]
+    if isinstance(done, Estimate):
+        has_a_judge = bool(plan_of(plan.project).judge_models)
+        with_the_test = ", with its test" if plan.project.test_sampler else ""
+        return [
+            "Estimated cost" + (", if no verdict is reused:" if has_a_judge else ":"),
+            f"  to score the seed:      {cost_text(done.seed)}",
+            f"  for one more candidate: {cost_text(done.candidate)}",
+            f"  for the whole search:   {cost_text(done.whole)}{with_the_test}",
+            f"Files: {one_line(folder)}",
+        ]
+    refusal = refusal_in(stop) if isinstance(stop, OptimizationStopped) else None
+    config = metrics_file_of(plan.project)
+    assert summary is not None
+    lines = _result_lines(summary, done.receipt, options, folder, refusal, config)
+    if options.print_detailed_results:
+        details = getattr(getattr(done, "result", None), "gepa_result", None)
+        lines += ["", json.dumps(details, indent=2, default=repr)]
+    if failed_gates is not None:
+        lines += [f"Gate failed: {each}" for each in failed_gates] or ["Gate passed."]
+    return lines
+
+
+def _result_lines(
     summary: Summary,
     receipt: Receipt,
     options: Options,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+from collections.abc import Callable
 from contextlib import suppress
 
 from .._runtime.context import OptimizationRunContext
@@ -13,10 +14,15 @@ if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.S
     EXIT_STATUS["SIGHUP"] = 129
 
 
-def exit_on_signal() -> None:
+def exit_on_signal(tidy_up: Callable[[], object]) -> None:
     """Exit at once on a signal. For start-up, where an import could swallow an exception."""
-    for name, status in EXIT_STATUS.items():
-        signal.signal(signal.Signals[name], lambda *_, status=status: os._exit(status))
+
+    def handle(number: int, frame: object) -> None:
+        tidy_up()
+        os._exit(EXIT_STATUS[signal.Signals(number).name])
+
+    for name in EXIT_STATUS:
+        signal.signal(signal.Signals[name], handle)
 
 
 def cancel_on_signal(run: OptimizationRunContext) -> None:

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from msgspec import structs
 
@@ -35,16 +35,6 @@ from .scores_file import read_record
 from .setup import Setup
 
 T = TypeVar("T")
-
-
-class Identity(Protocol):
-    """What a folder needs of `identity.Identity`, which cannot be imported without ADK."""
-
-    seed: Prompts
-    digests: dict[str, str]
-    addable_digests: dict[str, str]
-
-    def changed_parts(self, stored: Mapping[str, str]) -> list[str]: ...
 
 
 _RESULTS = [name for name in formats.JOB_FILES if name not in (formats.JOURNAL, formats.SAVED_WORK)]
@@ -81,12 +71,9 @@ class JobStorage:
         if not self._in_use.acquire(blocking=False):
             raise BadInput("this job is running already: wait for it, or make another Job")
 
-    def refuse_another_job(self, identity: Identity) -> None:
-        _refuse_another_job(self.digests, identity, "the job", "make a new Job")
-
-    async def begin(self, identity: Identity, setup: Setup) -> None:
+    async def begin(self, digests: Mapping[str, str], seed: Prompts, setup: Setup) -> None:
         """Tie the work to this job, and make it ready for the run."""
-        self.digests, self.setup = identity.digests, setup
+        self.digests, self.setup = digests, setup
 
     def edited_among(self, files: Files) -> list[str]:
         """Return the names of those `best_` files that the user has edited."""
@@ -133,11 +120,8 @@ class Folder(JobStorage):
             await self.close({}, ())
             raise
 
-    def refuse_another_job(self, identity: Identity) -> None:
-        refuse_another_jobs_folder(self._path, self.digests, identity)
-
-    async def begin(self, identity: Identity, setup: Setup) -> None:
-        await self._on_disk(partial(self._begin, identity, setup))
+    async def begin(self, digests: Mapping[str, str], seed: Prompts, setup: Setup) -> None:
+        await self._on_disk(partial(self._begin, digests, seed, setup))
 
     def edited_among(self, files: Files) -> list[str]:
         return [
@@ -202,17 +186,17 @@ class Folder(JobStorage):
                 self._refuse_files_without_saved_work()
             self.digests, self.setup = database.identity, database.setup
 
-    def _begin(self, identity: Identity, setup: Setup) -> None:
+    def _begin(self, digests: Mapping[str, str], seed: Prompts, setup: Setup) -> None:
         database = self._database
         assert database is not None
         with _opening(self._path):
             if not database.identity:
-                database.create(identity.digests, setup)
+                database.create(digests, setup)
             self.saved = _SavedInFolder(self, database.values)
-            self._read_record(identity.seed)
+            self._read_record(seed)
             self._open_journal(database)
             database.put_setup(setup)
-            database.add_parts(identity.addable_digests)
+            database.add_parts({k: v for k, v in digests.items() if k == formats.THE_TEST})
 
     def _read_record(self, seed: Prompts) -> None:
         try:
@@ -332,29 +316,6 @@ def make_private_folder(path: Path) -> None:
 def earlier_file_in(path: Path) -> str | None:
     """Return the name of a file that an earlier run or estimate left."""
     return next((n for n in (*_RESULTS, formats.JOURNAL) if os.path.lexists(path / n)), None)
-
-
-def refuse_another_jobs_folder(path: Path, stored: Mapping[str, str], now: Identity) -> None:
-    remedy = "use a new folder"
-    if (path / formats.BEST_PROMPT).exists() or (path / formats.BEST_PROMPTS).exists():
-        remedy += (
-            ". To start that from this job's best prompts, give this folder to --prompts or "
-            "with_prompts"
-        )
-    _refuse_another_job(stored, now, f"the job in {str(path)!r}", remedy)
-
-
-def _refuse_another_job(stored: Mapping[str, str], now: Identity, job: str, remedy: str) -> None:
-    if changed := now.changed_parts(stored):
-        if "the seed prompt" in changed:
-            remedy += (
-                ". If the instruction changes by itself, as with today's date in it, pin the seed "
-                "by starting the job with --prompts FILE or with_prompts"
-            )
-        raise BadInput(
-            f"{' and '.join(changed)} changed since {job} began, so its saved work no longer "
-            f"applies: undo the change, or {remedy}"
-        )
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""`Job` and `Comparison`. Start with `job_run`, which every run goes through."""
+"""`Job` and `Comparison`. Start with their `run` methods, and then `session`."""

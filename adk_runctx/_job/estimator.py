@@ -28,9 +28,11 @@ def adjusted(plan: Plan, rounds: int | None, cases_in_a_round: int, test_cases: 
 class CostEstimator:
     """Scales the cost of the first cases up to a search. A custom optimizer has no `plan`."""
 
-    def __init__(self, plan: Plan | None, prompt: str) -> None:
+    def __init__(self, plan: Plan | None, record: JobRecord) -> None:
         self._plan = plan
-        self._prompt = prompt
+        self._prompt = max(
+            record.target_spec.instructions_in(record.seed_prompts).values(), key=len
+        )
         self._cases: list[CaseResult] = []
         # These understate the cost, so they serve only until a case was judged on every metric.
         self._partly_judged: list[CaseResult] = []

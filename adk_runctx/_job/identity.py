@@ -1,6 +1,7 @@
 """Tells whether saved work belongs to a job, by digests of all that the work depends on."""
 
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from google.adk.agents import LlmAgent
 from google.adk.apps import App
@@ -20,10 +21,11 @@ from .._adk.seams.gepa import skills_of
 from .._adk.seams.parts import default_model_of
 from .._adk.tree import nodes_in, plainly_held_nodes
 from .._core.candidates import ExampleSet, digest
+from .._core.errors import BadInput
+from .._folder.formats import BEST_PROMPT, BEST_PROMPTS, THE_TEST
 from .._folder.migration import WITH_EVENT_IDS
 
 _RECIPE = "the recipe of the digests"
-_TEST = "the test"  # its cases and its criteria
 _NAMES_OF_SETS = {"train": "the training cases", "validation": "the validation cases"}
 
 
@@ -52,22 +54,42 @@ class Identity:
             "the app's settings": declared({n: v for n, v in app_fields.items() if "_config" in n}),
             **other_parts,
         }
-        self.addable_digests = {}
-        """The parts that a job may gain between runs. After that they may not change."""
-        if test is not None:
-            of_the_test = [cases_digest(test, "validation"), criteria_digest(test)]
-            self.addable_digests[_TEST] = digest(of_the_test)
         self.digests = {
-            **self.addable_digests,
             _RECIPE: "2",
             **{name: digest(part) for name, part in parts.items()},
             **{_NAMES_OF_SETS[each]: cases_digest(sampler, each) for each in example_sets},
             "the criteria": criteria_digest(sampler),
         }
+        if test is not None:
+            self.digests[THE_TEST] = digest(
+                [cases_digest(test, "validation"), criteria_digest(test)]
+            )
 
-    def changed_parts(self, stored: Mapping[str, str]) -> list[str]:
+    def require_same_job(self, stored: Mapping[str, str], folder: Path | None) -> None:
+        """Raise `BadInput` unless the saved work that has these digests applies to this job."""
+        if not (changed := self._changed_parts(stored)):
+            return
+        job, remedy = "the job", "make a new Job"
+        if folder is not None:
+            job, remedy = f"the job in {str(folder)!r}", "use a new folder"
+            if (folder / BEST_PROMPT).exists() or (folder / BEST_PROMPTS).exists():
+                remedy += (
+                    ". To start that from this job's best prompts, give this folder to --prompts "
+                    "or with_prompts"
+                )
+        if "the seed prompt" in changed:
+            remedy += (
+                ". If the instruction changes by itself, as with today's date in it, pin the seed "
+                "by starting the job with --prompts FILE or with_prompts"
+            )
+        raise BadInput(
+            f"{' and '.join(changed)} changed since {job} began, so its saved work no longer "
+            f"applies: undo the change, or {remedy}"
+        )
+
+    def _changed_parts(self, stored: Mapping[str, str]) -> list[str]:
         """Name the parts that differ from the digests stored with the saved work."""
-        ours = {_TEST: digest(None)} | self.digests
+        ours = {THE_TEST: digest(None)} | self.digests
         for name, part in _NAMES_OF_SETS.items():
             if part + WITH_EVENT_IDS in stored:
                 ours[part + WITH_EVENT_IDS] = cases_digest(self._sampler, name, with_event_ids=True)

@@ -1,233 +1,53 @@
-"""One run of a job: opens its folder, binds its budget, runs its cases and writes its files.
+"""Runs the cases of one phase of a job, and adds their results to that phase's record.
 
-What happens between the opening and the ending depends on the `RunKind`: a search, an estimate or
-a comparison.
+A phase is a search, an estimate, a comparison or a test. It has one sampler and one run context.
 """
 
-from __future__ import annotations
-
-import dataclasses
-from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
-from pathlib import Path
-from typing import Any, Generic, TypeVar
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
 
 from google.adk.workflow import BaseNode
 from msgspec import structs
 
 from .._adk.evaluation.case_scope import CaseError, CaseResult
 from .._adk.evaluation.local_cases import adapt_for_job
-from .._adk.evaluation.media import refuse_cases_with_media
-from .._adk.evaluation.scorability import refuse_unscorable_sets
 from .._adk.metering.samplers import AnySampler, metered_sampler, scores_pass_or_fail
 from .._adk.prompts import prompts_of
-from .._budgets.root import has_hard_limit
-from .._cases.origin import origin_of
-from .._cases.source_code import code_behind
 from .._core.candidates import OUTAGE, ExampleSet, Prompts, Purpose
-from .._core.errors import (
-    BadInput,
-    OptimizationBudgetExceeded,
-    OptimizationCancelledError,
-    OptimizationFailedError,
-    OptimizationProviderError,
-    OptimizationStopped,
-)
-from .._core.values import OptimizationBudgets
-from .._folder import formats
-from .._folder.best_files import Files, best_files
-from .._folder.history import History
-from .._folder.migration import upgraded_setup
-from .._folder.read_only import job_in
-from .._folder.scores_file import files_of, read_record
-from .._folder.setup import Setup, with_code
-from .._folder.storage import CannotWrite, refuse_another_jobs_folder
+from .._folder.best_files import best_files
+from .._folder.scores_file import files_of
 from .._record.record import Evaluation, JobRecord, mean
 from .._record.spend import cost_of
-from .._runtime.context import OptimizationRunContext, run_of
-from .._runtime.log import logger
 from .._runtime.run import Run
 from .batches.case_limiter import CaseLimiter
 from .batches.case_runner import CaptureOptions, Case, CaseRunner
 from .batches.evaluator import Evaluator
-from .identity import Identity
-from .session import JobSession
-from .settings import Settings
+from .session import Session
 
-R = TypeVar("R")
 _EVALUATIONS_OF_A_SHORT_SEARCH = 100
 _THE_AGENTS_OWN_ERRORS = (CaseError.AGENT_RAISED, CaseError.TIMED_OUT, CaseError.CUT_OFF_BY_CAP)
-# If a file cannot be written, the caller gets that failure in place of one of these stops.
-_OUTRANKED_BY_A_WRITE_FAILURE = (
-    OptimizationBudgetExceeded | OptimizationCancelledError | OptimizationProviderError
-)
 
 
-class RunKind(ABC, Generic[R]):
-    """What one kind of run does. It gives a result of type `R`, and an object serves one run."""
-
-    is_estimate = False
-    context: OptimizationRunContext
-    """The context that `execute` attaches."""
-    sampler: AnySampler
-    setup: Setup
-    """The folder's, with this run's split and test."""
-    identity: Identity
-    """What the saved work depends on."""
-    example_sets: Sequence[ExampleSet] = ("train", "validation")
-    """The sets whose cases it may run."""
-    agents: Sequence[BaseNode] = ()
-    """The agents that it starts from."""
-    test: AnySampler | None = None
-    """The sampler of the job's test."""
-    planned_cases: int | None = None
-    """How many cases it will have run by its end, if that is known."""
-
-    @abstractmethod
-    def new_record(self, history: History) -> JobRecord:
-        """Return a record with no evaluations, or raise `BadInput` to refuse the run."""
-
-    @abstractmethod
-    async def execute(self, job: JobRun) -> None:
-        """Attach the run context and do the work. Raise the stop error if there is one."""
-
-    def case_ended(self, job: JobRun, case: Case, result: CaseResult) -> None:
-        """Called after each case that was run or replayed."""
-
-    @abstractmethod
-    def completion_reason(self) -> str:
-        """Return the receipt's `why` for a run that completed."""
-
-    @abstractmethod
-    async def finish(self, job: JobRun, why: str) -> tuple[R, Files]:
-        """Return the result and the files to write. It runs after a cancel too: never wait."""
-
-
-def context_or_default(context: OptimizationRunContext | None) -> OptimizationRunContext:
-    """Return the caller's context, or else one under which a budget stop returns."""
-    returning = OptimizationBudgets(on_budget_exceeded="return_partial")
-    return OptimizationRunContext(returning) if context is None else context
-
-
-MakeKind = Callable[[Setup], RunKind[R]]
-
-
-def setup_in(folder: Path, sampler: AnySampler, test: AnySampler | None, agent: BaseNode) -> Setup:
-    """Return the setup of the job in this folder, or that of a new job. It takes no lock."""
-    digests, setup = job_in(folder)
-    return setup or (_upgraded(folder, sampler) if digests else Setup())
-
-
-def check_input(make: MakeKind[Any], settings: Settings, setup: Setup) -> None:
-    """Raise what `run_job` would raise for the cases or a changed job, but write nothing."""
-    kind = _checked(make(setup), settings)
-    if (folder := settings.folder) is not None:
-        refuse_another_jobs_folder(folder, job_in(folder)[0], kind.identity)
-        _setup_to_store(kind, settings)
-
-
-def _checked(kind: RunKind[R], settings: Settings) -> RunKind[R]:
-    """Refuse cases that no metric can score, or that a hard budget is sure to refuse."""
-    is_hard = settings.limits.hard or has_hard_limit()
-    if settings.output_cap is not None and not is_hard:
-        raise BadInput("output_cap (--output-cap) needs a hard limit: add --hard, or leave it out")
-    for sampler, sets in ((kind.sampler, kind.example_sets), (kind.test, ["validation"])):
-        if sampler is not None:
-            refuse_unscorable_sets(sampler, sets)
-            if is_hard:
-                refuse_cases_with_media(sampler, sets, kind.agents, settings.app)
-    return kind
-
-
-def _setup_to_store(kind: RunKind[Any], settings: Settings) -> Setup:
-    """Add this run's limits and code to the setup. Refuse a change of the code."""
-    if (folder := settings.folder) is None:
-        return kind.setup
-    plugins = settings.app.plugins if settings.app else []
-    files = code_behind([*kind.agents, *plugins], kind.sampler, origin_of(kind.sampler).code)
-    of_the_test = None if kind.test is None else code_behind((), kind.test, files)
-    setup = structs.replace(kind.setup, limits=settings.limits)
-    return with_code(setup, files, of_the_test, folder, allowed=settings.allow_changed_code)
-
-
-async def run_job(
-    make: MakeKind[R], settings: Settings, run: Run, agent: BaseNode, test: AnySampler | None = None
-) -> R:
-    """Open the storage, do the work under the job's budget, and write the files however it ends."""
-    storage = settings.storage()
-    # Bad input must leave no new folder behind.
-    kind = None if storage.may_hold_a_job else _checked(make(Setup()), settings)
-    await storage.open()
-    try:
-        setup = storage.setup
-        if setup is None and storage.digests and settings.folder:
-            setup = _upgraded(settings.folder, settings.sampler)
-        if kind is None or setup is not None:
-            kind = _checked(make(setup or Setup()), settings)
-        storage.refuse_another_job(kind.identity)
-        await storage.begin(kind.identity, setup := _setup_to_store(kind, settings))
-        record = kind.new_record(storage.history)
-        record.changed_code = setup.changed_code
-        storage.record = record = record.continuing(storage.record) if storage.record else record
-        session = JobSession(settings, storage, run, kind.planned_cases)
-        job = JobRun(session, kind, kind.sampler, record)
-    except BaseException:
-        await storage.close({}, ())
-        raise
-    try:
-        with session.started(is_estimate=kind.is_estimate):
-            if not kind.is_estimate:  # If this run is killed, the old receipt would be wrong.
-                await storage.write({formats.RECEIPT: None})
-            async with job.running():
-                await kind.execute(job)
-    except BaseException as error:
-        result, failures = await _finish(kind, job)
-        if isinstance(error, OptimizationStopped):
-            error.partial_result = result
-        if isinstance(error, CannotWrite):  # It was raised outside the run's own work.
-            raise OptimizationFailedError(str(error), run.snapshot(), result) from error
-        if not failures or not isinstance(error, _OUTRANKED_BY_A_WRITE_FAILURE):
-            raise
-    else:
-        result, failures = await _finish(kind, job)
-    if failures:
-        raise OptimizationFailedError(str(failures[0]), run.snapshot(), result) from failures[0]
-    return result
-
-
-async def _finish(kind: RunKind[R], job: JobRun) -> tuple[R, list[CannotWrite]]:
-    """Build the result and close the storage. Also return the writes that failed."""
-    files: Files = {}
-    last_line = job.session.last_journal_line(kind.completion_reason())
-    job.storage.history.add(last_line)
-    try:
-        result, files = await kind.finish(job, last_line.why)
-    finally:
-        failures = await job.storage.close(files, [*job.session.budget.unwritten, last_line])
-    for message in dict.fromkeys(map(str, failures)):
-        logger.error("%s", message)
-    return result, failures
-
-
-class JobRun:
-    """Runs cases for one `RunKind` with one sampler, and adds their results to one record.
-
-    A job has one. A job with a test has a second one for that.
-    """
+class Phase:
+    """`on_case` is called after each case that was run or replayed."""
 
     def __init__(
-        self, session: JobSession, kind: RunKind[Any], sampler: AnySampler, record: JobRecord
+        self,
+        session: Session,
+        sampler: AnySampler,
+        record: JobRecord,
+        run: Run,
+        on_case: Callable[[Case, CaseResult], object],
     ) -> None:
+        settings = session.settings
         self.session = session
-        self.settings = settings = session.settings
         self.storage = storage = session.storage
-        self.run = run = run_of(kind.context)
+        self.run = run
         self.record = record
         self.scores_pass_or_fail = scores_pass_or_fail(sampler)
         self.sampler = adapt_for_job(metered_sampler(sampler), session.votes, settings.app)
-        self._kind = kind
+        self._on_case = on_case
         self._repeats: Counter[tuple[str, Purpose]] = Counter()
         self._unsaved_evaluations = 0
         self._saved_best: Prompts | None = None
@@ -242,13 +62,10 @@ class JobRun:
         session.observers += (limiter.observe,)
         session.unfinished_cases.append(runner.unfinished)
 
-    def activate(self) -> None:
-        """Make a stop of this run, and not of another phase, end the waits of the job's calls."""
-        self.session.retries.run = self.run
-
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        self.activate()
+        """In this block a stop of this phase, and not of another, ends the waits of the calls."""
+        self.session.retries.run = self.run
         try:
             yield
         finally:
@@ -269,10 +86,6 @@ class JobRun:
             name = "test" if self.record.is_a_test else cases[0].example_set
             self.session.progress.batch_started(name, len(cases))
         return await self.evaluator.evaluate(cases)
-
-    def update_record(self, **changes: Any) -> None:
-        """Replace fields of the job's own record."""
-        self.record = self.storage.record = dataclasses.replace(self.record, **changes)
 
     def add_to_record(
         self,
@@ -354,7 +167,7 @@ class JobRun:
         self.session.metrics_skipped += 0 if was_replayed else result.skipped_metrics
         self._knows_spend |= not was_replayed
         self.session.progress.case_ended(was_replayed=was_replayed)
-        self._kind.case_ended(self, case, result)
+        self._on_case(case, result)
 
 
 def _failed(result: CaseResult) -> tuple[str, ...]:
@@ -366,10 +179,3 @@ def _failed(result: CaseResult) -> tuple[str, ...]:
         result.error in _THE_AGENTS_OWN_ERRORS and result.answered_by and not result.what_failed
     )
     return (OUTAGE,) if result.error and not is_own else result.failed_tool_calls
-
-
-def _upgraded(folder: Path, sampler: AnySampler) -> Setup:
-    record = None
-    with suppress(BadInput):
-        record = read_record(folder)
-    return upgraded_setup(folder, record, origin_of(sampler).file)

@@ -22,7 +22,6 @@ from .._adk.optimizers.proposals import Proposals
 from .._adk.optimizers.target_group import STEPS
 from .._adk.optimizers.thinking import settings_for
 from .._adk.prompts import prompts_of
-from .._adk.targets import Targets
 from .._core.answers import Answers
 from .._core.candidates import ExampleSet, Purpose, case_key
 from .._core.copies import CaseText, CopyCheck
@@ -31,7 +30,8 @@ from .._runtime.inherited import inherited, inheriting
 from .._runtime.log import logger
 from .._runtime.saved import Occurrences
 from .batches.case_runner import CaptureOptions, Case
-from .phase import JobRun
+from .phase import Phase
+from .search_work import SearchArguments
 
 
 class JobHost(SearchHost):
@@ -39,37 +39,37 @@ class JobHost(SearchHost):
 
     accepts_any_answer = True
 
-    def __init__(self, job: JobRun, targets: Targets, rounds: int | None = None) -> None:
-        super().__init__(job.run)
-        self.rounds_left = math.inf if rounds is None else rounds
-        self._targets = targets
-        self._job = job
-        self._saved = saved = job.storage.saved
-        rules = job.settings.rewrite or NO_RULES
+    def __init__(self, phase: Phase, arguments: SearchArguments) -> None:
+        super().__init__(phase.run)
+        self.rounds_left = math.inf if arguments.rounds is None else arguments.rounds
+        self._targets = arguments.targets
+        self._phase = phase
+        self._saved = saved = phase.storage.saved
+        rules = arguments.rewrite or NO_RULES
         # GEPA's checkpoint would skip the very steps that a replay has to repeat. It could also
         # bring in candidates that were never checked against the user's rules.
-        is_new = job.storage.history.earlier_runs.runs == 0 or saved.is_empty
+        is_new = phase.storage.history.earlier_runs.runs == 0 or saved.is_empty
         self.allows_checkpoint = is_new and rules.max_chars is None and not rules.keep
-        seed = job.record.seed_prompts
+        seed = phase.record.seed_prompts
         allowed = [rules.guidance, seed.prompt, *seed.skills.values(), *seed.agents.values()]
-        self._copies = CopyCheck(allowed, partial(sample_of_cases, job.sampler))
-        self.proposals = Proposals(saved, job.settings.rewrite, self._copies)
-        self._gives_feedback = rules.feedback and bool(local_evals_in(job.settings.sampler))
+        self._copies = CopyCheck(allowed, partial(sample_of_cases, phase.sampler))
+        self.proposals = Proposals(saved, arguments.rewrite, self._copies)
+        self._gives_feedback = rules.feedback and bool(local_evals_in(phase.sampler))
         self.result: object = None
         self.is_scoring_a_proposal = False
         self.evaluated: list[BaseNode] = []
         self._draws = Occurrences()
         self._unvalidated_cases: defaultdict[str, set[str]] = defaultdict(
-            lambda: set(job.record.validation_ids)
+            lambda: set(phase.record.validation_ids)
         )
         # The job's record also has what earlier runs found later on. A replay must not end early
         # because of that, so the search's ending is decided from this run's evaluations alone.
-        self._this_run = dataclasses.replace(job.record, evaluations=[], chosen=None)
+        self._this_run = dataclasses.replace(phase.record, evaluations=[], chosen=None)
 
     @property
     def found_a_perfect_candidate(self) -> bool:
         record = self._this_run
-        score_of_1_is_perfect = self._job.scores_pass_or_fail and record.compares_on_validation
+        score_of_1_is_perfect = self._phase.scores_pass_or_fail and record.compares_on_validation
         return score_of_1_is_perfect and record.best.compared.score == 1
 
     @property
@@ -119,7 +119,7 @@ class JobHost(SearchHost):
         self, candidate: LlmAgent, example_set: ExampleSet, ids: list[str], captures_data: bool
     ) -> dict[str, CaseResult]:
         """Evaluate a batch for the optimizer's sampler, and record it."""
-        job, reason = self._job, inherited().reason
+        phase, reason = self._phase, inherited().reason
         # GEPA asks for data with most batches, but reflects only on a parent's minibatch.
         is_reflected_on, may_be_shown = captures_data, False
         if isinstance(reason, EvaluationReason):
@@ -136,21 +136,21 @@ class JobHost(SearchHost):
             traced_agents=traced,
             answers=gives_feedback or reason.purpose is Purpose.VALIDATION,
         )
-        cases = job.cases(tree, example_set, ids, capture)
+        cases = phase.cases(tree, example_set, ids, capture)
         try:
-            results = dict(zip(ids, await job.evaluate(cases), strict=True))
+            results = dict(zip(ids, await phase.evaluate(cases), strict=True))
         except EvaluationOutage:
             await self._forget_a_failed_first_draw(cases)
             raise
         self.is_scoring_a_proposal = False
         if not results:
             return results
-        is_first = not job.record.evaluations
+        is_first = not phase.record.evaluations
         self._record(tree, reason, results, example_set)
         if is_first:
             self._warn_after_first_batch(results.values())
         if reason.purpose is Purpose.TRIAL or self._completes_a_score(tree, reason.purpose, ids):
-            await job.save_record()
+            await phase.save_record()
         if gives_feedback:
             results = {c.id: await self._with_feedback_in_data(c, results[c.id]) for c in cases}
         if may_be_shown:
@@ -161,7 +161,7 @@ class JobHost(SearchHost):
 
     def _remember_as_shown(self, example_set: str, results: Mapping[str, CaseResult]) -> None:
         """The optimizer's model may be shown these cases, so later proposals must not copy them."""
-        written = written_texts(self._job.sampler, example_set, results)
+        written = written_texts(self._phase.sampler, example_set, results)
         for case_id, result in results.items():
             run = texts_in_data((result.data or {}).get(case_id))
             self._copies.add(case_id, written.get(case_id, CaseText()), run)
@@ -174,13 +174,13 @@ class JobHost(SearchHost):
     async def _forget_a_failed_first_draw(self, cases: list[Case]) -> None:
         """Simple may have drawn only bad cases for its seed, so let a resume draw other ones."""
         first_runs = [case_key(case.batch_key, case.id, 1) for case in cases]
-        if not (self._job.record.evaluations or await self._saved.cases(first_runs)):
+        if not (self._phase.record.evaluations or await self._saved.cases(first_runs)):
             await self._saved.forget(["draw:1"])
 
     def _warn_after_first_batch(self, first_batch: Collection[CaseResult]) -> None:
         """Warn if the first batch shows that the agent is not metered, or no target is reached."""
         saw_a_call = any(each.calls for each in first_batch)
-        if saw_a_call and not self._job.storage.history.spend.has_stage("agent"):
+        if saw_a_call and not self._phase.storage.history.spend.has_stage("agent"):
             logger.warning(
                 "no call of the agent was counted in the first batch: if the sampler runs an "
                 "agent of its own, give that a metered_model with the stage 'agent'"
@@ -192,7 +192,7 @@ class JobHost(SearchHost):
 
     def _infer_reason(self, example_set: ExampleSet, ids: list[str]) -> EvaluationReason:
         """Work out why a custom optimizer, which gives no reason, evaluates these cases."""
-        record = self._job.record
+        record = self._phase.record
         is_the_same_set = record.score_basis == "training" and set(ids) == set(
             record.validation_ids
         )
@@ -201,7 +201,7 @@ class JobHost(SearchHost):
 
     def _completes_a_score(self, tree: BaseNode, purpose: Purpose, ids: list[str]) -> bool:
         """Whether the candidate has a score now. A custom optimizer may validate case by case."""
-        record = self._job.record
+        record = self._phase.record
         if purpose is not Purpose.VALIDATION:
             return not record.compares_on_validation
         missing = self._unvalidated_cases[prompts_of(tree).candidate]
@@ -217,7 +217,7 @@ class JobHost(SearchHost):
     ) -> None:
         parent = None if reason.parent is None else self.whole_tree(reason.parent)
         self._this_run.add(
-            self._job.add_to_record(tree, reason.purpose, results, parent, example_set)
+            self._phase.add_to_record(tree, reason.purpose, results, parent, example_set)
         )
         self.evaluated.append(tree)
 

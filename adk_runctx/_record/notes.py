@@ -24,9 +24,9 @@ _REJECTIONS = {
 
 
 class Note(NamedTuple):
-    code: str
-    """Names the kind of note. Code branches on this, and never on the text."""
     text: str
+    code: str = ""
+    """Names a note that other code must recognize, which it never does by the text."""
 
 
 def notes_on(record: JobRecord, gain: Gain | None, spend: tuple[SpendRow, ...]) -> Iterator[Note]:
@@ -35,11 +35,11 @@ def notes_on(record: JobRecord, gain: Gain | None, spend: tuple[SpendRow, ...]) 
         yield from _on_errors(record, "the baseline", "the candidate")
     elif test := record.current_test:  # The test's result stands, whatever flaws validation had.
         yield from _on_the_test_cases(record, test)
-        for code, text in (
+        for text, code in (
             *_on_a_comparison(test),
             *_on_errors(test, "the seed", "the best prompt"),
         ):
-            yield Note(code, f"in the test, {text}")
+            yield Note(f"in the test, {text}", code)
         yield from _on_the_optimizer(record)
         yield from _on_the_targets(record)
     else:
@@ -57,29 +57,25 @@ def _on_the_test_cases(record: JobRecord, test: JobRecord) -> Iterator[Note]:
     used, available = len(test.validation_ids), len(record.test_ids)
     if used < available:
         yield Note(
-            "smaller_test",
             f"the test uses {used:,} of its {available:,} cases, to stay within the job's limit",
         )
     if record.test_cases_left_out:
         yield Note(
-            "test_cases_left_out",
             f"{record.test_cases_left_out:,} test cases are also training or validation cases, or "
             "near-copies of them, so the test leaves them out",
         )
     if test.winners_tested > 1:
         yield Note(
-            "several_tests",
             f"this job has tested {test.winners_tested} winners on these cases, so the interval is "
             "wider",
         )
     if record.score_basis == "training":
-        yield Note("no_validation_set", "the search validated on its training cases")
+        yield Note("the search validated on its training cases")
 
 
 def _on_duplicates(record: JobRecord) -> Iterator[Note]:
     if record.duplicates:
         yield Note(
-            "duplicate_cases",
             f"{len(record.duplicates):,} of the cases are copies or near-copies of another, so the "
             "gain counts each once",
         )
@@ -92,60 +88,52 @@ def _on_a_comparison(record: JobRecord) -> Iterator[Note]:
     whose = f"{whose} ({searches})" if searches else "the search, counting near-copies,"
     if (seen := len(record.seen_cases)) == cases:
         yield Note(
-            "all_cases_seen",
             f"{whose} has seen all {cases:,} cases and adapted to them, so they "
             "cannot show a gain: compare on cases that it never saw",
         )
     elif seen:
         yield Note(
-            "seen_cases",
             f"{whose} has seen {seen:,} of these {cases:,} cases, so they count only "
             "towards a loss",
         )
     elif searches:
         yield Note(
-            "baseline_saw_cases",
             f"the baseline's search ({searches}) has seen {max(record.seen_by_search.values()):,} "
             f"of these {cases:,} cases, so they flatter the baseline",
         )
     yield from _on_duplicates(record)
     if 0 < (finished := len(baseline.cases)) < cases:
         yield Note(
-            "unfinished_cases",
-            f"the scores rest on the {finished:,} of {cases:,} cases that both sides finished",
+            code="unfinished_cases",
+            text=f"the scores rest on the {finished:,} of {cases:,} cases that both sides finished",
         )
     if record.looks > 1:
         yield Note(
-            "several_looks",
             f"raising the repeats has given {record.looks} verdicts, so the interval is wider",
         )
     if record.recheck:
         yield Note(
-            "recheck",
             f"for the gate, the {len(record.recheck.changes):,} cases that differed ran {RECHECKS} "
             "more times on both sides. The scores leave those runs out",
         )
     if record.repeats and (repeats := len(baseline.evaluations)) > record.repeats:
-        yield Note("more_repeats", f"the scores rest on all {repeats} repeats that have been run")
+        yield Note(f"the scores rest on all {repeats} repeats that have been run")
 
 
 def _on_the_validation_cases(record: JobRecord) -> Iterator[Note]:
     shared, cases = len(record.trained_on), len(record.validation_ids)
     if record.score_basis == "training":
         yield Note(
-            "no_validation_set",
             "there is no separate validation set, so the scores come from the training cases and "
             "may flatter the best prompt",
         )
     elif record.score_basis == "validation" and shared:
         yield Note(
-            "trained_on_validation_cases",
             f"{shared:,} of the {cases:,} validation cases are training cases too, so the gain "
             "leaves them out",
         )
     elif 0 < shared == cases:
         yield Note(
-            "no_validation_set",
             "there is no separate validation set, so it validates on training cases",
         )
 
@@ -153,13 +141,11 @@ def _on_the_validation_cases(record: JobRecord) -> Iterator[Note]:
 def _on_the_optimizer(record: JobRecord) -> Iterator[Note]:
     if record.chosen is not None and record.best.compared.score is None:
         yield Note(
-            "winner_not_validated",
             "the optimizer chose a prompt that it had not run on every validation case",
         )
     validated_another = any(each.validated.cases for each in record.candidates)
     if validated_another and not (record.compares_on_validation or record.best.validated.cases):
         yield Note(
-            "winner_not_validated",
             "the optimizer validated another prompt than the one that did best over all of its "
             "training batches, which therefore has no validation score",
         )
@@ -168,7 +154,6 @@ def _on_the_optimizer(record: JobRecord) -> Iterator[Note]:
     ran_gepa = record.is_built_in and record.compares_on_validation
     if ran_gepa and any(max(scores) > 1 for scores in skipped):
         yield Note(
-            "scores_above_one",
             f"GEPA takes a score of 1 or more for perfect, and so skipped {len(skipped)} of its "
             f"{len(minibatches)} rounds: scale the scores to lie from 0 to 1",
         )
@@ -180,13 +165,11 @@ def _on_the_targets(record: JobRecord) -> Iterator[Note]:
         unchanged = (name for name, text in seed.agents.items() if best.agents.get(name) == text)
         if spec.is_the_default and (others := [name for name in unchanged if name.isidentifier()]):
             yield Note(
-                "root_only",
                 "the root alone was rewritten, and these agents were left as they are: "
                 f"{join_names(others)}. To rewrite any of them, name it as a target",
             )
     elif missed := record.unreached_targets:
         yield Note(
-            "target_not_reached",
             f"no case reached these targets, so no score depends on them: {join_names(missed)}. "
             "Add cases that do, or choose other targets",
         )
@@ -199,21 +182,18 @@ def _on_errors(record: JobRecord, seed_name: str, best_name: str) -> Iterator[No
     if seed.errors or best.errors:
         worth = "the lowest score so far" if score_of_an_error(scores) else "0"
         counts = f"{seed_name} has {len(seed.errors)}, and {best_name} {len(best.errors)}"
-        yield Note("errored_cases", f"cases that errored count as {worth} ({counts})")
+        yield Note(f"cases that errored count as {worth} ({counts})")
     if "agent_raised" in (*seed.errors.values(), *best.errors.values()):
         yield Note(
-            "agent_raised",
             "a resume keeps the agent's errors: once they are fixed, use a new folder",
         )
     if seed.tool_errors or best.tool_errors:
         yield Note(
-            "tool_errors",
             f"a tool answered with an error in {len(seed.tool_errors):,} of {seed_name}'s cases "
             f"and {len(best.tool_errors):,} of {best_name}'s",
         )
     if seed.lacking_a_verdict or best.lacking_a_verdict:
         yield Note(
-            "missing_verdicts",
             f"a metric gave no verdict on {seed.lacking_a_verdict} of {seed_name}'s cases and "
             f"{best.lacking_a_verdict} of {best_name}'s",
         )
@@ -224,23 +204,22 @@ def _on_the_gain(record: JobRecord, gain: Gain | None) -> Iterator[Note]:
     if gain is not None:
         yield from _on_duplicates(record)
     if best is not seed and record.test_ids:
-        yield Note("test_pending", "the best prompt is untested so far: resume the job to test it")
+        yield Note("the best prompt is untested so far: resume the job to test it")
     elif best is not seed and (gain is None or gain.verdict == "unclear"):
         yield Note(
-            "untested",
-            "the best prompt is untested, and the rise may be chance: compare the two on cases "
+            code="untested",
+            text="the best prompt is untested, and the rise may be chance: compare the two on cases "
             "that the search never saw",
         )
     elif best is not seed:
         yield Note(
-            "untested",
-            "the best prompt is untested: a search adapts to its validation cases, so compare the "
+            code="untested",
+            text="the best prompt is untested: a search adapts to its validation cases, so compare the "
             "two on cases that it never saw",
         )
     has_same_cases = seed.compared.cases.keys() == best.compared.cases.keys()
     if not (record.compares_on_validation or has_same_cases):
         yield Note(
-            "different_batches",
             "the seed and the best prompt were scored on different training batches",
         )
 
@@ -249,18 +228,15 @@ def _on_the_spend(record: JobRecord, spend: tuple[SpendRow, ...]) -> Iterator[No
     has_run_cases = any(each.purpose is not Purpose.CHECKPOINT for each in record.evaluations)
     if has_run_cases and not any(row.stage == "agent" for row in spend):
         yield Note(
-            "agent_not_counted",
             "no call of the agent was counted: if the sampler runs one, the true spend is higher",
         )
     if any(row.stage == LOST_STAGE for row in spend):
         yield Note(
-            "journal_lines_lost",
             "the journal lost its last lines, as in a power cut. What the folder showed of those "
             f"calls is counted under the stage {LOST_STAGE!r}, but the true spend may be higher",
         )
     if record.killed_runs:
         yield Note(
-            "killed_runs",
             f"{record.killed_runs} of the earlier runs had no ending, so their retries and saved "
             "judge calls are missing from the counts",
         )
@@ -280,7 +256,6 @@ def _on_the_rewrite_rules(record: JobRecord) -> Iterator[Note]:
         reason = max(counts, key=counts.__getitem__)
         rule, remedy = remedies[reason]
         yield Note(
-            "rules_too_strict",
             f"{rule} rejected {counts[reason]:,} of {proposals:,} proposals: in a new folder, "
             f"{remedy}, or use a stronger model for the optimizer",
         )
@@ -289,28 +264,24 @@ def _on_the_rewrite_rules(record: JobRecord) -> Iterator[Note]:
 def _on_the_latest_run(record: JobRecord) -> Iterator[Note]:
     if record.changed_code:
         yield Note(
-            "changed_code",
             f"the code changed between runs ({join_names(record.changed_code)}), so the scores "
             "come from more than one version of it",
         )
     for name in record.edited_files:
-        yield Note("edited_file", f"{name} keeps your edit, and the job's own is {name}.new")
+        yield Note(f"{name} keeps your edit, and the job's own is {name}.new")
     if restored := [repr(each) for each in record.restored_prohibitions]:
         yield Note(
-            "restored_prohibitions",
             f"proposals dropped these prohibitions, which were put back: {join_names(restored)}",
         )
     if ids := [repr(each) for each in record.cancelled_cases]:
         yield Note(
-            "cancelled_cases",
             f"the cancel cut off these cases, which a resume runs again: {join_names(ids)}. "
             "To get past a case that hangs, set a case_timeout",
         )
     if rejected := record.rejected_proposals:
         counts = ", ".join(f"{n} {_REJECTIONS.get(why, why)}" for why, n in rejected.items())
-        yield Note("rejected_proposals", f"rejected proposals, never evaluated: {counts}")
+        yield Note(f"rejected proposals, never evaluated: {counts}")
     if record.skipped_rounds:
         yield Note(
-            "skipped_rounds",
             f"rounds lost, as the provider kept rejecting their request: {record.skipped_rounds}",
         )

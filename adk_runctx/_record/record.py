@@ -149,7 +149,7 @@ class JobRecord:
     """A job's evaluations, and the facts that its summary needs.
 
     `scores.json` stores every field. Change the evaluations only with `add`, and `chosen` only with
-    `dataclasses.replace`, so that the candidates are grouped and ranked again.
+    `choose`, so that the candidates are grouped and ranked again.
     """
 
     seed_prompts: Prompts
@@ -286,8 +286,15 @@ class JobRecord:
         """The cases on which both the seed and the best candidate have a score."""
         return [case for case in self.seed.compared.cases if case in self.best.compared.cases]
 
-    def continuing(self, earlier: "JobRecord") -> "JobRecord":
+    def choose(self, prompts: Prompts | None) -> None:
+        """Name a search's winner. With `None` the scores decide."""
+        self.chosen = prompts
+        self._rank()
+
+    def continuing(self, earlier: "JobRecord | None") -> "JobRecord":
         """Return this new record with what the job's earlier runs have found."""
+        if earlier is None:
+            return self
         asks_again = earlier.has_run_every_case and (self.repeats or 0) > earlier.finished_repeats
         looks = earlier.looks + asks_again
         return replace(self, evaluations=earlier.evaluations, test=earlier.test, looks=looks)

@@ -6,9 +6,6 @@ from .._record.findings import findings_of
 from .._record.not_worse import reason_to_fail
 from .._record.record import JobRecord
 
-FAILED = 5
-"""The exit status if a gate fails."""
-
 
 def failed_gates(
     record: JobRecord, require: str | None, max_worse_cases: int | None

@@ -13,12 +13,11 @@ from msgspec import Struct, convert, structs
 from .._core.candidates import Prompts, Purpose
 from .._core.errors import BadInput
 from .._core.values import RunStatus, UsageCoverage
-from .._folder import formats
-from .._folder import migration as legacy
+from .._folder import formats, migration
 from .._folder.history import History, SpendTotals
 from .._folder.journal import read_journal
 from .._folder.scores_file import read_record
-from .._record.findings import Findings, findings_of, held_out_test_in
+from .._record.findings import Findings, findings_of
 from .._record.gain import Gain, gain_of
 from .._record.notes import Note, notes_on
 from .._record.receipt import COMPARE, CaseRow, Cost, Receipt, RootLimits
@@ -116,16 +115,17 @@ def summarize(
 ) -> Summary:
     """Summarize a job from its receipt or, if it was killed, from its journal's history."""
     totals, title = _totals(outcome, record), Title()
+    found = findings_of(record, totals.spend) if record else None
+    notes = list(notes_on(record, found.gain, totals.spend)) if record and found else []
     if isinstance(outcome, Receipt):
-        title = legacy.title_from(outcome)
-        has_scores = outcome.cases or outcome.best_score is not None
-        found = convert(outcome, Findings, from_attributes=True) if has_scores else None
-        if found and found.gain and record:  # The verdict is today's, whenever the job ran.
-            found = structs.replace(found, gain=judge(record).gain or found.gain)
-        if found and found.test and record:
-            found = structs.replace(found, test=held_out_test_in(record))
-    else:
-        found = findings_of(record, totals.spend) if record else None
+        title = migration.title_from(outcome)
+        if not outcome.cases and outcome.best_score is None:
+            found = None
+        elif not (record and record.title.optimizer):  # Only the receipt has all the facts.
+            found, notes = (
+                convert(outcome, Findings, from_attributes=True),
+                [*map(Note, outcome.notes)],
+            )
     limits = outcome.root_limits if isinstance(outcome, Receipt) else None
     if isinstance(outcome, Receipt):  # What a hard limit reserves is a bound, and no estimate.
         estimated = 0 if outcome.root_limits.hard else outcome.root.reserved_tokens
@@ -154,7 +154,7 @@ def summarize(
         summary,
         findings=found,
         result=_result(lead, lead_record, totals.is_a_comparison),
-        notes=_coded_notes(found, record, totals),
+        notes=notes,
         case_groups=groups,
         changes=_changes(groups) if has_two_sides else "",
         outlook=dict(_outlook(found, lead, record, totals)) if record else {},
@@ -208,13 +208,6 @@ def _totals(outcome: Receipt | History, record: JobRecord | None) -> Totals:
     )
 
 
-def _coded_notes(found: Findings, record: JobRecord | None, totals: Totals) -> list[Note]:
-    """A receipt stores only the text of its notes, so look their codes up in the record."""
-    known = notes_on(record, found.gain, totals.spend) if record else ()
-    codes = {note.text: note.code for note in known}
-    return [Note(codes.get(text, "other"), text) for text in found.notes]
-
-
 def _diff(record: JobRecord | None) -> dict[str, list[DiffLine]] | None:
     if record is None or not record.has_a_result:
         return None
@@ -226,7 +219,7 @@ def _whole_prompts(
     record: JobRecord | None, folder: Path | None, is_changed: bool
 ) -> dict[str, str]:
     if record is None:
-        prompt = legacy.best_prompt_in(folder) if folder else None
+        prompt = migration.best_prompt_in(folder) if folder else None
         return {} if prompt is None else {"The best prompt": prompt}
     if not record.has_a_result:
         return {}

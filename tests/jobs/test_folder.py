@@ -167,7 +167,7 @@ async def test_a_value_that_json_cannot_hold_is_saved_as_its_printed_text(tmp_pa
 async def test_a_folder_in_use_is_refused_at_once_here_and_in_another_process(tmp_path):
     world, gate = World("simple", tmp_path), Gate()
     world.in_call = gate
-    other = f"from adk_runctx._jobs.storage.database import *; Database(Path({str(tmp_path)!r}, 'saved_work.sqlite'))"  # noqa: E501
+    other = f"from adk_runctx._folder.database import *; Database(Path({str(tmp_path)!r}, 'saved_work.sqlite'))"  # noqa: E501
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(world.job().run)
         await gate.reached.wait()

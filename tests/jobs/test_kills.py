@@ -68,7 +68,7 @@ def test_killed_again_and_again_a_job_finishes_within_its_limit(
 KILLED_AFTER_EACH_WRITE = """
 import asyncio, itertools, os, signal, sys
 from adk_runctx import Job
-from adk_runctx._jobs.storage import database, folder, journal
+from adk_runctx._folder import database, journal, storage as folder
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
 from support.optimizers import ask, optimizer_for, seed_agent
 

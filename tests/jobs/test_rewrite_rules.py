@@ -12,7 +12,6 @@ from google.adk.tools.skill_toolset import SkillToolset
 
 from adk_runctx import Job, OptimizationFailedError, OptimizationStopped, RewriteRules
 from adk_runctx._adk.prompts import prompts_of
-from adk_runctx._record.notes import notes_on
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
 from support import asyncio_only, context, saved_jobs
 from support.optimizers import optimize, optimizer_for, seed_agent
@@ -39,8 +38,7 @@ def texts_sent(model):
 
 
 def note_on_the_rules(done):
-    notes = notes_on(done._record, done.receipt.gain, done.receipt.spend)
-    return next((note.text for note in notes if note.code == "rules_too_strict"), None)
+    return next((note for note in done.receipt.notes if "in a new folder" in note), None)
 
 
 async def test_the_rules_follow_adks_own_request(kind):

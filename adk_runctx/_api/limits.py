@@ -19,7 +19,7 @@ _DEFAULT_TOKENS = 10_000_000
 _NO_LIMITS = RootLimits(max_total_calls=None, max_total_tokens=None)
 
 
-def limits_for(options: Options, setup: Setup, folder: Path) -> tuple[dict[str, Any], str]:
+def limits_for(options: Options, setup: Setup, folder: Path | None) -> tuple[dict[str, Any], str]:
     """Return the `Job` keywords to add to the flags' own, and a sentence that tells of them."""
     if any(options.job_settings[f"max_total_{unit}"] is not None for unit in ("calls", "tokens")):
         return {}, ""
@@ -31,7 +31,8 @@ def limits_for(options: Options, setup: Setup, folder: Path) -> tuple[dict[str, 
         return {}, ""
     spent = 0
     with suppress(BadInput):  # A job that had no limit so far may have spent more than the default.
-        spent = cost_of(History(read_journal(folder / formats.JOURNAL)).spend.rows()).tokens
+        lines = read_journal(folder / formats.JOURNAL) if folder else ()
+        spent = cost_of(History(lines).spend.rows()).tokens
     limit = (spent // _DEFAULT_TOKENS + 1) * _DEFAULT_TOKENS
     note = f"The limit is {limit:,} tokens by default: --max-total-tokens sets another."
     return {"max_total_tokens": limit}, note

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from google.adk.workflow import BaseNode
 
@@ -14,16 +15,24 @@ _SHARE_THAT_GETS_WORSE = 0.05  # about the least that a real agent's noise bring
 _FEWEST_FOR_A_VERDICT = 6  # all of which must go from the lowest score to the highest
 
 
-def plan_lines(
-    project: Project,
-    root: BaseNode,
-    *,
-    targets: Collection[str],
-    is_a_search: bool,
-    other_rows: dict[str, str],
-    test_ids: list[str] | None = None,
-) -> list[str]:
-    plan = plan_of(project, test_ids)
+class RunPlan(NamedTuple):
+    """What a run is about to do. Describing it takes time, so that is left to `lines`."""
+
+    project: Project
+    root: BaseNode
+    targets: Collection[str]
+    other_rows: dict[str, str]
+    note_on_limits: str
+    is_a_search: bool = False
+    test_ids: list[str] | None = None
+    """The cases that the folder keeps for its test."""
+
+    def lines(self) -> list[str]:
+        return _lines_of(self)
+
+
+def _lines_of(run: RunPlan) -> list[str]:
+    plan, is_a_search = plan_of(run.project, run.test_ids), run.is_a_search
     cases = f"{plan.validation:,}"
     if is_a_search:
         cases = f"{plan.train:,} training, {plan.validation:,} validation, {plan.test:,} test"
@@ -36,8 +45,8 @@ def plan_lines(
         "Metrics": ", ".join(f"{name}={least:g}" for name, least in plan.metrics.items()),
         "Config": str(plan.metrics_file or ""),
         "Judge": ", ".join(plan.judge_models),
-        "Agents": ", ".join(_agents(root, targets)),
-        **other_rows,
+        "Agents": ", ".join(_agents(run.root, run.targets)),
+        **run.other_rows,
     }
     shown = [(label, one_line(text)) for label, text in rows.items() if text]
     lines = [line.rstrip() for line in table(shown, "<<")]

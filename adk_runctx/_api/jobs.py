@@ -1,0 +1,149 @@
+"""Builds the `Job` or the `Comparison` that the options describe, with its plan."""
+
+import dataclasses
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from google.adk.models.registry import LLMRegistry
+from google.adk.workflow import BaseNode
+
+from .._adk.optimizers.table import built_in_named
+from .._adk.seams.evaluation import local_eval_config
+from .._adk.seams.optimizers import config_of
+from .._adk.targets import Targets
+from .._adk.tree import llm_agents_in
+from .._cases import input_log
+from .._cases.api_keys import check_key
+from .._cases.loading import Project
+from .._cases.origin import samplers_for
+from .._cases.validation import as_bad_input
+from .._core.errors import BadInput
+from .._core.rewrite_rules import NO_RULES, RewriteRules, prohibitions_to_keep
+from .._folder.read_only import job_in
+from .._folder.setup import Setup
+from .._job import comparison, job
+from .._job.prompt_files import with_prompts
+from .._job.work import setup_of
+from .._runtime.terminal import counted
+from .._runtime.text_files import read_text
+from .limits import limits_for
+from .optimizer_config import optimizer_for
+from .options import Options
+from .plan import RunPlan
+
+_ROUNDS_WITH_CASES = 10
+_CONCURRENCY = 4
+
+
+class _Common(NamedTuple):
+    """What both kinds of job get from the options and the folder."""
+
+    setup: Setup
+    project: Project
+    """With the split and the models that the folder keeps."""
+    settings: dict[str, Any]
+    note_on_limits: str
+
+
+def _common(options: Options, project: Project) -> _Common:
+    folder, setup = options.output_dir and options.started_in / options.output_dir, Setup()
+    with suppress(BadInput):  # The run says what is wrong with the folder, once it has the lock.
+        setup = setup_of(folder, *job_in(folder), project.sampler) if folder else setup
+    sampler, test, _ = samplers_for(setup, project.sampler, project.test_sampler, project.agent)
+    limits, note = limits_for(options, setup, folder)
+    parallelism = local_eval_config(project.sampler).parallelism
+    settings = options.job_settings | limits
+    settings["concurrency"] = settings["concurrency"] or parallelism or _CONCURRENCY
+    settings |= {"folder": folder, "app": project.app}
+    settings["rechecks_a_loss"] = options.require == "not-worse"
+    fitted: dict[str, Any] = {"sampler": sampler, "test_sampler": test}
+    return _Common(setup, dataclasses.replace(project, **fitted), settings, note)
+
+
+def job_for(options: Options, loaded: Project, optimizer_config: object) -> tuple[job.Job, RunPlan]:
+    setup, project, settings, note = _common(options, loaded)
+    seed = project.agent
+    if options.prompts is not None:
+        seed = with_prompts(seed, options.started_in / options.prompts)
+    if options.has_a_gate and project.test_sampler is None:
+        raise BadInput(
+            "--require and --max-worse-cases need a test, and this search has no test cases: "
+            "give more cases, a --split with a test share, or --test-set NAME"
+        )
+    several = built_in_named(options.optimizer).rewrites_several_agents
+    targets = Targets(seed, options.target or None, rewrites_several_agents=several)
+    targets.require_text_instruction()
+    rounds, rules = options.rounds, _rewrite_rules(options)
+    if rounds is None and options.cases and not options.optimizer_config_file_path:
+        rounds = _ROUNDS_WITH_CASES
+    borrows = bool(options.cases) or setup.borrows_models
+    optimizer = optimizer_for(options, optimizer_config, project.sampler, targets, borrows=borrows)
+    search = job.Job(
+        optimizer,
+        seed,
+        loaded.sampler,
+        targets=options.target or None,
+        test=loaded.test_sampler,
+        rounds=rounds,
+        rewrite=rules,
+        **settings,
+    )
+    if options.dry_run:  # A real run is about to make these checks itself.
+        job.check_input_of(search)
+    rows = {"Search": f"{options.optimizer} with {config_of(optimizer).optimizer_model}"}
+    rows["Search"] += "" if rounds is None else f", up to {counted(rounds, 'round')}"
+    if kept := sum(len(prohibitions_to_keep(text, rules or NO_RULES)) for text in targets.texts):
+        rows["Kept"] = f"{counted(kept, 'prohibition')} of the seed (--keep none lets them go)"
+    return search, RunPlan(project, seed, targets.names, rows, note, True, setup.test_ids)
+
+
+def _rewrite_rules(options: Options) -> RewriteRules | None:
+    """Return `None` if ADK's requests are to stay as they are."""
+    files = [each for each in options.keep if each is not None]
+    has_a_rule = options.guidance or files or options.max_prompt_chars is not None
+    feedback = bool(options.cases or has_a_rule) if options.feedback is None else options.feedback
+    if not (options.cases or has_a_rule or feedback or options.keep):
+        return None
+    passages = tuple(read_text(options.started_in / path) for path in files)
+    with as_bad_input("--max-prompt-chars or --keep"):
+        return RewriteRules(
+            guidance=options.guidance,
+            max_chars=options.max_prompt_chars,
+            keep=passages,
+            feedback=feedback,
+            keep_prohibitions=None not in options.keep,
+        )
+
+
+def comparison_for(options: Options, loaded: Project) -> tuple[comparison.Comparison, RunPlan]:
+    _, project, settings, note = _common(options, loaded)
+    baseline, candidate = (
+        with_prompts(project.agent, {} if path is None else options.started_in / path)
+        for path in (options.baseline_prompts, options.prompts)
+    )
+    targets = [] if options.model is None else _set_model(options.model, candidate, options.target)
+    if options.target and options.model is None:
+        input_log.warning("--target only says who gets --model, so without that it does nothing")
+    both = comparison.Comparison(
+        baseline, candidate, loaded.sampler, repeats=options.repeats, **settings
+    )
+    if options.dry_run:
+        comparison.check_input_of(both)
+    rows = {
+        "Baseline": f"the prompts in {options.baseline_prompts or options.agent_dir_as_given}",
+        "Candidate": f"the prompts in {options.prompts or options.agent_dir_as_given}",
+        "Its model": options.model or "",
+        "Repeats": f"{options.repeats:,}",
+    }
+    return both, RunPlan(project, project.agent, targets, rows, note)
+
+
+def _set_model(model: str, candidate: BaseNode, targets: tuple[str, ...]) -> list[str]:
+    """Give each target this model, and return their names. `candidate` is our own copy."""
+    with as_bad_input(f"--model {model!r}"):
+        check_key(LLMRegistry.new_llm(model))
+    names = Targets(candidate, targets or None, rewrites_several_agents=True).names
+    for agent in llm_agents_in(candidate):
+        if agent.name in names:
+            agent.model = model
+    return names

@@ -1,0 +1,156 @@
+"""Runs two agents on the same cases, for a comparison or a search's test.
+
+Each repeat is one batch, in which every case runs for the baseline and then for the candidate. A
+provider that drifts, or a stop, therefore affects both alike. A case counts once both sides have
+finished it and every case before it. Otherwise a stop would drop exactly the cases that are slow
+or are waiting for a second attempt, and bias the result.
+"""
+
+import time
+from functools import partial
+from itertools import takewhile
+from typing import Any, cast
+
+from google.adk.agents import LlmAgent
+from google.adk.workflow import BaseNode
+
+from .._adk.evaluation.case_scope import CaseResult
+from .._adk.evaluation.copies import CaseIndex
+from .._adk.metering.samplers import AnySampler, local_evals_in
+from .._adk.optimizers.governing import GovernedRun, govern
+from .._adk.prompts import prompts_of
+from .._adk.seams.evaluation import local_eval_set
+from .._adk.tree import llm_agents_in
+from .._cases.seen_cases import searches_behind, seen_among
+from .._folder.scores_file import scores_file
+from .._record.not_worse import RECHECKS, cases_to_recheck
+from .._record.receipt import COMPARE
+from .._record.record import SIDES, JobRecord, Recheck, Title
+from .._runtime.context import OptimizationRunContext, run_of
+from .batches.case_runner import CaptureOptions, Case
+from .batches.job_sampler import JobSampler
+from .phase import Phase
+from .session import Session
+
+Sides = tuple[BaseNode, BaseNode]
+"""The baseline and the candidate."""
+
+
+def comparison_record(
+    agents: Sides, sampler: AnySampler, ids: list[str], repeats: int = 1
+) -> JobRecord:
+    """Return the empty record of a comparison on these validation cases."""
+    of_baseline, of_candidate = map(searches_behind, agents)
+    index = CaseIndex.of(sampler, "validation")
+    seen = {
+        name: seen_among(sampler, index, keys).intersection(ids)
+        for name, keys in (of_baseline | of_candidate).items()
+    }
+    by_candidate = seen_among(sampler, index, set().union(*of_candidate.values()))
+    sets = (local_eval_set(each, "validation") for each in local_evals_in(sampler))
+    return JobRecord(
+        set_name=next((each.eval_set_id for each in sets), None),
+        models=[_models_in(each) for each in agents],
+        seed_prompts=prompts_of(agents[0]),
+        score_basis="validation",
+        validation_ids=ids,
+        chosen=prompts_of(agents[1]),
+        is_a_comparison=True,
+        title=Title(agents[0].name, COMPARE, time.time()),
+        repeats=repeats,
+        duplicates=index.duplicates(ids),
+        seen_cases=[each for each in ids if each in by_candidate],
+        seen_by_search={name: len(cases) for name, cases in seen.items() if cases},
+    )
+
+
+def _models_in(root: BaseNode) -> dict[str, str]:
+    models = {each.name: each.model for each in llm_agents_in(root) if each.model}
+    return {name: each if isinstance(each, str) else each.model for name, each in models.items()}
+
+
+class Pairs:
+    """Fills a comparison's record under `context`."""
+
+    def __init__(
+        self,
+        session: Session,
+        agents: Sides,
+        sampler: AnySampler,
+        record: JobRecord,
+        context: OptimizationRunContext,
+    ) -> None:
+        self._session = session
+        self._agents = agents
+        self._record = record
+        self._context = context
+        self._phase = Phase(session, sampler, record, run_of(context), self._case_ended)
+        # The repeat in progress: each case for the two sides, and the results by a case's `id()`.
+        self._repeat = 0
+        self._pairs: list[tuple[Case, ...]] = []
+        self._results: dict[int, CaseResult] = {}
+        self._results_when_last_saved = 0
+
+    async def run(self) -> None:
+        async with self._phase.running():
+            try:
+                await self._session.storage.write(scores_file(self._session.record))
+                await govern(self._context, self._run_batches)
+            finally:
+                self._record_finished_pairs()
+
+    async def _run_batches(self, run: GovernedRun) -> None:
+        """Each batch is made a sampler call, so that the run checks for a stop around it, ends on
+        its errors, and tells the observers of the candidate's scores.
+        """
+        run.keep(self)  # `govern` returns after a budget stop only if something was kept.
+        record, candidate = self._record, cast(LlmAgent, self._agents[1])
+        name: Any = "test" if record.is_a_test else "validation"
+        sampler = run.sampler(JobSampler(self._phase.sampler, self._run_one_repeat))
+        for _ in range(record.repeats or 1):
+            await sampler.sample_and_score(candidate, name, record.validation_ids)
+        if self._session.settings.rechecks_a_loss and (ids := cases_to_recheck(record)):
+            sampler = run.sampler(JobSampler(self._phase.sampler, partial(self._recheck, ids)))
+            await sampler.sample_and_score(candidate, name, ids)
+
+    async def _run_one_repeat(self, *_: object) -> dict[str, CaseResult]:
+        self._repeat += 1
+        self._pairs = self._pairs_of(self._record.validation_ids)
+        self._results, self._results_when_last_saved = {}, 0
+        results = await self._phase.evaluate([case for pair in self._pairs for case in pair])
+        self._record_finished_pairs()
+        await self._phase.save_record()
+        return dict(zip(self._record.validation_ids, results[1::2], strict=True))
+
+    async def _recheck(self, ids: list[str], *_: object) -> dict[str, CaseResult]:
+        """Run these cases again on both sides, for the gate. They count towards no score."""
+        runs = ids * RECHECKS
+        results = await self._phase.evaluate([c for pair in self._pairs_of(runs) for c in pair])
+        changes, errors = dict.fromkeys(ids, 0.0), set()
+        for case_id, before, after in zip(runs, results[::2], results[1::2], strict=True):
+            changes[case_id] += (after.score - before.score) / RECHECKS
+            errors.update([case_id] if before.error else [])
+        self._record.recheck = Recheck(changes, sorted(errors))
+        return dict(zip(runs, results[1::2], strict=True))
+
+    def _pairs_of(self, ids: list[str]) -> list[tuple[Case, ...]]:
+        capture = CaptureOptions(every_metric=False)
+        sides = [self._phase.cases(agent, "validation", ids, capture) for agent in self._agents]
+        return list(zip(*sides, strict=True))
+
+    def _case_ended(self, case: Case, result: CaseResult) -> None:
+        """Save the record each time that the results have grown by a tenth, in case of a kill."""
+        self._results[id(case)] = result
+        if self._session.settings.path and len(self._results) > 1.1 * self._results_when_last_saved:
+            self._results_when_last_saved = len(self._results)
+            self._record_finished_pairs()
+            self._session.storage.write_soon(scores_file(self._session.record))
+
+    def _record_finished_pairs(self) -> None:
+        """Record the repeat in progress, up to its first case that either side has not finished."""
+        scored = self._phase.evaluator.with_error_scores(list(self._results.values()))
+        results = dict(zip(self._results, scored, strict=True))
+        finished = list(takewhile(lambda pair: all(id(c) in results for c in pair), self._pairs))
+        for side, purpose in enumerate(SIDES if finished else ()):
+            by_id = {pair[side].id: results[id(pair[side])] for pair in finished}
+            self._phase.add_to_record(self._agents[side], purpose, by_id, repeat=self._repeat)
