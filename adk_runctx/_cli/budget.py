@@ -13,7 +13,7 @@ import msgspec
 
 from .._budgets.terms import RootTerms
 from .._core.errors import BadInput, RootStoreError
-from .._runtime.terminal import escape_controls, print_note, table
+from .._runtime.terminal import escape_controls, table
 from .logs import set_up_logging
 from .options import HARD_NEEDS_A_LIMIT, JSON_FLAG, count, echo_json
 from .shared_budgets import URL_VARIABLE, checked_name, connected
@@ -86,12 +86,6 @@ async def _make_or_change(directory: Directory, wanted: RootTerms) -> Entry:
     if not changes:
         return entry
     await counter.set_limits(changes)
-    if not counter.knows_ttl:
-        print_note(
-            f"warning: {wanted} has a ttl that an older adk-runctx did not record. The new limits "
-            f"end with its period, at {_end_of_the_period(entry)}, unless a RootBudget with that "
-            "ttl uses it before then"
-        )
     return msgspec.structs.replace(entry, usage=await counter.usage())
 
 

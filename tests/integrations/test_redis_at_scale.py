@@ -109,16 +109,9 @@ async def test_changed_limits_hold_for_every_holder(redis_client):
     assert await reader.usage("n") == await first.usage()
 
 
-async def test_a_worker_that_knows_no_hard_or_changed_limit_cannot_match_one(redis_client):
-    """It compares the field `limits` with a text of this form, and fails if they differ."""
+async def test_a_hard_root_refuses_a_holder_that_is_not_hard(redis_client):
     store = RedisStore(redis_client)
     await spend(RootBudget(name="hard", max_total_tokens=10**6, hard=True, store=store))
-    await RootBudget(name="changed", store=store).set_limits(max_total_tokens=10**6)
-    await spend(RootBudget(name="plain", max_total_tokens=10**6, store=store))
-    its_text = b"max_model_calls=None max_total_tokens=1000000"
-    for name in ("hard", "changed", "plain"):
-        held = await redis_client.hget(f"adk_runctx:root:{name}", "limits")
-        assert (held == its_text) == (name == "plain")
     with pytest.raises(ValueError, match="1000000 hard"):
         await spend(RootBudget(name="hard", max_total_tokens=10**6, store=store))
 
@@ -176,7 +169,7 @@ import asyncio, contextlib, sys
 from redis.asyncio import Redis
 from google.adk.models.google_llm import Gemini
 import adk_runctx as lib
-from adk_runctx._redis import store
+from adk_runctx._budgets.redis import store
 from adk_runctx.redis import RedisStore
 
 store.STALE_HOLD_SECONDS = 3  # for the reservations of the worker that is killed

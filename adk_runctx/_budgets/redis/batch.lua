@@ -22,8 +22,7 @@ end
 -- Roots. Each hash is read once into a table, which the batch's operations share.
 
 local function parse_limits(root, limits)
-  root.limits = limits
-  root.current = limits:gsub(' changed$', '')
+  root.current = limits:gsub(' changed$', '')  -- A stored hash may have this mark.
   root.max_calls, root.max_tokens = limits:match('^max_model_calls=(%w+) max_total_tokens=(%w+)')
   root.is_hard = limits:find(' hard') ~= nil
 end
@@ -70,26 +69,26 @@ end
 
 -- Remove the key's expiry, and store the period's length for start_next_period.
 local function persist_key(root, holder)
-  if root.expiry == '' or not (holder.knows_ttl or root.ttl) then return end
-  local period = holder.ttl ~= 0 and holder.ttl or root.ttl or math.max(root.expiry - now, 1)
+  local period = holder.ttl ~= 0 and holder.ttl or root.ttl
+  if root.expiry == '' or not period then return end
   redis.call('HSETNX', root.key, 'period', digits(period))
   redis.call('PERSIST', root.key)
 end
 
--- Store the ttl in the hash, where a lookup by name can read it. A hash from an older release lacks
--- it, so the first holder with a ttl adds it, and persists the key if its limits have been changed.
+-- Store the ttl in the hash, where a lookup by name can read it. A stored hash may lack it, so the
+-- first holder with a ttl adds it, and persists the key if its limits have been changed.
 local function record_ttl(root, holder)
   if root.ttl or holder.ttl == 0 or holder.first == '' or (root.expiry or '') == '' then return end
   root.ttl = holder.ttl
   redis.call('HSET', root.key, 'ttl', digits(root.ttl))
-  if root.limits ~= root.current then persist_key(root, holder) end
+  if root.current ~= root.first then persist_key(root, holder) end
 end
 
 local function create(root, holder, id)
   root.format, root.epoch, root.first = '1', id, holder.first
   root.expiry = holder.ttl == 0 and '' or digits(now + holder.ttl)
-  parse_limits(root, holder.current .. (holder.current == holder.first and '' or ' changed'))
-  redis.call('HSET', root.key, 'format', '1', 'limits', root.limits, 'first_limits', root.first,
+  parse_limits(root, holder.current)
+  redis.call('HSET', root.key, 'format', '1', 'limits', root.current, 'first_limits', root.first,
     'epoch', root.epoch, 'expiry', root.expiry)
   if holder.ttl ~= 0 then redis.call('PEXPIREAT', root.key, root.expiry) end
   record_ttl(root, holder)
@@ -221,7 +220,6 @@ local function problem_of(holder)
     return 'limits', root.current
   end
   if holder.saw_data_loss then return 'lost', '' end
-  if not root.format and not holder.knows_ttl then return 'expired', '' end
 end
 
 -- Operations. Each returns nothing if all went well. One that is sent twice counts once.
@@ -332,8 +330,8 @@ function operations.set_limits(op, chain)
   if not root.format then create(root, chain[1], op.id) end
   parse_limits(root, 'max_model_calls=' .. (op.limits.max_calls or root.max_calls)
     .. ' max_total_tokens=' .. (op.limits.max_tokens or root.max_tokens)
-    .. (root.is_hard and ' hard' or '') .. ' changed')
-  redis.call('HSET', root.key, 'limits', root.limits, 'first_limits', root.first)
+    .. (root.is_hard and ' hard' or ''))
+  redis.call('HSET', root.key, 'limits', root.current, 'first_limits', root.first)
   persist_key(root, chain[1])
   mark_changed(root)
 end

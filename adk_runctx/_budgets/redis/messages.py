@@ -50,8 +50,6 @@ class Holder(State, frozen=True, kw_only=True):
     """The index of its root in the script's `KEYS`, from 1."""
     ttl: int
     """In milliseconds, or 0."""
-    knows_ttl: bool
-    """If false, this holder must not start a period, which would have the wrong length."""
 
 
 class Operation(Struct):
@@ -100,7 +98,7 @@ class Answer(Struct, frozen=True):
     limits that did not match.
     """
 
-    status: Literal["ok", "refused", "format", "damaged", "limits", "lost", "expired"]
+    status: Literal["ok", "refused", "format", "damaged", "limits", "lost"]
     position: int
     found: str = ""
     report: Report | None = None

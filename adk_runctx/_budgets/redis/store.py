@@ -162,7 +162,6 @@ class Store:
                 *msgspec.structs.astuple(counter.seen),
                 key=keys.setdefault(counter.redis_key, len(keys) + 1),
                 ttl=counter.ttl_milliseconds,
-                knows_ttl=counter.knows_ttl,
             )
             for counter in holder_indexes
         ]
@@ -244,8 +243,6 @@ class Counter:
     def __init__(self, store: Store, terms: RootTerms, name: str, ttl_milliseconds: int) -> None:
         self.terms = terms
         self.ttl_milliseconds = ttl_milliseconds
-        self.knows_ttl = True
-        """False for a root found by name whose key expires, but whose ttl was never stored."""
         self.redis_key = KEY_PREFIX + name.encode("utf-8", "surrogatepass")
         self.key: Hashable = (id(store.client), name)
         """Equal for all the counters of this root on this client."""
@@ -268,7 +265,6 @@ class Counter:
         self.seen = State(first="", current="")
         report = await self._report()
         self.ttl_milliseconds = int(report.fields.get("period") or report.fields.get("ttl") or 0)
-        self.knows_ttl = bool(self.ttl_milliseconds) or not self.seen.expiry
         return self.usage_from(report) if self.seen.epoch else None
 
     async def _report(self) -> Report:
@@ -332,11 +328,6 @@ def _checked_answer(pending: PendingOperation) -> Answer | None:
         raise counter.failure(f"it is stored in format {answer.found!r}, and we read format 1")
     if answer.status == "damaged":
         raise counter.failure(_DAMAGED)
-    if answer.status == "expired":
-        raise counter.failure(
-            "its period has ended, and an older adk-runctx did not record its ttl. "
-            "A RootBudget with that ttl starts the next period"
-        )
     raise counter.failure(
         "Redis has lost counts that it held before. To go on from what it holds now, "
         "build a new RootBudget"
