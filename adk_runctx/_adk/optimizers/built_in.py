@@ -1,9 +1,6 @@
 """ADK's three optimizers, each taking a run context."""
 
-from __future__ import annotations
-
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeVar
 
 from google.adk.agents import LlmAgent
 from google.adk.models.base_llm import BaseLlm
@@ -21,21 +18,25 @@ from ..._core.errors import OptimizationStopped
 from ..._core.values import OptimizerCapabilities
 from ..._runtime.context import OptimizationRunContext
 from ..._runtime.loops import stagger_across_loop_turns
-from ..seams.gepa import GepaParts, GepaRootParts
+from ..metering.samplers import AnySampler
+from ..seams.gepa import GepaParts, GepaSkillParts
 from ..seams.optimizers import init_with_model
 from .gepa_driver import GepaDriver
 from .governing import GovernedRun, govern, supervisor_of, unscored_result
 from .simple_driver import SimpleDriver
 
+C = TypeVar("C")
 R = TypeVar("R", bound=OptimizerResult[Any])
 
 
-class _RunContextMixin:
-    """What the three optimizers add to ADK's classes, apart from `optimize`."""
+class _TakesRunContext(Generic[C, R]):
+    """What the three optimizers add to ADK's classes, each of which is next in the MRO."""
 
-    def __init__(self, config: Any, *, model: BaseLlm | None) -> None:
+    _gepa_parts: ClassVar[type[GepaParts] | None] = None
+
+    def __init__(self, config: C, *, model: BaseLlm | None = None) -> None:
         if model is None:
-            super().__init__(config)  # type: ignore[call-arg]  # ADK's class is next in the MRO.
+            super().__init__(config)  # type: ignore[call-arg]
         else:
             init_with_model(self, config, model)
 
@@ -50,8 +51,48 @@ class _RunContextMixin:
             cooperative_cancellation=True,
         )
 
+    async def optimize(
+        self,
+        initial_agent: LlmAgent,
+        sampler: Sampler[UnstructuredSamplingResult],
+        *,
+        run_context: OptimizationRunContext | None = None,
+    ) -> R:
+        """Search for a better prompt for `initial_agent`, as scored by `sampler`.
 
-class SimplePromptOptimizer(_RunContextMixin, adk_simple.SimplePromptOptimizer):
+        `run_context` limits, records and cancels the run, and a stop raises an
+        `OptimizationStopped`. Without one, this is ADK's own method.
+        """
+        if run_context is None:
+            return await super().optimize(initial_agent, sampler)  # type: ignore[misc, no-any-return]
+        parts = self._gepa_parts
+        unscored = unscored_result(parts.result_type if parts else OptimizerResult, initial_agent)
+
+        async def body(run: GovernedRun) -> R:
+            run.keep(unscored)
+            result: R = await self._search(run, initial_agent, sampler)
+            run.keep(result)
+            return result
+
+        try:
+            return await govern(run_context, body)
+        except OptimizationStopped as stop:
+            if stop.partial_result is None:  # cancelled before the body could start
+                stop.partial_result = unscored
+            raise
+
+    async def _search(self, run: GovernedRun, agent: LlmAgent, sampler: AnySampler) -> Any:
+        if self._gepa_parts is None:
+            return await SimpleDriver(run, self, agent).optimize(sampler)
+        await stagger_across_loop_turns()  # Setting up and starting a thread block the loop.
+        await supervisor_of(run).before_operation()
+        return await GepaDriver(run, self, self._gepa_parts, agent).optimize(sampler)
+
+
+class SimplePromptOptimizer(
+    _TakesRunContext[adk_simple.SimplePromptOptimizerConfig, OptimizerResult[AgentWithScores]],
+    adk_simple.SimplePromptOptimizer,
+):
     """ADK's `SimplePromptOptimizer`, which can also run in a job or under a run context.
 
     Args:
@@ -59,33 +100,13 @@ class SimplePromptOptimizer(_RunContextMixin, adk_simple.SimplePromptOptimizer):
         model: A model to write the proposals, in place of the one that `config` names.
     """
 
-    def __init__(
-        self, config: adk_simple.SimplePromptOptimizerConfig, *, model: BaseLlm | None = None
-    ) -> None:
-        super().__init__(config, model=model)
 
-    async def optimize(
-        self,
-        initial_agent: LlmAgent,
-        sampler: Sampler[UnstructuredSamplingResult],
-        *,
-        run_context: OptimizationRunContext | None = None,
-    ) -> OptimizerResult[AgentWithScores]:
-        """Search for a better prompt for `initial_agent`, as scored by `sampler`.
-
-        `run_context` limits, records and cancels the run, and a stop raises an
-        `OptimizationStopped`. Without one, this is ADK's own method.
-        """
-        if run_context is None:
-            return await super().optimize(initial_agent, sampler)
-
-        async def body(run: GovernedRun) -> OptimizerResult[AgentWithScores]:
-            return await SimpleDriver(run, self, initial_agent).optimize(sampler)
-
-        return await _govern_search(OptimizerResult, initial_agent, run_context, body)
-
-
-class GEPARootAgentPromptOptimizer(_RunContextMixin, adk_prompt.GEPARootAgentPromptOptimizer):
+class GEPARootAgentPromptOptimizer(
+    _TakesRunContext[
+        adk_prompt.GEPARootAgentPromptOptimizerConfig, adk_prompt.GEPARootAgentPromptOptimizerResult
+    ],
+    adk_prompt.GEPARootAgentPromptOptimizer,
+):
     """ADK's `GEPARootAgentPromptOptimizer`, which can also run in a job or under a run context.
 
     Args:
@@ -93,30 +114,13 @@ class GEPARootAgentPromptOptimizer(_RunContextMixin, adk_prompt.GEPARootAgentPro
         model: A model to write the proposals, in place of the one that `config` names.
     """
 
-    def __init__(
-        self, config: adk_prompt.GEPARootAgentPromptOptimizerConfig, *, model: BaseLlm | None = None
-    ) -> None:
-        super().__init__(config, model=model)
-
-    async def optimize(
-        self,
-        initial_agent: LlmAgent,
-        sampler: Sampler[UnstructuredSamplingResult],
-        *,
-        run_context: OptimizationRunContext | None = None,
-    ) -> adk_prompt.GEPARootAgentPromptOptimizerResult:
-        """Search for a better prompt for `initial_agent`, as scored by `sampler`.
-
-        `run_context` limits, records and cancels the run, and a stop raises an
-        `OptimizationStopped`. Without one, this is ADK's own method.
-        """
-        if run_context is None:
-            return await super().optimize(initial_agent, sampler)
-        result = await _govern_gepa(self, GepaParts, initial_agent, sampler, run_context)
-        return cast(adk_prompt.GEPARootAgentPromptOptimizerResult, result)
+    _gepa_parts = GepaParts
 
 
-class GEPARootAgentOptimizer(_RunContextMixin, adk_root.GEPARootAgentOptimizer):
+class GEPARootAgentOptimizer(
+    _TakesRunContext[adk_root.GEPARootAgentOptimizerConfig, adk_root.GEPARootAgentOptimizerResult],
+    adk_root.GEPARootAgentOptimizer,
+):
     """ADK's `GEPARootAgentOptimizer`, which can also run in a job or under a run context.
 
     Args:
@@ -124,63 +128,4 @@ class GEPARootAgentOptimizer(_RunContextMixin, adk_root.GEPARootAgentOptimizer):
         model: A model to write the proposals, in place of the one that `config` names.
     """
 
-    def __init__(
-        self, config: adk_root.GEPARootAgentOptimizerConfig, *, model: BaseLlm | None = None
-    ) -> None:
-        super().__init__(config, model=model)
-
-    async def optimize(
-        self,
-        initial_agent: LlmAgent,
-        sampler: Sampler[UnstructuredSamplingResult],
-        *,
-        run_context: OptimizationRunContext | None = None,
-    ) -> adk_root.GEPARootAgentOptimizerResult:
-        """Search for a better prompt for `initial_agent`, as scored by `sampler`.
-
-        `run_context` limits, records and cancels the run, and a stop raises an
-        `OptimizationStopped`. Without one, this is ADK's own method.
-        """
-        if run_context is None:
-            return await super().optimize(initial_agent, sampler)
-        result = await _govern_gepa(self, GepaRootParts, initial_agent, sampler, run_context)
-        return cast(adk_root.GEPARootAgentOptimizerResult, result)
-
-
-async def _govern_gepa(
-    optimizer: object,
-    parts: type[GepaParts],
-    agent: LlmAgent,
-    sampler: Sampler[UnstructuredSamplingResult],
-    context: OptimizationRunContext,
-) -> Any:
-    """Run either GEPA optimizer under a run context. `parts` holds what differs between them."""
-
-    async def body(run: GovernedRun) -> Any:
-        await stagger_across_loop_turns()  # Setting up and starting a thread block the loop.
-        await supervisor_of(run).before_operation()
-        return await GepaDriver(run, optimizer, parts, agent).optimize(sampler)
-
-    return await _govern_search(parts.result_type, agent, context, body)
-
-
-async def _govern_search(
-    result_type: type[R],
-    agent: LlmAgent,
-    context: OptimizationRunContext,
-    body: Callable[[GovernedRun], Awaitable[R]],
-) -> R:
-    """Run `body` with `govern`. The partial result is the initial agent until `body` sets one."""
-
-    async def keep_results(run: GovernedRun) -> R:
-        run.keep(unscored_result(result_type, agent))
-        result = await body(run)
-        run.keep(result)
-        return result
-
-    try:
-        return await govern(context, keep_results)
-    except OptimizationStopped as stop:
-        if stop.partial_result is None:  # cancelled before the body could start
-            stop.partial_result = unscored_result(result_type, agent)
-        raise
+    _gepa_parts = GepaSkillParts

@@ -37,7 +37,7 @@ class SimpleDriver:
     The run keeps the best agent so far, before each proposal and the final validation.
     """
 
-    def __init__(self, run: GovernedRun, optimizer: SimplePromptOptimizer, seed: LlmAgent) -> None:
+    def __init__(self, run: GovernedRun, optimizer: object, seed: LlmAgent) -> None:
         self._run = run
         self._supervisor = supervisor = supervisor_of(run)
         self._seed = seed

@@ -10,7 +10,7 @@ from google.adk.optimization.gepa_root_agent_prompt_optimizer import (
 )
 from google.adk.optimization.simple_prompt_optimizer import SimplePromptOptimizerConfig
 
-from ..seams.gepa import GepaParts, GepaRootParts
+from ..seams.gepa import GepaParts, GepaSkillParts
 from . import OptimizerName
 from .built_in import GEPARootAgentOptimizer, GEPARootAgentPromptOptimizer, SimplePromptOptimizer
 
@@ -77,7 +77,7 @@ BUILT_IN = (
         GEPARootAgentOptimizer,
         GEPARootAgentOptimizerConfig,
         _plan_gepa,
-        GepaRootParts,
+        GepaSkillParts,
         rewrites_several_agents=True,
     ),
     BuiltIn(

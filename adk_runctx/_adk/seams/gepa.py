@@ -93,7 +93,7 @@ class GepaParts:
         )
 
 
-class GepaRootParts(GepaParts):
+class GepaSkillParts(GepaParts):
     """The same for `GEPARootAgentOptimizer`, which also rewrites skills."""
 
     module = root_module
