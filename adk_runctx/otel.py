@@ -5,6 +5,7 @@ from typing import Any
 from opentelemetry import metrics, trace
 
 from ._core.observer_events import CallSettled, CallStarted, RunEnded, RunStarted
+from ._core.usage import sum_of_known
 from ._core.values import CallStatus, ModelCallEvent, OptimizationRunSnapshot, RunStatus
 
 __all__ = ["OpenTelemetryObserver"]
@@ -113,7 +114,7 @@ def _call_key(record: CallStarted | CallSettled) -> tuple[str | None, int | None
 
 
 def _input_tokens(call: ModelCallEvent) -> int | None:
-    return _sum_of_known(call.prompt_tokens, call.tool_use_tokens)
+    return sum_of_known(call.prompt_tokens, call.tool_use_tokens)
 
 
 def _output_tokens(call: ModelCallEvent) -> int | None:
@@ -122,15 +123,10 @@ def _output_tokens(call: ModelCallEvent) -> int | None:
     Some clients already count reasoning inside the output. Their total is then less than the sum of
     the parts, and the reasoning is not added again.
     """
-    separate_total = _sum_of_known(_input_tokens(call), call.output_tokens, call.reasoning_tokens)
+    separate_total = sum_of_known(_input_tokens(call), call.output_tokens, call.reasoning_tokens)
     if separate_total and call.total_tokens and call.total_tokens < separate_total:
         return call.output_tokens
-    return _sum_of_known(call.output_tokens, call.reasoning_tokens)
-
-
-def _sum_of_known(*counts: int | None) -> int | None:
-    known = [count for count in counts if count is not None]
-    return sum(known) if known else None
+    return sum_of_known(call.output_tokens, call.reasoning_tokens)
 
 
 def _metric_attributes(call: ModelCallEvent) -> dict[str, Any]:

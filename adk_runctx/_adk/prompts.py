@@ -15,31 +15,31 @@ from .tree import N, TreeCopy, copy_with, llm_agents_in, nodes_in
 _OTHER_INSTRUCTIONS = ("global_instruction", "static_instruction")
 
 
-def prompts_of(root: BaseNode) -> Prompts:
+def prompts_of(tree: BaseNode) -> Prompts:
     """Collect every instruction and skill text in a tree."""
-    skills = skills_of(root) if isinstance(root, LlmAgent) else {}
+    skills = skills_of(tree) if isinstance(tree, LlmAgent) else {}
     agents: dict[str, str] = {}
-    for name, agent in (descendants := _named_agents(root)):
+    for name, agent in (descendants := _named_agents(tree)):
         if isinstance(agent.instruction, str):
             agents[name] = agent.instruction
         skills |= {f"{name}/{skill}": text for skill, text in skills_of(agent).items()}
-    for name, node in (*descendants, (root.name, root)):
+    for name, node in (*descendants, (tree.name, tree)):
         texts = {kind: getattr(node, kind, "") for kind in _OTHER_INSTRUCTIONS}
         agents |= {f"{name}.{k}": text for k, text in texts.items() if text and type(text) is str}
-    return Prompts(instruction_of(root), skills, agents)
+    return Prompts(instruction_of(tree), skills, agents)
 
 
-def _named_agents(root: BaseNode) -> list[tuple[str, LlmAgent]]:
-    """Return each `LlmAgent` below the root, with its name in `Prompts`.
+def _named_agents(tree: BaseNode) -> list[tuple[str, LlmAgent]]:
+    """Return each `LlmAgent` below the root agent, with its name in `Prompts`.
 
     ADK copies the agents that a workflow holds, so agents with the same name and texts share one
-    name. An agent with that name but other texts is `NAME#2`. If the root is an `LlmAgent`, agents
-    that have its name are left out.
+    name. An agent with that name but other texts is `NAME#2`. If the root agent is an `LlmAgent`,
+    agents that have its name are left out.
     """
     versions: defaultdict[str, list[object]] = defaultdict(list)
     named = []
-    for agent in llm_agents_in(root):
-        if agent is not root and not (agent.name == root.name and isinstance(root, LlmAgent)):
+    for agent in llm_agents_in(tree):
+        if agent is not tree and not (agent.name == tree.name and isinstance(tree, LlmAgent)):
             texts, known = (instruction_of(agent), skills_of(agent)), versions[agent.name]
             if texts not in known:
                 known.append(texts)
@@ -55,19 +55,19 @@ def instruction_of(agent: BaseNode) -> str:
     return instruction if isinstance(instruction, str) else getattr(instruction, "__name__", "")
 
 
-def tree_with(root: N, prompts: Prompts) -> N:
+def tree_with(tree: N, prompts: Prompts) -> N:
     """Return a copy of the tree with these texts. A text that `prompts` lacks is unchanged."""
-    tree_copy = _IndependentCopy(root)
-    rewritten: N = tree_copy.of(root)
-    texts = [(name, agent, prompts.agents.get(name)) for name, agent in _named_agents(root)]
-    if isinstance(root, LlmAgent):
-        texts.append(("", root, prompts.prompt))
+    tree_copy = _IndependentCopy(tree)
+    rewritten: N = tree_copy.of(tree)
+    texts = [(name, agent, prompts.agents.get(name)) for name, agent in _named_agents(tree)]
+    if isinstance(tree, LlmAgent):
+        texts.append(("", tree, prompts.prompt))
     for name, original, instruction in texts:
         agent = tree_copy.of(original)
         if instruction not in (None, instruction_of(original)):
             agent.instruction = instruction
         for kind in _OTHER_INSTRUCTIONS:
-            if (text := prompts.agents.get(f"{name or root.name}.{kind}")) is not None:
+            if (text := prompts.agents.get(f"{name or tree.name}.{kind}")) is not None:
                 setattr(agent, kind, text)
         agent.tools = [_with_skills(tool, prompts, name and f"{name}/") for tool in agent.tools]
     return rewritten
@@ -87,10 +87,10 @@ def _with_skills(tool: object, prompts: Prompts, prefix: str) -> object:
 class _IndependentCopy(TreeCopy):
     """A copy that a user may keep and change without affecting the original, as with `clone()`."""
 
-    def __init__(self, root: BaseNode) -> None:
+    def __init__(self, tree: BaseNode) -> None:
         super().__init__()
-        self._root = root
-        self._node_ids = set(map(id, nodes_in(root)))
+        self._tree = tree
+        self._node_ids = set(map(id, nodes_in(tree)))
 
     def _stand_in_for(self, value: Any) -> Any:
         if isinstance(value, MethodType) and isinstance(value.__self__, BaseAgent):
@@ -102,7 +102,7 @@ class _IndependentCopy(TreeCopy):
     def _copy_of_agent(self, agent: BaseAgent) -> BaseAgent:
         clone = agent.model_copy()
         vars(clone).update({name: list(v) for name, v in vars(agent).items() if type(v) is list})
-        if agent is self._root:
+        if agent is self._tree:
             clone.parent_agent = None
         return clone
 

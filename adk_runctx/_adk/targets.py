@@ -1,9 +1,9 @@
 """A job's targets: the agents in a tree whose instructions it rewrites.
 
-Theory of operation. Every optimizer rewrites only the root of the agent that it is given. So unless
-the real root is the only target, the optimizer gets a *stand-in*: a copy of the one target or, for
-GEPA, a `TargetGroup` of all the targets. Each candidate is a version of the stand-in. Its texts are
-put back into the whole tree before a case runs, and again for the result.
+Every optimizer rewrites only the root of the agent that it is given. So unless the real root is the
+only target, the optimizer gets a *stand-in*: a copy of the one target or, for GEPA, a `TargetGroup`
+of all the targets. Each candidate is a version of the stand-in. Its texts are put back into the
+whole tree before a case runs, and again for the result.
 """
 
 from collections.abc import Iterable
@@ -22,14 +22,14 @@ from .tree import N, llm_agents_in
 EVERY_AGENT = "*"
 
 
-def rewritable_agents(root: BaseNode, names: Iterable[str]) -> dict[str, LlmAgent]:
+def rewritable_agents(tree: BaseNode, names: Iterable[str]) -> dict[str, LlmAgent]:
     """Return the agents with these names, in the tree's order. `*` stands for all of them.
 
     Raise `BadInput` unless each name means one `LlmAgent` whose instruction is text.
     """
     by_name: dict[str, LlmAgent] = {}
     ambiguous = set()
-    for agent in llm_agents_in(root):
+    for agent in llm_agents_in(tree):
         first = by_name.setdefault(agent.name, agent)
         if (instruction_of(first), skills_of(first)) != (instruction_of(agent), skills_of(agent)):
             ambiguous.add(agent.name)
@@ -45,14 +45,14 @@ def rewritable_agents(root: BaseNode, names: Iterable[str]) -> dict[str, LlmAgen
     return {name: by_name[name] for name in rewritable if name in wanted}
 
 
-def tree_with_texts(root: N, instructions: dict[str, str], skills: dict[str, str]) -> N:
+def tree_with_texts(tree: N, instructions: dict[str, str], skills: dict[str, str]) -> N:
     """Return a copy of the tree with these instructions and skills.
 
-    `instructions` is keyed by agent name, including the root's. `skills` is keyed as in `Prompts`.
+    `instructions` is keyed by agent name, the root agent's too. `skills` is keyed as in `Prompts`.
     """
-    root_text = instructions.get(root.name) if isinstance(root, LlmAgent) else None
-    prompt = instruction_of(root) if root_text is None else root_text
-    return tree_with(root, Prompts(prompt, skills, instructions))
+    root_text = instructions.get(tree.name) if isinstance(tree, LlmAgent) else None
+    prompt = instruction_of(tree) if root_text is None else root_text
+    return tree_with(tree, Prompts(prompt, skills, instructions))
 
 
 class Targets:
@@ -64,24 +64,24 @@ class Targets:
     """
 
     def __init__(
-        self, root: BaseNode, names: Iterable[str] | None, *, rewrites_several_agents: bool
+        self, tree: BaseNode, names: Iterable[str] | None, *, rewrites_several_agents: bool
     ) -> None:
-        self.root = root
+        self.root = tree
         self.is_the_default = names is None
         self._uses_target_group = rewrites_several_agents
-        if names is None and isinstance(root, LlmAgent):
-            self._agents = {root.name: root}
+        if names is None and isinstance(tree, LlmAgent):
+            self._agents = {tree.name: tree}
         else:
-            self._agents = rewritable_agents(root, _target_names(names))
+            self._agents = rewritable_agents(tree, _target_names(names))
         self.names = list(self._agents)
         if not self.names:
-            raise BadInput(f"{root.name!r} holds no LlmAgent with a text instruction to rewrite")
+            raise BadInput(f"{tree.name!r} holds no LlmAgent with a text instruction to rewrite")
         if len(self.names) > 1 and not rewrites_several_agents:
             raise BadInput(
                 "only the GEPA optimizers can rewrite several agents: use one of them, or name one "
                 f"target of these: {join_names(self.names)}"
             )
-        self.is_root_only = isinstance(root, LlmAgent) and self.names == [root.name]
+        self.is_root_only = isinstance(tree, LlmAgent) and self.names == [tree.name]
 
     @property
     def texts(self) -> list[str]:
@@ -102,7 +102,7 @@ class Targets:
     def traced_agents(self, tree: BaseNode) -> dict[str, str]:
         """Return the agents whose steps go into a reflection request, with their texts in `tree`.
 
-        If the root is the only target there are none, and the request is exactly ADK's.
+        If the root agent is the only target there are none, and the request is exactly ADK's.
         """
         if self.is_root_only:
             return {}
@@ -110,7 +110,7 @@ class Targets:
         return {name: prompts.agents.get(name, prompts.prompt) for name in self.names}
 
     def agent_for_optimizer(self) -> LlmAgent:
-        """Return the agent to hand to the optimizer: the root itself, or the stand-in."""
+        """Return the agent to hand to the optimizer: the root agent, or the stand-in."""
         first = self._agents[self.names[0]]
         if self.is_root_only:
             return first

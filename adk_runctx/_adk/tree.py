@@ -1,11 +1,11 @@
 """Lists and copies agent trees, with one traversal for both.
 
-Theory of operation. ADK's `clone()` follows only `sub_agents`, but tools, workflows and custom
-agents hold agents and models elsewhere too. So `children_of` follows every attribute of a tool or a
-*part* (an agent, a workflow's node or edge, or the like), and every item of the containers between
-them. It enters any other object, such as a dataclass, only if that is a *holder*: a short search
-finds an agent, a tool or a model in it. So the walk stays out of a client or a tool's data. What
-only a toolset or a function's code can reach is not found.
+ADK's `clone()` follows only `sub_agents`, but tools, workflows and custom agents hold agents and
+models elsewhere too. So `children_of` follows every attribute of a tool or a *part* (an agent, a
+workflow's node or edge, or the like), and every item of the containers between them. It enters any
+other object, such as a dataclass, only if that is a *holder*: a short search finds an agent, a tool
+or a model in it. So the walk stays out of a client or a tool's data. What only a toolset or a
+function's code can reach is not found.
 """
 
 from __future__ import annotations
@@ -139,21 +139,21 @@ def _plain_children_of(value: Any) -> dict[Any, Any]:
     return _contents_of(value) if is_plain else {}
 
 
-def plainly_held_nodes(root: BaseNode) -> list[BaseNode]:
+def plainly_held_nodes(tree: BaseNode) -> list[BaseNode]:
     """Return the nodes that are reached through fields, tools, lists, tuples and dicts alone.
 
     Stored digests depend on exactly these nodes, and on their order.
     """
-    return _walk(root, _plain_children_of)
+    return _walk(tree, _plain_children_of)
 
 
-def nodes_in(root: BaseNode) -> list[BaseNode]:
+def nodes_in(tree: BaseNode) -> list[BaseNode]:
     """Return each agent and workflow node once: the `plainly_held_nodes`, and then the others."""
-    others = sorted(_walk(root, children_of), key=lambda node: node.name)  # A set has no order.
-    return list({id(node): node for node in (*plainly_held_nodes(root), *others)}.values())
+    others = sorted(_walk(tree, children_of), key=lambda node: node.name)  # A set has no order.
+    return list({id(node): node for node in (*plainly_held_nodes(tree), *others)}.values())
 
 
-def _walk(root: BaseNode, children: Callable[[Any], dict[Any, Any]]) -> list[BaseNode]:
+def _walk(tree: BaseNode, children: Callable[[Any], dict[Any, Any]]) -> list[BaseNode]:
     seen: dict[int, object] = {}
 
     def visit(value: object) -> Iterator[Any]:
@@ -164,11 +164,11 @@ def _walk(root: BaseNode, children: Callable[[Any], dict[Any, Any]]) -> list[Bas
                 if key != "parent_agent":
                     yield from visit(item)
 
-    return [each for each in visit(root) if issubclass(type(each), BaseNode)]
+    return [each for each in visit(tree) if issubclass(type(each), BaseNode)]
 
 
-def llm_agents_in(root: BaseNode) -> list[LlmAgent]:
-    return [node for node in nodes_in(root) if isinstance(node, LlmAgent)]
+def llm_agents_in(tree: BaseNode) -> list[LlmAgent]:
+    return [node for node in nodes_in(tree) if isinstance(node, LlmAgent)]
 
 
 class TreeCopy:

@@ -13,37 +13,22 @@ from contextlib import contextmanager
 from .._runtime.waiting import Wakeup
 
 
-class Waiter:
-    """One call in a `WaitingRoom`."""
-
-    def __init__(self) -> None:
-        self._wakeup = Wakeup()
-
-    def listen(self) -> Wakeup:
-        """Return a fresh event to wait on. Call this before checking, so no wake-up is missed."""
-        self._wakeup = Wakeup()
-        return self._wakeup
-
-    def wake(self) -> None:
-        self._wakeup.set()
-
-
 class WaitingRoom:
     """A queue of waiting calls, safe to use from any thread and any event loop."""
 
     def __init__(self, poll_seconds: float = math.inf) -> None:
         self._poll_seconds = poll_seconds
         self._lock = threading.Lock()
-        self._waiters: dict[Waiter, None] = {}
+        self._waiters: dict[Wakeup, None] = {}
 
     @property
     def has_waiters(self) -> bool:
         return bool(self._waiters)
 
     @contextmanager
-    def joined(self) -> Iterator[Waiter]:
+    def joined(self) -> Iterator[Wakeup]:
         """Join the end of the queue. On leaving, wake whoever is then first."""
-        waiter = Waiter()
+        waiter = Wakeup()
         with self._lock:
             self._waiters[waiter] = None
         try:
@@ -53,17 +38,17 @@ class WaitingRoom:
                 del self._waiters[waiter]
             self.wake_first()
 
-    def is_first(self, waiter: Waiter) -> bool:
+    def is_first(self, waiter: Wakeup) -> bool:
         return self._first() is waiter
 
-    def seconds_until_next_check(self, waiter: Waiter) -> float:
+    def seconds_until_next_check(self, waiter: Wakeup) -> float:
         """Return how long `waiter` may sleep if nothing wakes it."""
         return self._poll_seconds if self.is_first(waiter) else math.inf
 
     def wake_first(self) -> None:
         if first := self._first():
-            first.wake()
+            first.set()
 
-    def _first(self) -> Waiter | None:
+    def _first(self) -> Wakeup | None:
         with self._lock:
             return next(iter(self._waiters), None)

@@ -1,7 +1,7 @@
 """The path that every model call takes.
 
-Theory of operation. A metered or governed model hands each `generate_content_async` to
-`ModelCall.stream`, which takes these steps:
+A metered or governed model hands each `generate_content_async` to `ModelCall.stream`, which takes
+these steps:
 
 1. Find the budgets that count the call: the bound root, its ancestors and, for an optimizer's own
    call, the run's ledger. Inside a wrapper model, the outer call may cover some (`nesting`).
@@ -57,7 +57,7 @@ from .gates import (
 )
 from .look_ahead_gate import LookAheadGate
 from .nesting import CallNode
-from .policy import DEFAULT_POLICY, ONE_ATTEMPT, CallPolicy, RetryStrategy
+from .policy import ONE_ATTEMPT, RetryStrategy, current_policy
 from .root_gate import RootReservation, root_gates
 
 R = TypeVar("R")
@@ -83,7 +83,6 @@ class ModelCall:
         is_standalone: Admit the call on its own even inside a wrapper model, and work out its
             `outcome` even if no budget counts it.
         last_round: Decides, after a refusal, whether the call may go over the token limit once.
-        policy: Supplies the advice in warnings and stop errors.
         retry_strategy: Decides when attempts start, and whether to retry.
         cost_bound: Under a hard root, the most that one attempt can cost.
         size: Measures the request and its responses, to estimate their tokens.
@@ -99,7 +98,6 @@ class ModelCall:
         run: Run | None = None,
         is_standalone: bool = False,
         last_round: LastRound = no_last_round,
-        policy: CallPolicy = DEFAULT_POLICY,
         retry_strategy: RetryStrategy = ONE_ATTEMPT,
         cost_bound: CostBound | None = None,
         size: CallSize | None = None,
@@ -110,7 +108,6 @@ class ModelCall:
         self._admission = AdmissionRequest(
             next(_call_ids), stage, model_name(model), run is not None, last_round, cost_bound, size
         )
-        self._policy = policy
         self._retry_strategy = retry_strategy
         self._idle_timeout = idle_timeout
         self._accepts_unfinished = accepts_unfinished
@@ -226,12 +223,15 @@ class ModelCall:
                 may_wait = self._outer is None and not _open_read_streams()
                 self._look_aheads.append(LookAheadGate(root.look_ahead, size, may_wait=may_wait))
         gates: list[Gate] = [*self._look_aheads, *root_gates(roots)]
-        if self._run is not None and self._run in needs_admission_from:
-            gates.append(LedgerGate(self._run, self._policy))
+        ledger = self._run if self._run in needs_admission_from else None
+        if ledger is not None:
+            gates.append(LedgerGate(ledger))
         try:
             if self._run is None:  # A governed call has just passed its supervisor's checkpoint.
                 await anyio.lowlevel.checkpoint_if_cancelled()
             await self._retry_strategy.wait_for_first_turn()
+            if ledger is not None:  # No root should hold a slot for a call that is sure to fail.
+                ledger.raise_if_refused()
             self._reservations = await reserve_all(gates, self._admission)
         except BaseException as error:
             self._retry_strategy.end_turn()
@@ -373,13 +373,13 @@ class ModelCall:
 
     def _warn_about_added_cap(self) -> None:
         """Log a warning if the cap that a hard budget added cut off or may have failed the call."""
-        stage, outcome = self._admission.stage, self.outcome
+        stage, outcome, setting = self._admission.stage, self.outcome, current_policy().cap_setting
         if outcome.hit_added_cap:
             logger.warning(
                 f"an answer of the {stage} was cut off at the cap that a hard budget sets: "
-                + self._policy.cut_off_advice
+                f"set a higher {setting}"
             )
-        elif advice := output_cap_advice(outcome, self._policy.cap_setting):
+        elif advice := output_cap_advice(outcome, setting):
             logger.warning(f"a request of the {stage} was rejected: {advice}")
 
 

@@ -1,8 +1,8 @@
 """Admits a call to all of its budgets or to none.
 
-Theory of operation. A *gate* stands for the run's ledger, or for the roots that share a store
-(`root_gate`). It gives a call a *reservation*, which is later settled or released. `reserve_all`
-asks the gates in order, and releases the earlier reservations if one refuses. So the order matters:
+A *gate* stands for the run's ledger, or for the roots that share a store (`root_gate`). It gives a
+call a *reservation*, which is later settled or released. `reserve_all` asks the gates in order, and
+releases the earlier reservations if one refuses. So the order matters:
 
 1. A job's look-ahead (`look_ahead_gate`), so that a call which waits there holds nothing else.
 2. The roots, from the bound one up. An ancestor is shared more widely, so it should least often
@@ -15,7 +15,7 @@ from contextlib import nullcontext, suppress
 from typing import Protocol, TypeVar
 
 import anyio
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from .._budgets.waiting_room import WaitingRoom
 from .._core.errors import OptimizationStopped, RootBudgetExceeded
@@ -29,7 +29,6 @@ from .._runtime.sampler_calls import internal_wait, refuse_if_batch_discarded
 from .._runtime.waiting import interrupting_run
 from .call_size import CallSize
 from .cost_bound import CostBound
-from .policy import CallPolicy
 
 T = TypeVar("T")
 
@@ -60,10 +59,10 @@ class AdmissionRequest(Struct, frozen=True):
     """Whether the call may wait for tokens. False where that could deadlock."""
 
 
-class Reservation(Protocol):
+class Reservation:
     """A gate's admission of one call. It ends with either `settle` or `release`."""
 
-    waits_for_inner_calls: bool
+    waits_for_inner_calls = True
     """Whether it stays open until the inner calls that share it have ended."""
 
     def confirm(self) -> None:
@@ -74,16 +73,15 @@ class Reservation(Protocol):
 
     async def settle(self, outcome_for: OutcomeFor) -> None:
         """Charge the budget for a call that has ended."""
+        raise NotImplementedError
 
     async def release(self) -> None:
         """Undo the reservation of a call that was never sent."""
+        raise NotImplementedError
 
 
 class Gate(Protocol):
     """One or more budgets that admit a call in one step."""
-
-    def check(self) -> None:
-        """Raise if the call is already certain to be refused. No gate has reserved anything yet."""
 
     async def reserve(self, call: AdmissionRequest) -> Reservation:
         """Admit the call or raise. This may wait."""
@@ -91,8 +89,6 @@ class Gate(Protocol):
 
 async def reserve_all(gates: Sequence[Gate], call: AdmissionRequest) -> list[Reservation]:
     """Return a reservation from every gate, or raise with none held."""
-    for gate in gates:
-        gate.check()
     granted: list[Reservation] = []
     try:
         for gate in gates:
@@ -115,15 +111,15 @@ async def wait_in_line(
 ) -> T:
     """Queue in `room`, and ask whenever first. Return the first answer that ends the wait."""
     run = inherited().run if call.in_ledger else interrupting_run()
-    with room.joined() as place, run.on_stop(place.wake) if run else nullcontext():
+    with room.joined() as place, run.on_stop(place.set) if run else nullcontext():
         while True:
-            wakeup = place.listen()
+            place.clear()
             if run and run.is_stopping:
                 raise BatchAbandoned("the run stopped while this call waited for room")
             if room.is_first(place) and may_leave(answer := await ask()):
                 return answer
             with internal_wait(), anyio.move_on_after(room.seconds_until_next_check(place)):
-                await wakeup.wait()
+                await place.wait()
 
 
 async def settle_all(reservations: Sequence[Reservation], outcome_for: OutcomeFor) -> None:
@@ -148,34 +144,21 @@ async def _close_all(
         raise failure
 
 
-class LedgerGate:
+class LedgerGate(Reservation):
     """The gate of the run's ledger. It serves one call, so it is also that call's reservation."""
 
     waits_for_inner_calls = False  # The optimizer must learn of a stop before it continues.
 
-    def __init__(self, run: Run, policy: CallPolicy) -> None:
+    def __init__(self, run: Run) -> None:
         self._run = run
-        self._policy = policy
         self._handle: ModelCallHandle
-
-    def check(self) -> None:
-        self._run.raise_if_refused()
 
     async def reserve(self, call: AdmissionRequest) -> Reservation:
         self._handle = self._run.begin_call(call.stage, call.model)
         return self
 
-    def confirm(self) -> None:
-        pass
-
-    def announce(self) -> None:
-        """Do nothing: `Run.begin_call` has told the run's observers."""
-
     async def settle(self, outcome_for: OutcomeFor) -> None:
-        outcome = outcome_for(self._run)
-        if outcome.status is not CallStatus.COMPLETED:
-            outcome = structs.replace(outcome, advice=self._policy.failure_advice(outcome))
-        self._run.end_call(self._handle, outcome)
+        self._run.end_call(self._handle, outcome_for(self._run))
 
     async def release(self) -> None:
         with suppress(OptimizationStopped):  # An event cannot be taken back, only aborted.

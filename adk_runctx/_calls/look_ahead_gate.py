@@ -11,10 +11,8 @@ from .call_size import CallSize, tokens_in
 from .gates import AdmissionRequest, OutcomeFor, Reservation, wait_in_line
 
 
-class LookAheadGate:
+class LookAheadGate(Reservation):
     """The gate of a job's `LookAhead`. It serves one call, so it is also its reservation."""
-
-    waits_for_inner_calls = True
 
     def __init__(self, look_ahead: LookAhead, size: CallSize, *, may_wait: bool) -> None:
         self._look_ahead = look_ahead
@@ -23,9 +21,6 @@ class LookAheadGate:
         self._may_wait = may_wait
         self._model: Hashable = None
         self._spent_earlier = 0  # by the attempts that have failed
-
-    def check(self) -> None:
-        """Do nothing: the root's own gate refuses a call."""
 
     async def reserve(self, call: AdmissionRequest) -> Reservation:
         """Hold what the next attempt may cost. No text has more tokens than bytes."""
@@ -55,12 +50,6 @@ class LookAheadGate:
         if refusal := self._look_ahead.counter.refusal_for_tokens():
             discard_batches(refusal, [self._key])
             raise refusal
-
-    def confirm(self) -> None:
-        pass
-
-    def announce(self) -> None:
-        pass
 
     async def settle(self, outcome_for: OutcomeFor) -> None:
         outcome = outcome_for(None)

@@ -1,7 +1,7 @@
 """Counts calls and tokens exactly once when a metered model calls other metered models.
 
-Theory of operation. A model that wraps another makes one logical call, though our code sees an
-outer call and an inner call. Nested calls form a tree of `CallNode`s.
+A model that wraps another makes one logical call, though our code sees an outer call and an inner
+call. Nested calls form a tree of `CallNode`s.
 
 Calls. The first inner call *shares* the outer call's admission, and so does each fallback after an
 inner call has failed. Any further inner call, as in an ensemble, is admitted on its own.

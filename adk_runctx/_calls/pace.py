@@ -1,8 +1,8 @@
 """Learns from a provider's 429s how fast it accepts requests. Nothing here waits or does I/O.
 
-Theory of operation. Until the first 429, no request is held back. A 429 does not say which limit
-was hit, and a provider that is short of capacity sends some at random, whatever we do. A real
-limit shows as a *streak*: requests that were sent one after another all get a 429.
+Until the first 429, no request is held back. A 429 does not say which limit was hit, and a provider
+that is short of capacity sends some at random, whatever we do. A real limit shows as a *streak*:
+requests that were sent one after another all get a 429.
 
 The job's `Window` handles a limit on concurrent requests, which its models may share. A 429 narrows
 the window to the requests still in flight, since the provider accepted those. Answers widen it. If

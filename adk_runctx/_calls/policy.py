@@ -12,8 +12,7 @@ from collections.abc import Collection, Iterable
 
 import anyio
 
-from .._core.error_details import status_from_code
-from .._core.faults import fault_of, output_cap_advice
+from .._core.faults import fault_of
 from .._core.outcome import Outcome
 from .._runtime.inherited import inherited
 from .._runtime.sampler_calls import internal_wait, is_batch_discarded
@@ -63,28 +62,10 @@ class CallPolicy:
     """Under a hard budget, the cap on output tokens for a request that has none."""
     cap_setting = "max_output_tokens"
     """The name of the setting with which the user changes the cap that a hard budget adds."""
-    cut_off_advice = "give its requests a max_output_tokens of your own"
-    """What the user can do about an answer that was cut off at that cap."""
 
     def strategy_for(self, stage: str, model: object, *, with_retries: bool) -> RetryStrategy:
         """Return the strategy for one call. Without retries, a strategy only paces the call."""
         return ONE_ATTEMPT
-
-    def is_retryable(self, outcome: Outcome, status_codes: Collection[str]) -> bool:
-        """Whether a request's own retry options, which may list `status_codes`, cover a failure.
-
-        We stand in for the model's client here, so we go by the status alone, as the client does.
-        """
-        fault, code = fault_of(outcome), outcome.error_code or ""
-        if status_codes and code.isdigit():
-            return code in status_codes
-        if fault and (status := status_from_code(code)):
-            return status in (408, 429) or status >= 500
-        return bool(outcome.cause and fault and fault.is_transient)
-
-    def failure_advice(self, failed: Outcome) -> str | None:
-        """Return advice for the stop error of a run that this failed call ends."""
-        return output_cap_advice(failed, self.cap_setting)
 
     def reservation_advice(self, stage: str, *, has_own_cap: bool) -> str:
         """Return advice on how to shrink a reservation that a hard budget refuses."""
@@ -106,10 +87,7 @@ class RequestedRetryStrategy(RetryStrategy):
     A hard budget needs this, because the client's own retries would have no reservation.
     """
 
-    def __init__(
-        self, policy: CallPolicy, waits: Iterable[float], status_codes: Collection[int] | None
-    ) -> None:
-        self._policy = policy
+    def __init__(self, waits: Iterable[float], status_codes: Collection[int] | None) -> None:
         self._waits = list(waits)
         self._status_codes = set(map(str, status_codes or ()))
 
@@ -118,7 +96,13 @@ class RequestedRetryStrategy(RetryStrategy):
         return self
 
     def may_retry(self, outcome: Outcome) -> bool:
-        return bool(self._waits) and self._policy.is_retryable(outcome, self._status_codes)
+        """Retry a transient fault, unless the request lists statuses. Never retry a fatal one."""
+        fault, code = fault_of(outcome), outcome.error_code or ""
+        if not self._waits or fault is None or fault.is_fatal:
+            return False
+        if self._status_codes and code.isdigit():
+            return code in self._status_codes
+        return fault.is_transient
 
     async def wait_for_retry(self, failed: Outcome) -> bool:
         seconds, run = self._waits.pop(0) * _jitter.uniform(1, 1.25), interrupting_run()

@@ -15,7 +15,7 @@ from __future__ import annotations
 import random
 import re
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from time import monotonic, time
@@ -24,7 +24,7 @@ from msgspec import Struct
 
 from .._budgets.root import bound_keys
 from .._core.error_details import error_chain
-from .._core.faults import Fault, fault_of, likely_cause
+from .._core.faults import Fault, fault_of
 from .._core.normalize import attribute, model_name
 from .._core.outcome import Outcome
 from .._runtime.batch import BatchAbandoned
@@ -73,7 +73,6 @@ class RetryPolicy(CallPolicy):
     replaces_default_retries = True
     checks_answers = True
     cap_setting = "output_cap"
-    cut_off_advice = "set a higher output_cap"
 
     def __post_init__(self) -> None:
         self.idle_timeout = IDLE_TIMEOUT_SECONDS
@@ -81,23 +80,11 @@ class RetryPolicy(CallPolicy):
         """The pauses that are under way."""
         self.retries_sent = 0
         self.throttles = Throttles(FIRST_WAIT_SECONDS * 0.12, FIRST_WAIT_SECONDS * 25)
-        self.health: dict[str | None, _ModelHealth] = {}
-        """By the model's name."""
         self.lock = threading.Lock()
-        """Guards changes to `retries_sent` and to each model's health."""
+        """Guards changes to `retries_sent`."""
 
     def strategy_for(self, stage: str, model: object, *, with_retries: bool) -> RetryStrategy:
         return JobRetryStrategy(self, stage, model_name(model), self.limit if with_retries else 0)
-
-    def is_retryable(self, outcome: Outcome, status_codes: Collection[str]) -> bool:
-        """Go by the kind of fault, unless `status_codes` decide. A fatal fault is never retried."""
-        fault, code = fault_of(outcome), outcome.error_code or ""
-        if status_codes and code.isdigit():
-            return code in status_codes and not (fault and fault.is_fatal)
-        return bool(fault and fault.is_transient)
-
-    def failure_advice(self, failed: Outcome) -> str | None:
-        return likely_cause(failed)
 
     def reservation_advice(self, stage: str, *, has_own_cap: bool) -> str:
         # A job can be resumed with another `output_cap`, but not with other settings of a model.
@@ -106,32 +93,12 @@ class RetryPolicy(CallPolicy):
         return "A lower output_cap makes the reservation smaller"
 
 
-class _ModelHealth(Struct):
-    """What all the calls of a job have seen of one model."""
-
-    answers: int = 0
-    is_down: bool = False
-    rate_limits: int = 0
-    """How many 429s the model has sent since its last answer."""
-    rate_limited_since: float = 0.0
-    """When the first of those 429s came, on the monotonic clock."""
-
-    def record_attempt(self, *, was_answered: bool, was_rate_limited: bool) -> None:
-        if was_answered:
-            self.answers, self.rate_limits, self.is_down = self.answers + 1, 0, False
-        elif was_rate_limited:
-            if not self.rate_limits:
-                self.rate_limited_since = monotonic()
-            self.rate_limits += 1
-
-
 class JobRetryStrategy(RetryStrategy):
     """Paces one call of a job, and retries it up to `limit` times by the rule of this module."""
 
     def __init__(self, policy: RetryPolicy, stage: str, model: str | None, limit: int) -> None:
         self._policy = policy
         self._throttle = policy.throttles.for_model(model)
-        self._health = policy.health.setdefault(model, _ModelHealth())
         self._stage = stage
         self._limit = limit
         self._retries = 0
@@ -139,7 +106,7 @@ class JobRetryStrategy(RetryStrategy):
         """The retries that count against the limit: those since the last refund."""
         self._retries_since_answer = 0
         """The retries since the model last answered any call."""
-        self._answers_seen = self._health.answers
+        self._answers_seen = self._throttle.answers
         self._turn: int | None = None
 
     def may_retry(self, outcome: Outcome) -> bool:
@@ -147,9 +114,8 @@ class JobRetryStrategy(RetryStrategy):
         if not (fault and fault.is_transient and self._limit) or self._is_abandoned():
             return False
         is_exhausted = self._retries_since_answer >= self._limit or self._is_queue_stalled()
-        if is_exhausted or self._health.is_down:
-            self._health.is_down = True
-            self._throttle.reset_pace()
+        if is_exhausted or self._throttle.is_down:
+            self._throttle.mark_as_down()
             must_wait = outcome.cause is not None and _advised_seconds(outcome.cause)
             if is_exhausted or must_wait or self._retries_since_answer >= _RETRIES_WHILE_DOWN:
                 return False
@@ -163,8 +129,8 @@ class JobRetryStrategy(RetryStrategy):
         one_calls_waits = sum(map(_backoff, range(1, min(self._limit, 1000) + 1)))
         return (
             self._throttle.is_only_queueing
-            and self._health.rate_limits > self._limit
-            and monotonic() - self._health.rate_limited_since >= one_calls_waits
+            and self._throttle.rate_limits > self._limit
+            and monotonic() - self._throttle.rate_limited_since >= one_calls_waits
         )
 
     def _is_abandoned(self) -> bool:
@@ -185,12 +151,10 @@ class JobRetryStrategy(RetryStrategy):
         fault = outcome and fault_of(outcome)
         answered = outcome is not None and fault is None and outcome.cause is None
         limited = fault is Fault.RATE_LIMITED
-        if self._health.answers > self._answers_seen:  # The model has answered another call.
-            self._answers_seen, self._retries_since_answer = self._health.answers, 0
+        if self._throttle.answers > self._answers_seen:  # The model has answered another call.
+            self._answers_seen, self._retries_since_answer = self._throttle.answers, 0
             if limited and self._retries <= _MAX_REFUNDED_RETRIES:
                 self._retries_used = 0
-        with self._policy.lock:
-            self._health.record_attempt(was_answered=answered, was_rate_limited=limited)
         self._throttle.release(turn, self._retries, was_answered=answered, was_rate_limited=limited)
 
     async def wait_for_retry(self, failed: Outcome) -> bool:

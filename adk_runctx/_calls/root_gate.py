@@ -1,8 +1,8 @@
 """Admits calls to root budgets, and holds tokens for them at hard roots.
 
-Theory of operation. At an ordinary root, a reservation is one slot of the call limit. When the
-call settles, the reported tokens are charged, and an estimate of the others is reserved for good.
-The journal and Redis outlive a kill, so they get an estimate of the request before it is sent.
+At an ordinary root, a reservation is one slot of the call limit. When the call settles, the
+reported tokens are charged, and an estimate of the others is reserved for good. The journal and
+Redis outlive a kill, so they get an estimate of the request before it is sent.
 
 At a hard root a reservation also *holds* tokens: the most that the attempt in flight can cost. A
 retry, or a metered model inside the call, holds more. When the call settles, those that may have
@@ -53,9 +53,6 @@ class RootGate:
     def __init__(self, roots: list[Root]) -> None:
         self.roots = roots
         self.hard_roots = [root for root in roots if root.is_hard]
-
-    def check(self) -> None:
-        """Do nothing: only the store knows whether there is room."""
 
     async def reserve(self, call: AdmissionRequest) -> Reservation:
         """Admit the call, if need be as a last round. A refusal discards the enclosing batches."""
@@ -144,10 +141,8 @@ class RootGate:
             root.counter.waiting_room.wake_first()
 
 
-class RootReservation:
+class RootReservation(Reservation):
     """One call's slot at the roots of a gate, and the tokens that it holds at the hard ones."""
-
-    waits_for_inner_calls = True
 
     def __init__(
         self, gate: RootGate, ticket: Ticket, call: AdmissionRequest, needed: TokensNeeded

@@ -43,13 +43,19 @@ class Throttles:
 
 
 class Throttle:
-    """The queue of requests for one model.
+    """The queue of requests for one model, and what all the job's calls have seen of that model.
 
     A *turn* is the permission to send one request. Its value is the request's number, from 1.
     """
 
     def __init__(self, shared: Throttles, pace: Pace) -> None:
         self.queue = WaitingRoom()
+        self.answers = 0
+        self.is_down = False
+        self.rate_limits = 0
+        """How many 429s the model has sent since its last answer."""
+        self.rate_limited_since = 0.0
+        """When the first of those 429s came, on the monotonic clock."""
         self._pace = pace
         self._shared = shared
         self._in_flight: dict[int, bool] = {}
@@ -64,9 +70,10 @@ class Throttle:
         """Wait for a turn, first come, first served. Return `None` if the run stops first."""
         if not self.queue.has_waiters and (turn := self._try_acquire()):
             return turn
-        with internal_wait(), self.queue.joined() as place, run.on_stop(place.wake):
+        with internal_wait(), self.queue.joined() as place, run.on_stop(place.set):
             while True:
-                wakeup, seconds = place.listen(), None
+                place.clear()
+                seconds = None
                 if run.is_stopping:
                     return None
                 if self.queue.is_first(place):
@@ -74,7 +81,7 @@ class Throttle:
                         return turn
                     seconds = self._seconds_until_a_turn()
                 with anyio.move_on_after(seconds):
-                    await wakeup.wait()
+                    await place.wait()
 
     def release(
         self, turn: int, retries: int, *, was_answered: bool, was_rate_limited: bool
@@ -85,18 +92,24 @@ class Throttle:
             window.in_flight -= 1
             was_narrowest = self._in_flight.pop(turn)
             if was_answered:
+                self.answers, self.rate_limits, self.is_down = self.answers + 1, 0, False
                 window.record_answer()
                 self._pace.record_answer()
-            elif was_rate_limited and retries < _ATTEMPTS_THAT_SET_THE_PACE:
+            elif was_rate_limited:
+                if not self.rate_limits:
+                    self.rate_limited_since = monotonic()
+                self.rate_limits += 1
+            if was_rate_limited and retries < _ATTEMPTS_THAT_SET_THE_PACE:
                 self._pace.record_rate_limit(turn, retries, monotonic())
                 window.record_rate_limit(
                     was_narrowest=was_narrowest, in_a_streak=self._pace.is_in_a_streak(turn)
                 )
         self._shared.wake_all_queues()
 
-    def reset_pace(self) -> None:
+    def mark_as_down(self) -> None:
         """Let the queued calls go without gaps or pauses, until a 429 sets a pace again."""
         with self._shared.lock:
+            self.is_down = True
             self._pace.reset()
         self.queue.wake_first()
 

@@ -35,9 +35,9 @@ class Prompts(Struct, frozen=True, dict=True):
     """All the instructions and skills of an agent tree, exactly as they are written."""
 
     prompt: str
-    """The root's instruction."""
+    """The root agent's instruction."""
     skills: dict[str, str] = {}
-    """The root's by their names, and another agent's as `AGENT/SKILL`."""
+    """The root agent's by their names, and another agent's as `AGENT/SKILL`."""
     agents: dict[str, str] = {}
     """The other agents' instructions, by their names. A static one is `NAME.static_instruction`."""
 
@@ -55,7 +55,7 @@ class Prompts(Struct, frozen=True, dict=True):
         return digest([self.prompt, self.skills, self.agents])
 
     def changes_from(self, seed: "Prompts") -> "Prompts":
-        """Return the root's texts, and those of the other agents that differ from the seed's."""
+        """Return the root agent's texts, and those of the others that differ from the seed's."""
         skills = dict.fromkeys(seed.skills, "") | self.skills  # One that is gone counts as empty.
         agents = dict.fromkeys(seed.agents, "") | self.agents
         skills = {k: v for k, v in skills.items() if "/" not in k or v != seed.skills.get(k)}

@@ -5,7 +5,7 @@ from typing import final
 from msgspec import Struct, structs
 
 from . import errors
-from .faults import is_raised_by_custom_model
+from .faults import is_raised_by_custom_model, likely_cause
 from .normalize import error_code_of, error_type_of
 from .outcome import Outcome
 from .values import CallStatus, ModelCallEvent, OptimizationRunSnapshot, RunStatus
@@ -99,8 +99,8 @@ def call_failed(call: ModelCallEvent, outcome: Outcome) -> Ending:
     if by_provider and is_raised_by_custom_model(outcome):
         what = "failed"
     details = " ".join(filter(None, (call.error_type, call.error_code))) or "no details"
-    if outcome.advice:
-        details += f": {outcome.advice}"
+    if advice := likely_cause(outcome):
+        details += f": {advice}"
     return Ending(
         RunStatus.FAILED,
         errors.OptimizationProviderError if by_provider else errors.OptimizationFailedError,

@@ -38,6 +38,7 @@ class Fault(Enum):
         return self in (Fault.BAD_KEY, Fault.NO_CREDIT, Fault.DAILY_QUOTA_SPENT)
 
 
+_CAP_SETTINGS = "output_cap (outside a job, max_output_tokens)"
 _LIKELY_CAUSES = {
     Fault.RATE_LIMITED: "the provider's rate limit is too low for the request, or is used up",
     Fault.SERVER_ERROR: "the provider may be down or overloaded",
@@ -95,11 +96,11 @@ def fault_of(outcome: Outcome) -> Fault | None:
 
 
 def likely_cause(outcome: Outcome) -> str | None:
-    """Return a job's advice on a failed call. It quotes nothing that the provider sent."""
+    """Return advice on a failed call. It quotes nothing that the provider sent."""
     if is_raised_by_custom_model(outcome):
         return "the code of your model class raised it, so see the traceback of that exception"
     fault = fault_of(outcome)
-    return fault and (output_cap_advice(outcome, "output_cap") or _LIKELY_CAUSES[fault])
+    return fault and (output_cap_advice(outcome, _CAP_SETTINGS) or _LIKELY_CAUSES[fault])
 
 
 def is_raised_by_custom_model(outcome: Outcome) -> bool:

@@ -36,8 +36,6 @@ class Outcome(Struct, frozen=True):
     """The provider's code for a failure that it reported in the body of a 200 response."""
     added_cap: int | None = None
     """The cap on output tokens that a hard budget added to the request, if any."""
-    advice: str | None = None
-    """What the user can do about a failure, for the message of a stop error."""
     estimated_tokens: int = 0
     """About how many tokens may have been billed beyond `charged_tokens`, going by the text."""
 

@@ -75,9 +75,10 @@ def _counter(report: object, name: str) -> Count:
 
 def summed(reports: Sequence[Usage]) -> Usage:
     """Add up the reports, counter by counter. A counter that no report has stays `None`."""
+    columns = zip(*map(structs.astuple, reports), strict=True)
+    return Usage(*(sum_of_known(*counts) for counts in columns))
 
-    def add(counts: tuple[Count, ...]) -> Count:
-        known = [count for count in counts if count is not None]
-        return min(sum(known), MAX_COUNT) if known else None
 
-    return Usage(*map(add, zip(*map(structs.astuple, reports), strict=True)))
+def sum_of_known(*counts: Count) -> Count:
+    known = [count for count in counts if count is not None]
+    return min(sum(known), MAX_COUNT) if known else None

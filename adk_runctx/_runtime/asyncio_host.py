@@ -1,8 +1,8 @@
 """A private asyncio loop, on which a trio program can run ADK's asyncio-only code.
 
-Theory of operation. The loop runs in a thread of its own. `run` starts a task there, inside a
-cancel scope, and waits for its result. A cancel on the trio side cancels that scope and waits for
-the task to unwind. On asyncio none of this is needed, and `run` simply awaits the operation.
+The loop runs in a thread of its own. `run` starts a task there, inside a cancel scope, and waits
+for its result. A cancel on the trio side cancels that scope and waits for the task to unwind. On
+asyncio none of this is needed, and `run` simply awaits the operation.
 """
 
 from __future__ import annotations

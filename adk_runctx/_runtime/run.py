@@ -1,9 +1,9 @@
 """The state of one run: a `Ledger`, plus a lock, a clock and observers.
 
-Theory of operation. Each method takes the lock, turns an expired timeout into a cancel request,
-makes one change to the ledger, and releases the lock. Only then does it call observers and raise
-the stop error. The lock is re-entrant, because a signal handler that cancels the run can start
-while its own thread holds the lock.
+Each method takes the lock, turns an expired timeout into a cancel request, makes one change to the
+ledger, and releases the lock. Only then does it call observers and raise the stop error. The lock
+is re-entrant, because a signal handler that cancels the run can start while its own thread holds
+the lock.
 
 A run's *ending* says how it ended: completed, failed, cancelled or over budget. The *stop error* is
 the `OptimizationStopped` for any ending but the first. To *seal* a run is to make its ending and

@@ -1,10 +1,10 @@
 """Connects each model call to the listeners and the sampler calls (batches) that enclose it.
 
-Theory of operation. Samplers swallow errors and score the example as 0, so a budget's refusal
-cannot travel as an exception alone. The refusal is also recorded on each enclosing `Batch`, and
-`sampler_call` raises it when the sampler returns. A batch with such a record is *discarded*: its
-scores will not be used, so its further model calls are refused too. So are the calls of tasks that
-outlive an interrupted batch.
+Samplers swallow errors and score the example as 0, so a budget's refusal cannot travel as an
+exception alone. The refusal is also recorded on each enclosing `Batch`, and `sampler_call` raises
+it when the sampler returns. A batch with such a record is *discarded*: its scores will not be used,
+so its further model calls are refused too. So are the calls of tasks that outlive an interrupted
+batch.
 """
 
 import copy

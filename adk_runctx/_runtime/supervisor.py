@@ -3,10 +3,10 @@
 A *native cancel* is the event loop's own: `Task.cancel()`, a cancel scope or Ctrl-C. A *cancel
 request* is `Run.request_cancel`. The *grace* is how long work in flight may continue after either.
 
-Theory of operation. The optimizer's body runs in a shielded child task, while the caller's task
-only waits. So a native cancel always reaches us first, and neither a sampler that swallows it nor
-our own grace scope can make it disappear. We record it as a cancel request, pass it on to the
-body, wait for the body to end, seal the run, and raise the cancellation again.
+The optimizer's body runs in a shielded child task, while the caller's task only waits. So a native
+cancel always reaches us first, and neither a sampler that swallows it nor our own grace scope can
+make it disappear. We record it as a cancel request, pass it on to the body, wait for the body to
+end, seal the run, and raise the cancellation again.
 
 A cancel request alone interrupts nothing. The body sees it at its next `before_operation`. Each
 operation in flight sits in a `grace_scope`, whose deadline is the end of the cancel's grace.

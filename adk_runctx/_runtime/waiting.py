@@ -17,6 +17,10 @@ class Wakeup:
     def set(self) -> None:
         self._call_soon(self._event.set)
 
+    def clear(self) -> None:
+        """Forget any earlier `set`. Call this before checking, so that no wake-up is missed."""
+        self._event = anyio.Event()
+
     async def wait(self) -> None:
         await self._event.wait()
 

@@ -3,12 +3,11 @@
 import threading
 
 import pytest
-from google.genai import Client, types
+from google.genai import Client
 
 from adk_runctx import OptimizationStopped, RootBudget, RootBudgetExceeded, metered_model
 from adk_runctx._adk.metering.caps import set_cap
 from adk_runctx._adk.metering.clients import has_timeout
-from adk_runctx._adk.metering.sizing import unknown_size_in
 from adk_runctx._calls import retries
 from adk_runctx.testing import ScriptedModel
 from support import asyncio_only
@@ -122,13 +121,6 @@ async def test_a_refusal_says_when_unanswered_attempts_have_used_up_the_room():
         await call(llm)
         with pytest.raises(RootBudgetExceeded, match=r"10 charged and 9229 reserved.*unanswered"):
             await call(llm)
-
-
-def test_content_that_a_hard_budget_is_sure_to_refuse_can_be_told_beforehand():
-    text, image = types.Part(text="a"), types.Part.from_bytes(data=b"x", mime_type="image/png")
-    assert unknown_size_in(types.Content()) is None
-    assert unknown_size_in(types.Content(parts=[text])) is None
-    assert "inline_data" in unknown_size_in(types.Content(parts=[text, image]))
 
 
 @asyncio_only

@@ -109,8 +109,8 @@ async def test_failures_with_no_status(step, fault):
 
 
 @asyncio_only
-@pytest.mark.parametrize(("name", "requests"), [("no quota", 2), ("failed in a 200", 1)])
-async def test_outside_a_job_retries_go_by_the_status_alone(provider, name, requests):
+@pytest.mark.parametrize(("name", "requests"), [("no quota", 1), ("failed in a 200", 2)])
+async def test_outside_a_job_a_hard_limit_retries_the_same_faults(provider, name, requests):
     provider.answer = lambda _: ERRORS[name][0].answer
     options = types.HttpOptions(retry_options={"attempts": 2, "initial_delay": 0.001})
     with RootBudget(max_total_tokens=10**6, hard=True).bind():

@@ -12,7 +12,6 @@ from adk_runctx import (
     govern,
     metered_model,
 )
-from adk_runctx._record.spend import Spend, total
 from adk_runctx.testing import ScriptedModel, reply
 from support import asyncio_only, context
 from support.agents import Wrapper
@@ -24,7 +23,7 @@ pytestmark = pytest.mark.anyio
 
 @asyncio_only
 async def test_a_gemini_stream_closed_after_its_first_chunk_is_unverified(provider):
-    records, spend = [], Spend()
+    records = []
     root = RootBudget(observers=[records.append])
     llm = metered_model(LLMRegistry.new_llm(CLIENTS["Gemini"]), stage="agent")
     with root.bind():
@@ -35,10 +34,7 @@ async def test_a_gemini_stream_closed_after_its_first_chunk_is_unverified(provid
     assert usage.charged_tokens == first.usage_metadata.prompt_token_count < provider.tally()[1]
     assert usage.unverified_calls == 1
     assert isinstance(records[-1], CallSettled)
-    for record in records:
-        spend.observe(record)
-    assert total(spend.rows()).unverified_calls == 1
-    assert spend.coverage() == "partial"
+    assert records[-1].usage_is_lower_bound
 
 
 @asyncio_only

@@ -47,7 +47,7 @@ class MeteredCopy(TreeCopy):
     ) -> None:
         super().__init__()
         self._stage = stage
-        self._spares = skips
+        self._skips = skips
 
     def _stand_in_for(self, value: Any) -> Any:
         if type(value) is FunctionType:
@@ -56,12 +56,12 @@ class MeteredCopy(TreeCopy):
             return value if engine is None else _metered_simulation(engine).simulate
         if isinstance(value, BaseLlm):
             return self._metered_model(value)
-        skipped = BaseAgent if self._spares == "all" else _CopiedAgent
-        if self._spares != "none" and isinstance(value, skipped):
+        skipped = BaseAgent if self._skips == "all" else _CopiedAgent
+        if self._skips != "none" and isinstance(value, skipped):
             return value
         # An `AgentTool` can run its agent without plugins, so that agent needs a copy after all.
         drops_plugins = isinstance(value, BaseTool) and not getattr(value, "include_plugins", 1)
-        if drops_plugins and self._spares == "all":
+        if drops_plugins and self._skips == "all":
             return MeteredCopy(self._stage).of(value)
         if is_a_part(value):
             unmetered.warn_if_unmetered_class(value)
@@ -84,7 +84,7 @@ def metered_tree(agent: N) -> N:
     """Return a metered copy of `agent` and of everything that it can hand work to."""
     # A metered copy is copied again, because a sampler may have put its own agents into it.
     tree = MeteredCopy(skips="none").of(agent)
-    return cast(N, deriving.view(tree, _RootWorkflow) if isinstance(tree, Workflow) else tree)
+    return cast(N, deriving.view(tree, _OutermostWorkflow) if isinstance(tree, Workflow) else tree)
 
 
 def meter_tools(request: LlmRequest, *, under_plugin: bool = False) -> None:
@@ -127,7 +127,7 @@ class _CopiedAgent:
         return super().run_async(parent_context)  # type: ignore[misc]
 
 
-class _RootWorkflow:
+class _OutermostWorkflow:
     """A mixin for a metered workflow, whose functions may run an agent before any copy has run."""
 
     def run(self, *, ctx: Any, node_input: Any) -> Any:

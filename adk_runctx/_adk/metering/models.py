@@ -1,9 +1,9 @@
 """Copies of models whose calls go through `ModelCall`, and `metered_model`.
 
-Theory of operation. `routed` copies a model and overrides one method, `generate_content_async`. The
-override hands the call to a *route*, along with a function that really sends the request. `Meter`
-is the route that charges the bound root, and a governed run has a route of its own. Both build a
-`ModelCall` with `call_for`.
+`routed` copies a model and overrides one method, `generate_content_async`. The override hands the
+call to a *route*, along with a function that really sends the request. `Meter` is the route that
+charges the bound root, and a governed run has a route of its own. Both build a `ModelCall` with
+`call_for`.
 """
 
 from __future__ import annotations
@@ -25,10 +25,7 @@ from ..._calls.gates import LastRound, no_last_round
 from ..._calls.policy import current_policy
 from ..._core.normalize import attribute, stage_name
 from .. import deriving
-from ..seams.clients import (
-    is_fallback_model,
-    with_wrapped_fallbacks,
-)
+from ..seams.clients import is_fallback_model, with_wrapped_fallbacks
 from ..seams.finish_reasons import KeepsFailureReasons
 from .clients import ROUTE, has_timeout, is_gemini, uses_adk_client
 from .failed_answers import has_content, send_and_check
@@ -121,7 +118,6 @@ def call_for(
     call = ModelCall(
         stage,
         requested_model(llm, request),
-        policy=policy,
         retry_strategy=retry_strategy,
         cost_bound=cost_bound,
         size=TextSize(request),

@@ -71,8 +71,8 @@ class RootBudgetPlugin(BasePlugin):
             return
         meter_runner_setup(invocation_context, agents_are_metered=False)
         if invocation_context.agent is None:
-            # The root is a workflow. No callback can reach the model of a classifier or of a tool
-            # node, so the runner gets a metered copy.
+            # The runner has a workflow. No callback can reach the model of a classifier or of a
+            # tool node, so the runner gets a metered copy.
             if (runner := calling_runner()) is None:
                 warn_unmetered("the classifiers and tool nodes of a Runner's root workflow")
             else:

@@ -41,7 +41,7 @@ def prepare_attempts(
     if policy.replaces_default_retries and not _has_chosen_retries(llm, request):
         strategy = policy.strategy_for(stage, model, with_retries=True)
     elif is_hard:
-        strategy = _requested_retries(llm, request, policy)
+        strategy = _requested_retries(llm, request)
     else:  # The client retries, so retries of ours on top would multiply the requests.
         return partial(send, request), policy.strategy_for(stage, model, with_retries=False), None
     cost_bound = _cost_bound_of(llm, request, stage, policy) if is_hard else None
@@ -91,7 +91,7 @@ def _has_chosen_retries(llm: BaseLlm, request: LlmRequest) -> bool:
     return options is not None and options != default_retry_options()
 
 
-def _requested_retries(llm: BaseLlm, request: LlmRequest, policy: CallPolicy) -> RetryStrategy:
+def _requested_retries(llm: BaseLlm, request: LlmRequest) -> RetryStrategy:
     """Return a strategy that follows the request's retry options, with google-genai's defaults."""
     options = _retry_options(llm, request)
     if options is None or is_fallback_model(llm):  # Its metered models make the retries.
@@ -99,7 +99,7 @@ def _requested_retries(llm: BaseLlm, request: LlmRequest, policy: CallPolicy) ->
     first, base = options.initial_delay or 1, options.exp_base or 2
     retries = max((5 if options.attempts is None else options.attempts) - 1, 0)
     waits = (min(first * base ** min(n, 30), options.max_delay or 60) for n in range(retries))
-    return RequestedRetryStrategy(policy, waits, options.http_status_codes)
+    return RequestedRetryStrategy(waits, options.http_status_codes)
 
 
 def private_copy(value: Any) -> Any:

@@ -1,8 +1,8 @@
 """Runs the gepa engine under a run context, for either of ADK's GEPA optimizers.
 
-Theory of operation. GEPA runs in a thread, behind a `Bridge`, with ADK's own adapter and prompts. A
-stop reaches it in one of three places: as an `Abort` raised from the model or sampler call that it
-is in, through its stop callback between iterations, or in a check after it returns.
+GEPA runs in a thread, behind a `Bridge`, with ADK's own adapter and prompts. A stop reaches it in
+one of three places: as an `Abort` raised from the model or sampler call that it is in, through its
+stop callback between iterations, or in a check after it returns.
 
 GEPA saves its checkpoint only between iterations, and adds a candidate to its state only once the
 candidate is validated. An `Abort` unwinds the iteration before either happens. So the checkpoint

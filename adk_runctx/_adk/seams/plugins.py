@@ -11,7 +11,7 @@ from .lookup import adk_module, is_adk_instance, require_attribute
 def calling_runner() -> Any:
     """In a plugin's callback, return the `Runner`, or `None` if it cannot be found.
 
-    ADK hands a plugin the root only if that is an agent. A workflow is found on the call stack.
+    ADK hands a plugin the runner's agent, but not its workflow. That is found on the call stack.
     """
     frame = inspect.currentframe()
     while frame is not None:

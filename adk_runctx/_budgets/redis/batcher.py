@@ -1,9 +1,8 @@
 """Sends operations to one Redis server in batches, many in each round trip.
 
-Theory of operation. Callers put their operations in a queue and wait. One task sends everything in
-the queue, waits for the reply, and then sends whatever has been queued since. So any number of
-callers needs one connection, and the timeout covers only a round trip, never the wait in our own
-queue.
+Callers put their operations in a queue and wait. One task sends everything in the queue, waits for
+the reply, and then sends whatever has been queued since. So any number of callers needs one
+connection, and the timeout covers only a round trip, never the wait in our own queue.
 
 A `close`, which charges or releases a call, must be delivered. If its round trip fails, it goes
 first in every later one. The task retries until none is left, and then ends.

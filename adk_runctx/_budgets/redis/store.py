@@ -1,8 +1,8 @@
 """The store protocol, on Redis.
 
-Theory of operation. A root is one hash, and every change to it is made by `batch.lua`. Each call
-has a random id that stays in the hash while the call is open, so an operation that is sent twice
-counts once. That makes it safe to send again whatever Redis did not confirm.
+A root is one hash, and every change to it is made by `batch.lua`. Each call has a random id that
+stays in the hash while the call is open, so an operation that is sent twice counts once. That makes
+it safe to send again whatever Redis did not confirm.
 
 Each counter remembers the newest state that Redis has shown it. If Redis later shows an older one,
 it has lost data. Starting again from zero would overspend, so the counter raises instead. A
