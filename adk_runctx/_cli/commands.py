@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from .. import _api
+from .._api import compare as compare_prompts
+from .._api import optimize as optimize_prompts
 from .budget import budget
 from .flags import JobCommand
 from .report import report
@@ -34,7 +35,7 @@ def optimize(**flags: Any) -> int:
     Example:
       adk-runctx optimize support_agent --cases cases.csv --max-total-tokens 2M
     """
-    return run_command(_api.optimize, **flags)
+    return run_command(optimize_prompts, **flags)
 
 
 def compare(**flags: Any) -> int:
@@ -43,7 +44,7 @@ def compare(**flags: Any) -> int:
     With no change it compares the agent with itself, which shows the noise. The exit status
     depends on the verdict only if you set a gate.
     """
-    return run_command(_api.compare, **flags)
+    return run_command(compare_prompts, **flags)
 
 
 for each in (JobCommand(optimize), JobCommand(compare), report, show, budget):

@@ -48,7 +48,7 @@ class JobHost(SearchHost):
         rules = arguments.rewrite or NO_RULES
         # GEPA's checkpoint would skip the very steps that a replay has to repeat. It could also
         # bring in candidates that were never checked against the user's rules.
-        is_new = phase.storage.history.earlier_runs.runs == 0 or saved.is_empty
+        is_new = phase.storage.history.runs == 0 or saved.is_empty
         self.allows_checkpoint = is_new and rules.max_chars is None and not rules.keep
         seed = phase.record.seed_prompts
         allowed = [rules.guidance, seed.prompt, *seed.skills.values(), *seed.agents.values()]

@@ -208,14 +208,14 @@ def _on_the_gain(record: JobRecord, gain: Gain | None) -> Iterator[Note]:
     elif best is not seed and (gain is None or gain.verdict == "unclear"):
         yield Note(
             code="untested",
-            text="the best prompt is untested, and the rise may be chance: compare the two on cases "
-            "that the search never saw",
+            text="the best prompt is untested, and the rise may be chance: compare the two on "
+            "cases that the search never saw",
         )
     elif best is not seed:
         yield Note(
             code="untested",
-            text="the best prompt is untested: a search adapts to its validation cases, so compare the "
-            "two on cases that it never saw",
+            text="the best prompt is untested: a search adapts to its validation cases, so "
+            "compare the two on cases that it never saw",
         )
     has_same_cases = seed.compared.cases.keys() == best.compared.cases.keys()
     if not (record.compares_on_validation or has_same_cases):

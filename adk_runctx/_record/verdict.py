@@ -4,6 +4,7 @@ An interval above 0 rules out chance. `better` also needs the other explanations
 an outage on the baseline's side, and a prompt that was made from the very cases that it is run on.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from enum import Enum, auto
@@ -14,6 +15,8 @@ from msgspec import structs
 from .._core.candidates import OUTAGE, Prompts
 from .gain import Gain, gain_of
 from .record import JobRecord, mean
+
+_HELD_OUT_STANDARD_ERRORS = 1.8
 
 
 class Reason(Enum):
@@ -54,10 +57,19 @@ def judge(record: JobRecord) -> Judgement:
     without = _gain_on((case for case in unseen if case not in lost), record) if lost else gain
     if without is None or without.verdict != "better":
         return _doubted(gain, Reason.OUTAGE)
-    held_out = _gain_on(set(record.held_out).intersection(unseen), record)
-    if held_out and held_out.difference < gain.difference / 2 - 1e-12:
+    held_out = _pairs_on(set(record.held_out).intersection(unseen), record)
+    if held_out and not _bears_out(gain, [after - before for before, after in held_out]):
         return _doubted(gain, Reason.NOT_ON_HELD_OUT_ROWS)
     return Judgement(gain)
+
+
+def _bears_out(gain: Gain, changes: list[float]) -> bool:
+    """Whether the held-out rows show half of the gain, and more than their own noise.
+
+    Half alone is not enough: on a noisy agent, luck gives that to one memorized prompt in seven.
+    """
+    noise = _HELD_OUT_STANDARD_ERRORS * math.hypot(*changes) if min(changes) < 0 else 0
+    return mean(changes) >= gain.difference / 2 - 1e-12 and sum(changes) >= noise
 
 
 def _doubted(gain: Gain, reason: Reason) -> Judgement:
@@ -83,21 +95,24 @@ def cases_lost_to_an_outage(record: JobRecord) -> set[str]:
     }
 
 
-def _gain_on(cases: Iterable[str], record: JobRecord) -> Gain | None:
-    """Return the gain on these cases. Copies of a case count as one, with their mean."""
+def _pairs_on(cases: Iterable[str], record: JobRecord) -> list[tuple[float, float]]:
+    """Return both sides' scores on these cases. Copies of a case count as one, with their mean."""
     seed, best = record.seed.compared, record.best.compared
     groups: defaultdict[str, list[str]] = defaultdict(list)
     for case in sorted(cases):
         groups[record.duplicates.get(case, case)].append(case)
-    pairs = [
+    return [
         (mean([seed.cases[case] for case in same]), mean([best.cases[case] for case in same]))
         for same in groups.values()
     ]
-    evaluations = (*seed.evaluations, *best.evaluations)
+
+
+def _gain_on(cases: Iterable[str], record: JobRecord) -> Gain | None:
+    evaluations = (*record.seed.compared.evaluations, *record.best.compared.evaluations)
     scores = [score for each in evaluations for score in each.scores.values()]
     chances = record.winners_tested * record.looks
     picked_from = chances if record.is_a_comparison else len(record.candidates) - 1
-    return gain_of(pairs, picked_from=picked_from, scores_seen=scores)
+    return gain_of(_pairs_on(cases, record), picked_from=picked_from, scores_seen=scores)
 
 
 def has_lost_its_test(record: JobRecord) -> bool:

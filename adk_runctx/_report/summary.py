@@ -336,8 +336,8 @@ def _explained(reason: Reason, record: JobRecord, old: str) -> str:
         Reason.ALL_CASES_SEEN: "That proves nothing, because a search saw all of these cases.",
         Reason.OUTAGE: f"But {old} lost {lost} to a failure that was not its prompt's, as of a "
         "tool or a provider, and the rest show no clear gain. Run it again in a new folder.",
-        Reason.NOT_ON_HELD_OUT_ROWS: "But the rows that a search would hold out show under half of "
-        "that gain, so the prompt may have been fitted to the others. Compare on new cases.",
+        Reason.NOT_ON_HELD_OUT_ROWS: "But the rows that a search would hold out do not bear that "
+        "out, so the prompt may have been fitted to the others. Compare on new cases.",
     }[reason]
 
 

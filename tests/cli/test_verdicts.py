@@ -146,6 +146,18 @@ def test_a_copied_prompt_is_no_gain_on_the_cases_that_it_was_made_from(optimize,
     assert compare([], ["ALL"], "--require", "better", out="general").status == 0
 
 
+def test_held_out_rows_must_gain_more_than_their_noise(optimize, compare):
+    write_cases(keys(60))
+    optimize("--split", "60/0/40", "--rounds", 0)
+    seen = [f"q{int(each['id'][4:]) - 2}" for each in receipt_in()["cases"]]
+    held_out = [each for each in keys(60) if each not in seen]
+    # The held-out rows gain 6 in all, which is over half of the mean gain.
+    compare(held_out[:6], [*seen[:20], *held_out[6:18]])
+    assert gain()["low"] > 0
+    assert 6 / len(held_out) > gain()["difference"] / 2
+    assert gain()["verdict"] == "unclear"
+
+
 def test_seen_cases_count_against_a_prompt(optimize, compare):
     write_cases(keys(12))
     optimize("--rounds", 0)  # The search saw all 12, and its prompt fails them.

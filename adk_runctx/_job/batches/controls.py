@@ -1,6 +1,6 @@
 """Tells an outage from an error of the case, by running control cases.
 
-Theory of operation. Neither a status code nor a message says what is to blame for an error: a 400
+Neither a status code nor a message says what is to blame for an error: a 400
 can be a spent account, and a 429 one oversized request. So each error has a *suspect*, which is the
 dependency that may be down: a model, a toolset, a connection, a remote agent or a metric. To test
 the suspect we run a *control*: a case that has worked before, with the candidate that it worked
