@@ -18,7 +18,8 @@ from .._folder.best_files import BESIDE_AN_EDIT
 from .._record.receipt import Estimate, Receipt
 from .._record.verdict import has_lost_its_test
 from .._report import diffs
-from .._report.summary import Summary, cost_text
+from .._report.outlook import cost_text
+from .._report.summary import Summary
 from .._report.text import as_text, overview
 from .._runtime.terminal import escape_controls, one_line, table
 
