@@ -1,4 +1,8 @@
-"""Reads and checks a user's files. `loading` and `files` can be imported without ADK."""
+"""From a user's files to an agent, its cases and its metrics.
+
+`loading` leads through the steps. The first of them read and check the files, and do not import
+ADK: `files`, `set_files`, `tables`, `rows` and `split`.
+"""
 
 import logging
 

@@ -1,7 +1,6 @@
-"""Chooses the metrics for a file of cases."""
+"""Chooses the metrics of a project."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from google.adk.evaluation.eval_case import EvalCase
@@ -19,29 +18,27 @@ from .._adk.evaluation.metrics import (
 )
 from .._adk.seams.scoring import copy_of_registry
 from .._core.errors import BadInput
-from .files import read_config
-from .rows import rubrics_of
-from .validation import as_bad_input, validated
+from .row_cases import rubrics_of
+from .validation import as_bad_input
 
 Metrics = Iterable[str] | Mapping[str, float | None]
 
 _THRESHOLDS = {"response_match_score": 0.8, MATCH_JUDGE: 0.5}
 
 
-class CaseFileConfig(EvalConfig):
+class ProjectConfig(EvalConfig):
     """An eval config under which a case is scored only by the metrics that it has data for."""
 
     only_with_data: bool
 
 
 def choose_metrics(
-    cases: list[EvalCase], metrics: Metrics | None, rubrics: Sequence[str], config_path: Path | None
-) -> CaseFileConfig:
-    """Take `metrics`, or else those of the config at `config_path`, or else what the cases need.
+    config: EvalConfig, cases: list[EvalCase], metrics: Metrics, rubrics: Sequence[str]
+) -> ProjectConfig:
+    """Take `metrics`, or else those of the config, or else what the cases need.
 
     The config's custom metrics and simulated user apply in any event.
     """
-    config = validated(EvalConfig, read_config(config_path) if config_path else {}, config_path)
     names = metrics or config.criteria or _metrics_called_for(cases)
     given: Mapping[str, Any] = names if isinstance(names, Mapping) else dict.fromkeys(names)
     criteria: dict[str, Any] = {}
@@ -56,7 +53,7 @@ def choose_metrics(
         own = getattr(criteria[RUBRIC_JUDGE], "rubrics", None) or ()
         update = {"rubrics": [*own, *rubrics_of(rubrics, "shared")]}
         criteria[RUBRIC_JUDGE] = criteria[RUBRIC_JUDGE].model_copy(update=update)
-    return CaseFileConfig.model_validate(dict(config, criteria=criteria, only_with_data=True))
+    return ProjectConfig.model_validate(dict(config, criteria=criteria, only_with_data=True))
 
 
 def _metrics_called_for(cases: list[EvalCase]) -> list[str]:

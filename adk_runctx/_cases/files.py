@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import difflib
 import io
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -58,14 +58,32 @@ def read_config(path: Path) -> Any:
     return data
 
 
-@contextmanager
-def with_sampler_config_advice(agent_dir: Path) -> Iterator[None]:
-    """Add an example of a working sampler config to any `BadInput` raised in this block."""
+def read_sampler_config(path: Path, agent_dir: Path) -> tuple[Any, dict[str, str]]:
+    """Return a sampler config's JSON, not yet validated, and the set that it names for a part."""
     try:
-        yield
+        data = read_config(path)
     except BadInput as problem:
-        period = "" if str(problem).endswith("?") else "."
-        raise BadInput(f"{problem}{period} {sampler_config_advice(agent_dir)}") from problem
+        raise with_sampler_config_advice(problem, agent_dir) from problem
+    keys = data if isinstance(data, dict) else {}
+    names = {
+        "train": keys.get("train_eval_set"),
+        "validation": keys.get("validation_eval_set") or None,
+    }
+    return data, {part: name for part, name in names.items() if isinstance(name, str)}
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Return a phrase that suggests the choice nearest to `word`, or else lists the choices."""
+    choices = sorted(choices)
+    if close := difflib.get_close_matches(word[:200], choices, n=1):
+        return f"did you mean {close[0]!r}?"
+    return f"expected one of: {', '.join(choices[:20])}" if choices else "there are none"
+
+
+def with_sampler_config_advice(problem: object, agent_dir: Path) -> BadInput:
+    """Return a refusal that states the problem, and then gives a working sampler config."""
+    period = "" if str(problem).endswith("?") else "."
+    return BadInput(f"{problem}{period} {sampler_config_advice(agent_dir)}")
 
 
 def sampler_config_advice(agent_dir: Path) -> str:

@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._core.errors import BadInput
-from .files import load_dotenv, read_config, with_sampler_config_advice
+from .files import load_dotenv, read_sampler_config
+from .set_files import read_sets
+from .split import NO_SPLIT, parse_shares
 from .tables import ROLES
 
 if TYPE_CHECKING:
@@ -83,6 +85,8 @@ async def load_project(
         raise BadInput(f"{agent_dir} is not a folder")
     given = {"validation": validation_eval_set, "test": test_eval_set}
     named_sets = {part: os.fspath(name) for part, name in given.items() if name is not None}
+    if cases is not None and not os.fspath(cases):
+        raise BadInput("cases is empty: name a file")
     if empty := next((part for part, name in named_sets.items() if not name), None):
         raise BadInput(f"{empty}_eval_set is empty: name a set, or leave it out")
     if (sampler_config is None) == (cases is None):
@@ -94,38 +98,55 @@ async def load_project(
         raise BadInput(f"{option} can be given with a file of cases, but not with a sampler config")
     if unknown := [role for role in columns if role not in ROLES]:
         raise BadInput(f"a column cannot be {unknown[0]!r}; the roles are {', '.join(ROLES)}")
+    shares: Any = split if split is None or split is NO_SPLIT else parse_shares(split)
     load_dotenv(folder)  # Some libraries read the environment as they are imported.
-    with with_sampler_config_advice(folder):
-        config_data = None if sampler_config is None else read_config(Path(sampler_config))
-    try:  # These import ADK, which is slow, so the quick checks above come first.
+    path = Path(cases or sampler_config or "")
+    with _collector_paused(), _naming_the_extra():
+        if cases is None:
+            data, names = read_sampler_config(path, folder)
+            files = read_sets(names | named_sets, folder, path.parent, columns)
+        else:
+            files = read_sets({"train": os.fspath(cases)} | named_sets, folder, None, columns)
+
+        # Importing ADK takes seconds, so all that can be checked without it comes first.
+        from .._adk.seams.libraries import defer_metric_libraries
+
+        defer_metric_libraries()
         from .agents import check_models, fresh_imports, load_agent, loaded_code
-        from .case_file import CaseFile
-        from .config_file import ConfigFile
-    except ImportError as error:
-        problem = "load_project needs the 'cli' extra of adk-runctx"
-        raise ImportError(f"{problem}; missing: {error.name or error}", name=error.name) from error
-    source: CaseFile | ConfigFile
-    if cases is None:
-        source = ConfigFile(config_data, Path(sampler_config or ""), folder, named_sets, columns)
-    else:
-        with _collector_paused():
-            source = CaseFile(
-                os.fspath(cases), folder, named_sets, columns, metrics, rubrics, split
-            )
+        from .eval_sets import load_sets
+        from .sampler_config import checked_config
+        from .samplers import build_samplers
+        from .source import source_of_config, source_of_file
+
+        sets = load_sets(files, folder, in_a_config=cases is None)
+        if cases is None:
+            config = checked_config(data, path, folder)
+            if "validation" in named_sets:
+                config.validation_eval_case_ids = None
+            source = source_of_config(sets, path, config)
+        else:
+            source = source_of_file(sets, path, metrics, rubrics, shares)
     with fresh_imports(folder) as package_name:
         agent, app = await load_agent(folder, package_name)
         check_models(agent, app)
         code = loaded_code(package_name)
-        if isinstance(source, CaseFile):
-            samplers = source.samplers(agent, judge_model, code)
-        else:
-            samplers = source.samplers(agent, code)
+        with _naming_the_extra():
+            samplers = build_samplers(source, folder.name, agent, judge_model, code)
         return Project(agent, app, *samplers, _source=source)
 
 
 @contextmanager
+def _naming_the_extra() -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        problem = "load_project needs the 'cli' extra of adk-runctx"
+        raise ImportError(f"{problem}; missing: {error.name or error}", name=error.name) from error
+
+
+@contextmanager
 def _collector_paused() -> Iterator[None]:
-    """On a large file, half of the time would go to searching the new cases for garbage."""
+    """Much of the time would go to searching new modules and cases for garbage."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,30 +1,18 @@
 """What `load_project` knows about a sampler, and how a job fits its samplers to its folder."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from google.adk.workflow import BaseNode
 
 from .._adk.evaluation.borrowing import as_written, with_borrowed_models
-from .._adk.evaluation.copies import CaseIndex
 from .._adk.metering.samplers import AnySampler, local_evals_in, replace_local_evals
 from .._folder.setup import Setup, Split
+from .case_file import CaseFile
+from .eval_sets import CasesByPart
 from .source_code import Code
 
 _ATTRIBUTE = "_adk_runctx_origin"
-
-
-class FileOfCases(Protocol):
-    """A file of cases, which can be split again."""
-
-    index: CaseIndex
-    split: Split
-
-    def split_by(self, keys: dict[str, str], default: tuple[float, float, float]) -> Split:
-        """Place each case by its key, in the shares that the user gave or else the `default`."""
-
-    def held_out(self) -> list[str]:
-        """Return the cases that a search on the file would keep for its test."""
 
 
 class Origin(NamedTuple):
@@ -32,10 +20,12 @@ class Origin(NamedTuple):
 
     code: Code = {}  # noqa: RUF012
     """The source files that were loaded with the agent."""
-    file: FileOfCases | None = None
-    samplers: Callable[[Split], tuple[Any, Any]] | None = None
+    file: CaseFile | None = None
+    samplers: Callable[[CasesByPart], tuple[Any, Any]] | None = None
     """Builds the samplers of the search and of the test, for another split of the `file`."""
     is_a_test: bool = False
+    as_written: AnySampler | None = None
+    """The sampler that ADK would build from the same sampler config."""
 
 
 def set_origin(sampler: AnySampler, origin: Origin) -> None:
@@ -63,14 +53,17 @@ def samplers_for(
     own, stored = origin.file.split if origin.file else None, setup.split
     rebuilt = None
     if origin.samplers and own and stored and stored != own and stored.source == own.source:
-        rebuilt = origin.samplers(stored)
+        assert origin.file is not None
+        rebuilt = origin.samplers(origin.file.cases_in(stored))
         if not (own.test and stored.test) and (test is None or origin_of(test).file is origin.file):
             test = rebuilt[1]  # It may be that only one of the two splits has a test.
 
     def prepared(local: AnySampler) -> AnySampler:
         if rebuilt and origin_of(local).file is origin.file:
             local = rebuilt[origin_of(local).is_a_test] or local
-        return with_borrowed_models(local, agent) if setup.borrows_models else as_written(local)
+        if setup.borrows_models:
+            return with_borrowed_models(local, agent)
+        return origin_of(local).as_written or as_written(local)
 
     test = None if test is None else replace_local_evals(test, prepared)
     return Samplers(replace_local_evals(sampler, prepared), test, stored if rebuilt else own)

@@ -11,9 +11,9 @@ from .._adk.evaluation.copies import CaseIndex
 from .._adk.metering.samplers import AnySampler
 from .._adk.seams.evaluation import local_eval_config
 from .._adk.seams.scoring import registry_of
-from .case_file import CaseFile
-from .config_file import ConfigFile
+from .case_metrics import ProjectConfig
 from .seen_cases import unseen_ids
+from .source import Source
 from .split import SEEN_BY_THE_SEARCH
 
 
@@ -43,7 +43,7 @@ class Plan(Struct, frozen=True, kw_only=True):
 
 
 def describe(
-    source: CaseFile | ConfigFile,
+    source: Source,
     sampler: AnySampler,
     test_sampler: AnySampler | None,
     test_ids: list[str] | None,
@@ -54,6 +54,11 @@ def describe(
     validation = sampler.get_validation_example_ids()
     config, default = local_eval_config(sampler), JudgeModelOptions().judge_model
     judges = judge_options(config, registry_of(sampler)).values()
+    left_out = Counter[str]()
+    if isinstance(config, ProjectConfig):  # A sampler config as written leaves nothing out.
+        left_out["with nothing to check"] = source.unchecked
+    left_out.update(source.file.parts.left_out if source.file else {})
+    left_out[SEEN_BY_THE_SEARCH] += len(given) - len(test)
     return Plan(
         train=len(sampler.get_train_example_ids()),
         validation=len(validation),
@@ -65,8 +70,8 @@ def describe(
         metrics={name: getattr(each, "threshold", each) for name, each in config.criteria.items()},
         metrics_file=source.metrics_file,
         judge_models=tuple(sorted({real_name(j.get("judge_model", default)) for j in judges})),
-        left_out=dict(source.left_out + Counter({SEEN_BY_THE_SEARCH: len(given) - len(test)})),
-        notes=tuple(source.notes),
+        left_out=dict(+left_out),
+        notes=tuple(source.file.parts.notes if source.file else ()),
     )
 
 

@@ -1,121 +1,77 @@
-"""Reads a sampler config, and checks its metrics. ADK would turn their errors into zero scores."""
+"""Checks a sampler config, and selects the cases that it names for each part."""
 
-import math
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Mapping
 from pathlib import Path
 
 from google.adk.evaluation.eval_case import EvalCase
-from google.adk.evaluation.eval_config import get_eval_metrics_from_config
-from google.adk.evaluation.eval_metrics import EvalMetric, MetricInfo
-from google.adk.evaluation.evaluator import Evaluator
-from google.adk.evaluation.in_memory_eval_sets_manager import InMemoryEvalSetsManager
-from google.adk.evaluation.simulation.user_simulator_provider import UserSimulatorProvider
-from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEvalSamplerConfig
-from google.adk.workflow import BaseNode
+from google.adk.optimization.local_eval_sampler import LocalEvalSamplerConfig
 
-from .._adk.evaluation.borrowing import with_borrowed_models
-from .._adk.evaluation.scorability import cases_of, refuse_unscorable_sets, scoring_warnings
-from .._adk.metering.models import models_of
-from .._adk.seams.evaluation import evaluator_class, local_eval_config
-from .._adk.seams.scoring import registry_of
+from .._adk.evaluation.copies import CaseIndex
 from .._core.errors import BadInput
 from . import input_log
-from .api_keys import check_hosted_metric, check_key
-from .origin import Origin, set_origin
-from .source_code import Code
-from .validation import as_bad_input, suggestion, validated
-
-_SETS = ("train", "validation")
-
-Samplers = tuple[LocalEvalSampler, LocalEvalSampler | None]
-"""That of the search, and that of the test if there is one."""
+from .eval_sets import CasesByPart, CaseSet, runnable, with_ids_apart_from
+from .files import suggestion, with_sampler_config_advice
+from .validation import validated
 
 
 def checked_config(data: object, path: Path, agent_dir: Path) -> LocalEvalSamplerConfig:
     """Parse a sampler config, and check that it fits the agent's folder and has criteria."""
-    config = validated(LocalEvalSamplerConfig, data, path)
-    if (name := config.app_name) != agent_dir.name:
-        raise BadInput(
-            f"{path}: app_name is {name!r}, but the agent's folder is {agent_dir.name!r}"
-        )
-    if not config.eval_config.criteria:
-        raise BadInput(f"{path}: eval_config.criteria is empty, so every score would be 0")
+    try:
+        config = validated(LocalEvalSamplerConfig, data, path)
+        if (name := config.app_name) != agent_dir.name:
+            folder = agent_dir.name
+            raise BadInput(f"{path}: app_name is {name!r}, but the agent's folder is {folder!r}")
+        if not config.eval_config.criteria:
+            raise BadInput(f"{path}: eval_config.criteria is empty, so every score would be 0")
+    except BadInput as problem:
+        raise with_sampler_config_advice(problem, agent_dir) from problem
     return config
 
 
-def build_sampler(
-    config: LocalEvalSamplerConfig,
-    eval_sets: dict[str, list[EvalCase]],
-    path: Path,
-    agent: BaseNode,
-    code: Code,
-) -> LocalEvalSampler:
-    """Build a `LocalEvalSampler` over the given eval sets, and check its metrics.
-
-    Load the agent's code first, since it may register models and define metrics.
-    """
-    set_origin(sampler := sampler_over(config, eval_sets, path), Origin(code))
-    sampler = with_borrowed_models(sampler, agent)
-    check_evaluation(sampler, chain(*eval_sets.values()), path)
-    if not sampler.get_train_example_ids() or not sampler.get_validation_example_ids():
+def selected_cases(
+    config: LocalEvalSamplerConfig, sets: Mapping[str, CaseSet], path: Path
+) -> CasesByPart:
+    """Return the cases of each part. Validation defaults to the training cases, as in ADK."""
+    first, second = sets["train"], sets.get("validation", sets["train"])
+    train = validation = _select(first, config.train_eval_case_ids)
+    if "validation" in sets or config.validation_eval_case_ids is not None:
+        validation = _select(second, config.validation_eval_case_ids)
+    if not train or not validation:
         raise BadInput(f"{path} selects no training cases or no validation cases")
-    refuse_unscorable_sets(sampler, _SETS)
-    cases = [case for each in _SETS for case in cases_of(sampler, each)]
-    for warning in scoring_warnings(config.eval_config, cases):
-        input_log.warning(warning)
-    return sampler
-
-
-def sampler_over(
-    config: LocalEvalSamplerConfig, eval_sets: dict[str, list[EvalCase]], path: Path
-) -> LocalEvalSampler:
-    manager = InMemoryEvalSetsManager()
-    with as_bad_input(str(path)):
-        for name, cases in eval_sets.items():
-            manager.create_eval_set(config.app_name, name)
-            for case in cases:
-                manager.add_eval_case(config.app_name, name, case)
-        return LocalEvalSampler(config, manager)
-
-
-def check_evaluation(sampler: LocalEvalSampler, cases: Iterable[EvalCase], path: Path) -> None:
-    """Check each metric, and build each judge and the simulated user once to check their keys."""
-    eval_config, registry = local_eval_config(sampler), registry_of(sampler)
-    known = {info.metric_name: info for info in registry.get_registered_metrics()}
-    for metric in get_eval_metrics_from_config(eval_config):
-        name = metric.metric_name
-        if name not in known:
-            raise BadInput(f"{path}: unknown metric {name!r}; {suggestion(name, known)}")
-        if name not in (eval_config.custom_metrics or ()):
-            _check_threshold(metric, known[name], path)
-            _check_criterion(metric, evaluator_class(registry, name), path)
-        check_hosted_metric(name)
-        with as_bad_input(f"{path}: metric {name!r}"):
-            for llm in models_of(registry.get_evaluator(metric)).values():
-                check_key(llm)
-    if scenario := next((case for case in cases if case.conversation_scenario), None):
-        with as_bad_input(f"{path}: the simulated user"):
-            user = UserSimulatorProvider(eval_config.user_simulator_config).provide(scenario)
-            for llm in models_of(user).values():
-                check_key(llm)
-
-
-def _check_threshold(metric: EvalMetric, info: MetricInfo, path: Path) -> None:
-    """Refuse a threshold that is above the metric's highest possible score."""
-    scale, threshold = info.metric_value_info.interval, metric.threshold or 0
-    if scale and (math.isnan(threshold) or threshold > scale.max_value):
-        raise BadInput(
-            f"{path}: no {metric.metric_name} can reach its threshold; "
-            f"the most is {scale.max_value}"
+    taken = first.cases
+    if second is not first:
+        _warn_of_shared_cases(train, validation)
+        # Selecting other cases of a set must not rename any, so all of its ids count.
+        renamed = with_ids_apart_from(taken, second.cases, second.name)
+        by_old_id = {old.eval_id: new for old, new in zip(second.cases, renamed, strict=True)}
+        validation, taken = [by_old_id[case.eval_id] for case in validation], taken + renamed
+    marked = first if first.split_cells else second
+    if marked.split_cells and not config.train_eval_case_ids:
+        input_log.warning(
+            f"a sampler config ignores the split column of {marked.name!r}, so the search "
+            "also sees rows that are marked as test. To hold them out, use --cases"
         )
+    parts = {"train": train, "validation": validation, "test": []}
+    if test := sets.get("test"):
+        parts["test"] = with_ids_apart_from(taken, runnable(test.cases, test.name), test.name)
+    return parts
 
 
-def _check_criterion(metric: EvalMetric, evaluator: type[Evaluator], path: Path) -> None:
-    """Check a built-in metric's criterion for unknown keys.
+def _select(found: CaseSet, wanted: list[str] | None) -> list[EvalCase]:
+    """Return the `wanted` cases, or all of them. An id may be `SET/ID`, as a report shows it."""
+    name, by_id = found.name, {case.eval_id: case for case in found.cases}
+    given = list(by_id) if wanted is None else wanted
+    ids = [each if each in by_id else each.removeprefix(f"{name}/") for each in given]
+    for each in ids:
+        if each not in by_id:
+            raise BadInput(f"eval set {name!r} has no case {each!r}; {suggestion(each, by_id)}")
+    return runnable([by_id[each] for each in ids], name) if ids else []
 
-    A custom evaluator is not checked, since it may read any key whatever type it declares.
-    """
-    if metric.criterion is not None and evaluator.__module__.startswith("google.adk."):
-        criterion = metric.criterion.model_dump(mode="json", exclude_unset=True)
-        validated(evaluator.criterion_type, criterion, f"{path}: metric {metric.metric_name!r}")
+
+def _warn_of_shared_cases(train: list[EvalCase], validation: list[EvalCase]) -> None:
+    seen, index = CaseIndex(train).all_keys(), CaseIndex(validation)
+    if shared := [each for each in index.exact if not seen.isdisjoint(index.keys_of(each))]:
+        input_log.warning(
+            f"{len(shared)} of the {len(validation)} validation cases, such as "
+            f"{shared[0]!r}, are training cases too, so the best prompt's score may be too high"
+        )

@@ -13,7 +13,7 @@ import functools
 import importlib.util
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
@@ -58,14 +58,6 @@ def validated(model: type[M], data: object, source: object, *, custom_keys: bool
     for key in check_keys(value):
         input_log.warning(f"{source}: ADK ignores the unknown key {key!r}")
     return value
-
-
-def suggestion(word: str, choices: Iterable[str]) -> str:
-    """Return a phrase that suggests the choice nearest to `word`, or else lists the choices."""
-    choices = sorted(choices)
-    if close := difflib.get_close_matches(word[:200], choices, n=1):
-        return f"did you mean {close[0]!r}?"
-    return f"expected one of: {', '.join(choices[:20])}" if choices else "there are none"
 
 
 @contextmanager

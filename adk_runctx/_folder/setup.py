@@ -26,7 +26,10 @@ class Setup(Struct, frozen=True, kw_only=True):
     test_ids: list[str] | None = None
     """The cases that the test may use, once the job has a test."""
     borrows_models: bool = True
-    """Whether a model that is not named is the agent's. If not, it is ADK's default."""
+    """Whether a model that is not named is the agent's.
+
+    If not, it is ADK's default, and a sampler config's cases are scored just as ADK scores them.
+    """
     code: dict[str, str] | None = None
     """The name of each of the user's source files, by its digest."""
     test_code: dict[str, str] | None = None

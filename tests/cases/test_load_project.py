@@ -135,7 +135,7 @@ def test_nothing_is_printed(folder):
 
 
 async def test_a_missing_extra_is_named(folder, monkeypatch):
-    monkeypatch.delitem(sys.modules, "adk_runctx._cases.case_file", raising=False)
+    monkeypatch.delitem(sys.modules, "adk_runctx._cases.sampler_config", raising=False)
     monkeypatch.setitem(sys.modules, "google.adk.optimization.local_eval_sampler", None)
     with pytest.raises(ImportError, match=r"'cli' extra.*google"):
         await folder().load()

@@ -1,7 +1,7 @@
 """Knows what each metric needs of a case, and defines `exact_match`.
 
 ADK would compare an answer with an empty reference, and take a missing list of tools for an empty
-one. Both fail a case that says nothing on the matter. So a case from a file of cases is scored only
+one. Both fail a case that says nothing on the matter. So a case of a loaded project is scored only
 by the metrics that it has data for.
 """
 

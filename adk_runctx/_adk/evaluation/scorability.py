@@ -1,11 +1,10 @@
 """Finds the eval cases that lack what their metrics need, before anything is spent on them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from google.adk.evaluation.eval_case import EvalCase
 
-from ..._core.candidates import join_names
 from ..._core.errors import BadInput
 from ..metering.samplers import (
     AnySampler,
@@ -15,49 +14,36 @@ from ..metering.samplers import (
     scores_pass_or_fail,
 )
 from ..seams.evaluation import local_eval_config
-from .metrics import COMPARE_ANSWERS, RUBRIC_TYPES, rubrics_in, unmet_need
-
-
-def cases_of(sampler: AnySampler, example_set: str) -> list[EvalCase]:
-    return local_eval_cases(sampler, example_set, ids_in(sampler, example_set))
+from .metrics import criteria_for, unmet_need
 
 
 def refuse_unscorable_sets(sampler: AnySampler, example_sets: Iterable[str]) -> None:
     """Raise `BadInput` if ADK's own scoring can give no verdict on any case of one of the sets."""
     for local in local_evals_in(sampler) if scores_pass_or_fail(sampler) else ():
         for example_set in example_sets:
-            cases = cases_of(local, example_set)
-            reasons = [_why_unscorable(local_eval_config(local), case) for case in cases]
-            if reasons and all(reasons):
-                raise BadInput(
-                    f"no metric can score any case of the {example_set} set. In case "
-                    f"{cases[0].eval_id!r}, {reasons[0]}. Change the cases or the metrics"
-                )
+            config = local_eval_config(local)
+            cases = local_eval_cases(local, example_set, ids_in(local, example_set))
+            refuse_unscorable(cases, config, example_set)
+            if cases and not any(criteria_for(config, case) for case in cases):
+                raise nothing_to_check(f"the {example_set} set", config)
 
 
-def scoring_warnings(config: Any, cases: Sequence[EvalCase]) -> Iterator[str]:
-    """Describe each kind of gap between an `EvalConfig` and the cases, with the ids affected."""
-    built_in = [name for name in config.criteria if name not in (config.custom_metrics or ())]
-    comparing = " and ".join(name for name in built_in if name in COMPARE_ANSWERS)
-    # A custom metric may be what reads the rubrics.
-    checks_types = not config.custom_metrics or not RUBRIC_TYPES.keys().isdisjoint(built_in)
-    types = list(RUBRIC_TYPES.values())
-    gaps = {
-        "no metric can score these cases, so they cannot pass": (
-            case for case in cases if _why_unscorable(config, case)
-        ),
-        f"a turn has no expected answer, so {comparing} will compare with an empty text": (
-            case for case in cases if comparing and _lacks_an_answer(case)
-        ),
-        f"a rubric is never judged, because its type is not one of {', '.join(types)}": (
-            case
-            for case in cases
-            if checks_types and {r.type for r in rubrics_in(case)} - set(types)
-        ),
-    }
-    for gap, affected in gaps.items():
-        if ids := list(dict.fromkeys(case.eval_id for case in affected)):
-            yield f"{gap}. Cases: {join_names(ids)}"
+def refuse_unscorable(cases: list[EvalCase], config: Any, example_set: str) -> None:
+    reasons = [_why_unscorable(config, case) for case in cases]
+    if reasons and all(reasons):
+        raise BadInput(
+            f"no metric can score any case of the {example_set} set. In case "
+            f"{cases[0].eval_id!r}, {reasons[0]}. Change the cases or the metrics"
+        )
+
+
+def nothing_to_check(name: str, config: Any) -> BadInput:
+    metrics = f" with {', '.join(config.criteria)}" if config.criteria else ""
+    return BadInput(
+        f"no case in {name} has anything to check{metrics}. Give the cases expected answers or "
+        "rubrics. With --cases, say what a good answer is with --rubric 'The answer is polite.', "
+        "or name the column of expected answers with --column expected=NAME"
+    )
 
 
 def _why_unscorable(config: Any, case: EvalCase) -> str | None:
@@ -70,8 +56,3 @@ def _why_unscorable(config: Any, case: EvalCase) -> str | None:
     }
     reasons = (f"{name} needs {need}" for name, need in needs.items())
     return ", and ".join(reasons) if all(needs.values()) else None
-
-
-def _lacks_an_answer(case: EvalCase) -> bool:
-    answers = (turn.final_response for turn in case.conversation or ())
-    return not all(each and any(part.text for part in each.parts or ()) for each in answers)

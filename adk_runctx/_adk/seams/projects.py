@@ -21,12 +21,9 @@ def find_as_adk_run_does(folder: Path, package_name: str) -> object:
     )
 
 
-def eval_storage(agents_dir: str) -> Any:
-    """Return the eval sets manager that `adk optimize` would use."""
-    storage = adk_module("cli.utils._eval_storage")
-    return require_attribute(storage, "create_eval_managers")(None, agents_dir)[0]
-
-
-def is_local_storage(storage: object) -> bool:
-    """Whether an eval sets manager keeps its sets as files in the agent's folder."""
-    return hasattr(storage, "_get_eval_set_file_path")
+def remote_eval_set(agent_dir: Path, name: str) -> Any:
+    """Return a set from the storage that `adk optimize` would use, unless that is local files."""
+    create = require_attribute(adk_module("cli.utils._eval_storage"), "create_eval_managers")
+    storage = create(None, str(agent_dir.parent))[0]
+    is_local = hasattr(storage, "_get_eval_set_file_path")
+    return None if is_local else storage.get_eval_set(agent_dir.name, name)

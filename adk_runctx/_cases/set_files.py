@@ -1,0 +1,144 @@
+"""Finds and reads the file or folder behind each set of cases that the user names."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .._core.errors import BadInput
+from .files import (
+    EVAL_SET_SUFFIX,
+    TEST_FILE_SUFFIX,
+    eval_sets_near,
+    read_config,
+    suggestion,
+    with_sampler_config_advice,
+)
+from .rows import Table, table_of_dataset, table_of_objects, table_of_rows
+from .tables import read_json_lines, read_table
+
+_SPREADSHEET_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+
+
+class AdkFile(NamedTuple):
+    """The JSON of a file in one of ADK's formats. `prefix` goes before the ids of its cases."""
+
+    data: Any
+    path: Path
+    stem: str
+    prefix: str = ""
+
+
+class SetFile(NamedTuple):
+    """What was found under a set's name. A set with no `content` may be in remote storage."""
+
+    name: str
+    path: Path | None
+    content: Table | list[AdkFile] | None
+
+
+def read_sets(
+    names: Mapping[str, str], agent_dir: Path, config_dir: Path | None, columns: Mapping[str, str]
+) -> dict[str, SetFile]:
+    """Read the set that is named for each part. `config_dir` is a sampler config's folder."""
+    paths = {name: _find_path(name, agent_dir, config_dir) for name in names.values()}
+    train, validation = (paths.get(names.get(part, "")) for part in ("train", "validation"))
+    if config_dir and train and validation and train.samefile(validation):
+        # Two names for one file. The job must know that it validates on the training set.
+        names = {**names, "validation": names["train"]}
+    sets = {}
+    for name in dict.fromkeys(names.values()):
+        if not (path := paths[name]) and not may_be_remote(name):
+            raise not_found(name, agent_dir, in_a_config=config_dir is not None)
+        content = _read(path, columns, in_a_config=config_dir is not None) if path else None
+        sets[name] = SetFile(name, path, content)
+    return {part: sets[name] for part, name in names.items()}
+
+
+def may_be_remote(name: str) -> bool:
+    return bool(os.environ.get("ADK_EVAL_STORAGE_URI")) and os.sep not in name
+
+
+def not_found(name: str, agent_dir: Path, *, in_a_config: bool) -> BadInput:
+    if not in_a_config:
+        return BadInput(f"{name!r} not found in the current folder or in the agent's")
+    files = f" as {name}{TEST_FILE_SUFFIX} or {name}{EVAL_SET_SUFFIX}"
+    file_names = "" if name.endswith(".json") else files
+    problem = (
+        f"eval set {name!r} not found in the agent's folder, beside the sampler config or in "
+        f"the current folder{file_names}; {suggestion(name, eval_sets_near(agent_dir))}"
+    )
+    return with_sampler_config_advice(problem, agent_dir)
+
+
+def _find_path(name: str, agent_dir: Path, config_dir: Path | None) -> Path | None:
+    """A path at a shell means the current folder first, unlike a name in a sampler config."""
+    paths = [] if config_dir else [Path(name)]
+    paths.append(agent_dir / f"{name}{EVAL_SET_SUFFIX}")
+    for suffix in ("", EVAL_SET_SUFFIX, TEST_FILE_SUFFIX):
+        paths += [base / f"{name}{suffix}" for base in (agent_dir, config_dir, Path.cwd()) if base]
+    return next(filter(os.path.exists, paths), None) if name else None
+
+
+def _read(path: Path, columns: Mapping[str, str], *, in_a_config: bool) -> Table | list[AdkFile]:
+    if path.is_dir():
+        return _read_folder(path)
+    if (suffix := path.suffix.lower()) in _SPREADSHEET_SUFFIXES:
+        raise BadInput(f"{path} is a spreadsheet: save it as CSV in UTF-8, and name that file")
+    if suffix in (".csv", ".tsv"):
+        header, rows = read_table(path, columns)
+        return table_of_rows(rows, columns, path, header)
+    if suffix in (".jsonl", ".ndjson"):
+        return table_of_objects(read_json_lines(path), columns, path)
+    data = read_config(path) if in_a_config else _read_cases_json(path)
+    if _is_dataset(data):
+        return table_of_dataset(dict(enumerate(data["eval_cases"], 1)), columns, path)
+    if _is_list_of_rows(data, in_a_config) and _without_suffix(path.name) == path.name:
+        return table_of_objects(dict(enumerate(data, 1)), columns, path)
+    return [AdkFile(data, path, _without_suffix(path.name))]
+
+
+def _read_cases_json(path: Path) -> Any:
+    """Read a file of cases whose suffix names no other format. A refusal lists the formats."""
+    formats = (
+        "Name a table .csv or .tsv, and a file with an object on each line .jsonl. Any other file "
+        "must hold a JSON list of objects, an eval set or an agents-cli dataset"
+    )
+    try:
+        data = read_config(path)
+    except BadInput as problem:
+        raise BadInput(f"{problem}. {formats}") from problem
+    if isinstance(data, dict) and not any(key.lower().startswith("eval") for key in data):
+        raise BadInput(f"{path} holds one object, with no 'eval_cases'. {formats}")
+    return data
+
+
+def _is_dataset(data: Any) -> bool:
+    """Whether it is agents-cli's. An `EvalSet` that lacks its id must still be refused as one."""
+    if not isinstance(data, dict) or not isinstance(cases := data.get("eval_cases"), list):
+        return False
+    keys = {*data, *(key for case in cases if isinstance(case, dict) for key in case)}
+    return keys.isdisjoint({"eval_set_id", "evalSetId", "conversation", "conversation_scenario"})
+
+
+def _is_list_of_rows(data: Any, in_a_config: bool) -> bool:
+    """Whether it is a list of cases, as opposed to one of ADK's lists of conversations or turns."""
+    objects = [item for item in data if isinstance(item, dict)] if isinstance(data, list) else []
+    return bool(objects) and not any(
+        isinstance(item.get("data"), list) or ("query" in item and in_a_config) for item in objects
+    )
+
+
+def _read_folder(path: Path) -> list[AdkFile]:
+    """Read all the `.test.json` files under a folder. Each id gets its file's name as a prefix."""
+    # Editors and macOS leave hidden copies beside a file.
+    found = (file.relative_to(path) for file in path.rglob(f"*{TEST_FILE_SUFFIX}"))
+    names = sorted(f.as_posix() for f in found if not any(p.startswith(".") for p in f.parts))
+    if not names:
+        raise BadInput(f"{path} holds no {TEST_FILE_SUFFIX} file")
+    stems = {path / name: _without_suffix(name) for name in names}
+    return [AdkFile(read_config(file), file, stem, f"{stem}/") for file, stem in stems.items()]
+
+
+def _without_suffix(name: str) -> str:
+    return name.removesuffix(TEST_FILE_SUFFIX).removesuffix(EVAL_SET_SUFFIX)
