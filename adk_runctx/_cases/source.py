@@ -16,6 +16,7 @@ from msgspec import Struct, structs
 from .._adk.evaluation.copies import CaseIndex
 from .._adk.evaluation.metrics import criteria_for
 from .._adk.evaluation.scorability import nothing_to_check, refuse_unscorable
+from . import input_log
 from .case_file import CaseFile
 from .case_metrics import Metrics, choose_metrics
 from .eval_sets import CasesByPart, CaseSet, as_meant
@@ -89,7 +90,9 @@ def source_of_config(
     for part, cases in selected.items():
         meant = as_meant(cases)
         refuse_unscorable(meant, config, part)
-        parts[part] = _checkable(meant, config) or meant
+        if not (kept := _checkable(meant, config)) and meant:
+            input_log.warning(nothing_to_check(f"the {part} set", config))
+        parts[part] = kept or meant
     every_case = list(chain(*parts.values()))
     index, ids = CaseIndex(every_case), {case.eval_id for case in chain(*selected.values())}
     return Source(

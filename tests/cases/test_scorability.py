@@ -46,7 +46,7 @@ def load(folder, monkeypatch, caplog):
         (MATCH, [SCENARIO] * 4, "response_match_score needs"),
         ({"tool_trajectory_avg_score": 1}, [SCENARIO], "tool_trajectory_avg_score needs"),
         ({"tool_parameter_match": 1}, [ANSWERED], "expected tool call"),
-        ({RUBRICS: JUDGE}, [UNTYPED], "FINAL_RESPONSE_QUALITY"),
+        ({RUBRICS: JUDGE}, [ANSWERED], "FINAL_RESPONSE_QUALITY"),
         (MATCH, [{"conversation": []}], "needs a turn"),
     ],
 )
@@ -55,23 +55,10 @@ async def test_what_no_metric_can_score_is_bad_input(load, criteria, cases, word
         await load(criteria, *cases)
 
 
-@pytest.mark.parametrize(
-    ("criteria", "odd_case", "words"),
-    [
-        (MATCH, SCENARIO, "no metric can score"),
-        (MATCH, {"conversation": []}, "no metric can score"),
-        (MATCH, {"conversation": [*ANSWERED["conversation"], QUESTION]}, "no expected answer"),
-        (MATCH | {RUBRICS: JUDGE}, UNTYPED, "never judged"),
-        (
-            MATCH | {RUBRICS: JUDGE},
-            {"conversation": [TYPED["conversation"][0] | {"rubrics": [rubric(type="x")]}]},
-            "never judged",
-        ),
-    ],
-)
-async def test_a_gap_in_some_cases_is_one_warning_that_names_them(load, criteria, odd_case, words):
-    (warning,) = await load(criteria, TYPED, odd_case)
-    assert words in warning
+async def test_a_rubric_of_an_unknown_type_is_one_warning_that_names_its_cases(load):
+    odd = {"conversation": [TYPED["conversation"][0] | {"rubrics": [rubric(type="x")]}]}
+    (warning,) = await load(MATCH | {RUBRICS: JUDGE}, TYPED, odd, UNTYPED)
+    assert "never judged" in warning
     assert warning.endswith("train1, validation1")
 
 

@@ -26,9 +26,9 @@ RUBRIC_TYPES = {
     _CONVERSATION_JUDGE: "TRAJECTORY_QUALITY",
 }
 """The type of the rubrics that each metric reads."""
-COMPARE_ANSWERS = (MATCH_JUDGE, "response_match_score")
+_COMPARE_ANSWERS = (MATCH_JUDGE, "response_match_score")
 """ADK's metrics that compare an answer with the expected one."""
-_NEED_AN_ANSWER = (*COMPARE_ANSWERS, EXACT_MATCH)
+_NEED_AN_ANSWER = (*_COMPARE_ANSWERS, EXACT_MATCH)
 _PARAMETER_MATCH = "tool_parameter_match"
 _DECORATION = "\"'`*_“”‘’„«»"  # noqa: RUF001
 
@@ -44,7 +44,7 @@ def criteria_for(config: Any, case: EvalCase | None) -> dict[str, Any]:
 
 def unmet_need(name: str, criterion: object, case: EvalCase) -> str | None:
     """Name what one of ADK's metrics needs to give any verdict, if the case lacks that."""
-    if name in (*COMPARE_ANSWERS, TRAJECTORY, "response_evaluation_score"):
+    if name in (*_COMPARE_ANSWERS, TRAJECTORY, "response_evaluation_score"):
         scenario = "a conversation with expected results, which a scenario lacks"
         return None if case.conversation else scenario
     if name == "per_turn_user_simulator_quality_v1":
