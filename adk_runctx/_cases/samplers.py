@@ -1,5 +1,6 @@
 """Builds the samplers of a project's search and of its test."""
 
+from functools import partial
 from typing import Any
 
 from google.adk.evaluation.eval_config import EvalConfig
@@ -42,11 +43,13 @@ def build_samplers(
             skip_turns_without_data(evaluator, metric)
 
     def sampler(parts: CasesByPart, *, is_a_test: bool) -> Any:
+        set_name = source.set_names["test" if is_a_test else "validation"]
+        over = partial(_sampler_over, app_name=app_name, set_name=set_name, is_a_test=is_a_test)
         written = None
         if source.as_written:
-            written = _sampler_over(*source.as_written, app_name, is_a_test=is_a_test)
+            written = over(*source.as_written)
             set_origin(written, Origin(code))
-        plain = _sampler_over(parts, config, app_name, is_a_test=is_a_test)
+        plain = over(parts, config)
         set_registry(plain, registry)
         set_origin(plain, Origin(code, source.file, both, is_a_test, written))
         return with_borrowed_models(lending(plain, agent, config, prepare), agent)
@@ -61,18 +64,18 @@ def build_samplers(
 
 
 def _sampler_over(
-    parts: CasesByPart, config: EvalConfig, app_name: str, *, is_a_test: bool
+    parts: CasesByPart, config: EvalConfig, *, app_name: str, set_name: str, is_a_test: bool
 ) -> LocalEvalSampler:
     """Return ADK's own sampler. No two cases of a project share an id, so one set holds them."""
     train, validation = [parts["test"]] * 2 if is_a_test else [parts["train"], parts["validation"]]
     manager = InMemoryEvalSetsManager()
-    manager.create_eval_set(app_name, "cases")
+    manager.create_eval_set(app_name, set_name)
     for case in {case.eval_id: case for case in train + validation}.values():
-        manager.add_eval_case(app_name, "cases", case)
+        manager.add_eval_case(app_name, set_name, case)
     settings = LocalEvalSamplerConfig(
         app_name=app_name,
         eval_config=config,
-        train_eval_set="cases",
+        train_eval_set=set_name,
         train_eval_case_ids=[case.eval_id for case in train],
         validation_eval_case_ids=[case.eval_id for case in validation],
     )

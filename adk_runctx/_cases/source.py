@@ -31,6 +31,8 @@ class Source(Struct, frozen=True, kw_only=True):
 
     path: Path
     parts: CasesByPart
+    set_names: dict[str, str]
+    """The name by which a report knows the cases of "validation", and those of "test"."""
     cases: list[EvalCase]
     """All that may be in a part, however a file is split."""
     config: EvalConfig
@@ -66,6 +68,7 @@ def source_of_file(
     return Source(
         path=path,
         parts=file.cases_in(file.split),
+        set_names=dict.fromkeys(("validation", "test"), path.name),
         cases=every_case,
         config=config,
         columns=sets["train"].columns,
@@ -98,6 +101,7 @@ def source_of_config(
     return Source(
         path=path,
         parts=parts,
+        set_names={part: sets.get(part, sets["train"]).name for part in ("validation", "test")},
         cases=every_case,
         config=config,
         columns=sets["train"].columns,

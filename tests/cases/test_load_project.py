@@ -5,8 +5,11 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from google.adk.cli.utils import evals
+from google.adk.evaluation.eval_set import EvalSet
 
 from adk_runctx import Project, load_project
 
@@ -90,6 +93,18 @@ async def test_a_sets_name_may_leave_out_the_suffix(folder, name, file):
     made.config["train_eval_set"] = name
     made.write(file, [{"query": "Hi"}])
     assert (await made.load()).sampler.get_train_example_ids() == ["mine"]
+
+
+async def test_a_name_with_no_file_is_looked_up_in_remote_storage(folder, monkeypatch):
+    stored = {"remote": EvalSet.model_validate(eval_set({"text": "Hi"}))}
+    sets = SimpleNamespace(get_eval_set=lambda _, name: stored.get(name))
+    simulated = SimpleNamespace(eval_sets_manager=sets, eval_set_results_manager=None)
+    monkeypatch.setattr(evals, "create_gcs_eval_managers_from_uri", lambda _: simulated)
+    monkeypatch.setenv("ADK_EVAL_STORAGE_URI", "gs://simulated")
+    project = await folder().load(validation_eval_set="remote")
+    assert project.sampler.get_validation_example_ids() == ["odd"]
+    with pytest.raises(ValueError, match="'nowhere' not found"):
+        await folder().load(validation_eval_set="nowhere")
 
 
 async def test_a_test_file_is_suggested(folder):
