@@ -5,8 +5,11 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from google.adk.cli.utils import evals
+from google.adk.evaluation.eval_set import EvalSet
 
 from adk_runctx import Project, load_project
 
@@ -92,6 +95,18 @@ async def test_a_sets_name_may_leave_out_the_suffix(folder, name, file):
     assert (await made.load()).sampler.get_train_example_ids() == ["mine"]
 
 
+async def test_a_name_with_no_file_is_looked_up_in_remote_storage(folder, monkeypatch):
+    stored = {"remote": EvalSet.model_validate(eval_set({"text": "Hi"}))}
+    sets = SimpleNamespace(get_eval_set=lambda _, name: stored.get(name))
+    simulated = SimpleNamespace(eval_sets_manager=sets, eval_set_results_manager=None)
+    monkeypatch.setattr(evals, "create_gcs_eval_managers_from_uri", lambda _: simulated)
+    monkeypatch.setenv("ADK_EVAL_STORAGE_URI", "gs://simulated")
+    project = await folder().load(validation_eval_set="remote")
+    assert project.sampler.get_validation_example_ids() == ["odd"]
+    with pytest.raises(ValueError, match="'nowhere' not found"):
+        await folder().load(validation_eval_set="nowhere")
+
+
 async def test_a_test_file_is_suggested(folder):
     made = folder()
     made.write("refunds.test.json", [{"query": "Hi"}])
@@ -135,7 +150,7 @@ def test_nothing_is_printed(folder):
 
 
 async def test_a_missing_extra_is_named(folder, monkeypatch):
-    monkeypatch.delitem(sys.modules, "adk_runctx._cases.case_file", raising=False)
+    monkeypatch.delitem(sys.modules, "adk_runctx._cases.sampler_config", raising=False)
     monkeypatch.setitem(sys.modules, "google.adk.optimization.local_eval_sampler", None)
     with pytest.raises(ImportError, match=r"'cli' extra.*google"):
         await folder().load()
