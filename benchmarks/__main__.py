@@ -31,6 +31,7 @@ GROUPS = (
     "feedback",
     "case_files",
     "leaks",
+    "start",
 )
 
 

@@ -1,4 +1,4 @@
-"""The plan that `--dry-run` prints, and that a run with `--cases` prints as it starts."""
+"""The plan that `--dry-run` prints, and that a run prints as it starts."""
 
 from bisect import bisect_left
 from collections.abc import Collection, Iterator

@@ -25,7 +25,7 @@ from .._report.summary import read_summary
 from .._report.text import report_text
 from .._runtime.context import OptimizationRunContext, run_of
 from .._runtime.files import FolderInUse
-from .._runtime.terminal import one_line, print_note
+from .._runtime.terminal import escape_controls, one_line, print_note
 from . import signals
 from .logs import set_up_logging
 from .output_dir import chosen_folder, remove_if_unused
@@ -82,18 +82,17 @@ async def _lines_and_status(
     function: Function, options: Options, output_dir: Path | None, context: OptimizationRunContext
 ) -> tuple[list[str], int]:
     """Turn every way of ending, but for bad input, into what to print and how to exit."""
-    notes = [f"writing to {output_dir}"]
+    notes: list[str] = []
 
     def on_start(plan: Any) -> None:
-        if options.cases is not None:
-            print(*plan.lines(), sep="\n", file=sys.stderr)
-        notes.append(plan.note_on_limits)
+        notes.extend([*plan.lines(), plan.note_on_limits, f"writing to {output_dir}"])
         if not options.estimate:
             signals.cancel_on_signal(context)
 
     def print_notes(event: object) -> None:
-        for note in filter(None, notes) if isinstance(event, RunStarted) else ():
-            print_note(note)
+        if isinstance(event, RunStarted):  # By now the folder has been accepted too.
+            with suppress(OSError):
+                print(*map(escape_controls, filter(None, notes)), sep="\n", file=sys.stderr)
 
     settings = options.job_settings | {"progress": True, "observers": [print_notes]}
     in_a_terminal = dataclasses.replace(options, output_dir=output_dir, job_settings=settings)

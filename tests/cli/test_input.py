@@ -1,5 +1,4 @@
 import json
-import sys
 
 import pytest
 
@@ -133,9 +132,11 @@ def test_a_missing_key_is_named(refused, project, monkeypatch, model, variable, 
 
 
 def test_a_missing_extra_is_named(refused, monkeypatch):
-    monkeypatch.delitem(sys.modules, "adk_runctx._cli.running", raising=False)
-    monkeypatch.setitem(sys.modules, "rich.console", None)
-    refused("'cli' extra", "rich")
+    async def load_project(*_, **__):
+        raise ImportError(name="pandas")
+
+    monkeypatch.setattr("adk_runctx._api.load_project", load_project)
+    refused("'cli' extra", "pandas")
 
 
 def test_a_folder_that_cannot_be_written_is_named(refused, project):
