@@ -40,7 +40,7 @@ class _Common(NamedTuple):
 
     setup: Setup
     project: Project
-    """With the split and the models that the folder keeps."""
+    """With the folder's split and models, for the plan. A job fits its own, once it has the lock."""
     settings: dict[str, Any]
     note_on_limits: str
 

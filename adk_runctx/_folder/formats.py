@@ -21,6 +21,7 @@ BEST_PROMPTS = "best_prompts"
 GITIGNORE = ".gitignore"
 JOB_FILES = (RECEIPT, JOURNAL, SCORES, SAVED_WORK, BEST_PROMPT, BEST_SKILLS, BEST_PROMPTS)
 
+RECIPE = "the recipe of the digests"
 THE_TEST = "the test"
 """The name of the one digest that a job may gain between runs. After that it may not change."""
 

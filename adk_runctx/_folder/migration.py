@@ -1,6 +1,7 @@
-"""Turns what earlier releases stored into today's data. No other code knows of their formats.
+"""Turns what earlier releases stored into today's data.
 
-A field that was merely added has a default, and needs no code here.
+Only `_jobs`, for pickles, also knows of old formats. A field that was merely added has a default,
+and needs no code here.
 """
 
 import dataclasses
@@ -24,7 +25,6 @@ from .formats import read_receipt
 from .overview import Overview, Scored
 from .setup import Setup
 
-_RECIPE = "the recipe of the digests"
 # The first release made these digests in a way that nothing can repeat today.
 _FIRST_PARTS = (
     *("the agent's models", "the agent's tools", "the agent's settings"),
@@ -36,7 +36,7 @@ WITH_EVENT_IDS = " (with their events' ids)"
 
 def upgraded_digests(stored: dict[str, str]) -> dict[str, str]:
     """Return a job's stored digests, with those that its release implied."""
-    if stored and _RECIPE not in stored:
+    if stored and formats.RECIPE not in stored:
         kept = {name: each for name, each in stored.items() if name not in _FIRST_PARTS}
         stored = {name + WITH_EVENT_IDS * name.endswith(" cases"): kept[name] for name in kept}
         stored["the targets"] = digest(None)
@@ -53,7 +53,7 @@ def upgraded_setup(folder: Path, record: JobRecord | None, file_of_cases: Any) -
     files = files_holding(record.best_prompts, record) if record else {}
     return Setup(
         split=split,
-        test_ids=(record and record.test_ids) or None,
+        test_ids=(record and record.test_ids) or (split and split.test) or None,
         borrows_models=False,
         limits=limits,
         written={name: [content_digest(each)] for name, each in files.items() if each},
@@ -118,7 +118,10 @@ def upgraded_record(record: JobRecord, stored: Mapping[str, object]) -> JobRecor
         structs.replace(e, failed_calls=dict.fromkeys([*e.errors, *e.tool_errors], (OUTAGE,)))
         for e in record.evaluations
     ]
-    return dataclasses.replace(record, evaluations=evaluations, has_loser_in_files=True)
+    lacks_facts = "rejected_proposals" not in stored
+    return dataclasses.replace(
+        record, evaluations=evaluations, has_loser_in_files=True, lacks_facts=lacks_facts
+    )
 
 
 def upgraded_case(value: dict[str, Any]) -> dict[str, Any]:

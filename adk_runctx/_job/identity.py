@@ -22,10 +22,9 @@ from .._adk.seams.parts import default_model_of
 from .._adk.tree import nodes_in, plainly_held_nodes
 from .._core.candidates import ExampleSet, digest
 from .._core.errors import BadInput
-from .._folder.formats import BEST_PROMPT, BEST_PROMPTS, THE_TEST
+from .._folder.formats import BEST_PROMPT, BEST_PROMPTS, RECIPE, THE_TEST
 from .._folder.migration import WITH_EVENT_IDS
 
-_RECIPE = "the recipe of the digests"
 _NAMES_OF_SETS = {"train": "the training cases", "validation": "the validation cases"}
 
 
@@ -55,7 +54,7 @@ class Identity:
             **other_parts,
         }
         self.digests = {
-            _RECIPE: "2",
+            RECIPE: "2",
             **{name: digest(part) for name, part in parts.items()},
             **{_NAMES_OF_SETS[each]: cases_digest(sampler, each) for each in example_sets},
             "the criteria": criteria_digest(sampler),

@@ -42,9 +42,8 @@ class Job:
         rewrite: Guidance, a length limit and passages to keep for each rewritten text, and whether
             the optimizer is told why a case failed. It needs a built-in optimizer.
         rounds: End the search after this many proposals. It may be raised between runs.
-        settings: `folder`, `max_total_calls`, `max_total_tokens`, `hard`, `output_cap`,
-            `concurrency`, `retries`, `case_timeout`, `reuse_verdicts`, `allow_changed_code`, `app`,
-            `progress` and `observers`.
+        settings: The `folder`, limits such as `max_total_tokens`, and how cases run, such as
+            `concurrency`. `Keywords` describes each.
     """
 
     def __init__(

@@ -197,6 +197,8 @@ class Session:
 
     async def close(self) -> list[CannotWrite]:
         """Write the last lines and the files, and unlock the folder. Return the failed writes."""
+        if not self._last_lines:  # Otherwise the run would look as if it had been killed.
+            self.end("its result could not be built")
         lines = [*self.budget.unwritten, *self._last_lines]
         failures = await self.storage.close(self._files, lines)
         for message in dict.fromkeys(map(str, failures)):

@@ -1,4 +1,4 @@
-"""The keywords that `Job` and `Comparison` share. To add one, add it to both classes here."""
+"""The keywords that `Job` and `Comparison` share. A new one goes in `Keywords` and `Settings`."""
 
 import dataclasses
 import os

@@ -177,6 +177,8 @@ class JobRecord:
     """How many verdicts a comparison has given, counting this one, as its repeats were raised."""
     has_loser_in_files: bool = False
     """Whether the `best_` files hold the search's winner even if it has lost its test."""
+    lacks_facts: bool = False
+    """Whether only the receipt has the facts about the latest run."""
     changed_code: list[str] = field(default_factory=list)
     """The source files that changed between runs."""
     set_name: str | None = None

@@ -77,7 +77,7 @@ def summarize(
         title = migration.title_from(outcome)
         if not outcome.cases and outcome.best_score is None:
             found = None
-        elif not (record and record.title.optimizer):  # Only the receipt has all the facts.
+        elif record is None or record.lacks_facts:
             found, notes = (
                 convert(outcome, Findings, from_attributes=True),
                 [*map(Note, outcome.notes)],

@@ -105,3 +105,15 @@ async def test_a_released_folder_whose_test_said_worse_gives_the_seed(resume):
     (folder / "scores.json").write_text(json.dumps(scores))
     project = await load_project("desk", cases="cases.csv")
     assert with_prompts(project.agent, folder).instruction == saved_commands.SEED
+
+
+def test_a_folder_whose_record_is_damaged_keeps_its_whole_test(resume, provider):
+    shutil.copytree(SAMPLES / "cases-finished", "out")
+    Path("out/scores.json").write_text("{")
+    assert resume("cases-finished").status == 0
+    assert receipt_in("out")["test"]["cases"] == scores_in(SAMPLES / "cases-finished")[2]
+    assert provider.exchanges == []
+
+
+def test_a_note_that_only_an_older_receipt_has_is_reported(cli):
+    assert "1 new_placeholder" in cli("report", SAMPLES.parent / "37fe46f/skill-with-braces").out
