@@ -40,7 +40,7 @@ class _Common(NamedTuple):
 
     setup: Setup
     project: Project
-    """With the folder's split and models, for the plan. A job fits its own, once it has the lock."""
+    """With the split and models of the folder, for the plan. A job fits its own, under the lock."""
     settings: dict[str, Any]
     note_on_limits: str
 
