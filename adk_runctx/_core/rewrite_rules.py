@@ -86,8 +86,8 @@ def statement_of(rules: RewriteRules, seed: str) -> str:
     if guidance := normalized(rules.guidance):
         parts.append(f"Follow this guidance as you write the new text:\n{guidance}")
     parts.append(
-        f"The new text must be at most {max_chars_for(seed, rules)} characters long. "
-        "Write general rules: copy no email address, long number or sentence from a test case."
+        f"Use at most {max_chars_for(seed, rules)} characters. "
+        "Copy no emails, long numbers or inputs."
     )
     if prohibitions := prohibitions_to_keep(seed, rules):
         listed = "\n".join(prohibitions)

@@ -62,7 +62,7 @@ async def test_with_rules_a_request_states_the_default_checks(kind):
     job, model = job_with(kind, [], rewrite=RewriteRules())
     await job.run()
     added = texts_sent(model)[0].partition("at most 8000 characters")[2]
-    assert "email address" in added
+    assert "emails" in added
     assert NEVER in added
 
 

@@ -105,9 +105,7 @@ async def test_three_one_line_cases_take_at_most_0_4_of_stocks_tokens():
     ]
     ours = await reflection(echo, sampler_of(cases))
     stock = await reflection(echo, sampler_of(cases), rewrite=None)
-    assert token_counter(text=ours.partition("\n\nThe new text must")[0]) <= 0.4 * token_counter(
-        text=stock
-    )
+    assert token_counter(text=ours) <= 0.4 * token_counter(text=stock)
 
 
 async def test_a_cases_text_is_cut_and_cannot_pass_for_the_requests_own():
