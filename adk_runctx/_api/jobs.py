@@ -40,7 +40,7 @@ class _Common(NamedTuple):
 
     setup: Setup
     project: Project
-    """With the split and the models that the folder keeps."""
+    """With the split and models of the folder, for the plan. A job fits its own, under the lock."""
     settings: dict[str, Any]
     note_on_limits: str
 
