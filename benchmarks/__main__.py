@@ -23,6 +23,7 @@ GROUPS = (
     "false_evidence",
     "gates",
     "tested",
+    "scores",
     "limits",
     "candidates",
     "pacing",

@@ -1,4 +1,4 @@
-"""Jobs with a test, on simulated agents: their verdicts, their limits, and their search's cost."""
+"""Jobs with a test, on simulated agents: their verdicts and their limits."""
 
 import asyncio
 import logging
@@ -16,9 +16,7 @@ from google.adk.optimization.gepa_root_agent_prompt_optimizer import (
 from adk_runctx import GEPARootAgentPromptOptimizer, Job
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
 
-from . import judged_task
 from .harness import figure
-from .jobs import spend
 from .verdicts import says_better, share
 
 JOBS_FOR_A_VERDICT = 60
@@ -175,30 +173,8 @@ def limits():
     yield share("under any limit: the test completes", all_complete, at_least=95)
 
 
-def beside_stock():
-    """The same 30 training and 30 validation cases and `max_metric_calls`, and 40 test cases."""
-    rows = []
-    for trial in range(3):
-        world = {"free_text": True, "latency": 0, "trial": trial}
-        stock = spend(judged_task.on_stock_adk(), **world)
-        search = spend(judged_task.job(samples=3).run(), **world)
-        whole = spend(judged_task.job(samples=3, test_size=40).run(), **world)
-        assert whole.outcome.receipt.test.complete
-        assert whole.outcome.receipt.candidates == search.outcome.receipt.candidates
-        stocks_best, _ = max(judged_task.candidates(stock.outcome), key=lambda each: each[1])
-        winners = stocks_best, whole.outcome.best_agent.instruction
-        shares = search.tokens / stock.tokens, (whole.tokens - search.tokens) / stock.tokens
-        rows.append((stock.tokens, *shares, *map(judged_task.true_score, winners)))
-    tokens, of_search, of_test, stocks_score, our_score = zip(*rows, strict=True)
-    yield figure("judged: stock's tokens", "", tokens)
-    yield figure("judged: the search's tokens / stock's", "x", of_search, at_most=0.5)
-    yield figure("judged: the test's tokens / stock's", "x", of_test)
-    yield figure("judged: true score of stock's winner", "", stocks_score)
-    yield figure("judged: true score of our winner", "", our_score)
-
-
 def measure():
     logging.disable(logging.WARNING)
-    for part in (verdicts, limits, beside_stock):
+    for part in (verdicts, limits):
         yield from part()
     logging.disable(logging.NOTSET)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,8 +57,8 @@ async def load_project(
     validation_eval_set: str | os.PathLike[str] | None = None,
     test_eval_set: str | os.PathLike[str] | None = None,
     cases: str | os.PathLike[str] | None = None,
-    columns: Mapping[str, str] | None = None,
-    metrics: Iterable[str] | Mapping[str, float | None] | None = None,
+    columns: Mapping[str, str | Sequence[str]] | None = None,
+    metrics: Iterable[str | Callable[..., Any]] | Mapping[Any, float | None] | None = None,
     rubrics: Iterable[str] | None = None,
     judge_model: str | None = None,
     split: str | tuple[float, float, float] | None = None,
@@ -75,7 +75,9 @@ async def load_project(
         test_eval_set: A set to test on, with all its cases, in place of any other.
         cases: A CSV, TSV, JSONL or JSON file, or an eval set, in place of `sampler_config`.
         columns: The column for a role, such as `{"input": "utterance"}`. "" means no column.
-        metrics: Names of metrics, or a threshold for each name, where `None` means its default.
+            `input` and `expected` may have a list of columns.
+        metrics: Names of metrics, functions or "FILE.py:FUNCTION". A mapping gives each a
+            threshold, where `None` means its default.
         rubrics: Texts that say what a good answer does. They are added to every case.
         judge_model: The name of the judges' model. By default they borrow the agent's.
         split: The shares of training, validation and test. The default is "30/30/40".
@@ -113,13 +115,20 @@ async def load_project(
 
         defer_metric_libraries()
         from .agents import check_models, fresh_imports, load_agent, loaded_code
+        from .case_metrics import with_default_thresholds
         from .eval_sets import load_sets
+        from .functions import InAFile, evaluators_for
         from .sampler_config import checked_config
         from .samplers import build_samplers
         from .source import source_of_config, source_of_file
+        from .source_code import code_in
 
         sets = load_sets(files, folder, in_a_config=cases is None)
         if cases is None:
+            for key in {"eval_config", "evalConfig"}.intersection(
+                data if isinstance(data, dict) else ()
+            ):
+                data[key] = with_default_thresholds(data[key])
             config = checked_config(data, path, folder)
             if "validation" in named_sets:
                 config.validation_eval_case_ids = None
@@ -129,9 +138,12 @@ async def load_project(
     with fresh_imports(folder) as package_name:
         agent, app = await load_agent(folder, package_name)
         check_models(agent, app)
-        code = loaded_code(package_name)
+        functions = source.config.functions
+        evaluators = evaluators_for(functions, folder, package_name)
+        named_files = (each.file for each in functions.values() if isinstance(each, InAFile))
+        code = code_in(named_files, loaded_code(package_name))
         with _naming_the_extra():
-            samplers = build_samplers(source, folder.name, agent, judge_model, code)
+            samplers = build_samplers(source, folder.name, agent, judge_model, code, evaluators)
         return Project(agent, app, *samplers, _source=source)
 
 
@@ -156,5 +168,5 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _listed(texts: Iterable[str] | None) -> list[str]:
-    return [texts] if isinstance(texts, str) else list(texts or ())
+def _listed(items: Any) -> list[Any]:
+    return [items] if isinstance(items, str) or callable(items) else list(items or ())

@@ -13,6 +13,7 @@ from google.adk.evaluation.simulation.user_simulator_provider import UserSimulat
 from google.adk.optimization.local_eval_sampler import LocalEvalSampler
 
 from .._adk.evaluation.metrics import RUBRIC_TYPES, rubrics_in
+from .._adk.evaluation.scorability import metrics_that_cannot_fail
 from .._adk.metering.local_eval import HOSTED_METRICS
 from .._adk.metering.models import models_of
 from .._adk.seams.evaluation import evaluator_class, local_eval_config
@@ -34,6 +35,9 @@ def check_evaluation(sampler: LocalEvalSampler, cases: Sequence[EvalCase], path:
     """Check each metric, and build each judge and the simulated user once to check their keys."""
     eval_config, registry = local_eval_config(sampler), registry_of(sampler)
     known = {info.metric_name: info for info in registry.get_registered_metrics()}
+    # Beside a metric that can fail, it is left to the job, whose folder may have been made so.
+    if (refusals := metrics_that_cannot_fail(sampler)).keys() == eval_config.criteria.keys():
+        raise next(iter(refusals.values()))
     for metric in get_eval_metrics_from_config(eval_config):
         name = metric.metric_name
         if name not in known:

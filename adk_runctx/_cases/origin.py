@@ -25,7 +25,7 @@ class Origin(NamedTuple):
     """Builds the samplers of the search and of the test, for another split of the `file`."""
     is_a_test: bool = False
     as_written: AnySampler | None = None
-    """The sampler that ADK would build from the same sampler config."""
+    """The same with ADK's metrics as ADK scores them, and a sampler config as ADK reads it."""
 
 
 def set_origin(sampler: AnySampler, origin: Origin) -> None:

@@ -18,7 +18,7 @@ from .._adk.evaluation.metrics import criteria_for
 from .._adk.evaluation.scorability import nothing_to_check, refuse_unscorable
 from . import input_log
 from .case_file import CaseFile
-from .case_metrics import Metrics, choose_metrics
+from .case_metrics import Metrics, ProjectConfig, choose_metrics, with_default_thresholds
 from .eval_sets import CasesByPart, CaseSet, as_meant
 from .files import read_config
 from .sampler_config import selected_cases
@@ -35,7 +35,7 @@ class Source(Struct, frozen=True, kw_only=True):
     """The name by which a report knows the cases of "validation", and those of "test"."""
     cases: list[EvalCase]
     """All that may be in a part, however a file is split."""
-    config: EvalConfig
+    config: ProjectConfig
     columns: dict[str, str]
     unchecked: int
     """How many cases are left out because they have nothing to check."""
@@ -55,9 +55,11 @@ def source_of_file(
 ) -> Source:
     """Split the set under "train". Any other set takes the place of its part."""
     beside = _config_beside(sets["train"].path)
-    written = validated(EvalConfig, read_config(beside) if beside else {}, beside)
+    written = validated(
+        EvalConfig, with_default_thresholds(read_config(beside)) if beside else {}, beside
+    )
     meant = {part: as_meant(each.cases) for part, each in sets.items()}
-    config = choose_metrics(written, list(chain(*meant.values())), metrics, rubrics)
+    config = choose_metrics(written, (beside or path).parent, meant, metrics, rubrics)
     kept = {}
     for part, each in sets.items():
         if not (cases := _checkable(meant[part], config)):
@@ -88,7 +90,7 @@ def source_of_config(
     made that way. Any other job refuses it.
     """
     selected = selected_cases(written, sets, path)
-    config = choose_metrics(written.eval_config, [], (), ())
+    config = choose_metrics(written.eval_config, path.parent, selected)
     parts = {}
     for part, cases in selected.items():
         meant = as_meant(cases)

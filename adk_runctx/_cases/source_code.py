@@ -55,7 +55,8 @@ def code_behind(objects: Iterable[object], sampler: AnySampler, known: Code) -> 
             files += _files_of_module(metric.code_config.name)
         for name in config.criteria:
             with suppress(KeyError):
-                held.append(evaluator_class(registry, name))
+                evaluator = evaluator_class(registry, name)
+                held += [evaluator, getattr(evaluator, "function", None)]
     return code_in([*files, *filter(_is_the_users, _files_defining(held, {}))], known)
 
 

@@ -11,7 +11,8 @@ from .._api import Outcome
 from .._api.options import Options
 from .._cases.loading import metrics_file_of, plan_of
 from .._core.candidates import normalized
-from .._core.errors import OptimizationStopped, RootBudgetExceeded, refusal_in
+from .._core.errors import OptimizationStopped, RootBudgetExceeded, causes, refusal_in
+from .._core.metric_failed import MetricFailed
 from .._core.values import RunStatus
 from .._folder import formats
 from .._folder.best_files import BESIDE_AN_EDIT
@@ -31,6 +32,9 @@ def outcome_lines(outcome: Outcome, options: Options, folder: str) -> list[str]:
     plan, done, stop, summary, failed_gates = outcome
     if options.dry_run:
         return [*plan.lines(), *filter(None, [plan.note_on_limits])]
+    for error in causes(stop) if isinstance(stop, OptimizationStopped) else ():
+        if isinstance(error, MetricFailed):
+            print(escape_controls(error.traceback), file=sys.stderr)
     if done is None:
         return [f"No estimate: {str(stop) or 'the deadline came first'}"]
     if isinstance(done, Estimate):

@@ -154,6 +154,7 @@ def _answers(answers: Answers) -> Iterator[str]:
         yield from (_labelled("expected call", _call(each)) for each in turn.expected_tool_calls)
         if turn.expected_answer is not None:
             yield _labelled("expected", turn.expected_answer)
+        yield from (_labelled("also right", each) for each in turn.other_right_answers)
         yield from (_labelled(f"call{_by(each.agent)}", _call(each)) for each in turn.tool_calls)
         if turn.answer is not None:
             yield _labelled(f"answer{_by(turn.answered_by)}", turn.answer or "(an empty answer)")
@@ -163,6 +164,7 @@ def _answers(answers: Answers) -> Iterator[str]:
         yield _labelled("error", error_line(answers))
     for metric in answers.metrics:
         yield one_line(metric_line(metric))
+        yield from (_labelled("  reason", each) for each in metric.reasons)
         for each in metric.failed_rubrics:
             yield _labelled("  failed rubric", each.rubric)
             if each.reason:

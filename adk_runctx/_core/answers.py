@@ -29,6 +29,7 @@ class Turn(Struct, frozen=True, kw_only=True):
 
     input: str
     expected_answer: str | None = None
+    other_right_answers: list[str] = []
     expected_tool_calls: list[ToolCall] = []
     answer: str | None = None
     answered_by: str | None = None
@@ -47,10 +48,13 @@ class Metric(Struct, frozen=True, kw_only=True):
     """One metric's result for the whole case."""
 
     name: str
-    status: Literal["passed", "failed", "no verdict", "skipped"]
+    status: Literal["passed", "failed", "scored", "no verdict", "skipped"]
+    """It is `scored` if the metric gives partial credit."""
     score: float | None = None
     threshold: float | None = None
     failed_rubrics: list[FailedRubric] = []
+    reasons: list[str] = []
+    """The fields that differ, or what a user's function said."""
 
 
 class Answers(Struct, frozen=True, kw_only=True):

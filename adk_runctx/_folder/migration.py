@@ -12,9 +12,10 @@ from typing import Any
 
 from msgspec import structs
 
-from .._core.answers import MAX_ITEMS, Answers, Metric, ToolCall, Turn, truncate
+from .._core.answers import MAX_CHARACTERS, MAX_ITEMS, Answers, Metric, ToolCall, Turn, truncate
 from .._core.candidates import OUTAGE, Prompts, Purpose, digest
 from .._core.errors import BadInput
+from .._core.matching import is_equal
 from .._record.receipt import Cost, Receipt
 from .._record.record import Evaluation, JobRecord, Title, score_of_an_error
 from .._runtime.text_files import read_text
@@ -128,6 +129,28 @@ def upgraded_case(value: dict[str, Any]) -> dict[str, Any]:
         "failed_tool_calls": [OUTAGE] * bool(may_be_an_outage),
         "time_limit": sys.float_info.max,
     } | value
+
+
+def rescored_case(value: dict[str, Any], answers: Answers) -> tuple[dict[str, Any], Answers] | None:
+    """Return a saved case under today's `exact_match`, if that changes it and the answers show how.
+
+    Its release compared texts, and took the mean of the turns.
+    """
+    pairs = [(t.answer or "", t.expected_answer) for t in answers.turns if t.expected_answer]
+    is_cut = any(len(text) > MAX_CHARACTERS for pair in pairs for text in pair)
+    score = float(all(is_equal(answer, wanted) for answer, wanted in pairs if wanted.strip()))
+    metrics = [
+        structs.replace(m, score=score, status="passed" if score >= m.threshold else "failed")
+        if m.name == "exact_match" and m.score is not None and m.threshold is not None
+        else m
+        for m in answers.metrics
+    ]
+    failed = ", ".join(each.name for each in metrics if each.status == "failed")
+    is_known = failed or all(each.status == "passed" for each in metrics)
+    if metrics == answers.metrics or not is_known or is_cut or answers.left_out or value["error"]:
+        return None
+    changes = {"score": float(not failed), "failure": failed and f"failed {failed}"}
+    return value | changes, structs.replace(answers, metrics=metrics)
 
 
 def title_from(receipt: Receipt) -> Title:

@@ -28,7 +28,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     borrows_models: bool = True
     """Whether a model that is not named is the agent's.
 
-    If not, it is ADK's default, and a sampler config's cases are scored just as ADK scores them.
+    If not, it is ADK's default. ADK's metrics then score just as in ADK, and a sampler config's
+    cases are read as ADK reads them.
     """
     code: dict[str, str] | None = None
     """The name of each of the user's source files, by its digest."""

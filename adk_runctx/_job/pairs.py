@@ -16,11 +16,14 @@ from google.adk.workflow import BaseNode
 
 from .._adk.evaluation.case_scope import CaseResult
 from .._adk.evaluation.copies import CaseIndex
-from .._adk.metering.samplers import AnySampler, local_evals_in
+from .._adk.evaluation.metrics import EXACT_MATCH
+from .._adk.evaluation.scorability import gives_partial_credit
+from .._adk.metering.samplers import AnySampler, local_evals_in, scores_by_lowest_metric
 from .._adk.optimizers.governing import GovernedRun, govern
 from .._adk.prompts import prompts_of
-from .._adk.seams.evaluation import local_eval_set
+from .._adk.seams.evaluation import local_eval_config, local_eval_set
 from .._adk.tree import llm_agents_in
+from .._cases.origin import origin_of
 from .._cases.seen_cases import searches_behind, seen_among
 from .._folder.scores_file import scores_file
 from .._record.not_worse import RECHECKS, cases_to_recheck
@@ -56,6 +59,7 @@ def comparison_record(
         validation_ids=ids,
         chosen=prompts_of(agents[1]),
         is_a_comparison=True,
+        has_partial_credit=gives_partial_credit(sampler),
         title=Title(agents[0].name, COMPARE, time.time()),
         repeats=repeats,
         duplicates=index.duplicates(ids),
@@ -67,6 +71,12 @@ def comparison_record(
 def _models_in(root: BaseNode) -> dict[str, str]:
     models = {each.name: each.model for each in llm_agents_in(root) if each.model}
     return {name: each if isinstance(each, str) else each.model for name, each in models.items()}
+
+
+def _uses_our_exact_match(sampler: AnySampler) -> bool:
+    configs = map(local_eval_config, local_evals_in(sampler))
+    is_named = any(EXACT_MATCH in c.criteria.keys() - (c.custom_metrics or ()) for c in configs)
+    return is_named and origin_of(sampler).file is not None and scores_by_lowest_metric(sampler)
 
 
 class Pairs:
@@ -85,6 +95,9 @@ class Pairs:
         self._record = record
         self._context = context
         self._phase = Phase(session, sampler, record, run_of(context), self._case_ended)
+        # A verdict that is yet to be reached must rest on one meaning of each metric.
+        is_open = not (session.setup.borrows_models or record.has_run_every_case)
+        self._phase.evaluator.rescores = is_open and _uses_our_exact_match(sampler)
         # The repeat in progress: each case for the two sides, and the results by a case's `id()`.
         self._repeat = 0
         self._pairs: list[tuple[Case, ...]] = []

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from .._adk.evaluation.case_scope import CaseError, CaseResult
 from .._adk.evaluation.local_cases import adapt_for_job
-from .._adk.metering.samplers import AnySampler, metered_sampler, scores_pass_or_fail
+from .._adk.metering.samplers import AnySampler, metered_sampler, scores_by_lowest_metric
 from .._adk.prompts import prompts_of
 from .._core.candidates import OUTAGE, ExampleSet, Prompts, Purpose
 from .._folder.best_files import best_files
@@ -45,7 +45,7 @@ class Phase:
         self.storage = storage = session.storage
         self.run = run
         self.record = record
-        self.scores_pass_or_fail = scores_pass_or_fail(sampler)
+        self.scores_by_lowest_metric = scores_by_lowest_metric(sampler)
         self.sampler = adapt_for_job(metered_sampler(sampler), session.votes, settings.app)
         self._on_case = on_case
         self._repeats: Counter[tuple[str, Purpose]] = Counter()
@@ -76,7 +76,7 @@ class Phase:
     ) -> list[Case]:
         """Return one candidate's cases, for `evaluate`."""
         key = self.record.batch_key(prompts_of(candidate), example_set)
-        if not self.scores_pass_or_fail:  # The sampler may combine several metrics into its score.
+        if not self.scores_by_lowest_metric:  # The sampler may combine them in any way.
             capture = structs.replace(capture, every_metric=True)
         return [Case(candidate, example_set, each, capture, key) for each in ids]
 

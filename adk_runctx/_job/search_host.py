@@ -69,7 +69,9 @@ class JobHost(SearchHost):
     @property
     def found_a_perfect_candidate(self) -> bool:
         record = self._this_run
-        score_of_1_is_perfect = self._phase.scores_pass_or_fail and record.compares_on_validation
+        score_of_1_is_perfect = (
+            self._phase.scores_by_lowest_metric and record.compares_on_validation
+        )
         return score_of_1_is_perfect and record.best.compared.score == 1
 
     @property

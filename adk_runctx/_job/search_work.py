@@ -14,6 +14,7 @@ from msgspec import structs
 from .._adk.evaluation.borrowing import borrowed_model
 from .._adk.evaluation.copies import CaseIndex
 from .._adk.evaluation.fingerprint import settings_of
+from .._adk.evaluation.scorability import gives_partial_credit
 from .._adk.metering.samplers import AnySampler
 from .._adk.optimizers.table import BuiltIn, Plan, built_in_of
 from .._adk.prompts import prompts_of
@@ -152,6 +153,7 @@ def _new_record(
         duplicates=validation.duplicates(ids),
         title=Title(seed.name, name, time.time()),
         is_built_in=built_in is not None,
+        has_partial_credit=gives_partial_credit(sampler),
     )
 
 

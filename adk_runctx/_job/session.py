@@ -103,6 +103,7 @@ class Session:
         self.settings = settings
         self.storage = storage
         self.run = run
+        self.setup = work.setup
         self.record = work.record
         """That of the whole job."""
         self.votes = Votes(storage.saved)

@@ -9,8 +9,8 @@ from google.adk.workflow import BaseNode
 from msgspec import structs
 
 from .._adk.evaluation.media import refuse_cases_with_media
-from .._adk.evaluation.scorability import refuse_unscorable_sets
-from .._adk.metering.samplers import AnySampler
+from .._adk.evaluation.scorability import metrics_that_cannot_fail, refuse_unscorable_sets
+from .._adk.metering.samplers import AnySampler, local_evals_in
 from .._budgets.root import has_hard_limit
 from .._cases.origin import origin_of
 from .._cases.source_code import code_behind
@@ -60,6 +60,9 @@ def check_cases(work: Work, settings: Settings) -> None:
     is_hard = settings.limits.hard or has_hard_limit()
     if settings.output_cap is not None and not is_hard:
         raise BadInput("output_cap (--output-cap) needs a hard limit: add --hard, or leave it out")
+    for local in local_evals_in(work.sampler) if work.setup.borrows_models else ():
+        for refusal in metrics_that_cannot_fail(local).values():
+            raise refusal
     for sampler, sets in ((work.sampler, work.example_sets), (work.test, ["validation"])):
         if sampler is not None:
             refuse_unscorable_sets(sampler, sets)

@@ -161,6 +161,8 @@ class JobRecord:
     is_built_in: bool = True
     """False for a custom optimizer, which reports no proposals and is never replayed."""
     is_a_comparison: bool = False
+    has_partial_credit: bool = False
+    """Whether a metric may give a case any score from 0 to 1."""
     chosen: Prompts | None = None
     """The winner that a custom optimizer named, or a comparison's candidate."""
     case_digests: list[str] = field(default_factory=list)
@@ -275,7 +277,7 @@ class JobRecord:
     def is_pass_or_fail(self) -> bool:
         """Whether each run of a case scored 0 or 1, so that a mean is a share of passes."""
         scores = {score for each in self.evaluations for score in each.scores.values()}
-        return bool(scores) and scores <= {0, 1}
+        return bool(scores) and scores <= {0, 1} and not self.has_partial_credit
 
     @property
     def best_prompts(self) -> Prompts:

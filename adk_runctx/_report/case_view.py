@@ -78,6 +78,8 @@ def error_line(answers: Answers) -> str:
 def metric_line(metric: Metric) -> str:
     if metric.status == "skipped":
         return f"{metric.name}: not judged, as another metric had failed the case"
+    if metric.status == "scored":
+        return f"{metric.name}: scored {score_text(metric.score)}"
     score = "" if metric.score is None else f" with {score_text(metric.score)}"
     needs = "" if metric.threshold is None else f" (threshold {metric.threshold:g})"
     return f"{metric.name}: {metric.status}{score}{needs}"

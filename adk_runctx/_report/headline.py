@@ -31,15 +31,20 @@ class Result(Struct, frozen=True, kw_only=True):
     best_score: float | None = None
     gain: Gain | None = None
     is_pass_or_fail: bool = False
+    has_partial_credit: bool = False
+
+    @property
+    def is_a_share(self) -> bool:
+        return self.is_pass_or_fail or self.has_partial_credit
 
     def score(self, score: float | None) -> str:
-        if score is None or not self.is_pass_or_fail:
+        if score is None or not self.is_a_share:
             return score_text(score)
         return f"{score:.1%}" if 0 < min(score, 1 - score) < 0.01 else f"{score:.0%}"
 
     def difference(self, value: float) -> str:
         """Format a difference of scores. One of shares is in percentage points."""
-        if self.is_pass_or_fail:
+        if self.is_a_share:
             return f"{100 * value:+z.{int(0 < abs(value) < 0.01)}f}"
         return text if (text := score_text(value)).startswith("-") else f"+{text}"
 
@@ -54,6 +59,7 @@ def result_of(found: Findings, record: JobRecord | None, is_a_comparison: bool) 
         best_score=found.best_score,
         gain=found.gain,
         is_pass_or_fail=record is not None and record.is_pass_or_fail,
+        has_partial_credit=record is not None and record.has_partial_credit,
     )
     before, after, gain = found.baseline_score, found.best_score, found.gain
     is_unfinished = is_paired and record is not None and not record.has_run_every_case
@@ -104,7 +110,7 @@ def result_of(found: Findings, record: JobRecord | None, is_a_comparison: bool) 
 
 def _interval(result: Result, gain: Gain, size: int, seed_errors: int, is_unseen: bool) -> str:
     difference, low, high = map(result.difference, (gain.difference, gain.low, gain.high))
-    unit = (" point" if difference[1:] == "1" else " points") * result.is_pass_or_fail
+    unit = (" point" if difference[1:] == "1" else " points") * result.is_a_share
     text = f"{difference}{unit} (95% interval: {low} to {high})"
     if gain.cases < size:  # The notes explain what else is left out.
         errors = f", without {seed_errors:,} that errored for the seed" * bool(seed_errors)

@@ -56,7 +56,9 @@ def _on_the_search(found: Findings, record: JobRecord) -> Iterator[str]:
         yield f"{counted(found.proposals, 'proposal')}, {outcome}"
     if record.was_cut_short:
         yield "the stop cut a proposal short"
-    score = Result(is_pass_or_fail=record.is_pass_or_fail).score
+    score = Result(
+        is_pass_or_fail=record.is_pass_or_fail, has_partial_credit=record.has_partial_credit
+    ).score
     cases = counted(len(found.cases), BASES.get(found.score_basis, "validation case"))
     if record.current_test and record.compares_on_validation:
         yield f"{score(found.baseline_score)} -> {score(found.best_score)} on {cases}"

@@ -56,7 +56,7 @@ def test_a_file_of_cases_ends_in_a_test_and_more_rounds_resume(optimize):
     assert receipt["proposals"] == 2
     assert receipt["test"]["complete"]
     assert {row["model"] for row in receipt["spend"]} == {"simulated"}
-    assert {row["stage"] for row in receipt["spend"]} == {"agent", "judge", "reflection"}
+    assert {row["stage"] for row in receipt["spend"]} == {"agent", "reflection"}  # labels
     assert optimize("--rounds", "3", "--resume").status == 0
     assert receipt_in()["proposals"] == 3
 

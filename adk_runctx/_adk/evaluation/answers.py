@@ -3,9 +3,10 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import zip_longest
+from typing import Any
 
 from google.adk.evaluation.eval_case import (
     EvalCase,
@@ -22,6 +23,11 @@ from google.genai import types
 from msgspec import structs
 
 from ..._core.answers import MAX_ITEMS, Answers, FailedRubric, Metric, ToolCall, Turn, truncate
+from .metrics import has_partial_credit
+from .own_metrics import REASON
+from .turn_data import turn_data_of
+
+_STATUSES: dict[str, Any] = {"PASSED": "passed", "FAILED": "failed"}
 
 
 def answers_of(result: EvalCaseResult, case: EvalCase | None, criteria: Collection[str]) -> Answers:
@@ -51,11 +57,15 @@ def answers_of(result: EvalCaseResult, case: EvalCase | None, criteria: Collecti
 
 def _turn(actual: Invocation | None, expected: Invocation | None, authors: dict[str, str]) -> Turn:
     """Build one turn. `authors` maps an invocation's id to the agent that answered it."""
-    either = actual or expected
+    either, data = actual or expected, turn_data_of(expected)
+    calls = _tool_calls(expected)[:MAX_ITEMS]
+    if data.has_tool_names_only:
+        calls = [structs.replace(call, arguments="...") for call in calls]
     return Turn(
         input=_text_of(either.user_content if either else None) or "",
         expected_answer=_text_of(expected.final_response) if expected else None,
-        expected_tool_calls=_tool_calls(expected)[:MAX_ITEMS],
+        other_right_answers=list(map(truncate, data.any_of[1:MAX_ITEMS])),
+        expected_tool_calls=calls,
         answer=(_text_of(actual.final_response) or "") if actual else None,
         answered_by=authors.get(actual.invocation_id) if actual else None,
         tool_calls=_tool_calls(actual),
@@ -126,13 +136,26 @@ def _metric(overall: EvalMetricResult, result: EvalCaseResult, case: EvalCase | 
     ]
     status = overall.eval_status.name
     threshold = overall.criterion.threshold if overall.criterion else overall.threshold
+    is_partial = has_partial_credit(overall.criterion)
     return Metric(
         name=overall.metric_name,
-        status="passed" if status == "PASSED" else "failed" if status == "FAILED" else "no verdict",
+        status="scored"
+        if is_partial and status in _STATUSES
+        else _STATUSES.get(status, "no verdict"),
         score=_finite(overall.score),
-        threshold=_finite(threshold),
+        threshold=None if is_partial else _finite(threshold),
         failed_rubrics=failed[:MAX_ITEMS],
+        reasons=list(_reasons(overall.metric_name, result))[:MAX_ITEMS],
     )
+
+
+def _reasons(name: str, result: EvalCaseResult) -> Iterator[str]:
+    turns = result.eval_metric_result_per_invocation
+    for number, turn in enumerate(turns, 1):
+        for each in (each for each in turn.eval_metric_results if each.metric_name == name):
+            for score in each.details.rubric_scores or ():
+                if score.rubric_id == REASON:
+                    yield truncate(f"turn {number}: " * (len(turns) > 1) + (score.rationale or ""))
 
 
 def _rubric_text(rubric_id: str, rubrics: list[object]) -> str:

@@ -190,6 +190,8 @@ class LocalEvalReport(Struct, frozen=True, kw_only=True):
 
     failed_metrics: list[str] | None
     """`None` unless ADK marked the case as failed."""
+    metrics_at_zero: list[str]
+    """Those that failed with no partial credit, so that no other verdict can change the score."""
     skipped_metrics: int
     lacks_a_verdict: bool
     answers: Answers | None
@@ -320,7 +322,7 @@ class CaseScope(Batch):
     def record_local_eval(self, report: LocalEvalReport) -> None:
         """A `LocalEvalSampler` has evaluated the case."""
         self._reports.append(report)
-        has_failed = not self._undecided_metrics.issuperset(report.failed_metrics or ())
+        has_failed = not self._undecided_metrics.issuperset(report.metrics_at_zero)
         if self._has_an_unjudged_metric and not has_failed:
             self.record_error(CaseError.NO_VERDICT)
 

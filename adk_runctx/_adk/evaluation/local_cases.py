@@ -45,7 +45,8 @@ from ..seams.lookup import Step
 from ..tree import llm_agents_in
 from .answers import answers_of
 from .case_scope import CaseError, CaseScope, LocalEvalReport, current_case, without_secrets
-from .metrics import criteria_for
+from .judge_answers import hide_judges_thinking
+from .metrics import cost_rank, credit_from, criteria_for
 from .votes import Votes
 from .watched_metrics import record_metric_exception, watch_metric
 from .watched_tree import watched_tree
@@ -63,6 +64,7 @@ def adapt_for_job(sampler: AnySampler, votes: Votes, app: App | None) -> AnySamp
 
         def prepare_evaluator(evaluator: Any, metric: Any) -> None:
             _share_judge_models(evaluator, metric.metric_name, judge_models)
+            hide_judges_thinking(evaluator)
             votes.attach_to(evaluator, metric)
             watch_metric(evaluator, metric.metric_name)
 
@@ -153,14 +155,16 @@ class _LocalEvalRunner:
     async def _run(self, agent: LlmAgent, eval_set_id: str, ids: list[str]) -> list[Any]:
         if self._override is not None:
             return cast(list[Any], await self._override(agent, eval_set_id, ids))
-        case = current_case()
+        case, config = current_case(), local_eval_config(self._sampler)
+        may_skip = case is not None and not case.needs_every_metric
         run = functools.partial(
             run_case,
             self._sampler,
             agent,
             eval_set_id,
             app=self._app,
-            stop_at_first_failure=case is not None and not case.needs_every_metric,
+            order=lambda name: cost_rank(config, name) if may_skip else 0,
+            ends_scoring=lambda result: may_skip and not credit_from(result),
             on_simulated_user=_watch_simulated_user,
             on_agent_error=case.record_agent_error_message if case else lambda _: None,
         )
@@ -180,6 +184,7 @@ class _LocalEvalRunner:
             case.record_error(CaseError.AGENT_RAISED)
         report = LocalEvalReport(
             failed_metrics=failed if status == "FAILED" else None,
+            metrics_at_zero=[each.metric_name for each in metrics if not credit_from(each)],
             skipped_metrics=len(missing) if metrics and not case.needs_every_metric else 0,
             lacks_a_verdict=not undecided.isdisjoint(criteria),
             answers=self._answers(result, eval_set_id) if case.needs_answers else None,

@@ -1,4 +1,4 @@
-"""Knows what each metric needs of a case, and defines `exact_match`.
+"""Knows what each metric needs of a case, what it costs, and what it adds to the score.
 
 ADK would compare an answer with an empty reference, and take a missing list of tools for an empty
 one. Both fail a case that says nothing on the matter. So a case of a loaded project is scored only
@@ -9,12 +9,15 @@ import inspect
 from typing import Any
 
 from google.adk.evaluation.eval_case import EvalCase, Invocation, get_all_tool_calls
-from google.adk.evaluation.eval_metrics import EvalMetric, EvalStatus
+from google.adk.evaluation.eval_metrics import EvalMetric, EvalMetricResult, EvalStatus
 from google.adk.evaluation.eval_rubrics import Rubric
-from google.adk.evaluation.evaluator import EvaluationResult, Evaluator, PerInvocationResult
-from google.genai import types
+from google.adk.evaluation.evaluator import EvaluationResult, PerInvocationResult
+
+from .turns import right_answers
 
 EXACT_MATCH = "exact_match"
+FIELD_MATCH = "field_match"
+WORD_MATCH = "response_match_score"
 MATCH_JUDGE = "final_response_match_v2"
 TRAJECTORY = "tool_trajectory_avg_score"
 RUBRIC_JUDGE = "rubric_based_final_response_quality_v1"
@@ -26,11 +29,12 @@ RUBRIC_TYPES = {
     _CONVERSATION_JUDGE: "TRAJECTORY_QUALITY",
 }
 """The type of the rubrics that each metric reads."""
-_COMPARE_ANSWERS = (MATCH_JUDGE, "response_match_score")
+_COMPARE_ANSWERS = (MATCH_JUDGE, WORD_MATCH)
 """ADK's metrics that compare an answer with the expected one."""
-_NEED_AN_ANSWER = (*_COMPARE_ANSWERS, EXACT_MATCH)
-_PARAMETER_MATCH = "tool_parameter_match"
-_DECORATION = "\"'`*_“”‘’„«»"  # noqa: RUF001
+_NEED_AN_ANSWER = (*_COMPARE_ANSWERS, EXACT_MATCH, FIELD_MATCH)
+PARAMETER_MATCH = "tool_parameter_match"
+PARTIAL_CREDIT = "gives_partial_credit"
+"""The key that marks a criterion for which the user gave no threshold."""
 
 
 def criteria_for(config: Any, case: EvalCase | None) -> dict[str, Any]:
@@ -49,7 +53,7 @@ def unmet_need(name: str, criterion: object, case: EvalCase) -> str | None:
         return None if case.conversation else scenario
     if name == "per_turn_user_simulator_quality_v1":
         return None if case.conversation_scenario else "a conversation_scenario"
-    if name not in (*RUBRIC_TYPES, _PARAMETER_MATCH) or _any_turn_has_data(name, criterion, case):
+    if name not in (*RUBRIC_TYPES, PARAMETER_MATCH) or _any_turn_has_data(name, criterion, case):
         return None
     kind = RUBRIC_TYPES.get(name)
     return f"a rubric of the type {kind}" if kind else "an expected tool call"
@@ -77,9 +81,9 @@ def _turn_has_data(name: str, criterion: object, expected: Invocation | None, ru
         is_for_all = bool(getattr(criterion, "rubrics", None))
         return is_for_all or any(each.type == RUBRIC_TYPES[name] for each in rubrics or ())
     if name in _NEED_AN_ANSWER:
-        return expected is not None and bool(_text_of(expected.final_response).strip())
+        return bool(right_answers(expected))
     tools = expected.intermediate_data if expected else None
-    if name == _PARAMETER_MATCH:
+    if name == PARAMETER_MATCH:
         return bool(get_all_tool_calls(tools))
     return name != TRAJECTORY or tools is not None
 
@@ -110,45 +114,25 @@ def skip_turns_without_data(evaluator: Any, metric: EvalMetric) -> None:
         ]
         return result
 
-    if name in (*RUBRIC_TYPES, *_NEED_AN_ANSWER, TRAJECTORY, _PARAMETER_MATCH):
+    if name in (*RUBRIC_TYPES, *_NEED_AN_ANSWER, TRAJECTORY, PARAMETER_MATCH):
         evaluator.evaluate_invocations = evaluate_turns_with_data
 
 
-class ExactMatch(Evaluator):
-    """Scores the share of turns whose answer is the expected one. It calls no model."""
-
-    def __init__(self, eval_metric: EvalMetric) -> None:
-        self._threshold = eval_metric.threshold or 0
-
-    def evaluate_invocations(
-        self,
-        actual_invocations: list[Invocation],
-        expected_invocations: list[Invocation] | None = None,
-        conversation_scenario: object = None,
-    ) -> EvaluationResult:
-        turns = []
-        for actual, expected in zip(actual_invocations, expected_invocations or (), strict=True):
-            answer, wanted = (_text_of(each.final_response) for each in (actual, expected))
-            score = float(bare_answer(answer) == bare_answer(wanted))
-            turn = PerInvocationResult(actual_invocation=actual, expected_invocation=expected)
-            turn.score, turn.eval_status = score, self._status(score)
-            turns.append(turn)
-        mean = sum(turn.score or 0 for turn in turns) / len(turns)
-        return EvaluationResult(
-            overall_score=mean, overall_eval_status=self._status(mean), per_invocation_results=turns
-        )
-
-    def _status(self, score: float) -> EvalStatus:
-        return EvalStatus.PASSED if score >= self._threshold else EvalStatus.FAILED
+def has_partial_credit(criterion: object) -> bool:
+    return getattr(criterion, PARTIAL_CREDIT, False) is True
 
 
-def bare_answer(text: str) -> str:
-    """Drop letter case, a final full stop, and the space, quotes and emphasis around a text."""
-    around = _DECORATION + "".join(filter(str.isspace, set(text)))
-    # An answer that is all punctuation, such as "*", is compared as it is.
-    return text.strip(around).removesuffix(".").strip(around).casefold() or text.strip()
+def credit_from(result: EvalMetricResult) -> float:
+    """Return the most that a case can score, given this metric's result."""
+    if result.eval_status is not EvalStatus.FAILED:
+        return 1.0
+    return (result.score or 0.0) if has_partial_credit(result.criterion) else 0.0
 
 
-def _text_of(content: types.Content | None) -> str:
-    parts = (content.parts if content else None) or ()
-    return "".join(part.text or "" for part in parts if not part.thought)
+def cost_rank(config: Any, name: str) -> int:
+    """Order the metrics: those that call no model, then those that may, then those that do."""
+    if name in (TRAJECTORY, WORD_MATCH, EXACT_MATCH, FIELD_MATCH):
+        return 0
+    if name in (PARAMETER_MATCH, *(config.custom_metrics or ()), *getattr(config, "functions", ())):
+        return 1
+    return 2 if name == MATCH_JUDGE and getattr(config, "labels", None) is not None else 3

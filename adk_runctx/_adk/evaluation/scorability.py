@@ -11,15 +11,39 @@ from ..metering.samplers import (
     ids_in,
     local_eval_cases,
     local_evals_in,
-    scores_pass_or_fail,
+    scores_by_lowest_metric,
 )
 from ..seams.evaluation import local_eval_config
-from .metrics import criteria_for, unmet_need
+from ..seams.scoring import registry_of
+from .metrics import criteria_for, has_partial_credit, unmet_need
+
+
+def gives_partial_credit(sampler: AnySampler) -> bool:
+    configs = map(local_eval_config, local_evals_in(sampler))
+    has_any = any(has_partial_credit(each) for c in configs for each in c.criteria.values())
+    return has_any and scores_by_lowest_metric(sampler)
+
+
+def metrics_that_cannot_fail(local: object) -> dict[str, BadInput]:
+    """Return a refusal for each metric of a loaded project that passes its own lowest score."""
+    config, refusals = local_eval_config(local), {}
+    for info in registry_of(local).get_registered_metrics():
+        name, scale = info.metric_name, info.metric_value_info.interval
+        if scale and name in config.criteria and name not in (config.custom_metrics or ()):
+            criterion, low, high = config.criteria[name], scale.min_value, scale.max_value
+            if (threshold := getattr(criterion, "threshold", criterion)) <= low:
+                flag = "FILE.py:" * (name in getattr(config, "functions", ())) + name
+                refusals[name] = BadInput(
+                    f"no answer can fail {name} at a threshold of {threshold:g}, since its scores "
+                    f"run from {low:g} to {high:g}. Give it a higher one, as in "
+                    f"--metric {flag}={low + 0.75 * (high - low):g}"
+                )
+    return refusals if getattr(config, "only_with_data", False) else {}
 
 
 def refuse_unscorable_sets(sampler: AnySampler, example_sets: Iterable[str]) -> None:
     """Raise `BadInput` if ADK's own scoring can give no verdict on any case of one of the sets."""
-    for local in local_evals_in(sampler) if scores_pass_or_fail(sampler) else ():
+    for local in local_evals_in(sampler) if scores_by_lowest_metric(sampler) else ():
         for example_set in example_sets:
             config = local_eval_config(local)
             cases = local_eval_cases(local, example_set, ids_in(local, example_set))

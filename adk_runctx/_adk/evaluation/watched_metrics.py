@@ -13,6 +13,7 @@ from ..metering.local_eval import HOSTED_METRICS
 from ..metering.models import models_of
 from ..seams import judges
 from .case_scope import Dependency, current_case, without_secrets
+from .each_turn import UnjudgedResult
 
 _NO_VERDICT = "its judge gave no usable verdict"
 
@@ -67,7 +68,8 @@ def _checked(metric_name: str, result: Any) -> Any:
         judged = turns[-1:] if metric_name.startswith("multi_turn") else turns
         if not judged or any(turn.score is None for turn in judged):
             _record_failure(metric_name, _NO_VERDICT)
-    if (case := current_case()) and result.overall_eval_status.name in ("PASSED", "FAILED"):
+    has_a_verdict = result.overall_eval_status.name in ("PASSED", "FAILED")
+    if (case := current_case()) and has_a_verdict and not isinstance(result, UnjudgedResult):
         case.record_use(Dependency.metric(metric_name))
     return result
 

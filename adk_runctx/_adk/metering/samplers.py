@@ -68,11 +68,12 @@ def local_eval_cases(sampler: object, example_set: str, ids: Iterable[str]) -> l
     return [case for each in eval_sets for case in each.eval_cases if case.eval_id in wanted]
 
 
-def scores_pass_or_fail(sampler: object) -> bool:
-    """Whether each score is ADK's own 0 or 1, so that a mean of 1 cannot be beaten."""
+def scores_by_lowest_metric(sampler: object) -> bool:
+    """Whether ADK or `load_project` does the scoring: a metric at 0 decides, and 1 is the most."""
     scorers = [layer for layer in _layers_of(sampler) if not isinstance(layer, SamplerWrapper)]
+    known = ("google.adk.", "adk_runctx.")
     return all(
-        is_local_eval(each) and each.sample_and_score.__module__.startswith("google.adk.")
+        is_local_eval(each) and each.sample_and_score.__module__.startswith(known)
         for each in scorers
     ) and bool(scorers)
 

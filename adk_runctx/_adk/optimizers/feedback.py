@@ -74,6 +74,7 @@ def _turn_lines(turn: Turn) -> Iterator[str]:
     yield from (f"Expected tool call: {_call(each)}" for each in turn.expected_tool_calls)
     if turn.expected_answer is not None:
         yield f"Expected answer: {_quoted(turn.expected_answer)}"
+    yield from (f"Also right: {_quoted(each)}" for each in turn.other_right_answers)
 
 
 def _call(call: ToolCall) -> str:
@@ -82,10 +83,12 @@ def _call(call: ToolCall) -> str:
 
 
 def _metric_lines(metric: Metric) -> Iterator[str]:
-    if metric.status != "failed":
+    if metric.status not in ("failed", "scored") or (metric.status, metric.score) == ("scored", 1):
         return
-    if metric.score is not None and metric.threshold is not None:
-        yield f"{metric.name}: {metric.score:.3g}, threshold {metric.threshold:g}"
+    if metric.score is not None:
+        needs = "" if metric.threshold is None else f", threshold {metric.threshold:g}"
+        yield f"{metric.name}: {metric.score:.3g}{needs}"
+    yield from (f"Reason: {_quoted(each)}" for each in metric.reasons)
     for each in metric.failed_rubrics:
         yield f"Failed rubric: {_quoted(each.rubric)}"
         if each.reason:

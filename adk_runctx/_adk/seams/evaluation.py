@@ -7,7 +7,6 @@ again on the metered copy, to run one case at a time.
 from __future__ import annotations
 
 import copy
-import functools
 import inspect
 from collections.abc import Callable
 from types import MethodType
@@ -18,8 +17,6 @@ from google.adk.apps import App
 from google.genai import types
 
 from .lookup import Step, adk_module, is_adk_instance, require_attribute
-
-_METRICS_WITHOUT_A_JUDGE = ("tool_trajectory_avg_score", "response_match_score")
 
 
 def is_local_eval(sampler: object) -> bool:
@@ -130,12 +127,14 @@ async def run_case(
     case_id: str,
     *,
     app: App | None,
-    stop_at_first_failure: bool,
+    order: Callable[[str], int],
+    ends_scoring: Callable[[Any], bool],
     on_simulated_user: Callable[[Any], object],
     on_agent_error: Callable[[str], object],
 ) -> Any:
     """Run and evaluate one case in this task, as ADK does. Return `None` if it does not exist.
 
+    Metrics run in the `order` of their names, until one's result `ends_scoring`.
     `on_simulated_user` gets the case's simulated user, before its first message. `on_agent_error`
     gets the message of what the agent raised, which ADK's result leaves out.
     """
@@ -166,17 +165,27 @@ async def run_case(
     if inference.error_message is not None:
         on_agent_error(inference.error_message)
     metrics = adk.get_eval_metrics_from_config(config.eval_config)
-    if stop_at_first_failure:  # The metrics that cost nothing go first.
-        metrics.sort(key=lambda metric: metric.metric_name not in _METRICS_WITHOUT_A_JUDGE)
-        service._evaluate_metric_for_eval_case = functools.partial(
-            _unless_failed, require_attribute(service, "_evaluate_metric_for_eval_case")
-        )
+    metrics.sort(key=lambda metric: order(metric.metric_name))
+    evaluate_metric = require_attribute(service, "_evaluate_metric_for_eval_case")
+
+    async def evaluate_unless_ended(*arguments: Any) -> None:
+        if not any(map(ends_scoring, arguments[-1])):  # It lists the results so far.
+            await evaluate_metric(*arguments)
+
+    service._evaluate_metric_for_eval_case = evaluate_unless_ended
     evaluate = require_attribute(service, "_evaluate_single_inference_result")
     _, result = await evaluate(inference, adk.EvaluateConfig(eval_metrics=metrics))
     return result
 
 
-async def _unless_failed(evaluate_metric: Step, *arguments: Any) -> None:
-    """Evaluate a metric, unless one has failed the case. The last argument lists their results."""
-    if not any(result.eval_status.name == "FAILED" for result in arguments[-1]):
-        await evaluate_metric(*arguments)
+def keeping_results(sampler: Any, results: list[Any]) -> Any:
+    """Return a copy of a `LocalEvalSampler` that adds each case's whole result to `results`."""
+    run_cases = require_attribute(sampler, "_evaluate_agent")
+
+    async def run_and_keep(*args: Any, **kwargs: Any) -> Any:
+        results.extend(found := await run_cases(*args, **kwargs))
+        return found
+
+    clone = copy.copy(sampler)
+    clone._evaluate_agent = run_and_keep
+    return clone

@@ -103,11 +103,7 @@ def on_missing_verdicts(evaluator: Any, report: Callable[[bool], object]) -> Non
 
     Its argument is whether the metric would pass if each missing verdict were a pass.
     """
-    if is_adk_instance(evaluator, "evaluation.llm_as_judge", "LlmAsJudge"):
-        name = "aggregate_invocation_results"
-    elif is_adk_instance(evaluator, *_PER_TURN_JUDGE):
-        name = "_aggregate_conversation_results"
-    else:
+    if (name := _name_of_summing_up(evaluator)) is None:
         return
     sum_up = require_attribute(evaluator, name)
 
@@ -118,6 +114,20 @@ def on_missing_verdicts(evaluator: Any, report: Callable[[bool], object]) -> Non
         return sum_up(turns)
 
     setattr(evaluator, name, check_and_sum_up)
+
+
+def change_summing_up(evaluator: Any, change: Callable[[Any], Any]) -> None:
+    """Pass through `change` the result that a judge makes of its turns' verdicts."""
+    if name := _name_of_summing_up(evaluator):
+        sum_up = require_attribute(evaluator, name)
+        setattr(evaluator, name, lambda turns: change(sum_up(turns)))
+
+
+def _name_of_summing_up(evaluator: Any) -> str | None:
+    if is_adk_instance(evaluator, *_PER_TURN_JUDGE):
+        return "_aggregate_conversation_results"
+    is_a_judge = is_adk_instance(evaluator, "evaluation.llm_as_judge", "LlmAsJudge")
+    return "aggregate_invocation_results" if is_a_judge else None
 
 
 def _with_missing_verdicts_passed(evaluator: Any, turn: Any) -> Any:

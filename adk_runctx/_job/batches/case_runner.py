@@ -30,7 +30,7 @@ class CaptureOptions(Struct, frozen=True):
     data: bool = False
     """Whether to ask the sampler for its full evaluation data."""
     every_metric: bool = True
-    """If false, evaluation stops at the first metric that fails the case."""
+    """If false, evaluation stops at the first metric that scores the case 0."""
     traced_agents: Mapping[str, str] = {}
     """The agents whose steps are logged, by name, each with its instruction template."""
     answers: bool = True

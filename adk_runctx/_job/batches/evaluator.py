@@ -26,6 +26,7 @@ from msgspec import Struct, convert, structs
 from ..._adk.evaluation.case_scope import CaseError, CaseResult, EvaluationOutage
 from ..._adk.metering.samplers import AnySampler, ids_in, local_evals_in
 from ..._core.candidates import case_key
+from ..._folder.migration import rescored_case
 from ..._folder.storage import JobStorage
 from ..._record.record import score_of_an_error
 from ..._runtime.asyncio_host import AsyncioHost
@@ -76,6 +77,8 @@ class Evaluator:
     limiter: CaseLimiter
     on_case: Callable[[Case, CaseResult, bool], object]
     case_timeout: float | None
+    rescores: bool = False
+    """Whether saved cases may have been scored by an `exact_match` that meant something else."""
 
     def __post_init__(self) -> None:
         self._saved = self.storage.saved
@@ -122,6 +125,11 @@ class Evaluator:
 
     async def _replay_saved(self, batch: _BatchState) -> None:
         found = await self._saved.cases([task.key for task in batch.tasks])
+        for key in found if self.rescores else ():
+            answers = await self._saved.answers_of(key)
+            if rescored := answers and rescored_case(found[key], answers):
+                await self._saved.put_case(key, *rescored)
+                found[key] = rescored[0]
         results = [(t, convert(found[t.key], CaseResult)) for t in batch.tasks if t.key in found]
         results = [(task, each) for task, each in results if not self._now_has_more_time(each)]
         only_errors = sum(bool(result.error) for _, result in results) == len(batch.tasks)
