@@ -5,6 +5,7 @@ import csv
 import functools
 import json
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -139,8 +140,10 @@ def test_partial_credit_skips_no_judge_and_hides_no_missing_verdict(models):
     project = load(metrics=[MATCH, lambda answer: 0 if answer == "zero" else 0.5])
     rows = {row.id: (row.best, row.error) for row in compared(project).receipt.cases}
     assert rows == {
-        "row_2": (0.5, None), "row_3": (0, None),
-        "row_4": (0, "no_verdict"), "row_5": (0, None),
+        "row_2": (0.5, None),
+        "row_3": (0, None),
+        "row_4": (0, "no_verdict"),
+        "row_5": (0, None),
     }
     assert "zero" not in dict(models.judged)
 
@@ -193,7 +196,7 @@ def test_any_of_several_answers_is_right(cli, models, metric):
     project = with_data(load(metrics=metric), any_of=("NYC", "New York"))
     assert scores_of(project) == [1, 0]
     assert all('"NYC" or "New York"' in reference for _, reference in models.judged)
-    compared(project, output_dir="out")
+    compared(project, folder="out")
     assert "expected: NYC\n  also right: New York" in cli("show", "out", "row_3").out
 
 
@@ -309,3 +312,15 @@ def test_a_released_comparison_is_scored_again_for_free_once_it_grows(cli, model
     for flags, score, calls in (([], 0.5, 4), (["--repeats", 2], 1, 8), (["--repeats", 2], 1, 8)):
         assert cli(*command, *flags).status == 0
         assert (receipt_in()["best_score"], len(models.exchanges)) == (score, calls)
+
+
+def test_a_function_given_in_python_has_its_file_checked_too():
+    write_rows(("a", "a"))
+
+    def run(source):
+        Path("checks.py").write_text(source)
+        compared(load(metrics=[runpy.run_path("checks.py")["check"]]), folder="out")
+
+    run("def check(): return True")
+    with pytest.raises(ValueError, match=r"checks\.py changed"):
+        run("def check(): return False")
