@@ -1,13 +1,16 @@
 """How long a large file of cases takes to be ready to run, and how much memory it holds."""
 
 import asyncio
+import csv
 import gc
+import json
 import logging
 import time
 import tracemalloc
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import xlsxwriter
 from google.adk.optimization.gepa_root_agent_prompt_optimizer import (
     GEPARootAgentPromptOptimizerConfig,
 )
@@ -21,28 +24,87 @@ from google.adk.agents import LlmAgent
 from adk_runctx.testing import ScriptedModel
 root_agent = LlmAgent(name="root", model=ScriptedModel(), instruction="Help.")
 """
-ROW = '"Order {0} came late and the box was damaged, so what can you do for me now?",queue {0}\n'
+QUESTION = "Order {} came late and the box was damaged, so what can you do for me now?"
+HEADER = ("input", "expected")
 
 
-async def start_a_job(folder, rows):
+def write_table(path, rows):
+    with path.open("w", newline="") as file:
+        csv.writer(file, delimiter="\t" if path.suffix == ".tsv" else ",").writerows(
+            [HEADER, *rows]
+        )
+
+
+def write_objects(path, rows):
+    objects = [dict(zip(HEADER, row, strict=True)) for row in rows]
+    is_a_list = path.suffix == ".json"
+    path.write_text(json.dumps(objects) if is_a_list else "\n".join(map(json.dumps, objects)))
+
+
+def write_messages(path, rows):
+    with path.open("w") as file:
+        for row in rows:
+            texts = zip(("system", "user", "assistant"), ("Be brief.", *row), strict=True)
+            messages = [{"role": role, "content": text} for role, text in texts]
+            print(json.dumps({"messages": messages}), file=file)
+
+
+def write_eval_set(path, rows):
+    cases = []
+    for number, row in enumerate(rows):
+        asked, answer = ({"parts": [{"text": text}]} for text in row)
+        turn = {"user_content": asked, "final_response": answer}
+        cases.append({"eval_id": f"case_{number}", "conversation": [turn]})
+    path.write_text(json.dumps({"eval_set_id": "cases", "eval_cases": cases}))
+
+
+def write_workbook(path, rows):
+    with xlsxwriter.Workbook(path) as book:
+        sheet = book.add_worksheet()
+        for number, row in enumerate([HEADER, *rows]):
+            sheet.write_row(number, 0, row)
+
+
+# Each form's suffix, its writer, and the most seconds that it may take.
+FORMS = {
+    "CSV": (".csv", write_table, 10),
+    "TSV": (".tsv", write_table, 10),
+    "JSON": (".json", write_objects, 10),
+    "JSONL": (".jsonl", write_objects, 10),
+    "JSONL of messages": (".jsonl", write_messages, 10),
+    "eval set": (".evalset.json", write_eval_set, 10),
+    "workbook": (".xlsx", write_workbook, 20),
+}
+TRACED_FORMS = ("CSV", "JSONL of messages", "workbook")  # one for each reader: tracing is slow
+
+
+def saved(folder, form, size):
+    suffix, write, _ = FORMS[form]
+    write(
+        path := folder / f"cases{suffix}", [(QUESTION.format(n), f"queue {n}") for n in range(size)]
+    )
+    return path
+
+
+async def start_a_job(path):
     """Load the file, and run a job that stops after its first model call."""
-    project = await load_project(folder / "bench_agent", cases=folder / f"{rows}.csv")
+    project = await load_project(path.parent / "bench_agent", cases=path)
     optimizer = GEPARootAgentPromptOptimizer(GEPARootAgentPromptOptimizerConfig())
     await Job(optimizer, project.agent, project.sampler, max_total_calls=1).run()
     assert len(project.agent.model.requests) == 1
 
 
-def seconds(folder, rows):
+def seconds(path):
     gc.collect()
     start = time.process_time()
-    asyncio.run(start_a_job(folder, rows))
+    asyncio.run(start_a_job(path))
     return time.process_time() - start
 
 
-def peak_bytes(folder, rows):
+def peak_bytes(path):
     gc.collect()
     tracemalloc.start()
-    asyncio.run(start_a_job(folder, rows))
+    asyncio.run(start_a_job(path))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return peak
@@ -54,12 +116,13 @@ def measure():
         folder = Path(name)
         (folder / "bench_agent").mkdir()
         (folder / "bench_agent" / "agent.py").write_text(AGENT)
-        for rows in (100, 25_000, 50_000):
-            text = "input,expected\n" + "".join(map(ROW.format, range(rows)))
-            (folder / f"{rows}.csv").write_text(text)
-        seconds(folder, 100)  # pays for the imports
-        extra = seconds(folder, 50_000) - seconds(folder, 100)
-        yield figure("CPU time to start on 50,000 rows, beyond 100", "s", [extra], at_most=10)
-        small, large = (peak_bytes(folder, rows) / rows for rows in (25_000, 50_000))
-        yield figure("peak memory for each of 50,000 rows", "kB", [large / 1000])
-        yield figure("the same / for each of 25,000 rows", "x", [large / small], at_most=1.1)
+        seconds(saved(folder, "workbook", 100))  # pays for the imports
+        for form, (*_, most) in FORMS.items():
+            extra = seconds(saved(folder, form, 50_000)) - seconds(saved(folder, form, 100))
+            label = f"{form}: CPU time to start on 50,000 rows, beyond 100"
+            yield figure(label, "s", [extra], at_most=most)
+        for form in TRACED_FORMS:
+            small, large = (peak_bytes(saved(folder, form, n)) / n for n in (25_000, 50_000))
+            yield figure(f"{form}: peak memory for each of 50,000 rows", "kB", [large / 1000])
+            label = f"{form}: the same / for each of 25,000 rows"
+            yield figure(label, "x", [large / small], at_most=1.1)

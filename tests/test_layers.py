@@ -26,7 +26,7 @@ LAYERS = [
     ({"_report"}, {"jinja2"}),
     ({"_adk", "testing"}, {"google", "gepa", "pydantic"}),
     ({"otel"}, {"opentelemetry"}),
-    ({"_cases"}, {"dotenv"}),
+    ({"_cases"}, {"dotenv", "openpyxl"}),
     ({"_job", "_jobs"}, {"rich"}),
     ({"_api"}, set()),
     ({"_cli", "__main__"}, {"click"}),

@@ -76,13 +76,16 @@ async def compare(
 
 
 async def _load(options: Options, split: Any) -> Project:
+    columns: dict[str, list[str]] = {}
+    for role, name in options.column:
+        columns.setdefault(role, []).append(name)
     return await load_project(
         options.agent_dir,
         options.sampler_config_file_path,
         validation_eval_set=options.eval_set,
         test_eval_set=options.test_set,
         cases=options.cases,
-        columns=dict(options.column),
+        columns=columns,
         metrics=dict(options.metric),
         rubrics=options.rubric,
         judge_model=options.judge_model,

@@ -20,7 +20,9 @@ class CaseFile:
     def __init__(self, own: CaseSet, named: Mapping[str, CaseSet], shares: Shares | None) -> None:
         self._own, self._named, self._shares = own, named, shares
         self.index = CaseIndex(runnable(own.cases, own.name))
-        self.parts = self._parts(self.index.split_keys(), DEFAULT_SHARES)
+        placed = (own.split_as.get(case.eval_id, case) for case in own.cases)
+        self._keys = (CaseIndex(placed) if own.split_as else self.index).split_keys()
+        self.parts = self._parts(self._keys, DEFAULT_SHARES)
         self.split = self._as_split(self.parts)
 
     def split_by(self, keys: dict[str, str], default: Shares) -> Split:
@@ -39,7 +41,7 @@ class CaseFile:
     def held_out(self) -> list[str]:
         """Return the cases that a search on this file would keep for its test."""
         try:
-            parts = self._in_shares(self.index.split_keys(), DEFAULT_SHARES, has_caps=False)
+            parts = self._in_shares(self._keys, DEFAULT_SHARES, has_caps=False)
         except BadInput:  # No search can have run on this file as it is.
             return []
         return self._as_split(parts).test

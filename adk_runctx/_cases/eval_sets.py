@@ -2,23 +2,27 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from google.adk.evaluation.eval_case import EvalCase, Invocation
+from google.adk.evaluation.eval_case import EvalCase, Invocation, SessionInput, get_all_tool_calls
 from google.adk.evaluation.eval_set import EvalSet
+from google.adk.evaluation.evaluation_generator import EvaluationGenerator
 from google.adk.evaluation.local_eval_sets_manager import convert_eval_set_to_pydantic_schema
+from google.adk.sessions import Session
 from google.genai.types import Part
 from msgspec import Struct
 from pydantic import BaseModel
 
 from .._adk.evaluation.metrics import FINAL_RESPONSE_TYPE, rubrics_in
+from .._adk.evaluation.turn_data import TurnData, set_turn_data
 from .._adk.seams.projects import remote_eval_set
 from .._core.errors import BadInput
 from . import input_log
-from .row_cases import cases_of_table
+from .row_cases import DEFAULT_SESSION, cases_of_table
 from .rows import Table
-from .set_files import AdkFile, SetFile, may_be_remote, not_found
+from .set_files import AdkFile, SetFile, is_a_session, may_be_remote, not_found
 from .validation import as_bad_input, validated
 
 CasesByPart = dict[str, list[EvalCase]]
@@ -36,6 +40,11 @@ class CaseSet(Struct, frozen=True):
     columns: dict[str, str] = {}
     split_cells: dict[str, tuple[str, str]] = {}
     """Where a row fills the split column: by the case's id, the row's name and the cell."""
+    split_as: dict[str, EvalCase] = {}
+    """By its id, a case without its system messages, which must not decide its part."""
+    ignored_columns: list[str] = []
+    notes: list[str] = []
+    """Whole sentences on how the file was read."""
 
 
 def load_sets(
@@ -57,10 +66,16 @@ def _load_set(file: SetFile, agent_dir: Path, in_a_config: bool) -> CaseSet:
     elif content is None:
         raise not_found(name, agent_dir, in_a_config=in_a_config)
     elif isinstance(content, Table):
-        cases, split_cells = cases_of_table(content)
-        return CaseSet(name, path, cases, content.columns, split_cells)
+        cases, split_cells, split_as = cases_of_table(content)
+        columns = {role: " + ".join(names) for role, names in content.columns.items()}
+        return CaseSet(
+            name, path, cases, columns, split_cells, split_as, content.ignored, content.notes
+        )
     else:
         cases = [case for each in content for case in _adk_cases(each, in_a_config)]
+    for case in cases:
+        if case.session_input and not case.session_input.app_name:  # ADK could not start it.
+            case.session_input.app_name = DEFAULT_SESSION["app_name"]
     return CaseSet(name, path, _with_unique_ids(cases, name))
 
 
@@ -69,10 +84,11 @@ def runnable(cases: list[EvalCase], name: str) -> list[EvalCase]:
     if not cases:
         raise BadInput(f"eval set {name!r} has no cases")
     for case in cases:
-        if case.session_input and not case.session_input.app_name:
+        tools = (turn.intermediate_data for turn in case.conversation or ())
+        if not all(call.name for each in tools for call in get_all_tool_calls(each)):
             raise BadInput(
-                f"eval set {name!r}: case {case.eval_id!r} has an empty session_input.app_name, "
-                "with which ADK cannot start its session: give it any name"
+                f"eval set {name!r}: case {case.eval_id!r} expects a tool call with no name: "
+                "name the tool, or delete the call"
             )
     return cases
 
@@ -149,7 +165,7 @@ class _ToolUse(BaseModel):
 class _Turn(BaseModel):
     query: str
     reference: str | None = None
-    expected_tool_use: list[_ToolUse] = []
+    expected_tool_use: list[_ToolUse] | list[str] = []
     expected_intermediate_agent_responses: object = None
 
 
@@ -160,8 +176,10 @@ class _NamedConversation(BaseModel):
 
 
 def _adk_cases(file: AdkFile, in_a_config: bool) -> list[EvalCase]:
-    """Read an `EvalSet`, a legacy list of named conversations, or a legacy list of turns."""
+    """Read an `EvalSet`, a session, or a legacy list of named conversations or of turns."""
     data, path, stem, prefix = file
+    if is_a_session(data):
+        return [_case_of_session(validated(Session, data, path, custom_keys=True), stem)]
     if not isinstance(data, list):
         cases = validated(EvalSet, data, path, custom_keys=True).eval_cases
     elif not data or any(isinstance(item, dict) and "data" in item for item in data):
@@ -178,16 +196,39 @@ def _adk_cases(file: AdkFile, in_a_config: bool) -> list[EvalCase]:
     return [case.model_copy(update={"eval_id": prefix + case.eval_id}) for case in cases]
 
 
+def _case_of_session(session: Session, name: str) -> EvalCase:
+    """Make the case that `adk web` would. The saved state is the last, so undo the agent's part."""
+    turn = 0
+    for event in session.events:
+        turn += event.author == "user"
+        event.invocation_id = event.invocation_id or f"turn_{turn}"
+    by_agents = (event for event in session.events if event.author != "user")
+    changed = {key for event in by_agents for key in event.actions.state_delta}
+    state = {key: value for key, value in session.state.items() if key not in changed}
+    return EvalCase(
+        eval_id=name.removesuffix(".json").removesuffix(".session"),
+        conversation=EvaluationGenerator.convert_events_to_eval_invocations(session.events),
+        session_input=SessionInput(app_name=session.app_name, user_id=session.user_id, state=state),
+    )
+
+
 def _check_each(model: type[BaseModel], items: list[object], label: str) -> None:
     for number, item in enumerate(items, 1):
         validated(model, item, f"{label} {number}", custom_keys=True)
 
 
 def _convert_legacy(conversations: list[Any], path: Path) -> list[EvalCase]:
+    turns = [turn for conversation in conversations for turn in conversation["data"]]
+    by_name = [any(isinstance(use, str) for use in t.get("expected_tool_use", ())) for t in turns]
+    for each in compress(turns, by_name):
+        uses = each["expected_tool_use"]
+        each["expected_tool_use"] = [{"tool_name": name, "tool_input": None} for name in uses]
     with as_bad_input(str(path)):
         cases = convert_eval_set_to_pydantic_schema(path.name, conversations).eval_cases
-    for case, conversation in zip(cases, conversations, strict=True):
-        for turn, written in zip(case.conversation or (), conversation["data"], strict=True):
-            if "expected_tool_use" not in written:  # ADK has made that an empty list.
-                turn.model_fields_set.discard("intermediate_data")
+    made = (turn for case in cases for turn in case.conversation or ())
+    for turn, written, has_names_only in zip(made, turns, by_name, strict=True):
+        if "expected_tool_use" not in written:  # ADK has made that an empty list.
+            turn.model_fields_set.discard("intermediate_data")
+        if has_names_only:
+            set_turn_data(turn, TurnData(has_tool_names_only=True))
     return cases

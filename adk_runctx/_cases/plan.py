@@ -30,6 +30,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     """How many cases repeat another, exactly or nearly."""
     columns: dict[str, str]
     """The column of each role that has one. It is empty for ADK's own formats."""
+    ignored_columns: tuple[str, ...]
     metrics: dict[str, float]
     """Each metric's threshold."""
     metrics_file: Path | None
@@ -39,7 +40,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     left_out: dict[str, int]
     """How many cases are in no part, by a reason such as "with nothing to check"."""
     notes: tuple[str, ...]
-    """Whole sentences on what was done with a small file."""
+    """Whole sentences on how a file was read, and on what was done with a small one."""
 
 
 def describe(
@@ -59,6 +60,8 @@ def describe(
         left_out["with nothing to check"] = source.unchecked
     left_out.update(source.file.parts.left_out if source.file else {})
     left_out[SEEN_BY_THE_SEARCH] += len(given) - len(test)
+    sets = source.sets
+    notes = {note: None for each in sets for note in each.notes}
     return Plan(
         train=len(sampler.get_train_example_ids()),
         validation=len(validation),
@@ -67,11 +70,12 @@ def describe(
         distinct_test=_distinct(test_sampler, test) if test_sampler else 0,
         near_copies=source.near_copies,
         columns=source.columns,
+        ignored_columns=tuple({name: None for each in sets for name in each.ignored_columns}),
         metrics={name: getattr(each, "threshold", each) for name, each in config.criteria.items()},
         metrics_file=source.metrics_file,
         judge_models=tuple(sorted({real_name(j.get("judge_model", default)) for j in judges})),
         left_out=dict(+left_out),
-        notes=tuple(source.file.parts.notes if source.file else ()),
+        notes=(*notes, *(source.file.parts.notes if source.file else ())),
     )
 
 

@@ -1,11 +1,13 @@
 """Finds and reads the file or folder behind each set of cases that the user names."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._core.errors import BadInput
+from .columns import Columns, chosen_columns
+from .datasets import table_of_dataset, table_of_objects
 from .files import (
     EVAL_SET_SUFFIX,
     TEST_FILE_SUFFIX,
@@ -14,10 +16,11 @@ from .files import (
     suggestion,
     with_sampler_config_advice,
 )
-from .rows import Table, table_of_dataset, table_of_objects, table_of_rows
-from .tables import read_json_lines, read_table
+from .rows import Table, table_of_rows
+from .tables import objects, read_json_lines, read_table
 
-_SPREADSHEET_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+_OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
+_TEST_CONFIG = "test_config.json"
 
 
 class AdkFile(NamedTuple):
@@ -38,9 +41,13 @@ class SetFile(NamedTuple):
 
 
 def read_sets(
-    names: Mapping[str, str], agent_dir: Path, config_dir: Path | None, columns: Mapping[str, str]
+    names: Mapping[str, str],
+    agent_dir: Path,
+    config_dir: Path | None,
+    columns: Mapping[str, str | Sequence[str]],
 ) -> dict[str, SetFile]:
     """Read the set that is named for each part. `config_dir` is a sampler config's folder."""
+    chosen = chosen_columns(columns)
     paths = {name: _find_path(name, agent_dir, config_dir) for name in names.values()}
     train, validation = (paths.get(names.get(part, "")) for part in ("train", "validation"))
     if config_dir and train and validation and train.samefile(validation):
@@ -50,9 +57,31 @@ def read_sets(
     for name in dict.fromkeys(names.values()):
         if not (path := paths[name]) and not may_be_remote(name):
             raise not_found(name, agent_dir, in_a_config=config_dir is not None)
-        content = _read(path, columns, in_a_config=config_dir is not None) if path else None
+        content = _read(path, chosen, in_a_config=config_dir is not None) if path else None
         sets[name] = SetFile(name, path, content)
     return {part: sets[name] for part, name in names.items()}
+
+
+def refuse_configs_in_subfolders(found: SetFile) -> None:
+    """ADK scores a test file by the config in its own folder, but a job has one set of metrics."""
+    if not (found.path and found.path.is_dir() and isinstance(found.content, list)):
+        return
+    top = found.path / _TEST_CONFIG
+    for own in sorted({file.path.with_name(_TEST_CONFIG) for file in found.content} - {top}):
+        if own.is_file() and not (top.is_file() and read_config(own) == read_config(top)):
+            raise BadInput(
+                f"{own} has metrics for its own folder, but all the cases of a run share theirs. "
+                f"Pass --cases {own.parent}, or name the metrics of all with --metric"
+            )
+
+
+def is_a_session(data: Any) -> bool:
+    """Whether it is what `adk run --save_session` or `adk web` saves."""
+    return isinstance(data, dict) and "events" in data and not _has_eval_keys(data)
+
+
+def _has_eval_keys(data: dict[str, Any]) -> bool:
+    return any(key.lower().startswith("eval") for key in data)
 
 
 def may_be_remote(name: str) -> bool:
@@ -80,11 +109,16 @@ def _find_path(name: str, agent_dir: Path, config_dir: Path | None) -> Path | No
     return next(filter(os.path.exists, paths), None) if name else None
 
 
-def _read(path: Path, columns: Mapping[str, str], *, in_a_config: bool) -> Table | list[AdkFile]:
+def _read(path: Path, columns: Columns, *, in_a_config: bool) -> Table | list[AdkFile]:
     if path.is_dir():
         return _read_folder(path)
-    if (suffix := path.suffix.lower()) in _SPREADSHEET_SUFFIXES:
-        raise BadInput(f"{path} is a spreadsheet: save it as CSV in UTF-8, and name that file")
+    if (suffix := path.suffix.lower()) in _OTHER_SPREADSHEETS:
+        raise BadInput(f"{path} cannot be read: save it as .xlsx or as CSV, and name that file")
+    if suffix in (".xlsx", ".xlsm"):
+        from .workbooks import read_workbook  # Its library is slow to import.
+
+        header, rows = read_workbook(path, columns)
+        return table_of_rows(rows, columns, path, header)
     if suffix in (".csv", ".tsv"):
         header, rows = read_table(path, columns)
         return table_of_rows(rows, columns, path, header)
@@ -92,23 +126,23 @@ def _read(path: Path, columns: Mapping[str, str], *, in_a_config: bool) -> Table
         return table_of_objects(read_json_lines(path), columns, path)
     data = read_config(path) if in_a_config else _read_cases_json(path)
     if _is_dataset(data):
-        return table_of_dataset(dict(enumerate(data["eval_cases"], 1)), columns, path)
+        return table_of_dataset(objects(enumerate(data["eval_cases"], 1), path), columns, path)
     if _is_list_of_rows(data, in_a_config) and _without_suffix(path.name) == path.name:
-        return table_of_objects(dict(enumerate(data, 1)), columns, path)
+        return table_of_objects(objects(enumerate(data, 1), path), columns, path)
     return [AdkFile(data, path, _without_suffix(path.name))]
 
 
 def _read_cases_json(path: Path) -> Any:
     """Read a file of cases whose suffix names no other format. A refusal lists the formats."""
     formats = (
-        "Name a table .csv or .tsv, and a file with an object on each line .jsonl. Any other file "
-        "must hold a JSON list of objects, an eval set or an agents-cli dataset"
+        "Name a table .csv, .tsv or .xlsx, and a file with an object on each line .jsonl. Any "
+        "other must hold a JSON list of objects, an eval set, a session or an agents-cli dataset"
     )
     try:
         data = read_config(path)
     except BadInput as problem:
         raise BadInput(f"{problem}. {formats}") from problem
-    if isinstance(data, dict) and not any(key.lower().startswith("eval") for key in data):
+    if isinstance(data, dict) and not _has_eval_keys(data) and not is_a_session(data):
         raise BadInput(f"{path} holds one object, with no 'eval_cases'. {formats}")
     return data
 
@@ -123,9 +157,9 @@ def _is_dataset(data: Any) -> bool:
 
 def _is_list_of_rows(data: Any, in_a_config: bool) -> bool:
     """Whether it is a list of cases, as opposed to one of ADK's lists of conversations or turns."""
-    objects = [item for item in data if isinstance(item, dict)] if isinstance(data, list) else []
-    return bool(objects) and not any(
-        isinstance(item.get("data"), list) or ("query" in item and in_a_config) for item in objects
+    items = [item for item in data if isinstance(item, dict)] if isinstance(data, list) else []
+    return bool(items) and not any(
+        isinstance(item.get("data"), list) or ("query" in item and in_a_config) for item in items
     )
 
 

@@ -38,7 +38,9 @@ _NAMES: dict[str, Any] = {"multiple": True, "metavar": "NAME"}
 SECTIONS = {
     "Start here": [
         both(
-            "--cases", "A CSV, TSV, JSONL or JSON file, with one case in each row.", metavar="PATH"
+            "--cases",
+            "A CSV, TSV, .xlsx, JSONL or JSON file, with one case in each row.",
+            metavar="PATH",
         ),
         compare("--prompts", f"The candidate's prompts: {_KINDS_OF_PROMPTS}", type=_PROMPTS),
         compare("--model", "The candidate's model, for each --target.", metavar="NAME"),
@@ -56,14 +58,15 @@ SECTIONS = {
     "Cases and metrics": [
         both(
             "--column",
-            "Name a role's column; repeatable.",
+            "Name a role's column; repeatable. Several inputs are sent together, and several "
+            "expected columns make one JSON object.",
             type=column,
             multiple=True,
             metavar="ROLE=NAME",
         ),
         both(
             "--metric",
-            "Score by this metric; repeatable.",
+            "Score by this metric, or by your own as FILE.py:FUNCTION[=THRESHOLD]; repeatable.",
             type=metric,
             multiple=True,
             metavar="NAME[=THRESHOLD]",

@@ -42,7 +42,7 @@ def read_json(path: Path) -> Any:
 def parse_json(text: str, source: str, **hooks: Any) -> Any:
     """Parse JSON within the limits. Unless `hooks` say otherwise, refuse repeated keys and NaN."""
     # A parsed value can take a hundred times the memory of its text.
-    if sum(map(text.count, ",[{")) > MAX_VALUES:
+    if (brackets := text.count("[") + text.count("{")) + text.count(",") > MAX_VALUES:
         raise BadInput(f"{source} has more than the limit of {MAX_VALUES:,} commas and brackets")
     too_deep = BadInput(f"{source} is nested deeper than the limit of {MAX_DEPTH} levels")
     hooks = hooks or {"object_pairs_hook": _without_repeats, "parse_constant": _not_a_number}
@@ -52,7 +52,7 @@ def parse_json(text: str, source: str, **hooks: Any) -> Any:
         raise too_deep from None
     except ValueError as error:
         raise BadInput(f"{source} is not valid JSON: {error}") from error
-    level = [data]
+    level = [data] if brackets > MAX_DEPTH else []
     for _ in range(MAX_DEPTH):
         level = [inner for outer in level for inner in _containers_in(outer)]
         if not level:

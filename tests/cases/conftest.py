@@ -57,3 +57,21 @@ def folder(tmp_path, monkeypatch):
 
     with mock.patch.dict(os.environ):
         yield make
+
+
+@pytest.fixture
+def load(folder, monkeypatch):
+    """Load a file of cases, for an agent whose model is the given Python expression.
+
+    With `None` as its `content`, the file is already there.
+    """
+    monkeypatch.setenv("GOOGLE_API_KEY", "dummy")
+
+    async def load(content, name="cases.csv", model="'gemini-a'", files=(), **options):
+        code = "from google.adk.agents import LlmAgent\nfrom support.clients import client_for\n"
+        code += f"root_agent = LlmAgent(name='root', model={model}, instruction='Help.')"
+        cases = {} if content is None else {f"../{name}": content}
+        made = folder({"agent.py": code, **cases, **dict(files)})
+        return await load_project(made.path, cases=name, **options)
+
+    return load

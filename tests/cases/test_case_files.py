@@ -7,7 +7,7 @@ import pytest
 from google.adk.models import Gemini
 from google.adk.workflow import BaseNode
 
-from adk_runctx import Comparison, load_project
+from adk_runctx import Comparison
 from adk_runctx._adk.evaluation.borrowing import borrowed_model
 from adk_runctx._adk.evaluation.fingerprint import cases_digest, criteria_digest
 from adk_runctx._adk.evaluation.metrics import bare_answer
@@ -58,20 +58,6 @@ def text_of(content):
     return content.parts[0].text
 
 
-@pytest.fixture
-def load(folder, monkeypatch):
-    """Load a file of cases, for an agent whose model is the given Python expression."""
-    monkeypatch.setenv("GOOGLE_API_KEY", "dummy")
-
-    async def load(content, name="cases.csv", model="'gemini-a'", files=(), **options):
-        code = "from google.adk.agents import LlmAgent\nfrom support.clients import client_for\n"
-        code += f"root_agent = LlmAgent(name='root', model={model}, instruction='Help.')"
-        made = folder({"agent.py": code, f"../{name}": content, **dict(files)})
-        return await load_project(made.path, cases=name, **options)
-
-    return load
-
-
 def judge_or_answer(exchange):
     if ids := re.findall(r"\[id: ((?:rubric|shared)_\w{8})\] (.*?)\\n", exchange.text):
         verdicts = (f"ID: {i}\nProperty: {text}\nRationale: So.\nVerdict: yes\n" for i, text in ids)
@@ -97,6 +83,8 @@ async def compared(project, **options):
     ("name", "content"),
     [
         ("cases.csv", "Our cases\n\nQuestion;Ground truth;category\n007;7;maths\n;;\n"),
+        ("cases.csv", "```csv\ninput,label\n007,7\n```\n"),
+        ("cases.jsonl", '```\n{"input": "007", "label": 7}\n```'),
         ("cases.tsv", "text\tlabel\n007\t7\n"),
         ("cases.jsonl", '{"prompt": "007", "answer": 7, "rubric": NaN}\n'),
         ("cases.json", [{"query": "007", "reference": "7"}]),
@@ -144,7 +132,6 @@ async def test_ids_default_to_the_row_and_are_made_unique(load, caplog):
         ("cases.csv", "input,expected_tool_use\nHi,find\n", {}, "row 2.*tool_name"),
         ("cases.csv", "input,label,split\nHi,a,later\n", {}, "row 2.*'later'"),
         ("cases.jsonl", '{"input": "\\ud800", "label": 1}', {}, "row 1"),
-        ("cases.json", [{"input": [{"role": "user", "content": "Hi"}]}], {}, "row 1.*chat"),
         ("cases.csv", "input\nHi\nQuestion, is it open?\n", {}, "row 3.*double quotes"),
         ("cases.csv", ONE_ROW, {"metrics": ["per_turn_user_simulator_quality_v1"]}, "to check"),
         ("cases.jsonl", '"Hi"', {}, "row 1 must be an object"),

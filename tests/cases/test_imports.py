@@ -14,6 +14,7 @@ LIBRARIES = {
     "pandas",
     "rouge_score",
     "nltk",
+    "openpyxl",
 }
 
 
@@ -100,6 +101,9 @@ def test_mistakes_in_paths_and_tables_are_reported_before_adk_is_imported(folder
     made.write("gap.csv", "input,expected\nHi,Hello\n,Bye\n")
     made.write("broken.jsonl", '{"input": "Hi"}\n{"input"\n')
     made.write("columns.jsonl", '{"ticket": "Hi"}\n')
+    made.write("context.csv", "input,context,expected\nHi,a,Hello\n")
+    made.write("chat.jsonl", '{"messages": [{"role": "robot", "content": "Hi"}]}')
+    made.write("broken.xlsx", "PK")
     made.write("../typo.json", made.config | {"train_eval_set": "trian"})
     mistakes = {
         "'nowhere.csv' not found": {"cases": "nowhere.csv"},
@@ -110,6 +114,9 @@ def test_mistakes_in_paths_and_tables_are_reported_before_adk_is_imported(folder
         "columns.jsonl has no column": {"cases": "columns.jsonl"},
         "row 3 has no 'input'": {"cases": "gap.csv"},
         "row 2 is not valid JSON": {"cases": "broken.jsonl"},
+        "may be part of the question": {"cases": "context.csv"},
+        "has the role 'robot'": {"cases": "chat.jsonl"},
+        "cannot be read as a workbook": {"cases": "broken.xlsx"},
         "the split '50/60'": {"cases": "good.csv", "split": "50/60"},
     }
     for words, refusal in zip(mistakes, python(REFUSALS, list(mistakes.values())), strict=True):

@@ -6,10 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from adk_runctx._cases.tables import find_columns, read_json_lines, read_table
+from adk_runctx._cases.columns import find_columns
+from adk_runctx._cases.tables import read_json_lines, read_table
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 cells = st.text(st.sampled_from("ab07 ,;\t\n\"'é\u2028"), max_size=8)
@@ -35,6 +36,8 @@ def saved(tmp_path_factory):
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
 def test_what_a_spreadsheet_writes_is_read_back(saved, rows, delimiter, title, line_end, encoding):
+    # In a TSV, such a cell cannot be told from rows that a stray quote has joined.
+    assume(delimiter != "\t" or not any({"\t", "\n"} <= set(c) for row in rows for c in row))
     text = io.StringIO()
     writer = csv.writer(text, delimiter=delimiter, lineterminator=line_end)
     writer.writerows([*title, ["Input", "Expected"], *rows])
@@ -58,6 +61,15 @@ def test_any_text_is_read_or_refused_as_bad_input(saved, text):
         ('input,expected\na,b\n"c,d\ne,f\n', "row 3 has a quote"),
         ('input,expected\n"a,b\nc,"d"\n', "row 2 has a quote"),
         ("input,expected\n\nHello, you,hi\n", "row 3 has 3 cells"),
+        ("input,expected,,\nHello, you,hi,\n", "row 2 has 4 cells"),
+        ('input,expected\nWho?, "Smith,\nJo"\n', "row 2 has a quote"),
+        ('input\texpected\n"Hi\ta\nA 5"\tb\n', "row 2 has a quote"),
+        ('input\texpected\na\tb\nc\t"d\ne\tf\ng\t5"\n', "row 3 has a quote"),
+        pytest.param("a," * 4_000_000, "limit of 16,384 columns", id="wide"),
+        pytest.param("input\n" + "a\n" * 3_000_000, "limit of 3,000,000 lines", id="long"),
+        ("input,answer,ground_truths\n", "--column expected=answer or --column any_of=ground_t"),
+        ("input,ideal,target\n", "2 columns for 'any_of'"),
+        ("input,Expected answer,label\n", "--column 'expected=Expected answer'"),
         ("Title\nutterance,intent\nWhy?,question\n", "'utterance', 'intent'.*--column input=NAME"),
         ("input,answer,Label\n", "2 columns for 'expected'.*--column expected=answer"),
         ("input,input\n", "its own name"),
@@ -76,26 +88,46 @@ def test_a_cell_may_be_longer_than_the_csv_modules_limit(saved):
     assert csv.field_size_limit() == limit
 
 
-def test_a_space_after_each_comma_is_not_part_of_a_cell(saved):
-    _, rows = read_table(saved('input, expected\nHi, "Yes, you"\n'), {})
-    assert rows == {2: {"input": "Hi", "expected": "Yes, you"}}
+@pytest.mark.parametrize(
+    ("text", "cells"),
+    [
+        ('input, expected\nHi, "Yes, you"\n', ["Hi", "Yes, you"]),
+        ('input,expected\n"Who?", "Smith, Jo"\n', ["Who?", "Smith, Jo"]),
+        ('input,expected,note\n"Who?",  "Smith"\n', ["Who?", "Smith"]),
+        ('input,expected\n a," ""b"""\n', [" a", ' "b"']),
+        ('input,expected\na, "b" he said\n', ["a", ' "b" he said']),
+        ('id\tinput\tlabel\n1\t"a\nb"\tc\n', ["1", "a\nb", "c"]),
+        ('input\tlabel\n"if a:\n\tb"\tc\n', ["if a:\n\tb", "c"]),
+    ],
+)
+def test_quotes_enclose_a_cell_where_they_were_meant_to(saved, text, cells):
+    _, rows = read_table(saved(text), {})
+    assert list(rows[2].values()) == cells
 
 
 @pytest.mark.parametrize(
     ("names", "chosen", "expected"),
     [
         ([" Question", "Ground-Truth"], {}, {"input": " Question", "expected": "Ground-Truth"}),
-        (["query", "text"], {"expected": "TEXT"}, {"input": "query", "expected": "text"}),
-        (["input", "state"], {"state": ""}, {"input": "input"}),
+        (["query", "text"], {"expected": ["TEXT"]}, {"input": "query", "expected": "text"}),
+        (["input", "state"], {"state": []}, {"input": "input"}),
+        (["input", "expected", "target"], {}, {"input": "input", "expected": "expected"}),
+        (["input", "label", "ideal"], {"any_of": ["ideal"]}, {"input": "input", "any_of": "ideal"}),
+        (
+            ["text", "label", "ideal"],
+            {"expected": ["label"]},
+            {"input": "text", "expected": "label"},
+        ),
     ],
 )
 def test_columns_are_found_by_name_or_chosen(names, chosen, expected):
-    assert find_columns(names, chosen, Path("cases.csv")) == expected
+    found = find_columns(names, chosen, Path("cases.csv"))
+    assert found == {role: [name] for role, name in expected.items()}
 
 
 def test_a_chosen_column_must_exist():
     with pytest.raises(ValueError, match="no column named 'gold'"):
-        find_columns(["input"], {"expected": "gold"}, Path("cases.csv"))
+        find_columns(["input"], {"expected": ["gold"]}, Path("cases.csv"))
 
 
 def test_json_lines_are_numbered_as_in_an_editor(saved):

@@ -10,6 +10,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any, Self
 
 from ..._core.candidates import digest
@@ -51,7 +52,8 @@ class CaseIndex:
             if any(_LONG_NUMBER.search(p.get("text", "")) for turn in given[0] for p in turn):
                 templates[_loose_digest(given, hides_numbers=True)].append(case_id)
         for template, ids in templates.items():
-            if len(ids) == 1 or len({expectation_digest(self._cases[each]) for each in ids}) == 1:
+            expected = (expectation_digest(self._cases[each]) for each in ids)
+            if len(ids) == 1 or all(one == other for one, other in pairwise(expected)):
                 self.loose.update(dict.fromkeys(ids, template))
 
     @classmethod

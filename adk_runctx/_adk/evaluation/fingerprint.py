@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from ..._core.candidates import digest
 from ..metering.samplers import AnySampler, ids_in, local_eval_cases, local_evals_in
 from ..seams.evaluation import local_eval_config
+from .turn_data import turn_data_of
 
 # ADK generates new values for these fields each time that it reads an eval file of the older form.
 _GENERATED_FIELDS = {
@@ -31,7 +32,9 @@ def cases_digest(sampler: AnySampler, example_set: str, *, with_event_ids: bool 
     ids = ids_in(sampler, example_set)
     ignored = _GENERATED_FIELDS if with_event_ids else _GENERATED_FIELDS | _GENERATED_EVENT_FIELDS
     found = local_eval_cases(sampler, example_set, ids)
-    cases = {case.eval_id: settings_of(case, exclude=ignored) for case in found}
+    configs = map(local_eval_config, local_evals_in(sampler))
+    with_rows = any(getattr(config, "reads_rows", False) for config in configs)
+    cases = {case.eval_id: _with_turn_data(case, ignored, with_rows=with_rows) for case in found}
     return digest([list(map(str, ids)), cases])
 
 
@@ -57,11 +60,27 @@ def input_of(case: Any) -> list[Any]:
 
 def expectation_digest(case: BaseModel) -> str:
     """Digest all that an `EvalCase` expects of the agent."""
-    return digest(settings_of(case, exclude=_NOT_EXPECTED))
+    return digest(_with_turn_data(case, _NOT_EXPECTED))
+
+
+def _with_turn_data(case: Any, exclude: object, *, with_rows: bool = False) -> Any:
+    """Dump a case. What its turns carry is added only where it is set, so other digests stay."""
+    dumped = settings_of(case, exclude=exclude)
+    for index, data in enumerate(map(turn_data_of, case.conversation or ())):
+        carried = [data.any_of, data.has_tool_names_only, data.row if with_rows else {}]
+        if any(carried):
+            dumped["conversation"][index]["turn_data"] = carried
+    return dumped
 
 
 def _parts_of(content: Any) -> list[Any]:
-    return [settings_of(part) for part in getattr(content, "parts", None) or ()]
+    return list(map(_part_as_data, getattr(content, "parts", None) or ()))
+
+
+def _part_as_data(part: Any) -> Any:
+    """A dump looks at each of a part's many fields, which is slow and needless for a plain text."""
+    is_plain = part.model_fields_set == {"text"} and isinstance(part.text, str)
+    return {"text": part.text} if is_plain else settings_of(part)
 
 
 def id_key(case_id: str) -> str:
