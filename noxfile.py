@@ -28,7 +28,7 @@ def lint(session):
 
 @nox.session
 def types(session):
-    session.install("mypy>=2.5,<2.6", "-e", ".[cli,otel,redis]")
+    session.install("mypy>=2.5,<2.6", "types-openpyxl", "-e", ".[cli,otel,redis]")
     session.run("mypy")
 
 

@@ -43,7 +43,9 @@ def _lines_of(run: RunPlan) -> list[str]:
         "Left out": ", ".join(f"{count:,} {why}" for why, count in plan.left_out.items()),
         "Columns": ", ".join(f"{role}={name}" for role, name in plan.columns.items()),
         "Ignored": ", ".join(plan.ignored_columns),
-        "Metrics": ", ".join(f"{name}={least:g}" for name, least in plan.metrics.items()),
+        "Metrics": ", ".join(
+            name if least is None else f"{name}={least:g}" for name, least in plan.metrics.items()
+        ),
         "Config": str(plan.metrics_file or ""),
         "Judge": ", ".join(plan.judge_models),
         "Agents": ", ".join(_agents(run.root, run.targets)),

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._core.errors import BadInput
+from .columns import ROLES
 from .files import load_dotenv, read_sampler_config
-from .set_files import read_sets
+from .set_files import read_sets, refuse_configs_in_subfolders
 from .split import NO_SPLIT, parse_shares
-from .tables import ROLES
 
 if TYPE_CHECKING:
     from google.adk.apps import App
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from google.adk.workflow import BaseNode
 
     from .plan import Plan
+
+_MANY_OBJECTS = 200_000
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,8 @@ async def load_project(
             files = read_sets(names | named_sets, folder, path.parent, columns)
         else:
             files = read_sets({"train": os.fspath(cases)} | named_sets, folder, None, columns)
+            if not metrics:
+                refuse_configs_in_subfolders(files["train"])
 
         # Importing ADK takes seconds, so all that can be checked without it comes first.
         from .._adk.seams.libraries import defer_metric_libraries
@@ -118,6 +122,7 @@ async def load_project(
         from .case_metrics import with_default_thresholds
         from .eval_sets import load_sets
         from .functions import InAFile, evaluators_for
+        from .row_cases import name_the_agent_in
         from .sampler_config import checked_config
         from .samplers import build_samplers
         from .source import source_of_config, source_of_file
@@ -138,6 +143,7 @@ async def load_project(
     with fresh_imports(folder) as package_name:
         agent, app = await load_agent(folder, package_name)
         check_models(agent, app)
+        name_the_agent_in(source.cases, agent)
         functions = source.config.functions
         evaluators = evaluators_for(functions, folder, package_name)
         named_files = (each.file for each in functions.values() if isinstance(each, InAFile))
@@ -164,6 +170,10 @@ def _collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
+            # This makes them old at once. Otherwise each generation would search them again.
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from .._adk.evaluation.borrowing import judge_options, real_name
 from .._adk.evaluation.copies import CaseIndex
+from .._adk.evaluation.metrics import has_partial_credit
 from .._adk.metering.samplers import AnySampler
 from .._adk.seams.evaluation import local_eval_config
 from .._adk.seams.scoring import registry_of
@@ -31,8 +32,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     columns: dict[str, str]
     """The column of each role that has one. It is empty for ADK's own formats."""
     ignored_columns: tuple[str, ...]
-    metrics: dict[str, float]
-    """Each metric's threshold."""
+    metrics: dict[str, float | None]
+    """Each metric's threshold, or `None` if it gives partial credit."""
     metrics_file: Path | None
     """The `test_config.json` beside a file of cases, if there is one."""
     judge_models: tuple[str, ...]
@@ -71,7 +72,10 @@ def describe(
         near_copies=source.near_copies,
         columns=source.columns,
         ignored_columns=tuple({name: None for each in sets for name in each.ignored_columns}),
-        metrics={name: getattr(each, "threshold", each) for name, each in config.criteria.items()},
+        metrics={
+            name: None if has_partial_credit(each) else getattr(each, "threshold", each)
+            for name, each in config.criteria.items()
+        },
         metrics_file=source.metrics_file,
         judge_models=tuple(sorted({real_name(j.get("judge_model", default)) for j in judges})),
         left_out=dict(+left_out),

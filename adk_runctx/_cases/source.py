@@ -37,6 +37,7 @@ class Source(Struct, frozen=True, kw_only=True):
     """All that may be in a part, however a file is split."""
     config: ProjectConfig
     columns: dict[str, str]
+    sets: list[CaseSet]
     unchecked: int
     """How many cases are left out because they have nothing to check."""
     near_copies: int
@@ -74,6 +75,7 @@ def source_of_file(
         cases=every_case,
         config=config,
         columns=sets["train"].columns,
+        sets=list(sets.values()),
         unchecked=sum(map(len, meant.values())) - len(every_case),
         near_copies=len(file.index.duplicates(file.index.exact)),
         file=file,
@@ -107,6 +109,7 @@ def source_of_config(
         cases=every_case,
         config=config,
         columns=sets["train"].columns,
+        sets=list(sets.values()),
         unchecked=len(ids) - len(index.exact),
         near_copies=len(index.duplicates(index.exact)),
         as_written=(selected, written.eval_config),

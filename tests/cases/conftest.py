@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from adk_runctx import load_project
+from adk_runctx._cases import agents
 
 AGENT = """
 from google.adk.agents import LlmAgent
@@ -51,6 +52,7 @@ def anyio_backend():
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(agents, "_added_to_path", list(agents._added_to_path))  # It tracks those.
 
     def make(files=None, name="shop"):
         return Folder(tmp_path / name, {"agent.py": "AGENT('seed')"} if files is None else files)

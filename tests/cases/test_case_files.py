@@ -10,10 +10,10 @@ from google.adk.workflow import BaseNode
 from adk_runctx import Comparison
 from adk_runctx._adk.evaluation.borrowing import borrowed_model
 from adk_runctx._adk.evaluation.fingerprint import cases_digest, criteria_digest
-from adk_runctx._adk.evaluation.metrics import bare_answer
 from adk_runctx._adk.metering.samplers import local_eval_cases
 from adk_runctx._cases.loading import plan_of
 from adk_runctx._cases.split import NO_SPLIT
+from adk_runctx._core.matching import is_equal
 from support.clients import client_for
 from support.local_eval import said
 from support.optimizers import seed_agent
@@ -245,7 +245,7 @@ async def test_metrics_are_those_given_or_else_the_configs(load, options, metric
     [(" **Refund**.\n", True), ('"refund."', True), ("`REFUND`", True), ("refund!", False)],
 )
 def test_exact_match_ignores_only_decoration(answer, matches):
-    assert (bare_answer(answer) == bare_answer("Refund")) == matches
+    assert is_equal(answer, "Refund") == matches
 
 
 async def test_a_case_is_scored_only_by_the_metrics_that_it_has_data_for(load, own_host):
@@ -292,7 +292,9 @@ async def test_judges_and_simulated_users_go_to_the_agents_host_and_are_metered(
         {"eval_id": "b", "conversation_scenario": SCENARIO, "rubrics": [rubric]},
     ]
     model = f"client_for({client!r}, {own_host.url!r})"
-    project = await load({"eval_set_id": "s", "eval_cases": cases}, "a.evalset.json", model)
+    project = await load(
+        {"eval_set_id": "s", "eval_cases": cases}, "a.evalset.json", model, metrics=[MATCH, RUBRICS]
+    )
     receipt = (await compared(project, reuse_verdicts=False)).receipt
     assert receipt.baseline_score == 1
     assert provider.exchanges == []
@@ -308,7 +310,7 @@ async def test_a_judge_gets_none_of_the_settings_that_shape_the_agents_answers(l
     settings = {"max_tokens": 5, "stop": ["."], "response_format": {"type": "json_object"}}
     extra = {"reasoning": {"effort": "high"}, "route": "eu"}
     model = f"client_for('LiteLlm', {own_host.url!r}, extra_body={extra}, **{settings})"
-    project = await load(ONE_ROW, model=model)
+    project = await load(ONE_ROW, model=model, metrics=[MATCH])
     await project.sampler.sample_and_score(project.agent)
     agent, judge, *_ = (each.body for each in own_host.exchanges)
     assert agent.keys() - judge.keys() == {*settings, "reasoning"}

@@ -133,12 +133,11 @@ app = App(name="ticket_router", root_agent=root_agent, plugins=[rule])
     assert sum(scored().baselines.values()) == 1
 
 
-def test_a_case_with_an_empty_app_name_is_named(cli, project):
+def test_a_case_with_an_empty_app_name_runs(cli, project):
     case = {"name": "odd", "data": [turn("Hi", "general")], "initial_session": {"state": {"a": 1}}}
     write(project.dir / "validation.evalset.json", [case])
-    done = cli(*project.arguments())
-    assert done.status == 2
-    assert re.search("'odd'.*session_input.app_name", done.err)
+    assert cli(*project.arguments()).status == 0
+    assert project.receipt()["baseline_score"] == 1
 
 
 @pytest.mark.parametrize(
