@@ -45,7 +45,7 @@ class Simulated(BaseLlm):
             learned = world.rewrite or " ".join(sorted(set(keys)))
             yield reply(f"{SEED} {learned} Draft {world.proposals}.")
         elif "LOOK" in prompt and not last.function_response:
-            is_wrong = "SLOPPY" in prompt and world.chance.random() < 0.6
+            is_wrong = "SLOPPY" in prompt and random.Random(keys[0]).random() < 0.6
             call = types.Part.from_function_call(name="look_up", args={"key": keys[0][is_wrong:]})
             answer = reply("")
             answer.content.parts = [call]

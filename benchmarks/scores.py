@@ -23,7 +23,7 @@ from . import judged_task
 from .harness import Figure, figure
 from .jobs import spend
 
-SEEDS = 10
+SEEDS = 40
 AGENT = """
 from google.adk.agents import LlmAgent
 root_agent = LlmAgent(name="router", model="judged-agent", instruction="Route the ticket.")
@@ -88,7 +88,7 @@ def extraction(folder):
         yield figure(f"{name}, {cases} cases", "%", [score], at_least=low, at_most=high)
 
 
-async def job_on_labels(folder):
+async def job_on_a_file(folder):
     """The judged task from a file, with no metric named. The agent's fallback is a label too."""
     queues = judged_task.QUEUES
     rows = [
@@ -96,11 +96,11 @@ async def job_on_labels(folder):
         for part in ("train", "validation")
         for number in range(30)
     ]
-    rows += [(f"{topic} ticket", "general", "test") for topic in ("A vague", "An odd")]
+    rows += [(f"The {mood} ticket on {queues[0]}", "general", "test") for mood in ("vague", "odd")]
     cases = write_rows(folder / "labels.csv", ("input", "expected", "split"), rows)
     project = await load_project(agent_in(folder), cases=cases, judge_model="judged-judge")
     optimizer = GEPARootAgentPromptOptimizer(judged_task.config())
-    return await Job(optimizer, project.agent, project.sampler).run()
+    return await Job(optimizer, project.agent, project.sampler, test=project.test_sampler).run()
 
 
 def true_score_of(result):
@@ -110,7 +110,7 @@ def true_score_of(result):
 
 def labels(folder):
     stock = spend(judged_task.on_stock_adk(), latency=0)
-    ours = spend(job_on_labels(folder), latency=0)
+    ours = spend(job_on_a_file(folder), latency=0)
     calls = sum(row.calls for row in ours.outcome.receipt.spend if row.stage == "judge")
     gain = true_score_of(ours.outcome.result) - true_score_of(stock.outcome)
     yield figure("labels: judge calls", "", [calls], at_most=0)
@@ -122,19 +122,21 @@ def mean_of(name, unit, samples, **threshold):
     return Figure(name, unit, fmean(samples), min(samples), max(samples), **threshold)
 
 
-def free_text(_):
-    """The same cases and `max_metric_calls`. Our judge votes with 3 samples, and stock's with 5."""
+def free_text(folder):
+    """The same cases and `max_metric_calls`. Our tokens include a test of two cases."""
     rows = []
     for trial in range(SEEDS):
         world = {"free_text": True, "latency": 0, "trial": trial}
         stock = spend(judged_task.on_stock_adk(), **world)
-        ours = spend(judged_task.job(samples=3).run(), **world)
+        ours = spend(job_on_a_file(folder), **world)
         winners = map(true_score_of, (stock.outcome, ours.outcome.result))
         rows.append((ours.tokens / stock.tokens, *winners))
     tokens, stocks_scores, our_scores = zip(*rows, strict=True)
-    yield mean_of("free text: the search's tokens / stock's", "x", tokens, at_most=0.5)
+    yield mean_of("free text: the search's tokens / stock's", "x", tokens, at_most=0.4)
     yield mean_of("free text: true score of stock's winner", "", stocks_scores)
     yield mean_of("free text: true score of our winner", "", our_scores)
+    lead = fmean(our_scores) - fmean(stocks_scores)
+    yield figure("free text: ours less stock's", "", [lead], at_least=-0.02)  # two standard errors
 
 
 def measure():

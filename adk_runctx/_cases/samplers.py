@@ -10,6 +10,7 @@ from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEv
 from google.adk.workflow import BaseNode
 
 from .._adk.evaluation.borrowing import (
+    judge_options,
     lending,
     name_judges,
     name_simulated_user,
@@ -18,6 +19,7 @@ from .._adk.evaluation.borrowing import (
 from .._adk.evaluation.each_turn import compare_values_first, score_each_turn
 from .._adk.evaluation.metrics import MATCH_JUDGE, credit_from, skip_turns_without_data
 from .._adk.evaluation.own_metrics import FunctionMetric
+from .._adk.evaluation.votes import leave_samples_to_the_search
 from .._adk.seams.evaluation import keeping_results
 from .._adk.seams.scoring import set_registry
 from .._budgets.root import bound_keys
@@ -61,6 +63,10 @@ def build_samplers(
     """
     config, registry = source.config, registry_for(source.config, functions)
     config.reads_rows = any("row" in each.arguments for each in functions.values())
+    options = judge_options(config, registry).get(MATCH_JUDGE, {})
+    samples_are_ours = "num_samples" not in options and (
+        judge_model or "judge_model" not in options
+    )
     name_judges(config, registry, agent, judge_model, num_samples=_JUDGE_SAMPLES)
     if any(case.conversation_scenario for case in source.cases):
         name_simulated_user(config, agent)
@@ -75,6 +81,8 @@ def build_samplers(
             score_each_turn(evaluator, metric)
             if name == MATCH_JUDGE and config.labels is not None:
                 compare_values_first(evaluator, metric, config.labels)
+            if name == MATCH_JUDGE and samples_are_ours:
+                leave_samples_to_the_search(evaluator)
         skip_turns(evaluator, metric)
 
     def sampler(parts: CasesByPart, *, is_a_test: bool) -> Any:

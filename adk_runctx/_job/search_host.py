@@ -136,6 +136,7 @@ class JobHost(SearchHost):
             data=captures_data,
             every_metric=is_reflected_on,
             traced_agents=traced,
+            head_starts=self._head_starts(reason),
             answers=gives_feedback or reason.purpose is Purpose.VALIDATION,
         )
         cases = phase.cases(tree, example_set, ids, capture)
@@ -160,6 +161,25 @@ class JobHost(SearchHost):
         if not traced:
             return results
         return {each: _with_steps_in_data(each, results[each], traced) for each in results}
+
+    def _head_starts(self, reason: EvaluationReason) -> dict[str, int] | None:
+        """Count the parent's verdict on a validation case as one of the judge's samples.
+
+        Most verdicts stay the same, and so need one sample, while a change needs three. That leans
+        a score towards the parent's, so it is done only where a test gives the final scores.
+        """
+        if not (self._phase.record.is_built_in and self._phase.record.test_ids):
+            return None
+        if reason.purpose is not Purpose.VALIDATION or reason.parent is None:
+            return {}
+        parent = prompts_of(self.whole_tree(reason.parent))
+        return {
+            case_id: 1 if score else -1
+            for each in self._this_run.evaluations
+            if each.purpose is Purpose.VALIDATION and each.prompts == parent
+            for case_id, score in each.scores.items()
+            if case_id not in each.errors
+        }
 
     def _remember_as_shown(self, example_set: str, results: Mapping[str, CaseResult]) -> None:
         """The optimizer's model may be shown these cases, so later proposals must not copy them."""

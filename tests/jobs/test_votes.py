@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import re
+from collections import Counter
 from types import SimpleNamespace
 
 import anyio
@@ -10,13 +12,21 @@ from google.adk.evaluation.eval_case import Invocation
 from google.adk.evaluation.eval_config import EvalConfig, get_eval_metrics_from_config
 from google.adk.evaluation.metric_evaluator_registry import DEFAULT_METRIC_EVALUATOR_REGISTRY
 
+from adk_runctx import Job, load_project
 from adk_runctx._adk.evaluation.votes import Votes
 from adk_runctx._runtime.saved import SavedWork
 from adk_runctx.testing import ScriptedModel
 from support import asyncio_only
 from support.local_eval import said
 from support.provider import Answer
-from support.tickets import healthy, role_of, ticket_job, ticket_sampler
+from support.tickets import (
+    healthy,
+    role_of,
+    ticket_job,
+    ticket_of,
+    ticket_optimizer,
+    ticket_sampler,
+)
 
 pytestmark = [pytest.mark.anyio, asyncio_only]
 
@@ -142,3 +152,43 @@ async def test_a_vote_with_no_verdict_is_held_again(provider):
     assert receipt.errored_cases.baseline == 0
     # Three unreadable samples, and then two samples for each of the four cases.
     assert len(judge_requests(provider)) == 3 + 4 * 2
+
+
+@pytest.mark.parametrize("has_a_test", [True, False])
+async def test_a_tested_search_counts_the_parents_verdict_as_a_sample(
+    provider, tmp_path, has_a_test
+):
+    """No answer repeats. The judge's first sample on the seed's answer to v0 is wrong."""
+    samples = Counter()
+
+    def answer(exchange):
+        text = healthy(exchange).text
+        if role_of(exchange) == "agent":
+            return Answer(f"Sent to {text}, knowing {exchange.text.count('RULE_')} rules")
+        if role_of(exchange) == "judge":
+            asked = ticket_of(exchange), int(re.search(r"knowing (\d)", exchange.text)[1])
+            with provider.lock:
+                samples[asked] += 1
+                if asked == ("v0", 0) and samples[asked] == 1:
+                    return Answer(MATCH_SAMPLES[0])
+        return Answer(text)
+
+    provider.answer = answer
+    rows = [f"t{number}_a,train" for number in range(22)]
+    rows += ["v0_a,validation", "v1_b,validation", "x0_a,test"]
+    lines = [f"QUEUE_{row.split('_')[1][0]},TICKET_{row}" for row in rows]
+    (tmp_path / "cases.csv").write_text("\n".join(["expected,input,split", *lines]))
+    (tmp_path / "voted").mkdir()
+    (tmp_path / "voted/agent.py").write_text(
+        "from support.tickets import router\nroot_agent = router()"
+    )
+    project = await load_project(
+        tmp_path / "voted", cases=tmp_path / "cases.csv", judge_model="gemini-judge"
+    )
+    test = project.test_sampler if has_a_test else None
+    job = Job(ticket_optimizer(max_metric_calls=4), project.agent, project.sampler, test=test)
+    receipt = (await job.run()).receipt
+    validation = [samples[case, rules] for rules in (0, 1) for case in ("v0", "v1")]
+    assert validation == ([4, 2, 3, 1] if has_a_test else [3, 2, 2, 2])
+    assert (samples["x0", 0], samples["x0", 1]) == (2 * has_a_test, 2 * has_a_test)
+    assert (receipt.baseline_score, receipt.best_score) == (0, 0.5)

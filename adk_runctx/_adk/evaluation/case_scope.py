@@ -201,11 +201,19 @@ class CaseScope(Batch):
     """The batch around one attempt at a case. Call the `record_` methods, and then `finish`."""
 
     def __init__(
-        self, run: Run, case_id: str, *, every_metric: bool, answers: bool, reuse_verdicts: bool
+        self,
+        run: Run,
+        case_id: str,
+        *,
+        every_metric: bool,
+        answers: bool,
+        reuse_verdicts: bool,
+        head_start: int | None = None,
     ) -> None:
         super().__init__(bound_keys())
         self.case_id: Final = case_id
         self.needs_every_metric: Final = every_metric
+        self.head_start: Final = head_start
         self.needs_answers: Final = answers
         self.may_reuse_verdicts: Final = reuse_verdicts
         self.secrets: Final = Secrets()

@@ -1,6 +1,6 @@
 """Saves judge calls: it stops a vote once the majority is certain, and reuses saved verdicts.
 
-Theory of operation. ADK's judge builds a request, takes `num_samples` samples of it, and
+ADK's judge builds a request, takes `num_samples` samples of it, and
 aggregates them. We call that a *vote*, and its result a *verdict*. We set `num_samples` to 1, and
 replace the method that takes a sample with one that holds a whole vote. That method takes real
 samples in rounds, each of only as many as are sure to be needed. It samples and aggregates with
@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 from google.adk.models.llm_request import LlmRequest
@@ -28,7 +28,30 @@ from ..seams.judges import MajorityJudge, majority_judge
 from .case_scope import CaseScope, current_case
 from .fingerprint import criterion_settings, settings_of
 
+_SAMPLES_IN_A_SEARCH = 5
+_IS_OURS = "_adk_runctx_samples_may_vary"
 _VERDICT_FIELDS = {"score", "eval_status", "rubric_scores"}
+
+
+class _Rule(NamedTuple):
+    """A vote ends when the majority of `samples` is certain.
+
+    With a `head_start` for yes (1), no (-1) or neither (0), it also ends at a lead of two.
+    """
+
+    samples: int
+    head_start: int | None = None
+
+    def next_round_size(self, samples: list[Any], rubric_ids: list[str]) -> int:
+        count = _next_round_size(samples, rubric_ids, self.samples - len(samples))
+        if self.head_start is None:
+            return count
+        return min(count, 2 - abs(self.head_start + _lead_of_yes(each.score for each in samples)))
+
+
+def leave_samples_to_the_search(evaluator: object) -> None:
+    """Let a search vary the samples of this judge, for which the user has set no number."""
+    vars(evaluator)[_IS_OURS] = True
 
 
 class _Verdict(Struct, frozen=True):
@@ -59,18 +82,23 @@ class Votes:
         """Make a newly built evaluator hold its votes here, if it decides by majority."""
         if (judge := majority_judge(evaluator)) is None:
             return
-        settings = criterion_settings(metric.criterion)
+        settings, is_ours = criterion_settings(metric.criterion), _IS_OURS in vars(evaluator)
         limit = _parallelism_set_by_user(metric.criterion) or judge.num_samples
         slots = anyio.Semaphore(limit)  # shared by all the turns of the case
 
         async def vote(request: LlmRequest, *turn: Any) -> Any:
             case, rubric_ids = current_case(), judge.rubric_ids(*turn)
-            hold_vote = partial(self._hold_vote, judge, _without_adk_retries(request), turn, slots)
+            head_start = case.head_start if case and is_ours else None
+            in_a_search = head_start is not None
+            rule = _Rule(_SAMPLES_IN_A_SEARCH if in_a_search else judge.num_samples, head_start)
+            plain = _without_adk_retries(request)
+            hold_vote = partial(self._hold_vote, judge, rule, plain, turn, slots)
             if case is None or not case.may_reuse_verdicts or judge.num_samples == 1:
                 return await hold_vote()
             contents = [settings_of(content) for content in request.contents]
-            key = f"verdict:{digest([metric.metric_name, settings, contents, rubric_ids])}"
-            verdict = await self._reuse_or_hold(key, hold_vote, case, judge.num_samples, rubric_ids)
+            asked = [metric.metric_name, settings, contents, rubric_ids]
+            key = f"verdict:{digest([*asked, 'search'] if in_a_search else asked)}"
+            verdict = await self._reuse_or_hold(key, hold_vote, case, rule.samples, rubric_ids)
             return judge.restore_verdict(verdict.fields, *turn)
 
         judge.replace_sampling(vote)
@@ -113,6 +141,7 @@ class Votes:
     async def _hold_vote(
         self,
         judge: MajorityJudge,
+        rule: _Rule,
         request: LlmRequest,
         turn: tuple[Any, ...],
         slots: anyio.Semaphore,
@@ -130,13 +159,13 @@ class Votes:
                     errors.append(error)
 
         rubric_ids = judge.rubric_ids(*turn)
-        while count := _next_round_size(samples, rubric_ids, judge.num_samples - len(samples)):
+        while count := rule.next_round_size(samples, rubric_ids):
             async with anyio.create_task_group() as tasks:
                 for _ in range(count):
                     tasks.start_soon(take_sample)
             if errors:
                 raise errors[0]
-        self.saved_by_stopping_early += judge.num_samples - len(samples)
+        self.saved_by_stopping_early += rule.samples - len(samples)
         return judge.aggregate(samples)
 
 
@@ -156,11 +185,14 @@ def _fewest_samples_to_decide(scores: Iterable[float | None], remaining: int) ->
 
     ADK's judges count yes against no. A tie is a no, and an unreadable sample does not count.
     """
-    votes = list(scores)
-    lead = votes.count(1.0) - votes.count(0.0)
+    lead = _lead_of_yes(scores)
     for_yes = (remaining - lead) // 2 + 1  # so that yes wins even if all the rest say no
     for_no = (remaining + lead + 1) // 2  # so that no at least ties even if all the rest say yes
     return max(min(for_yes, for_no, remaining), 0)
+
+
+def _lead_of_yes(scores: Iterable[float | None]) -> int:
+    return sum((score == 1) - (score == 0) for score in scores)
 
 
 def _parallelism_set_by_user(criterion: Any) -> int | None:

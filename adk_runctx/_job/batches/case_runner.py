@@ -35,6 +35,8 @@ class CaptureOptions(Struct, frozen=True):
     """The agents whose steps are logged, by name, each with its instruction template."""
     answers: bool = True
     """Whether to save the case's answers, tool calls and verdicts."""
+    head_starts: Mapping[str, int] | None = None
+    """If given, a judge's vote may end early. A case's head start is 1 for yes and -1 for no."""
 
 
 class Case(Struct, frozen=True):
@@ -82,12 +84,14 @@ class CaseRunner:
 
         A control has to reach every judge, so it skips no metric and reuses no verdict.
         """
+        head_starts = case.capture.head_starts
         scope = CaseScope(
             self._run,
             case.id,
             every_metric=case.capture.every_metric or is_control,
             answers=case.capture.answers and not is_control,
             reuse_verdicts=self._settings.reuse_verdicts and not is_control,
+            head_start=None if head_starts is None else head_starts.get(case.id, 0),
         )
         step_log, score, data = StepLog(case.capture.traced_agents), None, None
         unfinished = [] if is_control else self.unfinished
