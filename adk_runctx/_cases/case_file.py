@@ -1,5 +1,6 @@
 """Splits one file of cases into training, validation and test."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 from .._adk.evaluation.copies import CaseIndex
@@ -8,6 +9,19 @@ from .._core.errors import BadInput
 from .._folder.setup import Split
 from .eval_sets import CasesByPart, CaseSet, runnable, with_ids_apart_from
 from .split import DEFAULT_SHARES, NO_SPLIT, Parts, Shares, part_named, split_cases
+
+
+def _split_keys(own: CaseSet, index: CaseIndex) -> dict[str, str]:
+    """A case's system messages decide its part only if they alone tell it from another case."""
+    whole = index.split_keys()
+    if not own.split_as:
+        return whole
+    bare = CaseIndex(own.split_as.get(case.eval_id, case) for case in own.cases).split_keys()
+    of_whole = {whole[each]: bare[each] for each in reversed(whole)}  # Near-copies stay together.
+    sharers = Counter(of_whole.values())
+    return {
+        each: of_whole[key] if sharers[of_whole[key]] == 1 else key for each, key in whole.items()
+    }
 
 
 class CaseFile:
@@ -20,8 +34,7 @@ class CaseFile:
     def __init__(self, own: CaseSet, named: Mapping[str, CaseSet], shares: Shares | None) -> None:
         self._own, self._named, self._shares = own, named, shares
         self.index = CaseIndex(runnable(own.cases, own.name))
-        placed = (own.split_as.get(case.eval_id, case) for case in own.cases)
-        self._keys = (CaseIndex(placed) if own.split_as else self.index).split_keys()
+        self._keys = _split_keys(own, self.index)
         self.parts = self._parts(self._keys, DEFAULT_SHARES)
         self.split = self._as_split(self.parts)
 

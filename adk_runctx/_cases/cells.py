@@ -2,9 +2,11 @@
 
 import ast
 import json
+import math
 import re
 import warnings
 from contextlib import suppress
+from decimal import Decimal
 from itertools import product
 from string import ascii_uppercase
 from typing import Any
@@ -12,6 +14,8 @@ from typing import Any
 from .._runtime.text_files import parse_json
 
 _LIST_OF_TEXTS = re.compile(r"""\s*(\[\s*['"]|[({]\s*['"].*[)}]\s*$|array\()""", re.DOTALL)
+# As in `[4 5]` and `(4, 5)`. `(A)`, `[0, 1)` and `[A] Rome [B] Oslo` are texts.
+_BARE_LIST = re.compile(r"\[(\[.*|[^\[\]]*)\]|[({][^(){},]*,[^(){}]*[)}]", re.DOTALL)
 _LETTERS = [*ascii_uppercase, *map("".join, product(ascii_uppercase, repeat=2))]
 _TOOLS = (
     'must be JSON such as ["find_order"], or [{"tool_name": "find_order", "tool_input": '
@@ -26,6 +30,12 @@ def is_blank(cell: object) -> bool:
 
 def text_of(cell: object) -> str:
     return cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
+
+
+def text_of_answer(cell: object) -> str:
+    """Write a number with no exponent, since `1e-05` would be compared as a text."""
+    is_a_number = isinstance(cell, float) and math.isfinite(cell)
+    return f"{Decimal(repr(cell)):f}" if is_a_number else text_of(cell)
 
 
 def parsed(cell: Any, *, as_python: bool = True) -> Any:
@@ -48,17 +58,25 @@ def answers_in(cell: Any, *, in_a_table: bool) -> list[str]:
     """Return the answers of which any is right. Outside a table, a text is never a list."""
     value = parsed(cell) if in_a_table else cell
     items = value if isinstance(value, list) else [value]
-    is_misspelled = isinstance(value, str) and _LIST_OF_TEXTS.match(value)
-    if any(isinstance(item, dict | list) for item in items) or (
-        is_misspelled and (in_a_table or not isinstance(parsed(value, as_python=False), dict))
-    ):
+    is_misspelled = isinstance(value, str) and (
+        _looks_like_a_list(value)
+        if in_a_table
+        else _LIST_OF_TEXTS.match(value) and not isinstance(parsed(value, as_python=False), dict)
+    )
+    if is_misspelled or any(isinstance(item, dict | list) for item in items):
         raise ValueError('must be a text, or a JSON list of right answers such as ["NYC", "NY"]')
-    return list(dict.fromkeys(text_of(item) for item in items if not is_blank(item)))
+    return list(dict.fromkeys(text_of_answer(item) for item in items if not is_blank(item)))
+
+
+def _looks_like_a_list(text: str) -> bool:
+    return bool(_LIST_OF_TEXTS.match(text) or _BARE_LIST.fullmatch(text.strip()))
 
 
 def lettered(cell: Any) -> str:
     """Return a list of choices as the lines `A) ...`, and anything else as its text."""
-    if not isinstance(choices := parsed(cell), list) or len(choices) > len(_LETTERS):
+    if isinstance(choices := parsed(cell), str) and _looks_like_a_list(choices):
+        raise ValueError('must be a JSON list such as ["Rome", "Oslo"], or a text with no brackets')
+    if not isinstance(choices, list) or len(choices) > len(_LETTERS):
         return text_of(cell)
     return "\n".join(f"{_LETTERS[index]}) {text_of(each)}" for index, each in enumerate(choices))
 

@@ -41,7 +41,7 @@ class CaseSet(Struct, frozen=True):
     split_cells: dict[str, tuple[str, str]] = {}
     """Where a row fills the split column: by the case's id, the row's name and the cell."""
     split_as: dict[str, EvalCase] = {}
-    """By its id, a case without its system messages, which must not decide its part."""
+    """By its id, a case without its system messages, which decide its part only if they must."""
     ignored_columns: list[str] = []
     notes: list[str] = []
     """Whole sentences on how the file was read."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from .._core.errors import BadInput
 from .columns import ROLES
 from .files import load_dotenv, read_sampler_config
-from .set_files import read_sets, refuse_configs_in_subfolders
+from .set_files import read_sets, refuse_configs_in_subfolders, refuse_unreadable_cells
 from .split import NO_SPLIT, parse_shares
 
 if TYPE_CHECKING:
@@ -150,6 +150,8 @@ async def load_project(
         code = code_in(named_files, loaded_code(package_name))
         with _naming_the_extra():
             samplers = build_samplers(source, folder.name, agent, judge_model, code, evaluators)
+        if source.config.reads_rows:
+            refuse_unreadable_cells(files.values())
         return Project(agent, app, *samplers, _source=source)
 
 

@@ -63,6 +63,7 @@ def describe(
     left_out[SEEN_BY_THE_SEARCH] += len(given) - len(test)
     sets = source.sets
     notes = {note: None for each in sets for note in each.notes}
+    ignored = {name: None for each in sets for name in each.ignored_columns}
     return Plan(
         train=len(sampler.get_train_example_ids()),
         validation=len(validation),
@@ -71,7 +72,7 @@ def describe(
         distinct_test=_distinct(test_sampler, test) if test_sampler else 0,
         near_copies=source.near_copies,
         columns=source.columns,
-        ignored_columns=tuple({name: None for each in sets for name in each.ignored_columns}),
+        ignored_columns=() if source.config.reads_rows else tuple(ignored),
         metrics={
             name: None if has_partial_credit(each) else getattr(each, "threshold", each)
             for name, each in config.criteria.items()

@@ -14,7 +14,7 @@ from .._adk.evaluation.turn_data import TurnData, set_turn_data
 from .._adk.tree import llm_agents_in, nodes_in
 from .._core.candidates import digest
 from . import input_log
-from .cells import is_blank, parsed, text_of
+from .cells import is_blank, parsed, text_of, text_of_answer
 from .messages import THE_AGENT, parts_of
 from .rows import Row, Table
 from .validation import as_bad_input
@@ -85,7 +85,7 @@ def _case(row: Row, case_id: str) -> EvalCase:
     turn: dict[str, Any] = {"user_content": _content(row.input, "user")}
     fields: dict[str, Any] = {"eval_id": case_id, "conversation": [turn]}
     if row.expected is not None:
-        turn["final_response"] = _content(row.any_of[0] if row.any_of else row.expected, "model")
+        turn["final_response"] = _content(_answer_of(row), "model")
     if row.tools is not None:
         turn["intermediate_data"] = {"tool_uses": row.tools}
     if row.rubric is not None:
@@ -102,12 +102,21 @@ def _case(row: Row, case_id: str) -> EvalCase:
     data = TurnData(
         row=row.written,
         expected=row.expected,
+        cells=tuple(row.cells),
         any_of=tuple(row.any_of) if len(row.any_of) > 1 else (),
         has_tool_names_only=any("args" not in call for call in row.tools or ()),
     )
     assert case.conversation
     set_turn_data(case.conversation[0], data)
     return case
+
+
+def _answer_of(row: Row) -> Any:
+    """Return the first right answer: a `Content` as JSON data, or else a text."""
+    match answer := row.any_of[0] if row.any_of else row.expected:
+        case {"parts": [] | [dict(), *_] | None, **rest} if rest.keys() <= {"role"}:
+            return text_of(answer) if row.cells else answer
+    return text_of_answer(answer)
 
 
 def _event(event: dict[str, Any]) -> dict[str, Any]:

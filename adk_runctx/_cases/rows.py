@@ -37,6 +37,8 @@ class Row(Struct):
     history: Sequence[dict[str, Any]] = ()
     """The `author` and `content` of each earlier event."""
     expected: Any = None
+    cells: Sequence[str] = ()
+    """The columns that make up `expected`, if there are several."""
     any_of: Sequence[str] = ()
     tools: list[dict[str, Any]] | None = None
     state: dict[str, Any] | None = None
@@ -53,6 +55,8 @@ class Table(NamedTuple):
     rows: list[Row]
     ignored: list[str]
     notes: list[str]
+    unreadable: str = ""
+    """What is wrong with the first cell of an ignored column that cannot be read."""
 
 
 def table_of_rows(
@@ -121,8 +125,9 @@ class _RowReader:
         if len(self._columns.get("expected", ())) > 1:
             cells = {name: row.written.get(name, "") for name in self._columns["expected"]}
             if not all(map(is_blank, cells.values())):  # JSON's null is a value, unlike a blank.
+                row.cells = list(cells)
                 row.expected = {
-                    n: value(c) for n, c in cells.items() if c is None or not is_blank(c)
+                    n: value(c) if c is None or not is_blank(c) else "" for n, c in cells.items()
                 }
         elif answers := self._one(row, "any_of", partial(answers_in, in_a_table=self._in_a_table)):
             row.expected, row.any_of = self._one(row, "any_of", value), answers
@@ -144,14 +149,15 @@ class _RowReader:
                 if chat := self._read(row, "input", name, read):
                     cells[name] = chat.question.as_content()
                     break
-        row.input = self._together(cells) if len(self._inputs) > 1 else cells[name]
+        row.input = self._together(row, cells) if len(self._inputs) > 1 else cells[name]
         return chat
 
-    def _together(self, cells: dict[str, Any]) -> Any:
+    def _together(self, row: Row, cells: dict[str, Any]) -> Any:
         """Put each input under its name. Images and the like follow the text."""
         sections, media = [], []
         for name, cell in cells.items():
-            parts = parts_of(lettered(cell) if self._inputs[name] in CHOICES else cell)
+            are_choices = self._inputs[name] in CHOICES
+            parts = parts_of(self._read(row, "input", name, lettered) if are_choices else cell)
             sections.append("\n".join([f"{name}:", *(p["text"] for p in parts if p.get("text"))]))
             media += [part for part in parts if not part.get("text")]
         text = "\n\n".join(sections)

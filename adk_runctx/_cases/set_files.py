@@ -1,7 +1,7 @@
 """Finds and reads the file or folder behind each set of cases that the user names."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -75,6 +75,13 @@ def refuse_configs_in_subfolders(found: SetFile) -> None:
             )
 
 
+def refuse_unreadable_cells(files: Iterable[SetFile]) -> None:
+    """Check the columns that have no role, for a metric that takes `row`."""
+    for _, _, content in files:
+        if isinstance(content, Table) and content.unreadable:
+            raise BadInput(f"{content.unreadable}. A metric takes `row`, so every column is used")
+
+
 def is_a_session(data: Any) -> bool:
     """Whether it is what `adk run --save_session` or `adk web` saves."""
     return isinstance(data, dict) and "events" in data and not _has_eval_keys(data)
@@ -117,8 +124,8 @@ def _read(path: Path, columns: Columns, *, in_a_config: bool) -> Table | list[Ad
     if suffix in (".xlsx", ".xlsm"):
         from .workbooks import read_workbook  # Its library is slow to import.
 
-        header, rows = read_workbook(path, columns)
-        return table_of_rows(rows, columns, path, header)
+        header, rows, unreadable = read_workbook(path, columns)
+        return table_of_rows(rows, columns, path, header)._replace(unreadable=unreadable)
     if suffix in (".csv", ".tsv"):
         header, rows = read_table(path, columns)
         return table_of_rows(rows, columns, path, header)

@@ -25,8 +25,11 @@ _Problems = dict[tuple[int, int], str]
 """Why a cell cannot be read, by the numbers of its row and its column."""
 
 
-def read_workbook(path: Path, chosen: Columns) -> tuple[list[str], Rows]:
-    """Return what `read_table` does. A cell that cannot be read matters only in a used column."""
+def read_workbook(path: Path, chosen: Columns) -> tuple[list[str], Rows, str]:
+    """Return what `read_table` does, and the first problem in a column with no role, if any.
+
+    A cell that cannot be read is refused in a column that has a role.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):  # They are about saving the workbook again.
             texts, problems = _read_cells(path)
@@ -42,11 +45,14 @@ def read_workbook(path: Path, chosen: Columns) -> tuple[list[str], Rows]:
     except BadInput as error:
         raise BadInput(f"{error}. Only the first sheet is read") from error
     used = {name for each in find_columns(header, chosen, path).values() for name in each}
-    for (row, column), problem in problems.items():
-        if row > start and used.intersection(header[column - 1 : column]):
-            raise BadInput(f"{path}: cell {problem}")
     header += [""] * (max(map(len, texts)) - len(header))
-    return named_rows(header, enumerate(texts[start:], start + 1))
+    unreadable = ""
+    for (row, column), problem in problems.items():
+        if row > start and any(name := header[column - 1 : column]):
+            if used.intersection(name):
+                raise BadInput(f"{path}: cell {problem}")
+            unreadable = unreadable or f"{path}: cell {problem}"
+    return *named_rows(header, enumerate(texts[start:], start + 1)), unreadable
 
 
 def _read_cells(path: Path) -> tuple[list[list[str]], _Problems]:

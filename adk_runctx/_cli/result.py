@@ -32,9 +32,10 @@ def outcome_lines(outcome: Outcome, options: Options, folder: str) -> list[str]:
     plan, done, stop, summary, failed_gates = outcome
     if options.dry_run:
         return [*plan.lines(), *filter(None, [plan.note_on_limits])]
-    for error in causes(stop) if isinstance(stop, OptimizationStopped) else ():
-        if isinstance(error, MetricFailed):
-            print(escape_controls(error.traceback), file=sys.stderr)
+    errors = causes(stop) if isinstance(stop, OptimizationStopped) else ()
+    failed_metrics = [error for error in errors if isinstance(error, MetricFailed)]
+    for error in failed_metrics:
+        print(escape_controls(error.traceback), file=sys.stderr)
     if done is None:
         return [f"No estimate: {str(stop) or 'the deadline came first'}"]
     if isinstance(done, Estimate):
@@ -50,7 +51,10 @@ def outcome_lines(outcome: Outcome, options: Options, folder: str) -> list[str]:
     refusal = refusal_in(stop) if isinstance(stop, OptimizationStopped) else None
     config = metrics_file_of(plan.project)
     assert summary is not None
-    lines = _result_lines(summary, done.receipt, options, folder, refusal, config)
+    resume = _how_to_resume(
+        done.receipt, options, folder, refusal, needs_a_fix=bool(failed_metrics)
+    )
+    lines = _result_lines(summary, options, folder, config, resume)
     if options.print_detailed_results:
         details = getattr(getattr(done, "result", None), "gepa_result", None)
         lines += ["", json.dumps(details, indent=2, default=repr)]
@@ -61,11 +65,10 @@ def outcome_lines(outcome: Outcome, options: Options, folder: str) -> list[str]:
 
 def _result_lines(
     summary: Summary,
-    receipt: Receipt,
     options: Options,
     folder: str,
-    refusal: RootBudgetExceeded | None,
     metrics_file: Path | None,
+    resume: dict[str, str],
 ) -> list[str]:
     """Return the overview, the diff, and then where to look and what to run next."""
     diff = [
@@ -84,7 +87,7 @@ def _result_lines(
         steps["To test"] = _how_to_test(options, folder)
         beside = f", and must be beside {metrics_file}" if metrics_file else ""
         steps[""] = escape_controls(f"(NEW_CASES stands for a file of new cases{beside})")
-    steps |= _how_to_resume(receipt, options, folder, refusal)
+    steps |= resume
     return [as_text([*overview(summary), diff, table(list(steps.items()), "<<")])]
 
 
@@ -101,7 +104,12 @@ def _how_to_test(options: Options, folder: str) -> str:
 
 
 def _how_to_resume(
-    receipt: Receipt, options: Options, folder: str, refusal: RootBudgetExceeded | None
+    receipt: Receipt,
+    options: Options,
+    folder: str,
+    refusal: RootBudgetExceeded | None,
+    *,
+    needs_a_fix: bool,
 ) -> dict[str, str]:
     """After a stop, return the commands that resume under high enough limits, by label."""
     run = receipt.run
@@ -117,6 +125,8 @@ def _how_to_resume(
         flags["--guidance"] = normalized(options.guidance)
     words = [*_partition(flags)[1], *(word for pair in flags.items() for word in pair)]
     words += [] if options.resume else ["--resume"]
+    if needs_a_fix and "--allow-changed-code" not in words:
+        words.append("--allow-changed-code")
     return steps | {"To resume": _command_line(words)}
 
 

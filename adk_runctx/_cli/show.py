@@ -150,6 +150,7 @@ def _side(side: Side, *, is_numbered: bool) -> Iterator[str]:
 
 def _answers(answers: Answers) -> Iterator[str]:
     for turn in answers.turns:
+        yield from (_labelled("earlier", each) for each in turn.earlier_messages)
         yield _labelled("input", turn.input)
         yield from (_labelled("expected call", _call(each)) for each in turn.expected_tool_calls)
         if turn.expected_answer is not None:

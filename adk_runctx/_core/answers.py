@@ -27,6 +27,8 @@ class ToolCall(Struct, frozen=True, kw_only=True):
 class Turn(Struct, frozen=True, kw_only=True):
     """One message of the user's, with the expected and the actual response."""
 
+    earlier_messages: list[str] = []
+    """The end of the history before a case's first turn, each as "user: ..." or "agent: ..."."""
     input: str
     expected_answer: str | None = None
     other_right_answers: list[str] = []

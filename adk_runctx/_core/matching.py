@@ -4,7 +4,7 @@ The comparison is not symmetric. An answer may add quotes, emphasis or a code fe
 expected answer, but may not leave out those that the expected answer has.
 
 `cells` names the fields of an expected object that were cells of a table. A cell has no type, so it
-equals any value that it spells.
+equals any value that it spells. A blank one equals a field that is null, empty or absent.
 """
 
 import json
@@ -43,9 +43,12 @@ def wrong_fields(
     """Return the expected fields that the answer lacks, or has with another value."""
 
     def is_right(name: str) -> bool:
-        return (_spells if name in cells else _is_same_data)(answer[name], expected[name])
+        if name in cells and expected[name] == "" and answer.get(name) in (None, [], {}):
+            return True
+        compare = _spells if name in cells else _is_same_data
+        return name in answer and compare(answer[name], expected[name])
 
-    return [name for name in expected if name not in answer or not is_right(name)]
+    return [name for name in expected if not is_right(name)]
 
 
 def labels_among(expected_answers: Iterable[str]) -> list[str]:
@@ -149,7 +152,7 @@ def _is_same_data(answer: Any, expected: Any, cells: Collection[str] = ()) -> bo
     if type(answer) is not type(expected):
         return False
     if isinstance(expected, dict):
-        return answer.keys() == expected.keys() and not wrong_fields(answer, expected, cells)
+        return answer.keys() <= expected.keys() and not wrong_fields(answer, expected, cells)
     if isinstance(expected, list):
         return len(answer) == len(expected) and all(map(_is_same_data, answer, expected))
     if isinstance(expected, str):
@@ -160,4 +163,10 @@ def _is_same_data(answer: Any, expected: Any, cells: Collection[str] = ()) -> bo
 def _spells(answer: Any, cell: Any) -> bool:
     if isinstance(answer, dict | list) or type(answer) is type(cell) is Decimal:
         return _is_same_data(answer, _data_in(cell) if isinstance(cell, str) else cell)
+    if isinstance(cell, Decimal):
+        return isinstance(answer, str) and _number_in(answer) == cell
+    if isinstance(cell, str) and isinstance(answer, Decimal | None):
+        # A number is never written out here, since its exponent may be huge.
+        as_json = _data_in(f"[{cell.lower()}]")
+        return answer == _value_of(cell) or _is_same_data([answer], as_json)
     return is_equal(*("" if each is None else str(each) for each in (answer, cell)))

@@ -128,6 +128,45 @@ async def test_a_system_message_is_sent_unless_all_have_it_and_moves_no_case(loa
     assert tests[0] == tests[1] - {"row_61"}
 
 
+@pytest.mark.parametrize("code", ["{}", "{:04}"])
+async def test_cases_that_differ_only_in_their_system_message_are_split_by_it(load, code):
+    asked = [chat(("system", f"It is {code.format(n)}"), ("user", "Code?")) for n in range(60)]
+    rows = [{"input": each, "ideal": n} for n, each in enumerate(asked)]
+    near_copy = {
+        "input": chat(("system", f"it is {code.format(0)}!"), ("user", "code")),
+        "ideal": 0,
+    }
+    project = await load([*rows, near_copy], "a.json")
+    test = project.test_sampler.get_validation_example_ids()
+    assert 10 < len(test) < 50
+    assert ("row_1" in test) == ("row_61" in test)
+
+
+@pytest.mark.parametrize("cell", ["[4 5]", "(4, 5)", "[4, 5,]", "[NYC, New York]", "['a' 'b']"])
+@pytest.mark.parametrize("column", ["ideal", "choices"])
+async def test_a_list_that_does_not_parse_is_refused(load, column, cell):
+    row = {"input": "Which?", "choices": "[A] Rome [B] Oslo", "ideal": "A", column: cell}
+    with pytest.raises(ValueError, match=f"row 2: '{column}' must be .*JSON list"):
+        await load(as_csv(row, row.values()), columns={"input": ["input", "choices"]})
+
+
+async def test_every_column_is_used_if_a_function_takes_the_row(load):
+    def save(price):
+        with xlsxwriter.Workbook("a.xlsx") as book:
+            sheet = book.add_worksheet()
+            sheet.write_row(0, 0, ["input", "price"])
+            sheet.write(1, 0, "a")
+            sheet.write(1, 1, price, book.add_format({"num_format": '"$"0.00'}))
+
+    save(3.5)
+    project = await load(None, "a.xlsx", metrics=[lambda answer: True])
+    assert plan_of(project).ignored_columns == ("price",)
+    with pytest.raises(ValueError, match=r"cell B2 .* takes `row`"):
+        await load(None, "a.xlsx", metrics=[lambda row: True])
+    save("$3.50")
+    assert plan_of(await load(None, "a.xlsx", metrics=[lambda row: True])).ignored_columns == ()
+
+
 async def test_messages_in_a_cell_can_be_sent_as_they_are_written(load):
     content = as_csv(["input", "label"], [json.dumps(ASKED), "a"])
     project = await load(content, columns={"history": ""})
@@ -175,6 +214,8 @@ async def test_a_datasets_earlier_state_and_camel_case_rubrics_are_used(load):
         ("answers", """['NYC', "Jo's"]""", "NYC", ("NYC", "Jo's")),
         ("target", "[4, 4.5]", "4", ("4", "4.5")),
         ("target", "[0, 1)", "[0, 1)", ()),
+        ("target", "(A)", "(A)", ()),
+        ("target", "[1e-5, 1e16]", "0.00001", ("0.00001", "10000000000000000")),
         ("expected", '["a", "b"]', '["a", "b"]', ()),
     ],
 )
@@ -191,7 +232,7 @@ async def test_several_columns_make_one_input_and_one_object(load):
     turn = turn_of(project)
     asked = "context:\nNorth.\n\nquestion:\nWhere?\n\nchoices:\nA) Rome\nB) Oslo"
     assert text_of(turn.user_content) == asked
-    assert json.loads(text_of(turn.final_response)) == {"city": "Oslo", "tags": ["a"]}
+    assert json.loads(text_of(turn.final_response)) == {"city": "Oslo", "tags": ["a"], "date": ""}
     assert turn_data_of(turn).row == dict(zip(header, cells, strict=True))
     assert plan_of(project).ignored_columns == ("note",)
 

@@ -48,7 +48,7 @@ def with_cell(tmp_path):
     ],
 )
 def test_a_cell_is_read_as_it_is_shown(with_cell, cell, text):
-    _, rows = read_workbook(with_cell(*cell), {})
+    _, rows, _ = read_workbook(with_cell(*cell), {})
     assert list(rows) == [4]
     assert rows[4].get("expected", "") == text
 

@@ -6,6 +6,7 @@ import functools
 import json
 import re
 import runpy
+import shlex
 import sys
 from pathlib import Path
 
@@ -262,8 +263,50 @@ def test_a_function_that_fails_stops_the_run_which_then_resumes(cli, models, mis
     done = cli(*command)
     assert (done.status, words in done.err, len(models.exchanges)) == (1, True, 5)
     Path("checks.py").write_text(source.format("False"))
-    assert cli(*command, "--allow-changed-code").status == 0
+    resume = re.search(r"To resume +adk-runctx (.*)", done.out)[1]
+    assert cli(*shlex.split(resume)).status == 0
     assert (receipt_in()["best_score"], len(models.exchanges)) == (0.75, 8 + 1)
+
+
+def write_objects(*rows):
+    Path("cases.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return "cases.jsonl"
+
+
+@pytest.mark.parametrize("column", ["expected", "ideal"])
+def test_a_very_small_or_large_number_matches(column):
+    rows = [{"input": text, column: float(text)} for text in ("0.00001", "10000000000000000")]
+    assert scores_of(load(write_objects(*rows), metrics=["exact_match"])) == [1, 1]
+
+
+@pytest.mark.parametrize(("metric", "if_wrong"), [("exact_match", 0), ("field_match", 0.5)])
+def test_a_cell_equals_what_it_spells_and_a_blank_one_nothing(metric, if_wrong):
+    right = [("0.0000001", "0.0000001"), ("1e3", "1,000"), ("0.00001", "1e-05"), ("null", "null")]
+    right += [("null", ""), ('""', ""), ("[]", ""), (None, "")]
+    wrong = [("7", ""), ("0", ""), ("false", ""), ("null", "0"), ("1e999999999", "1"), (None, "1")]
+    for pairs, score in ((right, 1), (wrong, if_wrong)):
+        rows = [('{"a": "x"' + (f', "b": {b}}}' if b else "}"), "x", cell) for b, cell in pairs]
+        with Path("cases.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([("input", "a", "b"), *rows])
+        project = load(metrics=[metric], columns={"expected": ["a", "b"]})
+        assert scores_of(project) == [score] * len(pairs)
+
+
+@pytest.mark.parametrize("columns", [["parts", "role"], "whole"])
+def test_an_expected_object_may_have_a_field_named_parts(columns):
+    fields = {"parts": [{"name": "bolt"}], "role": "x"} | ({"n": 2} if columns == "whole" else {})
+    cases = write_objects({"input": json.dumps(fields), "whole": fields, **fields})
+    assert scores_of(load(cases, metrics=["exact_match"], columns={"expected": columns})) == [1]
+
+
+def test_show_and_the_rewriter_get_the_last_earlier_messages(cli, models):
+    history = [{"role": ("user", "assistant")[n % 2], "content": f"m{n}"} for n in range(8)]
+    cases = write_objects({"history": history, "input": "Who?", "expected": "Ada"})
+    options = "--metric", "exact_match", "--rounds", "1", "--output-dir", "out"
+    cli("optimize", "echo", "--cases", cases, *options)
+    assert 'Earlier: "user: m6"\nEarlier: "agent: m7"\nInput: "Who?"' in models.reflections[0]
+    shown = cli("show", "out", "row_1").out
+    assert ("user: m2" in shown, "m1" in shown) == (True, False)
 
 
 def test_in_python_the_functions_error_is_a_cause():

@@ -27,6 +27,7 @@ from .metrics import has_partial_credit
 from .own_metrics import REASON
 from .turn_data import turn_data_of
 
+_MOST_EARLIER_MESSAGES = 6
 _STATUSES: dict[str, Any] = {"PASSED": "passed", "FAILED": "failed"}
 
 
@@ -43,6 +44,11 @@ def answers_of(result: EvalCaseResult, case: EvalCase | None, criteria: Collecti
         completed = EvaluationGenerator.convert_events_to_eval_invocations(events)
         pairs = zip_longest(completed, (case and case.conversation) or ())
         turns = [_turn(actual, expected, authors) for actual, expected in pairs]
+    if turns and case and case.session_input and (history := case.session_input.events):
+        # The session starts with the history, and has its secrets masked.
+        said = ((each.author == "user", _text_of(each.content)) for each in events[: len(history)])
+        earlier = [f"{'user' if is_user else 'agent'}: {text}" for is_user, text in said if text]
+        turns[0] = structs.replace(turns[0], earlier_messages=earlier[-_MOST_EARLIER_MESSAGES:])
     kept = [structs.replace(t, tool_calls=t.tool_calls[:MAX_ITEMS]) for t in turns[:MAX_ITEMS]]
     total, shown = (sum(1 + len(turn.tool_calls) for turn in each) for each in (turns, kept))
     judged = {each.metric_name: each for each in result.overall_eval_metric_results}

@@ -17,6 +17,8 @@ class TurnData(Struct, frozen=True, kw_only=True):
     """All the row's columns, as the file has them."""
     expected: Any = None
     """The expected answer as the file has it. The turn's `final_response` is its text."""
+    cells: tuple[str, ...] = ()
+    """The columns that make up `expected`, if there are several."""
     any_of: tuple[str, ...] = ()
     """Answers of which any is right, if there are several. The first is the `final_response`."""
     has_tool_names_only: bool = False

@@ -17,9 +17,6 @@ def right_answers(expected: Invocation | None) -> tuple[str, ...]:
     return turn_data_of(expected).any_of or ((text,) if text.strip() else ())
 
 
-def cells_in(expected: Invocation | None) -> list[str]:
+def cells_in(expected: Invocation | None) -> tuple[str, ...]:
     """Return the fields of the expected object that are columns of its row."""
-    data = turn_data_of(expected)
-    fields = data.expected if isinstance(data.expected, dict) else {}
-    is_one_column = data.expected in data.row.values()
-    return [] if is_one_column else [name for name in fields if name in data.row]
+    return turn_data_of(expected).cells

@@ -50,10 +50,12 @@ def _describe(result: CaseResult, answers: Answers) -> dict[str, str]:
         # A tool's result, an answer or an agent's steps may repeat the server's error text.
         inputs = [f"Input: {_quoted(turn.input)}" for turn in turns]
         return {_ERRORED: "\n".join([*inputs, f"Problem: {result.error.description}"])}
+    earlier = [f"Earlier: {_quoted(each)}" for turn in turns for each in turn.earlier_messages]
     if result.score >= 1 and not result.error:
         asked = _quoted("\n".join(turn.input for turn in turns))
-        return {_PASSED: f"Input: {asked}\nAnswer: {_quoted(turns[-1].answer if turns else '')}"}
-    lines = [line for turn in turns for line in _turn_lines(turn)]
+        answer = _quoted(turns[-1].answer if turns else "")
+        return {_PASSED: "\n".join([*earlier, f"Input: {asked}", f"Answer: {answer}"])}
+    lines = earlier + [line for turn in turns for line in _turn_lines(turn)]
     if answers.left_out:
         lines.append(f"({answers.left_out} more turns and tool calls are left out.)")
     if result.score and not result.error:
