@@ -2,15 +2,14 @@
 
 import ast
 import json
-import math
 import re
 import warnings
 from contextlib import suppress
-from decimal import Decimal
 from itertools import product
 from string import ascii_uppercase
 from typing import Any
 
+from .._core.matching import written_out
 from .._runtime.text_files import parse_json
 
 _LIST_OF_TEXTS = re.compile(r"""\s*(\[\s*['"]|[({]\s*['"].*[)}]\s*$|array\()""", re.DOTALL)
@@ -30,12 +29,6 @@ def is_blank(cell: object) -> bool:
 
 def text_of(cell: object) -> str:
     return cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
-
-
-def text_of_answer(cell: object) -> str:
-    """Write a number with no exponent, since `1e-05` would be compared as a text."""
-    is_a_number = isinstance(cell, float) and math.isfinite(cell)
-    return f"{Decimal(repr(cell)):f}" if is_a_number else text_of(cell)
 
 
 def parsed(cell: Any, *, as_python: bool = True) -> Any:
@@ -65,7 +58,8 @@ def answers_in(cell: Any, *, in_a_table: bool) -> list[str]:
     )
     if is_misspelled or any(isinstance(item, dict | list) for item in items):
         raise ValueError('must be a text, or a JSON list of right answers such as ["NYC", "NY"]')
-    return list(dict.fromkeys(text_of_answer(item) for item in items if not is_blank(item)))
+    texts = (written_out(item) or text_of(item) for item in items if not is_blank(item))
+    return list(dict.fromkeys(texts))
 
 
 def _looks_like_a_list(text: str) -> bool:

@@ -14,7 +14,7 @@ from .._adk.evaluation.turn_data import TurnData, set_turn_data
 from .._adk.tree import llm_agents_in, nodes_in
 from .._core.candidates import digest
 from . import input_log
-from .cells import is_blank, parsed, text_of, text_of_answer
+from .cells import is_blank, parsed, text_of
 from .messages import THE_AGENT, parts_of
 from .rows import Row, Table
 from .validation import as_bad_input
@@ -113,10 +113,11 @@ def _case(row: Row, case_id: str) -> EvalCase:
 
 def _answer_of(row: Row) -> Any:
     """Return the first right answer: a `Content` as JSON data, or else a text."""
-    match answer := row.any_of[0] if row.any_of else row.expected:
+    is_listed = row.any_of and not isinstance(row.expected, float)
+    match answer := row.any_of[0] if is_listed else row.expected:
         case {"parts": [] | [dict(), *_] | None, **rest} if rest.keys() <= {"role"}:
             return text_of(answer) if row.cells else answer
-    return text_of_answer(answer)
+    return text_of(answer)
 
 
 def _event(event: dict[str, Any]) -> dict[str, Any]:

@@ -32,6 +32,11 @@ def is_equal(answer: str, expected: str, cells: Collection[str] = ()) -> bool:
     return _value_of(expected) in map(_value_of, _layers_of(answer))
 
 
+def written_out(value: object) -> str | None:
+    """Write a float with no exponent, since `1e-05` would be compared as a text."""
+    return f"{Decimal(repr(value)):f}" if isinstance(value, float) else None
+
+
 def object_in(text: str) -> dict[str, Any] | None:
     """Return the JSON object that the whole text is, if it is one."""
     return data if isinstance(data := _data_in(text), dict) else None

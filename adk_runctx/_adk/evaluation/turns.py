@@ -3,6 +3,7 @@
 from google.adk.evaluation.eval_case import Invocation
 from google.genai import types
 
+from ..._core.matching import written_out
 from .turn_data import turn_data_of
 
 
@@ -13,8 +14,9 @@ def text_of(content: types.Content | None) -> str:
 
 def right_answers(expected: Invocation | None) -> tuple[str, ...]:
     """Return the answers of which any is right. A turn that expects none has none."""
-    text = text_of(expected.final_response) if expected else ""
-    return turn_data_of(expected).any_of or ((text,) if text.strip() else ())
+    data = turn_data_of(expected)
+    text = written_out(data.expected) or text_of(expected.final_response if expected else None)
+    return data.any_of or ((text,) if text.strip() else ())
 
 
 def cells_in(expected: Invocation | None) -> tuple[str, ...]:
