@@ -112,8 +112,10 @@ class Ours:
 
 @pytest.mark.parametrize("path", MODULES, ids=lambda path: str(path.relative_to(PACKAGE)))
 def test_no_module_but_the_seams_touches_the_private_names_of_another(path):
-    # os._exit is public, and the other is a slot of the classes that `deriving` builds.
-    allowed = {"_exit"} | ({"_adk_runctx_overrides"} if path.name == "deriving.py" else set())
+    # os._exit and a named tuple's _replace are public. The last is a slot of `deriving`.
+    allowed = {"_exit", "_replace"} | (
+        {"_adk_runctx_overrides"} if path.name == "deriving.py" else set()
+    )
     assert path.parent.name == "seams" or foreign_private_names(path.read_bytes()) <= allowed
 
 
