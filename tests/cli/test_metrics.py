@@ -367,3 +367,16 @@ def test_a_function_given_in_python_has_its_file_checked_too():
     run("def check(): return True")
     with pytest.raises(ValueError, match=r"checks\.py changed"):
         run("def check(): return False")
+
+
+def test_an_earlier_message_is_cut_and_stays_text(cli, models):
+    history = [{"role": "user", "content": "<script>alert(1)</script>" + "long " * 5000}]
+    cases = write_objects({"history": history, "input": "Who?", "expected": "Ada"})
+    options = "--metric", "exact_match", "--rounds", "1", "--output-dir", "out"
+    cli("optimize", "echo", "--cases", cases, *options)
+    cli("report", "out", "--answers", "--html", "page.html")
+    page = Path("page.html").read_text()
+    for text in (models.reflections[0], cli("show", "out", "row_1").out, page):
+        assert "alert(1)" in text
+        assert "long " * 1000 not in text
+    assert "<script>alert" not in page
