@@ -14,7 +14,8 @@ from google.adk.workflow import BaseNode
 from msgspec import structs, to_builtins
 
 from .._adk.evaluation.case_scope import CaseResult, EvaluationOutage
-from .._adk.metering.samplers import local_evals_in
+from .._adk.evaluation.metrics import MATCH_JUDGE
+from .._adk.metering.samplers import local_eval_cases, local_evals_in
 from .._adk.optimizers.case_texts import sample_of_cases, texts_in_data, written_texts
 from .._adk.optimizers.feedback import FEEDBACK, CaseRecord
 from .._adk.optimizers.host import Ask, CheckpointEntry, EvaluationReason, SearchHost, TextToRewrite
@@ -173,13 +174,16 @@ class JobHost(SearchHost):
         if reason.purpose is not Purpose.VALIDATION or reason.parent is None:
             return {}
         parent = prompts_of(self.whole_tree(reason.parent))
-        return {
-            case_id: 1 if score else -1
-            for each in self._this_run.evaluations
-            if each.purpose is Purpose.VALIDATION and each.prompts == parent
-            for case_id, score in each.scores.items()
-            if case_id not in each.errors
-        }
+        cases = local_eval_cases(self._phase.sampler, "validation", self._this_run.validation_ids)
+        one_turn = {case.eval_id for case in cases if len(case.conversation or ()) == 1}
+        head_starts = {}
+        for each in self._this_run.evaluations:
+            if each.purpose is Purpose.VALIDATION and each.prompts == parent:
+                # A case that failed may have done so in another turn, or by another metric.
+                said_no = {i for i in one_turn if each.failures.get(i) == f"failed {MATCH_JUDGE}"}
+                for case_id in each.scores.keys() - each.errors.keys():
+                    head_starts[case_id] = 1 if each.scores[case_id] else -(case_id in said_no)
+        return head_starts
 
     def _remember_as_shown(self, example_set: str, results: Mapping[str, CaseResult]) -> None:
         """The optimizer's model may be shown these cases, so later proposals must not copy them."""

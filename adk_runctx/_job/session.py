@@ -161,7 +161,7 @@ class Session:
             why=(ending and ending.message) or completion_reason,
             retries=self.retries.retries_sent,
             judge_calls_saved=Savings(
-                votes.saved_by_stopping_early, votes.saved_by_reuse, self.metrics_skipped
+                max(votes.saved_by_stopping_early, 0), votes.saved_by_reuse, self.metrics_skipped
             ),
         )
         self._last_lines.append(line)

@@ -154,41 +154,80 @@ async def test_a_vote_with_no_verdict_is_held_again(provider):
     assert len(judge_requests(provider)) == 3 + 4 * 2
 
 
-@pytest.mark.parametrize("has_a_test", [True, False])
-async def test_a_tested_search_counts_the_parents_verdict_as_a_sample(
-    provider, tmp_path, has_a_test
-):
-    """No answer repeats. The judge's first sample on the seed's answer to v0 is wrong."""
-    samples = Counter()
+class NoisyJudge:
+    """Counts its samples by ticket and by the prompt's rules. The first is wrong for `slips`."""
 
-    def answer(exchange):
+    def __init__(self, provider, slips=(), answers_repeat=False):
+        self.samples, self.slips, self.answers_repeat = Counter(), slips, answers_repeat
+        self.lock, provider.answer = provider.lock, self.answer
+
+    def answer(self, exchange):
         text = healthy(exchange).text
         if role_of(exchange) == "agent":
-            return Answer(f"Sent to {text}, knowing {exchange.text.count('RULE_')} rules")
+            rules = exchange.text.count("RULE_")
+            return Answer(f"To {text}, knowing {min(rules, 1) if self.answers_repeat else rules}")
         if role_of(exchange) == "judge":
             asked = ticket_of(exchange), int(re.search(r"knowing (\d)", exchange.text)[1])
-            with provider.lock:
-                samples[asked] += 1
-                if asked == ("v0", 0) and samples[asked] == 1:
-                    return Answer(MATCH_SAMPLES[0])
+            with self.lock:
+                self.samples[asked] += 1
+                if asked in self.slips and self.samples[asked] == 1:
+                    return Answer(MATCH_SAMPLES[text == MATCH_SAMPLES[0]])
         return Answer(text)
 
-    provider.answer = answer
-    rows = [f"t{number}_a,train" for number in range(22)]
-    rows += ["v0_a,validation", "v1_b,validation", "x0_a,test"]
-    lines = [f"QUEUE_{row.split('_')[1][0]},TICKET_{row}" for row in rows]
-    (tmp_path / "cases.csv").write_text("\n".join(["expected,input,split", *lines]))
-    (tmp_path / "voted").mkdir()
-    (tmp_path / "voted/agent.py").write_text(
-        "from support.tickets import router\nroot_agent = router()"
-    )
-    project = await load_project(
-        tmp_path / "voted", cases=tmp_path / "cases.csv", judge_model="gemini-judge"
-    )
-    test = project.test_sampler if has_a_test else None
-    job = Job(ticket_optimizer(max_metric_calls=4), project.agent, project.sampler, test=test)
-    receipt = (await job.run()).receipt
+
+@pytest.fixture
+def search(tmp_path):
+    """Search on tickets for the queues that the letters name, with no metric named."""
+
+    async def run(train, validation, test, max_metric_calls, has_a_test=True, metrics=(), **limits):
+        parts = {"t": ("train", train), "v": ("validation", validation), "x": ("test", test)}
+        rows = [
+            f"TICKET_{prefix}{number}_{queue},QUEUE_{queue},{part}"
+            for prefix, (part, queues) in parts.items()
+            for number, queue in enumerate(queues)
+        ]
+        (cases := tmp_path / "cases.csv").write_text("\n".join(["input,expected,split", *rows]))
+        (folder := tmp_path / "voted").mkdir()
+        (folder / "agent.py").write_text("from support.tickets import *\nroot_agent = router()")
+        project = await load_project(
+            folder, cases=cases, judge_model="gemini-judge", metrics=metrics
+        )
+        optimizer = ticket_optimizer(max_metric_calls=max_metric_calls)
+        held_out = project.test_sampler if has_a_test else None
+        job = Job(optimizer, project.agent, project.sampler, test=held_out, **limits)
+        return (await job.run()).receipt
+
+    return run
+
+
+@pytest.mark.parametrize("has_a_test", [True, False])
+async def test_a_tested_search_counts_the_parents_verdict_as_a_sample(provider, search, has_a_test):
+    samples = NoisyJudge(provider, slips=[("v0", 0)]).samples
+    receipt = await search("a" * 22, "ab", "a", 4, has_a_test)
     validation = [samples[case, rules] for rules in (0, 1) for case in ("v0", "v1")]
     assert validation == ([4, 2, 3, 1] if has_a_test else [3, 2, 2, 2])
     assert (samples["x0", 0], samples["x0", 1]) == (2 * has_a_test, 2 * has_a_test)
     assert (receipt.baseline_score, receipt.best_score) == (0, 0.5)
+    assert receipt.judge_calls_saved.by_stopping_early == 3 * len(samples) - samples.total()
+
+
+async def test_a_verdict_of_one_sample_is_not_reused(provider, search):
+    NoisyJudge(provider, slips=[("v0", 1), ("v1", 1)], answers_repeat=True)
+    receipt = await search("abc" * 8, "aabbcc", "a", 60)
+    assert receipt.best_score == 1
+
+
+@pytest.mark.parametrize("limit", [{"max_total_calls": 400}, {"max_total_tokens": 330_000}])
+async def test_cheap_votes_in_the_search_leave_enough_for_the_test(provider, search, limit):
+    NoisyJudge(provider)
+    receipt = await search("abcd" * 6, "abcdqyxw" * 4, "abcd" * 10, 900, **limit)
+    assert receipt.test.complete
+
+
+async def test_a_failure_by_another_metric_gives_no_head_start(provider, search):
+    def knows_a_rule(answer):
+        return "knowing 0" not in answer
+
+    NoisyJudge(provider, slips=[("v0", 1)])
+    receipt = await search("a" * 22, "aa", "a", 4, metrics=[MATCH, knows_a_rule])
+    assert receipt.best_score == 1

@@ -42,6 +42,9 @@ class _Rule(NamedTuple):
     samples: int
     head_start: int | None = None
 
+    def rests_on_head_start(self, samples_taken: int) -> bool:
+        return bool(self.head_start) and samples_taken == 1
+
     def next_round_size(self, samples: list[Any], rubric_ids: list[str]) -> int:
         count = _next_round_size(samples, rubric_ids, self.samples - len(samples))
         if self.head_start is None:
@@ -73,7 +76,7 @@ class Votes:
     """Holds all the votes of one job, on one event loop, and counts the judge calls saved."""
 
     def __init__(self, saved: SavedWork) -> None:
-        self.saved_by_stopping_early = 0
+        self.saved_by_stopping_early = 0  # A search's long votes count against it.
         self.saved_by_reuse = 0
         self._saved = saved
         self._in_progress: dict[str, anyio.Event] = {}
@@ -89,16 +92,17 @@ class Votes:
         async def vote(request: LlmRequest, *turn: Any) -> Any:
             case, rubric_ids = current_case(), judge.rubric_ids(*turn)
             head_start = case.head_start if case and is_ours else None
-            in_a_search = head_start is not None
-            rule = _Rule(_SAMPLES_IN_A_SEARCH if in_a_search else judge.num_samples, head_start)
+            most = judge.num_samples if head_start is None else _SAMPLES_IN_A_SEARCH
+            rule = _Rule(most, head_start)
             plain = _without_adk_retries(request)
             hold_vote = partial(self._hold_vote, judge, rule, plain, turn, slots)
             if case is None or not case.may_reuse_verdicts or judge.num_samples == 1:
                 return await hold_vote()
             contents = [settings_of(content) for content in request.contents]
-            asked = [metric.metric_name, settings, contents, rubric_ids]
-            key = f"verdict:{digest([*asked, 'search'] if in_a_search else asked)}"
-            verdict = await self._reuse_or_hold(key, hold_vote, case, rule.samples, rubric_ids)
+            key = f"verdict:{digest([metric.metric_name, settings, contents, rubric_ids])}"
+            verdict = await self._reuse_or_hold(
+                key, hold_vote, rule, case, judge.num_samples, rubric_ids
+            )
             return judge.restore_verdict(verdict.fields, *turn)
 
         judge.replace_sampling(vote)
@@ -107,6 +111,7 @@ class Votes:
         self,
         key: str,
         hold_vote: Callable[[], Awaitable[Any]],
+        rule: _Rule,
         case: CaseScope,
         num_samples: int,
         rubric_ids: list[str],
@@ -128,7 +133,8 @@ class Votes:
             fields = result.model_dump(mode="json", include=_VERDICT_FIELDS)
             verdict = _Verdict(fields, cost.calls, cost.tokens, tuple(cost.answered_by))
             # A failed or cut-off call may raise nothing, and look like an unreadable sample.
-            if verdict.is_whole(rubric_ids) and not cost.saw_a_failure:
+            is_sound = not cost.saw_a_failure and not rule.rests_on_head_start(cost.calls)
+            if verdict.is_whole(rubric_ids) and is_sound:
                 try:
                     await self._saved.put(key, structs.asdict(verdict))
                 except Exception as error:
@@ -159,13 +165,17 @@ class Votes:
                     errors.append(error)
 
         rubric_ids = judge.rubric_ids(*turn)
-        while count := rule.next_round_size(samples, rubric_ids):
-            async with anyio.create_task_group() as tasks:
-                for _ in range(count):
-                    tasks.start_soon(take_sample)
-            if errors:
-                raise errors[0]
-        self.saved_by_stopping_early += rule.samples - len(samples)
+        with listening(CallCounter()) as cost:
+            while count := rule.next_round_size(samples, rubric_ids):
+                async with anyio.create_task_group() as tasks:
+                    for _ in range(count):
+                        tasks.start_soon(take_sample)
+                if errors:
+                    raise errors[0]
+        if rule.rests_on_head_start(len(samples)) and (case := current_case()):
+            # The test's budget is sized from these cases, and its votes have no head start.
+            case.record_reused_verdict(cost.calls, cost.tokens, ())
+        self.saved_by_stopping_early += judge.num_samples - len(samples)
         return judge.aggregate(samples)
 
 
