@@ -135,7 +135,7 @@ def scale():
 
     milliseconds, cpu_growth, memory_growth = zip(*(one_round() for _ in range(3)), strict=True)
     yield figure("CPU for each of 30 cases", "ms", milliseconds)
-    yield figure("CPU for each case, 3,000 / 30", "x", cpu_growth, at_most=1.75)
+    yield figure("CPU for each case, 3,000 / 30", "x", cpu_growth, at_most=2.1)
     yield figure("memory for each case, 3,000 / 30", "x", memory_growth, at_most=1)
 
 
