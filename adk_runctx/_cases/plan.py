@@ -52,8 +52,12 @@ def describe(
 ) -> Plan:
     """Describe the samplers. `test_ids` are those that a folder's test keeps, if it has any."""
     given = test_sampler.get_validation_example_ids() if test_sampler else []
-    test = (test_ids or unseen_ids(test_sampler, sampler)) if test_sampler else []
-    validation = sampler.get_validation_example_ids()
+    validation, index = sampler.get_validation_example_ids(), CaseIndex.of(sampler, "validation")
+    test, distinct_test = list[str](), 0
+    if test_sampler:
+        of_the_test = CaseIndex.of(test_sampler, "validation")
+        test = test_ids or unseen_ids(of_the_test, CaseIndex.of(sampler, "train"), index)
+        distinct_test = _distinct(of_the_test, test)
     config, default = local_eval_config(sampler), JudgeModelOptions().judge_model
     judges = judge_options(config, registry_of(sampler)).values()
     left_out = Counter[str]()
@@ -68,8 +72,8 @@ def describe(
         train=len(sampler.get_train_example_ids()),
         validation=len(validation),
         test=len(test),
-        distinct_validation=_distinct(sampler, validation),
-        distinct_test=_distinct(test_sampler, test) if test_sampler else 0,
+        distinct_validation=_distinct(index, validation),
+        distinct_test=distinct_test,
         near_copies=source.near_copies,
         columns=source.columns,
         ignored_columns=() if source.config.reads_rows else tuple(ignored),
@@ -84,6 +88,5 @@ def describe(
     )
 
 
-def _distinct(sampler: AnySampler, ids: list[str]) -> int:
-    index = CaseIndex.of(sampler, "validation")
+def _distinct(index: CaseIndex, ids: list[str]) -> int:
     return len(ids) - len(index.duplicates(each for each in ids if each in index.exact))

@@ -69,7 +69,7 @@ def _select(found: CaseSet, wanted: list[str] | None) -> list[EvalCase]:
 
 
 def _warn_of_shared_cases(train: list[EvalCase], validation: list[EvalCase]) -> None:
-    seen, index = CaseIndex(train).all_keys(), CaseIndex(validation)
+    seen, index = CaseIndex(train).all_keys, CaseIndex(validation)
     if shared := [each for each in index.exact if not seen.isdisjoint(index.keys_of(each))]:
         input_log.warning(
             f"{len(shared)} of the {len(validation)} validation cases, such as "

@@ -32,15 +32,10 @@ def add_search(agent: BaseNode, name: str, record: JobRecord) -> None:
     vars(agent)[_ATTRIBUTE] = searches | {name: searches.get(name, frozenset()).union(keys)}
 
 
-def keys_seen_by(search: AnySampler) -> set[str]:
-    """Return the keys of the cases that a search on this sampler sees."""
-    return CaseIndex.of(search, "train").all_keys() | CaseIndex.of(search, "validation").all_keys()
-
-
-def unseen_ids(test: AnySampler, search: AnySampler) -> list[str]:
+def unseen_ids(test: CaseIndex, train: CaseIndex, validation: CaseIndex) -> list[str]:
     """Return the test's cases that are no copy or near-copy of one that the search sees."""
-    index, seen = CaseIndex.of(test, "validation"), keys_seen_by(search)
-    return [each for each in index.exact if seen.isdisjoint(index.keys_of(each))]
+    seen = train.all_keys | validation.all_keys
+    return [each for each in test.exact if seen.isdisjoint(test.keys_of(each))]
 
 
 def seen_among(sampler: AnySampler, index: CaseIndex, keys: Set[str]) -> set[str]:

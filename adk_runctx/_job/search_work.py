@@ -77,10 +77,11 @@ class SearchWork(Work):
 def prepare_search(arguments: SearchArguments, settings: Settings, setup: Setup) -> SearchWork:
     optimizer, targets = arguments.optimizer, arguments.targets
     sampler, test, split = samplers_for(setup, settings.sampler, arguments.test, targets.root)
-    test_ids = None if test is None else setup.test_ids or _usable_ids(test, sampler)
+    train, validation = (CaseIndex.of(sampler, each) for each in _SETS)
+    test_ids = None if test is None else setup.test_ids or _usable_ids(test, train, validation)
     setup = structs.replace(setup, split=split, test_ids=test_ids)
     built_in, size, optimizer_settings = built_in_of(optimizer), None, None
-    record = _new_record(arguments, built_in, sampler)
+    record = _new_record(arguments, built_in, sampler, train, validation)
     if test is not None and test_ids:
         record.test_ids = test_ids
         record.test_cases_left_out = len(set(test.get_validation_example_ids())) - len(test_ids)
@@ -121,8 +122,8 @@ def prepare_search(arguments: SearchArguments, settings: Settings, setup: Setup)
     )
 
 
-def _usable_ids(test: AnySampler, search: AnySampler) -> list[str]:
-    if ids := unseen_ids(test, search):
+def _usable_ids(test: AnySampler, train: CaseIndex, validation: CaseIndex) -> list[str]:
+    if ids := unseen_ids(CaseIndex.of(test, "validation"), train, validation):
         return ids
     raise BadInput(
         "the test has no case that is not also a training or validation case, or a near-copy of "
@@ -131,11 +132,14 @@ def _usable_ids(test: AnySampler, search: AnySampler) -> list[str]:
 
 
 def _new_record(
-    arguments: SearchArguments, built_in: BuiltIn | None, sampler: AnySampler
+    arguments: SearchArguments,
+    built_in: BuiltIn | None,
+    sampler: AnySampler,
+    train: CaseIndex,
+    validation: CaseIndex,
 ) -> JobRecord:
     targets, seed = arguments.targets, arguments.targets.root
-    train, validation = (CaseIndex.of(sampler, each) for each in _SETS)
-    ids, trained_on = list(validation.exact), train.all_keys()
+    ids, trained_on = list(validation.exact), train.all_keys
     basis: ScoreBasis = "training" if ids and train.exact.keys() >= set(ids) else "validation"
     if built_in and built_in.compares_on_training_batches:
         basis = "training_batch"
@@ -146,9 +150,7 @@ def _new_record(
         score_basis=basis,
         validation_ids=ids,
         target_spec=TargetSpec(targets.names, root, targets.is_the_default),
-        case_digests=sorted(
-            trained_on.union(validation.all_keys(), *searches_behind(seed).values())
-        ),
+        case_digests=sorted(trained_on.union(validation.all_keys, *searches_behind(seed).values())),
         trained_on=[each for each in ids if trained_on & validation.keys_of(each)],
         duplicates=validation.duplicates(ids),
         title=Title(seed.name, name, time.time()),

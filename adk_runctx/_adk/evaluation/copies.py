@@ -10,6 +10,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, Self
 
@@ -74,6 +75,7 @@ class CaseIndex:
         firsts: dict[str, str] = {}
         return {each: firsts.setdefault(key, self.exact[each]) for each, key in self.loose.items()}
 
+    @cached_property
     def all_keys(self) -> set[str]:
         return {key for case_id in self.exact for key in self.keys_of(case_id)}
 
