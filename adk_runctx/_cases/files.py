@@ -19,6 +19,7 @@ from . import input_log
 
 EVAL_SET_SUFFIX = ".evalset.json"
 TEST_FILE_SUFFIX = ".test.json"
+TEST_CONFIG = "test_config.json"
 _DEFAULT_CRITERIA = {"tool_trajectory_avg_score": 1.0, "response_match_score": 0.8}
 _USUAL_EVAL_FOLDERS = ("eval", "evals", "test", "tests")
 _set_by_dotenv: dict[str, str] = {}

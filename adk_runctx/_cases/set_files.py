@@ -10,6 +10,7 @@ from .columns import Columns, chosen_columns
 from .datasets import table_of_dataset, table_of_objects
 from .files import (
     EVAL_SET_SUFFIX,
+    TEST_CONFIG,
     TEST_FILE_SUFFIX,
     eval_sets_near,
     read_config,
@@ -20,7 +21,6 @@ from .rows import Table, table_of_rows
 from .tables import objects, read_json_lines, read_table
 
 _OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
-_TEST_CONFIG = "test_config.json"
 
 
 class AdkFile(NamedTuple):
@@ -66,8 +66,8 @@ def refuse_configs_in_subfolders(found: SetFile) -> None:
     """ADK scores a test file by the config in its own folder, but a job has one set of metrics."""
     if not (found.path and found.path.is_dir() and isinstance(found.content, list)):
         return
-    top = found.path / _TEST_CONFIG
-    for own in sorted({file.path.with_name(_TEST_CONFIG) for file in found.content} - {top}):
+    top = found.path / TEST_CONFIG
+    for own in sorted({file.path.with_name(TEST_CONFIG) for file in found.content} - {top}):
         if own.is_file() and not (top.is_file() and read_config(own) == read_config(top)):
             raise BadInput(
                 f"{own} has metrics for its own folder, but all the cases of a run share theirs. "

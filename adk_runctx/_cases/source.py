@@ -20,7 +20,7 @@ from . import input_log
 from .case_file import CaseFile
 from .case_metrics import Metrics, ProjectConfig, choose_metrics, with_default_thresholds
 from .eval_sets import CasesByPart, CaseSet, as_meant
-from .files import read_config
+from .files import TEST_CONFIG, read_config
 from .sampler_config import selected_cases
 from .split import Shares
 from .validation import validated
@@ -121,5 +121,5 @@ def _checkable(cases: list[EvalCase], config: EvalConfig) -> list[EvalCase]:
 
 
 def _config_beside(path: Path | None) -> Path | None:
-    config = path and (path if path.is_dir() else path.parent) / "test_config.json"
+    config = path and (path if path.is_dir() else path.parent) / TEST_CONFIG
     return config if config and config.is_file() else None

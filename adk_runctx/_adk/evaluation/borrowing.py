@@ -179,12 +179,17 @@ def judge_options(config: Any, registry: Any) -> dict[str, dict[str, Any]]:
     for name in (info.metric_name for info in registry.get_registered_metrics()):
         criterion_type = getattr(evaluator_class(registry, name), "criterion_type", BaseCriterion)
         if name in config.criteria and "judge_model_options" in criterion_type.model_fields:
-            written = _criterion_as_written(config.criteria[name])
-            options = written.get("judge_model_options") or written.get("judgeModelOptions") or {}
-            if not isinstance(options, dict):
-                raise BadInput(f"the judge_model_options of {name!r} must be an object")
-            judges[name] = {to_snake(key): value for key, value in options.items()}
+            judges[name] = options_as_written(name, config.criteria[name])
     return judges
+
+
+def options_as_written(name: str, criterion: Any) -> dict[str, Any]:
+    """Return the judge's options that the user set for the metric `name`, in snake case."""
+    written = _criterion_as_written(criterion)
+    options = written.get("judge_model_options") or written.get("judgeModelOptions") or {}
+    if not isinstance(options, dict):
+        raise BadInput(f"the judge_model_options of {name!r} must be an object")
+    return {to_snake(key): value for key, value in options.items()}
 
 
 def _criterion_as_written(criterion: Any) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from ..._runtime.saved import SavedWork
 from ..metering.requests import private_copy
 from ..seams.evaluation import default_retry_options
 from ..seams.judges import MajorityJudge, majority_judge
+from .borrowing import options_as_written
 from .case_scope import CaseScope, current_case
 from .fingerprint import criterion_settings, settings_of
 
@@ -86,7 +87,7 @@ class Votes:
         if (judge := majority_judge(evaluator)) is None:
             return
         settings, is_ours = criterion_settings(metric.criterion), _IS_OURS in vars(evaluator)
-        limit = _parallelism_set_by_user(metric.criterion) or judge.num_samples
+        limit = _parallelism_set_by_user(metric) or judge.num_samples
         slots = anyio.Semaphore(limit)  # shared by all the turns of the case
 
         async def vote(request: LlmRequest, *turn: Any) -> Any:
@@ -205,14 +206,13 @@ def _lead_of_yes(scores: Iterable[float | None]) -> int:
     return sum((score == 1) - (score == 0) for score in scores)
 
 
-def _parallelism_set_by_user(criterion: Any) -> int | None:
+def _parallelism_set_by_user(metric: Any) -> int | None:
     """Return the criterion's `parallelism_limit`, if the user set one.
 
     It is read from the criterion, since a built judge cannot tell ADK's default 1 from a user's 1.
     """
-    given = criterion.model_dump(exclude_unset=True, warnings=False)
-    options = given.get("judge_model_options") or given.get("judgeModelOptions") or {}
-    limit: int | None = options.get("parallelism_limit") or options.get("parallelismLimit")
+    options = options_as_written(metric.metric_name, metric.criterion)
+    limit: int | None = options.get("parallelism_limit")
     return limit and int(limit)
 
 
