@@ -6,8 +6,6 @@ from contextlib import closing
 
 import pytest
 from google.adk.evaluation.eval_case import EvalCase
-from google.adk.evaluation.in_memory_eval_sets_manager import InMemoryEvalSetsManager
-from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEvalSamplerConfig
 from google.adk.skills import Frontmatter, Skill
 from google.adk.tools.skill_toolset import SkillToolset
 
@@ -20,7 +18,7 @@ from adk_runctx._job import search_host
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
 from support import asyncio_only
 from support.agents import calling
-from support.local_eval import said
+from support.local_eval import said, sampler_over
 from support.optimizers import STOCK, config_for, optimizer_for, seed_agent
 
 pytestmark = [pytest.mark.anyio, asyncio_only]
@@ -165,19 +163,8 @@ def shop(size=3):
         "train": [private, *(case(f"t{n}", f"Hi {n}. {footer}") for n in range(size - 1))],
         "validation": [case("v", "I am unseen@example.com")],
     }
-    sets = InMemoryEvalSetsManager()
-    for name, cases in by_set.items():
-        sets.create_eval_set("app", name)
-        for each in cases:
-            sets.add_eval_case("app", name, each)
-    config = LocalEvalSamplerConfig(
-        app_name="app",
-        train_eval_set="train",
-        validation_eval_set="validation",
-        eval_config={"criteria": {"response_match_score": 1}},
-    )
     agent = seed_agent(model=ScriptedModel(script=[act] * 99), tools=[look_up])
-    return {"agent": agent, "sampler": LocalEvalSampler(config, sets)}, footer
+    return {"agent": agent, "sampler": sampler_over(by_set, {"response_match_score": 1})}, footer
 
 
 @pytest.mark.parametrize(

@@ -12,14 +12,12 @@ import httpx
 from google.adk.agents import LlmAgent
 from google.adk.evaluation.eval_case import EvalCase
 from google.adk.evaluation.evaluator import EvalStatus, EvaluationResult, PerInvocationResult
-from google.adk.evaluation.in_memory_eval_sets_manager import InMemoryEvalSetsManager
-from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEvalSamplerConfig
 from google.adk.tools.openapi_tool import OpenAPIToolset
 from google.genai import types
 
 from adk_runctx import Job
 from adk_runctx.testing import ScriptedModel, reply
-from support.local_eval import said
+from support.local_eval import said, sampler_over
 from support.optimizers import optimizer_for
 
 SECRET = "secret words"
@@ -57,18 +55,7 @@ def verdict(passes, turns):
 
 
 def sampler_of(cases, criteria, custom_metrics=None):
-    sets = InMemoryEvalSetsManager()
-    for name in ("train", "validation"):
-        sets.create_eval_set("app", name)
-        for case in cases:
-            sets.add_eval_case("app", name, case)
-    config = LocalEvalSamplerConfig(
-        app_name="app",
-        train_eval_set="train",
-        validation_eval_set="validation",
-        eval_config={"criteria": criteria, "custom_metrics": custom_metrics},
-    )
-    return LocalEvalSampler(config, sets)
+    return sampler_over({"train": cases, "validation": cases}, criteria, custom_metrics)
 
 
 class Weather:

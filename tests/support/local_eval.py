@@ -25,3 +25,19 @@ def local_sampler(size=2, case=None, **eval_config):
         eval_config={"criteria": {"final_response_match_v2": JUDGE}} | eval_config,
     )
     return LocalEvalSampler(config, sets)
+
+
+def sampler_over(by_set, criteria, custom_metrics=None):
+    """`by_set` has the cases of "train" and of "validation"."""
+    sets = InMemoryEvalSetsManager()
+    for name, cases in by_set.items():
+        sets.create_eval_set("app", name)
+        for case in cases:
+            sets.add_eval_case("app", name, case)
+    config = LocalEvalSamplerConfig(
+        app_name="app",
+        train_eval_set="train",
+        validation_eval_set="validation",
+        eval_config={"criteria": criteria, "custom_metrics": custom_metrics},
+    )
+    return LocalEvalSampler(config, sets)

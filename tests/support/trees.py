@@ -8,9 +8,7 @@ import re
 
 from google.adk.agents import LlmAgent, LoopAgent, ParallelAgent, SequentialAgent
 from google.adk.evaluation.eval_case import EvalCase
-from google.adk.evaluation.in_memory_eval_sets_manager import InMemoryEvalSetsManager
 from google.adk.models.base_llm import BaseLlm
-from google.adk.optimization.local_eval_sampler import LocalEvalSampler, LocalEvalSamplerConfig
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.workflow import Workflow
 from pydantic import Field
@@ -18,7 +16,7 @@ from pydantic import Field
 from adk_runctx import Job
 from adk_runctx.testing import reply
 from support.agents import calling
-from support.local_eval import said
+from support.local_eval import said, sampler_over
 from support.optimizers import optimizer_for
 
 
@@ -114,25 +112,15 @@ def two_specialists(llm):
 
 
 def desk_sampler(queues="ab"):
-    sets = InMemoryEvalSetsManager()
-    for name in ("train", "validation"):
-        sets.create_eval_set("app", name)
-        for number, queue in enumerate(queues):
-            turn = {
-                "user_content": said(f"TICKET_{queue}"),
-                "final_response": said(f"QUEUE_{queue}"),
-            }
-            # Or the validation cases would be mere copies of the training cases.
-            session = {"app_name": "app", "user_id": "user", "state": {"set": name}}
-            case = EvalCase(eval_id=f"{name}{number}", conversation=[turn], session_input=session)
-            sets.add_eval_case("app", name, case)
-    config = LocalEvalSamplerConfig(
-        app_name="app",
-        train_eval_set="train",
-        validation_eval_set="validation",
-        eval_config={"criteria": {"response_match_score": 1}},
-    )
-    return LocalEvalSampler(config, sets)
+    def case(name, number, queue):
+        turn = {"user_content": said(f"TICKET_{queue}"), "final_response": said(f"QUEUE_{queue}")}
+        # Or the validation cases would be mere copies of the training cases.
+        session = {"app_name": "app", "user_id": "user", "state": {"set": name}}
+        return EvalCase(eval_id=f"{name}{number}", conversation=[turn], session_input=session)
+
+    names = ("train", "validation")
+    by_set = {name: [case(name, *each) for each in enumerate(queues)] for name in names}
+    return sampler_over(by_set, {"response_match_score": 1})
 
 
 def desk_job(llm, root, kind="gepa-prompt", *, queues="ab", config=None, **arguments):
