@@ -342,3 +342,25 @@ async def test_the_same_cases_in_four_forms_give_the_same_requests_and_scores(lo
     assert len(requests) == len(scores) == 200
     assert 0 < sum(scores.values()) < 200
     assert results[1:] == results[:1] * 3
+
+
+@pytest.mark.parametrize(
+    "column", ["context", "contexts", "passage", "document", "choices", "options"]
+)
+async def test_a_column_that_may_be_part_of_the_question_is_ambiguous(load, column):
+    with pytest.raises(ValueError, match=f"'{column}' may be part of the question"):
+        await load(as_csv(["input", column, "expected"], ["Where?", "North.", "Oslo"]))
+
+
+async def test_options_are_lettered_and_accepted_answers_are_any_of(load):
+    rows = ["input", "options", "accepted_answers"], ["Where?", '["Rome", "Oslo"]', '["B", "Oslo"]']
+    turn = turn_of(await load(as_csv(*rows), columns={"input": ["input", "options"]}))
+    assert text_of(turn.user_content).endswith("A) Rome\nB) Oslo")
+    assert turn_data_of(turn).any_of == ("B", "Oslo")
+
+
+@pytest.mark.parametrize("role", ["assistant", "model", "agent"])
+async def test_each_name_for_the_agents_role_means_the_agent(load, role):
+    row = {"messages": chat(("user", "Hi"), (role, "Hello"), ("user", "Who?"), (role, "Ada"))}
+    (case,) = cases_of(await load(lines([row]), "a.jsonl"))
+    assert [event.author for event in case.session_input.events] == ["user", "root"]

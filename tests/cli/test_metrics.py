@@ -380,3 +380,12 @@ def test_an_earlier_message_is_cut_and_stays_text(cli, models):
         assert "alert(1)" in text
         assert "long " * 1000 not in text
     assert "<script>alert" not in page
+
+
+def test_a_draft_verdict_in_a_part_that_is_marked_as_a_thought_does_not_count(models):
+    parts = [{"text": verdict("invalid"), "thought": True}, {"text": verdict("valid")}]
+    candidate = {"content": {"role": "model", "parts": parts}, "finishReason": "STOP"}
+    judged, usual = Answer(body={"candidates": [candidate]}), models.answer
+    models.answer = lambda sent: usual(sent) if "systemInstruction" in sent.body else judged
+    write_rows(("a", "b"))
+    assert scores_of(load()) == [1]

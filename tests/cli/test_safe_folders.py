@@ -194,3 +194,10 @@ def test_a_fix_needs_no_flag_while_nothing_is_scored(optimize):
     edit("desk/agent.py", "promt", "prompt")
     done = optimize("--rounds", 0)
     assert (done.status, "code changed" in done.out) == (0, False)
+
+
+def test_a_comparison_stops_at_the_default_limit_and_resumes(desk_commands, monkeypatch):
+    monkeypatch.setattr("adk_runctx._api.limits._DEFAULT_TOKENS", 20)
+    assert desk_commands.compare([], ["ALL"]).status == 3
+    assert receipt_in("compared")["root_limits"]["max_total_tokens"] == 20
+    assert desk_commands.compare([], ["ALL"], "--resume", "--max-total-tokens", "1M").status == 0

@@ -352,3 +352,9 @@ def test_a_damaged_budget_is_named_and_the_others_are_listed(cli, raw, damage):
     assert done.status == 0
     assert re.findall(r"^(first|middle|rest) ", done.out, re.MULTILINE) == ["first", "rest"]
     assert re.search(r"'middle'.*damaged", done.out + done.err)
+
+
+def test_a_shared_budget_takes_the_place_of_the_default_limit(cli, project):
+    cli("budget", "set", "team")
+    assert cli(*project.arguments("--budget", "team")).status == 0
+    assert project.receipt()["root_limits"]["max_total_tokens"] is None

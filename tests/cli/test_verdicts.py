@@ -208,3 +208,23 @@ def test_after_a_worse_test_the_best_prompt_is_the_seed(optimize, cli, compare):
     assert cli("show", "out", "--candidate", 1).out == "Say. q0 q1 q2\n"
     compare([], "out")
     assert json.loads(Path("compared/scores.json").read_bytes())["chosen"]["prompt"] == seed
+
+
+def test_a_gain_on_seen_cases_hides_no_loss_on_the_others(optimize, compare):
+    write_cases(keys(12))
+    optimize("--rounds", 0)
+    Path("out/best_prompt.txt").write_text(" ".join(["Say.", *keys(18)]))
+    write_cases(keys(20))
+    done = compare(keys(8, 12), "out", *NOT_WORSE)
+    assert done.status == 5
+    assert "25.0 points lower on the 8 cases that its search never saw" in done.out
+
+
+@pytest.mark.parametrize(("how", "status"), [("ONCE", 0), ("NOT", 5)])
+def test_not_worse_runs_a_tests_differing_cases_again(optimize, monkeypatch, how, status):
+    monkeypatch.setenv("DESK_REWRITE", " ".join(["ALL", *keys(3, 500, how)]))
+    Path("seed.txt").write_text(" ".join(["Say.", *keys(30, 500)]))
+    Path("new.csv").write_text("input,expected\n" + "".join(f"{k},yes\n" for k in keys(30, 500)))
+    done = optimize("--prompts", "seed.txt", "--test-set", "new.csv", *NOT_WORSE)
+    assert (receipt_in()["test"]["best_score"], done.status) == (0.9, status)
+    assert "the 3 cases that differed ran 3 more times" in done.out

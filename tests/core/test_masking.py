@@ -117,3 +117,10 @@ def test_a_key_is_hidden_however_the_result_is_shaped(result):
     secrets = Secrets()
     secrets.find_in_result(result)
     assert "SECRETWORD" not in str(secrets.hidden_in(result))
+
+
+@pytest.mark.parametrize("name", ["MY_KEY", "MY_TOKEN", "MY_SECRET", "MY_PASSWORD"])
+@pytest.mark.parametrize(("value", "shown"), [("zq345678", "***"), ("zq34567", "zq34567")])
+def test_a_variable_is_a_secret_from_eight_characters(monkeypatch, name, value, shown):
+    monkeypatch.setenv(name, value)
+    assert mask(f"refused {value}") == f"refused {shown}"

@@ -213,3 +213,20 @@ async def test_a_resume_counts_no_repeat_twice_where_the_trees_differ(tmp_path):
         done = await Comparison(*sides, sampler, folder=tmp_path, repeats=repeats).run()
     assert len(json.loads((tmp_path / "scores.json").read_bytes())["evaluations"]) == 2 * 2
     assert any("2 repeats" in note for note in done.receipt.notes)
+
+
+@asyncio_only
+async def test_a_provider_that_fails_only_the_baseline_is_no_gain(provider):
+    def answer(exchange):
+        is_down = exchange.model == "gemini-agent" and "OLD" in exchange.text
+        return (
+            Answer(status=400)
+            if is_down and "TICKET_v0_" not in exchange.text
+            else healthy(exchange)
+        )
+
+    provider.answer = answer
+    sides = router(instruction="OLD RULE_a"), router(instruction="RULE_a")
+    receipt = (await Comparison(*sides, ticket_sampler(queues="a" * 12)).run()).receipt
+    assert receipt.gain.low > 0
+    assert receipt.gain.verdict == "unclear"
