@@ -86,10 +86,17 @@ class Targets:
     @property
     def texts(self) -> list[str]:
         """The targets' instructions and skills in the seed."""
-        agents = self._agents.values()
-        return [
-            text for each in agents for text in (instruction_of(each), *skills_of(each).values())
-        ]
+        return list(self.texts_by_name(with_skills=True).values())
+
+    def texts_by_name(self, *, with_skills: bool) -> dict[str, str]:
+        """The same by their names in `Prompts.texts`."""
+        texts = {}
+        for name, agent in self._agents.items():
+            own = "" if agent is self.root else name
+            texts[own] = instruction_of(agent)
+            for skill, text in skills_of(agent).items() if with_skills else ():
+                texts[f"skill {own and f'{own}/'}{skill}"] = text
+        return texts
 
     def require_text_instruction(self) -> None:
         """Raise `BadInput` if the instruction is a function, as no built-in optimizer takes one."""
@@ -125,6 +132,15 @@ class Targets:
             for name, agent in self._agents.items()
         ]
         return TargetGroup(name="the_targets_of_a_job", sub_agents=[*members])
+
+    def with_added(self, candidate: LlmAgent, text: str) -> LlmAgent:
+        """Return a version of the stand-in with `text` after the instruction of its one target."""
+        if not text:
+            return candidate
+        if isinstance(candidate, TargetGroup):
+            members = [self.with_added(each, text) for each in candidate.members.values()]
+            return TargetGroup(name=candidate.name, sub_agents=[*members])
+        return candidate.clone(update={"instruction": instruction_of(candidate) + text})
 
     def tree_for(self, candidate: LlmAgent) -> BaseNode:
         """Return the whole tree with the texts of `candidate`, a version of the stand-in."""

@@ -109,5 +109,5 @@ async def _reported(
         is_judged &= isinstance(error, OptimizationBudgetExceeded) and is_own
     summary, failures = summary_of(done), None
     if is_judged and summary.record:
-        failures = failed_gates(summary.record, options.require, options.max_worse_cases)
+        failures = failed_gates(summary.record, options.gates)
     return Outcome(plan, done, stop, summary, failures)

@@ -29,7 +29,7 @@ from .._runtime.text_files import read_text
 from .limits import limits_for
 from .optimizer_config import optimizer_for
 from .options import Options
-from .plan import RunPlan
+from .plan import RunPlan, SearchPlan
 
 _ROUNDS_WITH_CASES = 10
 _CONCURRENCY = 4
@@ -67,10 +67,11 @@ def job_for(options: Options, loaded: Project, optimizer_config: object) -> tupl
         seed = with_prompts(seed, options.started_in / options.prompts)
     if options.has_a_gate and project.test_sampler is None:
         raise BadInput(
-            "--require and --max-worse-cases need a test, and this search has no test cases: "
+            "a gate needs a test, and this search has no test cases: "
             "give more cases, a --split with a test share, or --test-set NAME"
         )
-    several = built_in_named(options.optimizer).rewrites_several_agents
+    built_in = built_in_named(options.optimizer)
+    several = built_in.rewrites_several_agents
     targets = Targets(seed, options.target or None, rewrites_several_agents=several)
     targets.require_text_instruction()
     rounds, rules = options.rounds, _rewrite_rules(options)
@@ -94,13 +95,16 @@ def job_for(options: Options, loaded: Project, optimizer_config: object) -> tupl
     rows["Search"] += "" if rounds is None else f", up to {counted(rounds, 'round')}"
     if kept := sum(len(prohibitions_to_keep(text, rules or NO_RULES)) for text in targets.texts):
         rows["Kept"] = f"{counted(kept, 'prohibition')} of the seed (--keep none lets them go)"
-    return search, RunPlan(project, seed, targets.names, rows, note, True, setup.test_ids)
+    of_the_search = SearchPlan(targets, rules or NO_RULES, built_in, setup.test_ids)
+    return search, RunPlan(project, seed, targets.names, rows, note, options.gates, of_the_search)
 
 
 def _rewrite_rules(options: Options) -> RewriteRules | None:
     """Return `None` if ADK's requests are to stay as they are."""
     files = [each for each in options.keep if each is not None]
-    has_a_rule = options.guidance or files or options.max_prompt_chars is not None
+    has_a_rule = (
+        options.guidance or files or options.examples or options.max_prompt_chars is not None
+    )
     feedback = bool(options.cases or has_a_rule) if options.feedback is None else options.feedback
     if not (options.cases or has_a_rule or feedback or options.keep):
         return None
@@ -111,6 +115,7 @@ def _rewrite_rules(options: Options) -> RewriteRules | None:
             max_chars=options.max_prompt_chars,
             keep=passages,
             feedback=feedback,
+            examples=options.examples,
             keep_prohibitions=None not in options.keep,
         )
 
@@ -135,7 +140,7 @@ def comparison_for(options: Options, loaded: Project) -> tuple[comparison.Compar
         "Its model": options.model or "",
         "Repeats": f"{options.repeats:,}",
     }
-    return both, RunPlan(project, project.agent, targets, rows, note)
+    return both, RunPlan(project, project.agent, targets, rows, note, options.gates)
 
 
 def _set_model(model: str, candidate: BaseNode, targets: tuple[str, ...]) -> list[str]:

@@ -8,6 +8,7 @@ from .._adk.optimizers import OptimizerName
 from .._cases.files import sampler_config_advice
 from .._core.errors import BadInput
 from .._core.values import OptimizationBudgets
+from .._report.gates import Gates
 from .._runtime.context import OptimizationRunContext
 
 HARD_NEEDS_A_LIMIT = "--hard needs --max-total-tokens, which it makes a ceiling"
@@ -29,6 +30,7 @@ class Options:
     dry_run: bool
     require: str | None
     max_worse_cases: int | None
+    max_loss: float | None
     target: tuple[str, ...]
     prompts: Path | None
     budget: tuple[str, ...]
@@ -48,6 +50,7 @@ class Options:
     split: str | None = None
     test_set: str | None = None
     rounds: int | None = None
+    examples: int = 0
     guidance: str = ""
     max_prompt_chars: int | None = None
     keep: tuple[Path | None, ...] = ()
@@ -66,8 +69,12 @@ class Options:
     repeats: int = 1
 
     @property
+    def gates(self) -> Gates:
+        return Gates(self.require, self.max_worse_cases, self.max_loss)
+
+    @property
     def has_a_gate(self) -> bool:
-        return self.require is not None or self.max_worse_cases is not None
+        return self.gates != Gates()
 
     @classmethod
     def from_flags(cls, **flags: Any) -> Self:
@@ -81,6 +88,8 @@ class Options:
             raise BadInput("--resume needs --output-dir, which names the job's folder")
         if settings["hard"] and settings["max_total_tokens"] is None:
             raise BadInput(HARD_NEEDS_A_LIMIT)
+        if self.max_loss is not None and not 0 <= self.max_loss <= 100:
+            raise BadInput(f"--max-loss takes points from 0 to 100; got {self.max_loss:g}")
         if 0 in (settings["output_cap"], settings["case_timeout"]):
             raise BadInput("--output-cap and --case-timeout must be above 0")
 

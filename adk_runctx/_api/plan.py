@@ -1,18 +1,40 @@
 """The plan that `--dry-run` prints, and that a run prints as it starts."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from google.adk.workflow import BaseNode
+from msgspec import structs
 
+from .._adk.evaluation.copies import CaseIndex
+from .._adk.metering.samplers import AnySampler
+from .._adk.optimizers.examples import NO_EXAMPLES, Examples, choose_examples
+from .._adk.optimizers.table import BuiltIn
+from .._adk.targets import Targets
 from .._adk.tree import llm_agents_in
 from .._cases.loading import Project, plan_of
+from .._core.rewrite_rules import RewriteRules
+from .._job.search_work import shortening_for
 from .._record.gain import gain_of
-from .._runtime.terminal import one_line, table
+from .._record.max_loss import cases_needed
+from .._report.gates import Gates
+from .._runtime.terminal import counted, one_line, table
 
 _SHARE_THAT_GETS_WORSE = 0.05  # about the least that a real agent's noise brings
+_FEWEST_EXAMPLES_TO_SUGGEST, _EXAMPLES_TO_SUGGEST = 3, 15
 _FEWEST_FOR_A_VERDICT = 6  # all of which must go from the lowest score to the highest
+
+
+class SearchPlan(NamedTuple):
+    """What a plan needs to know of a search."""
+
+    targets: Targets
+    rules: RewriteRules
+    built_in: BuiltIn
+    test_ids: list[str] | None
+    """The cases that the folder keeps for its test."""
 
 
 class RunPlan(NamedTuple):
@@ -23,18 +45,18 @@ class RunPlan(NamedTuple):
     targets: Collection[str]
     other_rows: dict[str, str]
     note_on_limits: str
-    is_a_search: bool = False
-    test_ids: list[str] | None = None
-    """The cases that the folder keeps for its test."""
+    gates: Gates
+    search: SearchPlan | None = None
 
     def lines(self) -> list[str]:
         return _lines_of(self)
 
 
 def _lines_of(run: RunPlan) -> list[str]:
-    plan, is_a_search = plan_of(run.project, run.test_ids), run.is_a_search
+    search, hints = run.search, []
+    plan = plan_of(run.project, search.test_ids if search else None)
     cases = f"{plan.validation:,}"
-    if is_a_search:
+    if search:
         cases = f"{plan.train:,} training, {plan.validation:,} validation, {plan.test:,} test"
     rows = {
         "Cases": cases,
@@ -51,10 +73,43 @@ def _lines_of(run: RunPlan) -> list[str]:
         "Agents": ", ".join(_agents(run.root, run.targets)),
         **run.other_rows,
     }
+    if search:
+        rows["Task"] = _task(search)
+        examples = _examples(search, run.project.sampler)
+        if search.rules.examples:
+            quoted = counted(len(examples.ids), "training case")
+            rows["Examples"] = f"{quoted}, in {len(examples.block):,} characters"
+        elif len(examples.ids) >= _FEWEST_EXAMPLES_TO_SUGGEST:
+            hints.append(
+                f"--examples {len(examples.ids)} would quote cases in the prompt, which can gain "
+                "more than a search."
+            )
     shown = [(label, one_line(text)) for label, text in rows.items() if text]
     lines = [line.rstrip() for line in table(shown, "<<")]
-    distinct = plan.distinct_test if is_a_search else plan.distinct_validation
-    return [*lines, *plan.notes, _what_can_be_shown(distinct, "distinct " * bool(plan.near_copies))]
+    distinct = plan.distinct_test if search else plan.distinct_validation
+    lines += [*plan.notes, _what_can_be_shown(distinct, "distinct " * bool(plan.near_copies))]
+    return [*lines, *_on_max_loss(run.gates.max_loss, distinct), *hints]
+
+
+def _task(search: SearchPlan) -> str:
+    task = shortening_for(search.targets, search.rules, search.built_in)
+    return f"shorten the seed to at most {task.max_chars:,} characters" if task else ""
+
+
+def _examples(search: SearchPlan, sampler: AnySampler) -> Examples:
+    """Return those that the job will quote or, if it was asked for none, those that it could."""
+    if len(search.targets.names) > 1:
+        return NO_EXAMPLES
+    rules = structs.replace(search.rules, examples=search.rules.examples or _EXAMPLES_TO_SUGGEST)
+    train, validation = (CaseIndex.of(sampler, each) for each in ("train", "validation"))
+    return choose_examples(sampler, train, validation, search.targets.texts[0], rules)
+
+
+def _on_max_loss(points: float | None, cases: int) -> Iterator[str]:
+    if points is not None and cases < ((needed := cases_needed(points)) or math.inf):
+        remedy = f"that takes at least {needed:,}" if needed else "it needs a gain"
+        subject = f"--max-loss {points:g} cannot pass on {counted(cases, 'case')}"
+        yield f"{subject}, even with identical answers: {remedy}."
 
 
 def _agents(root: BaseNode, targets: Collection[str]) -> Iterator[str]:

@@ -82,7 +82,7 @@ async def load_project(
             threshold, where `None` means its default.
         rubrics: Texts that say what a good answer does. They are added to every case.
         judge_model: The name of the judges' model. By default they borrow the agent's.
-        split: The shares of training, validation and test. The default is "30/30/40".
+        split: The shares of training, validation and test. The default is "20/20/60".
     """
     folder = Path(agent_dir).resolve()  # noqa: ASYNC240
     if not folder.is_dir():

@@ -16,7 +16,7 @@ Shares = tuple[float, float, float]
 
 NO_SPLIT: Any = object()
 """As `load_project`'s `split`, this makes every case a validation case, as a comparison needs."""
-DEFAULT_SHARES = (30.0, 30.0, 40.0)
+DEFAULT_SHARES = (20.0, 20.0, 60.0)
 SEEN_BY_THE_SEARCH = "in the test, but a copy or near-copy of a case that the search sees"
 _PARTS = {"train": "train", "test": "test"} | dict.fromkeys(
     ("validation", "val", "dev"), "validation"
@@ -37,7 +37,7 @@ class Parts(NamedTuple):
 
 
 def parse_shares(split: str | Sequence[float]) -> Shares:
-    """Parse "30/30/40" or three numbers, which add up to 100 or to 1."""
+    """Parse "20/20/60" or three numbers, which add up to 100 or to 1."""
     with suppress(TypeError, ValueError):
         train, validation, test = map(float, split.split("/") if isinstance(split, str) else split)
         adds_up = any(math.isclose(train + validation + test, total) for total in (1, 100))
@@ -45,7 +45,7 @@ def parse_shares(split: str | Sequence[float]) -> Shares:
             return train, validation, test
     raise BadInput(
         f"the split {split!r} must be the shares of training, validation and test, which add up to "
-        "100 and are not all for the test: for example, --split 30/30/40"
+        "100 and are not all for the test: for example, --split 20/20/60"
     )
 
 

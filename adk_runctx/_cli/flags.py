@@ -78,7 +78,7 @@ SECTIONS = {
             metavar="TEXT",
         ),
         both("--judge-model", "The judges' model; by default the agent's.", metavar="NAME"),
-        optimize("--split", "The shares of training, validation and test.", metavar="30/30/40"),
+        optimize("--split", "The shares of training, validation and test.", metavar="20/20/60"),
         optimize("--test-set", "Test the winner on this set of cases.", metavar="NAME"),
         compare("--eval-set", "The cases, in place of the validation set.", metavar="NAME"),
         compare("--repeats", "How often each side runs each case.", default=1, **_POSITIVE),
@@ -91,10 +91,17 @@ SECTIONS = {
     "What is changed": [
         optimize("--target", "An agent to rewrite, or '*' for all; repeatable.", **_NAMES),
         optimize("--prompts", f"The seed: {_KINDS_OF_PROMPTS}", type=_PROMPTS),
+        optimize(
+            "--examples",
+            "Quote up to this many training cases in the prompt, if that scores higher.",
+            default="0",
+            **_COUNT,
+        ),
         optimize("--guidance", "Advice for the model that rewrites.", default="", metavar="TEXT"),
         optimize(
             "--max-prompt-chars",
-            "Reject a longer prompt; by default 8,000, or twice the seed.",
+            "Reject a longer prompt, and shorten a longer seed; by default 8,000, or twice the "
+            "seed.",
             **_COUNT,
         ),
         optimize(
@@ -135,6 +142,12 @@ SECTIONS = {
     "Gates for CI, which exit with 5 if they fail": [
         both(
             "--require", "The verdict that is needed.", type=click.Choice(["better", "not-worse"])
+        ),
+        both(
+            "--max-loss",
+            "The most points that may be lost, going by the interval's lower end.",
+            type=float,
+            metavar="POINTS",
         ),
         both("--max-worse-cases", "The most cases that may get worse.", **_COUNT),
     ],

@@ -54,6 +54,15 @@ class Prompts(Struct, frozen=True, dict=True):
         """A digest that is equal only for exactly the same texts."""
         return digest([self.prompt, self.skills, self.agents])
 
+    @property
+    def texts(self) -> dict[str, str]:
+        """Every text by a name of its own: "" for the root's instruction, and `skill NAME`."""
+        return {"": self.prompt, **self.agents, **{f"skill {k}": v for k, v in self.skills.items()}}
+
+    @property
+    def length(self) -> int:
+        return sum(map(len, self.texts.values()))
+
     def changes_from(self, seed: "Prompts") -> "Prompts":
         """Return the root agent's texts, and those of the others that differ from the seed's."""
         skills = dict.fromkeys(seed.skills, "") | self.skills  # One that is gone counts as empty.

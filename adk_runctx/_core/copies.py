@@ -117,6 +117,12 @@ class CopyCheck:
         return {piece for piece, count in holders.items() if count > max(len(cases) / 2, 1)}
 
 
+def has_personal_details(text: str) -> bool:
+    """Whether the text holds an email address or a long number."""
+    text = _folded(text)
+    return any(_emails_in(text)) or any(_numbers_in(text))
+
+
 def _pieces_of(case: CaseText) -> set[Hashable]:
     inputs = list(map(_folded, case.inputs))
     whole = "\n".join([*inputs, _folded("\n".join(case.others))])

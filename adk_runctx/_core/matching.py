@@ -29,7 +29,7 @@ _LEAST_ROUND_NUMBER = 1000
 def is_equal(answer: str, expected: str, cells: Collection[str] = ()) -> bool:
     if (data := _data_in(expected)) is not None:
         return _is_same_data(_data_in(answer), data, cells)
-    return _value_of(expected) in map(_value_of, _layers_of(answer))
+    return value_of(expected) in map(value_of, _layers_of(answer))
 
 
 def written_out(value: object) -> str | None:
@@ -61,7 +61,7 @@ def labels_among(expected_answers: Iterable[str]) -> list[str]:
     labels: dict[object, str] = {}
     counts = Counter[object]()
     for text, count in Counter(expected_answers).items():
-        labels.setdefault(value := _value_of(text), text)
+        labels.setdefault(value := value_of(text), text)
         counts[value] += count
         is_long = len(text.strip()) > _LONGEST_LABEL or len(text.split()) > _MOST_WORDS_IN_A_LABEL
         if is_long or len(labels) > _MOST_LABELS:
@@ -98,11 +98,11 @@ def _precision_of(number: Decimal) -> Fraction:
 
 
 def _number_in(text: str) -> Decimal | None:
-    values = map(_value_of, _layers_of(text))
+    values = map(value_of, _layers_of(text))
     return next((value for value in values if isinstance(value, Decimal)), None)
 
 
-def _value_of(text: str) -> Decimal | str:
+def value_of(text: str) -> Decimal | str:
     """Return the number that a text spells, or else the text in one normal form."""
     text = _without_full_stop(text)
     if _NUMBER.fullmatch(digits := text.replace("\N{MINUS SIGN}", "-")):
@@ -173,5 +173,5 @@ def _spells(answer: Any, cell: Any) -> bool:
     if isinstance(cell, str) and isinstance(answer, Decimal | None):
         # A number is never written out here, since its exponent may be huge.
         as_json = _data_in(f"[{cell.lower()}]")
-        return answer == _value_of(cell) or _is_same_data([answer], as_json)
+        return answer == value_of(cell) or _is_same_data([answer], as_json)
     return is_equal(*("" if each is None else str(each) for each in (answer, cell)))

@@ -20,11 +20,14 @@ class RewriteRules(Struct, frozen=True, kw_only=True):
         guidance: Advice for the model that writes the proposals. Nothing checks that it is taken.
         max_chars: The most characters in each rewritten text. A longer proposal is rejected.
             With `None` it is 8,000, or twice the length of that text in the seed if that is more.
+            If the seed is longer than your limit, the job's task is to shorten it.
         keep: Passages of the seed. A proposal that drops or changes one is rejected.
         feedback: Whether GEPA's model gets a short record of each case and why it failed, in place
             of ADK's evaluation data. It has an effect only with a `LocalEvalSampler`.
         keep_prohibitions: Whether a sentence of the seed such as "Never give legal advice." is put
             back into a proposal that drops it.
+        examples: How many training cases may be quoted after the target's instruction, with their
+            expected answers. It needs one target, and a `LocalEvalSampler`.
     """
 
     guidance: str = ""
@@ -32,6 +35,7 @@ class RewriteRules(Struct, frozen=True, kw_only=True):
     keep: Sequence[str] = ()
     feedback: bool = True
     keep_prohibitions: bool = True
+    examples: int = 0
 
     def __post_init__(self) -> None:
         is_many = isinstance(self.keep, Iterable) and not isinstance(self.keep, str)
@@ -47,6 +51,8 @@ class RewriteRules(Struct, frozen=True, kw_only=True):
         if self.max_chars is not None:
             max_chars = arguments.count("max_chars", self.max_chars, at_least=1)
             structs.force_setattr(self, "max_chars", max_chars)
+        examples = arguments.count("examples", self.examples, at_least=0)
+        structs.force_setattr(self, "examples", examples)
 
 
 NO_RULES = RewriteRules(feedback=False)
@@ -77,18 +83,22 @@ def identity_of(rules: RewriteRules) -> object:
     stated = [normalized(rules.guidance), rules.max_chars, _passages(rules), rules.feedback]
     if not rules.keep_prohibitions:  # Stored digests depend on the list's form without this.
         stated.append("prohibitions may be dropped")
+    if rules.examples:
+        stated.append(f"{rules.examples} examples")
     return stated if any(stated) else None
 
 
-def statement_of(rules: RewriteRules, seed: str) -> str:
-    """Return what to add to a request for a new version of the text that began as `seed`."""
+def statement_of(rules: RewriteRules, seed: str, current: str, reserved: int) -> str:
+    """Return what to add to a request for a new version of `current`, which began as `seed`."""
     parts = []
     if guidance := normalized(rules.guidance):
         parts.append(f"Follow this guidance as you write the new text:\n{guidance}")
-    parts.append(
-        f"Use at most {max_chars_for(seed, rules)} characters. "
-        "Copy no emails, long numbers or inputs."
-    )
+    if len(current) > (limit := max_chars_for(seed, rules) - reserved):
+        parts.append(
+            f"The current text is too long, at {len(current)} characters. Your main task is to "
+            "shorten it: keep what the answers depend on, and cut the rest."
+        )
+    parts.append(f"Use at most {limit} characters. Copy no emails, long numbers or inputs.")
     if prohibitions := prohibitions_to_keep(seed, rules):
         listed = "\n".join(prohibitions)
         parts.append(

@@ -112,7 +112,12 @@ def _evaluation_of(scored: Scored, purpose: Purpose, file: Overview, seed: Promp
 
 
 def upgraded_record(record: JobRecord, stored: Mapping[str, object]) -> JobRecord:
-    """A record with no `looks` does not say why a case errored, so any error may be an outage."""
+    """A record keeps the rule by which it chose its winner, since that is what it tested.
+
+    One with no `looks` does not say why a case errored, so any error may be an outage.
+    """
+    if "prefers_shorter" not in stored:
+        record = dataclasses.replace(record, prefers_shorter=False)
     if "looks" in stored:
         return record
     evaluations = [

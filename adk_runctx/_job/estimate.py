@@ -54,7 +54,6 @@ async def _first_batch(phase: Phase, work: SearchWork) -> tuple[ExampleSet, list
     # Simple draws from the global generator. A copy gives the same batch and leaves it unused.
     generator = random.Random()
     generator.setstate(random.getstate())
-    batch = generator.sample(
-        work.sampler.get_train_example_ids(), work.size.seed if work.size else 0
-    )
-    return "train", await JobHost(phase, work.arguments).draw(batch)
+    train = work.examples.without(work.sampler.get_train_example_ids())
+    batch = generator.sample(train, work.size.seed if work.size else 0)
+    return "train", await JobHost(phase, work).draw(batch)

@@ -18,10 +18,10 @@ _CHARACTERS_IN_A_TOKEN = 4
 _GROWTH = 1.5
 
 
-def adjusted(plan: Plan, rounds: int | None, cases_in_a_round: int, test_cases: int) -> Plan:
-    """Return an optimizer's plan, cut to a job's `rounds` and extended by its test."""
+def adjusted(plan: Plan, rounds: int | None, cases_in_a_round: int, other_cases: int) -> Plan:
+    """Return an optimizer's plan, cut to a job's `rounds` and extended by its test and examples."""
     proposals = plan.proposals if rounds is None else min(plan.proposals, rounds)
-    whole = plan.whole - (plan.proposals - proposals) * cases_in_a_round + test_cases
+    whole = plan.whole - (plan.proposals - proposals) * cases_in_a_round + other_cases
     return Plan(plan.seed, plan.candidate, whole, proposals, plan.cases_per_proposal)
 
 

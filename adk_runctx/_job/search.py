@@ -35,10 +35,11 @@ class Search:
         self._work = work
         self._targets = work.arguments.targets
         self._phase = Phase(session, work.sampler, work.record, run_of(context), self.costs.add)
-        self._host = JobHost(self._phase, work.arguments)
+        self._host = JobHost(self._phase, work)
 
     async def run(self) -> None:
-        host, sampler = self._host, JobSampler(self._phase.sampler, self._host.score)
+        host = self._host
+        sampler = JobSampler(self._phase.sampler, host.score, self._work.examples)
         optimize, agent = self._work.optimizer.optimize, self._targets.agent_for_optimizer()
         async with self._phase.running():
             try:
@@ -51,12 +52,11 @@ class Search:
     def result(self) -> Any:
         """Return the optimizer's result. It saw only the targets, so they go back into the tree."""
         result = self._host.result
-        if self._targets.is_root_only or not isinstance(result, OptimizerResult):
+        is_whole = self._targets.is_root_only and not self._work.examples.block
+        if is_whole or not isinstance(result, OptimizerResult):
             return result
         agents = [
-            each.model_copy(
-                update={"optimized_agent": self._targets.tree_for(each.optimized_agent)}
-            )
+            each.model_copy(update={"optimized_agent": self._host.whole_tree(each.optimized_agent)})
             for each in result.optimized_agents
         ]
         return result.model_copy(update={"optimized_agents": agents})

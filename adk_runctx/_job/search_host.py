@@ -15,7 +15,7 @@ from msgspec import structs, to_builtins
 
 from .._adk.evaluation.case_scope import CaseResult, EvaluationOutage
 from .._adk.evaluation.metrics import MATCH_JUDGE
-from .._adk.metering.samplers import local_eval_cases, local_evals_in
+from .._adk.metering.samplers import AnySampler, local_eval_cases, local_evals_in
 from .._adk.optimizers.case_texts import sample_of_cases, texts_in_data, written_texts
 from .._adk.optimizers.feedback import FEEDBACK, CaseRecord
 from .._adk.optimizers.host import Ask, CheckpointEntry, EvaluationReason, SearchHost, TextToRewrite
@@ -26,13 +26,21 @@ from .._adk.prompts import prompts_of
 from .._core.answers import Answers
 from .._core.candidates import ExampleSet, Purpose, case_key
 from .._core.copies import CaseText, CopyCheck
+from .._core.errors import SafeToQuoteError
 from .._core.rewrite_rules import NO_RULES
+from .._record.record import mean
 from .._runtime.inherited import inherited, inheriting
 from .._runtime.log import logger
 from .._runtime.saved import Occurrences
 from .batches.case_runner import CaptureOptions, Case
 from .phase import Phase
-from .search_work import SearchArguments
+from .search_work import SearchWork
+
+_HANDICAP = 1e-6  # for each text that is too long
+
+
+class NothingFits(SafeToQuoteError):
+    """No shorter prompt was found. The class name is public, as a `terminal_error_type`."""
 
 
 class JobHost(SearchHost):
@@ -40,8 +48,9 @@ class JobHost(SearchHost):
 
     accepts_any_answer = True
 
-    def __init__(self, phase: Phase, arguments: SearchArguments) -> None:
+    def __init__(self, phase: Phase, work: SearchWork) -> None:
         super().__init__(phase.run)
+        arguments = work.arguments
         self.rounds_left = math.inf if arguments.rounds is None else arguments.rounds
         self._targets = arguments.targets
         self._phase = phase
@@ -50,12 +59,19 @@ class JobHost(SearchHost):
         # GEPA's checkpoint would skip the very steps that a replay has to repeat. It could also
         # bring in candidates that were never checked against the user's rules.
         is_new = phase.storage.history.runs == 0 or saved.is_empty
-        self.allows_checkpoint = is_new and rules.max_chars is None and not rules.keep
+        self.allows_checkpoint = is_new and not (rules.max_chars or rules.keep or rules.examples)
         seed = phase.record.seed_prompts
         allowed = [rules.guidance, seed.prompt, *seed.skills.values(), *seed.agents.values()]
         self._copies = CopyCheck(allowed, partial(sample_of_cases, phase.sampler))
         self.proposals = Proposals(saved, arguments.rewrite, self._copies)
         self._gives_feedback = rules.feedback and bool(local_evals_in(phase.sampler))
+        self.has_handicaps = phase.record.shortening is not None
+        self._examples = work.examples
+        self._block = ""
+        """What follows the target's instruction in each case. The optimizer never sees it."""
+        self._validated: dict[str, dict[str, CaseResult]] = {}
+        """By a candidate's digest, a validation that the optimizer has yet to ask for."""
+        self._is_trying_examples = bool(work.examples.block)
         self.result: object = None
         self.is_scoring_a_proposal = False
         self.evaluated: list[BaseNode] = []
@@ -73,14 +89,46 @@ class JobHost(SearchHost):
         score_of_1_is_perfect = (
             self._phase.scores_by_lowest_metric and record.compares_on_validation
         )
-        return score_of_1_is_perfect and record.best.compared.score == 1
+        is_perfect = score_of_1_is_perfect and record.best.compared.score == 1
+        return is_perfect and record.fits(record.best_prompts)
 
     @property
     def should_end_search(self) -> bool:
         return self.found_a_perfect_candidate or self.proposals.is_stalled or not self.rounds_left
 
+    async def before_search(self, agent: LlmAgent, sampler: AnySampler) -> None:
+        """Validate the seed without and with the examples, and go on from the better of the two."""
+        if not (block := self._examples.block):
+            return
+        record = self._this_run
+        example_set: ExampleSet = "train" if record.score_basis == "training" else "validation"
+        scores = []
+        for each, parent in ((agent, None), (self._targets.with_added(agent, block), agent)):
+            if not self.found_a_perfect_candidate:
+                with inheriting(reason=EvaluationReason(Purpose.VALIDATION, parent)):
+                    done = await sampler.sample_and_score(each, example_set, record.validation_ids)
+                scores.append(mean(done.scores.values()))
+        self._is_trying_examples = False
+        self._phase.record.examples_won = scores[-1] > scores[0] + 1e-12
+        if self._phase.record.examples_won:
+            self._block = block
+
+    def after_search(self) -> None:
+        record = self._phase.record
+        if record.shortening and not record.fits(record.best_prompts):
+            raise NothingFits(
+                f"no prompt of at most {record.shortening.max_chars:,} characters did as well as "
+                "the seed on training cases: raise rounds (--rounds) and resume, or raise "
+                "max_chars (--max-prompt-chars) in a new folder"
+            )
+
+    def handicap(self, agent: LlmAgent) -> float:
+        shortening = self._phase.record.shortening
+        too_long = shortening.left_in(prompts_of(self.whole_tree(agent))) if shortening else 0
+        return _HANDICAP * too_long
+
     def whole_tree(self, agent: LlmAgent) -> BaseNode:
-        return self._targets.tree_for(agent)
+        return self._targets.tree_for(self._targets.with_added(agent, self._block))
 
     def warn_of_sub_agents(self, agent: LlmAgent) -> None:
         if self._targets.is_the_default and self._targets.is_root_only:
@@ -106,6 +154,8 @@ class JobHost(SearchHost):
 
     async def propose(self, llm: BaseLlm, ask: Ask, text: TextToRewrite) -> str | None:
         self.rounds_left -= 1
+        is_followed = text.seed == self._targets.texts[0]  # as opposed to a skill
+        text = text._replace(reserved=len(self._block) * is_followed)
         return await self.proposals.propose(llm, ask, text)
 
     def resume_from(self, checkpoint: Iterable[CheckpointEntry]) -> None:
@@ -130,7 +180,9 @@ class JobHost(SearchHost):
             may_be_shown = reason.purpose is not Purpose.VALIDATION
         else:
             reason = self._infer_reason(example_set, ids)
-        tree = self.whole_tree(candidate)
+        tree, is_validation = self.whole_tree(candidate), reason.purpose is Purpose.VALIDATION
+        if is_validation and (known := self._validated.pop(prompts_of(tree).exact_digest, None)):
+            return known
         traced = self._targets.traced_agents(tree) if is_reflected_on else {}
         gives_feedback = is_reflected_on and self._gives_feedback
         capture = CaptureOptions(
@@ -138,7 +190,7 @@ class JobHost(SearchHost):
             every_metric=is_reflected_on,
             traced_agents=traced,
             head_starts=self._head_starts(reason),
-            answers=gives_feedback or reason.purpose is Purpose.VALIDATION,
+            answers=gives_feedback or is_validation,
         )
         cases = phase.cases(tree, example_set, ids, capture)
         try:
@@ -151,6 +203,8 @@ class JobHost(SearchHost):
             return results
         is_first = not phase.record.evaluations
         self._record(tree, reason, results, example_set)
+        if self._is_trying_examples:
+            self._validated[prompts_of(tree).exact_digest] = results
         if is_first:
             self._warn_after_first_batch(results.values())
         if reason.purpose is Purpose.TRIAL or self._completes_a_score(tree, reason.purpose, ids):

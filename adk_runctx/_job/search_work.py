@@ -16,18 +16,19 @@ from .._adk.evaluation.copies import CaseIndex
 from .._adk.evaluation.fingerprint import settings_of
 from .._adk.evaluation.scorability import gives_partial_credit
 from .._adk.metering.samplers import AnySampler
+from .._adk.optimizers.examples import NO_EXAMPLES, Examples, choose_examples
 from .._adk.optimizers.table import BuiltIn, Plan, built_in_of
 from .._adk.prompts import prompts_of
 from .._adk.seams.optimizers import config_of, with_config
 from .._adk.targets import Targets
 from .._cases.origin import samplers_for
 from .._cases.seen_cases import searches_behind, unseen_ids
-from .._core.candidates import ExampleSet
+from .._core.candidates import ExampleSet, join_names
 from .._core.errors import BadInput
 from .._core.rewrite_rules import NO_RULES, RewriteRules, identity_of
 from .._folder.setup import Setup
 from .._record.receipt import ScoreBasis
-from .._record.record import SIDES, JobRecord, TargetSpec, Title
+from .._record.record import SIDES, JobRecord, Shortening, TargetSpec, Title
 from .estimator import adjusted
 from .identity import Identity
 from .settings import Settings
@@ -70,6 +71,7 @@ class SearchWork(Work):
     optimizer: Optimizer
     """The user's, or a copy without the defaults that would work against a job."""
     built_in: BuiltIn | None
+    examples: Examples
     size: Plan | None
     """The search at its longest, with its test. A custom optimizer's is not known."""
 
@@ -81,7 +83,8 @@ def prepare_search(arguments: SearchArguments, settings: Settings, setup: Setup)
     test_ids = None if test is None else setup.test_ids or _usable_ids(test, train, validation)
     setup = structs.replace(setup, split=split, test_ids=test_ids)
     built_in, size, optimizer_settings = built_in_of(optimizer), None, None
-    record = _new_record(arguments, built_in, sampler, train, validation)
+    examples = _examples_for(arguments, sampler, train, validation)
+    record = _new_record(arguments, built_in, sampler, train, validation, examples)
     if test is not None and test_ids:
         record.test_ids = test_ids
         record.test_cases_left_out = len(set(test.get_validation_example_ids())) - len(test_ids)
@@ -93,11 +96,11 @@ def prepare_search(arguments: SearchArguments, settings: Settings, setup: Setup)
         if arguments.rounds is not None:
             _make_room_for(arguments.rounds, built_in, config, len(record.validation_ids))
         optimizer = with_config(optimizer, config, model)
-        size = built_in.plan(
-            config, len(sampler.get_train_example_ids()), len(record.validation_ids)
-        )
+        to_learn_from = len(examples.without(sampler.get_train_example_ids()))
+        size = built_in.plan(config, to_learn_from, len(record.validation_ids))
         one_round = size.seed if built_in.compares_on_training_batches else size.candidate
-        size = adjusted(size, arguments.rounds, one_round, len(SIDES) * len(record.test_ids))
+        others = len(SIDES) * len(record.test_ids) + len(record.validation_ids) * bool(examples.ids)
+        size = adjusted(size, arguments.rounds, one_round, others)
         # The model is named even where it is the default, since a later ADK may have another.
         optimizer_settings = [config.optimizer_model, settings_of(config, exclude=_MAY_CHANGE)]
     parts = {
@@ -118,6 +121,7 @@ def prepare_search(arguments: SearchArguments, settings: Settings, setup: Setup)
         arguments=arguments,
         optimizer=optimizer,
         built_in=built_in,
+        examples=examples,
         size=size,
     )
 
@@ -131,15 +135,48 @@ def _usable_ids(test: AnySampler, train: CaseIndex, validation: CaseIndex) -> li
     )
 
 
+def _examples_for(
+    arguments: SearchArguments, sampler: AnySampler, train: CaseIndex, validation: CaseIndex
+) -> Examples:
+    rules, targets = arguments.rewrite or NO_RULES, arguments.targets
+    if not rules.examples:
+        return NO_EXAMPLES
+    if len(targets.names) > 1:
+        raise BadInput(
+            "examples follow one agent's instruction: name the target that writes the answer, "
+            f"of these: {join_names(targets.names)}"
+        )
+    examples = choose_examples(sampler, train, validation, targets.texts[0], rules)
+    if not examples.ids:
+        raise BadInput(
+            "no training case can be quoted as an example. That takes a case of one turn of text, "
+            "from a file or an eval set, with an expected answer and no email address or long "
+            "number, which fits in max_chars (--max-prompt-chars) after the seed"
+        )
+    return examples
+
+
+def shortening_for(
+    targets: Targets, rules: RewriteRules, built_in: BuiltIn | None
+) -> Shortening | None:
+    """Return the job's task, if a text that it rewrites is longer than the user allows."""
+    if built_in is None or not (limit := rules.max_chars):
+        return None
+    texts = targets.texts_by_name(with_skills=built_in.rewrites_skills)
+    too_long = [name for name, text in texts.items() if len(text) > limit]
+    return Shortening(limit, too_long) if too_long else None
+
+
 def _new_record(
     arguments: SearchArguments,
     built_in: BuiltIn | None,
     sampler: AnySampler,
     train: CaseIndex,
     validation: CaseIndex,
+    examples: Examples,
 ) -> JobRecord:
     targets, seed = arguments.targets, arguments.targets.root
-    ids, trained_on = list(validation.exact), train.all_keys
+    ids, trained_on = examples.without(validation.exact), train.all_keys
     basis: ScoreBasis = "training" if ids and train.exact.keys() >= set(ids) else "validation"
     if built_in and built_in.compares_on_training_batches:
         basis = "training_batch"
@@ -149,6 +186,8 @@ def _new_record(
         seed_prompts=prompts_of(seed),
         score_basis=basis,
         validation_ids=ids,
+        examples=list(examples.ids),
+        shortening=shortening_for(targets, arguments.rewrite or NO_RULES, built_in),
         target_spec=TargetSpec(targets.names, root, targets.is_the_default),
         case_digests=sorted(trained_on.union(validation.all_keys, *searches_behind(seed).values())),
         trained_on=[each for each in ids if trained_on & validation.keys_of(each)],

@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import reduce
 
 from msgspec import Struct, structs
 
@@ -17,6 +18,7 @@ from .receipt import Cost, ScoreBasis
 
 _ON_VALIDATION = (Purpose.VALIDATION, Purpose.CHECKPOINT)
 _ON_TRAINING = (Purpose.TRAINING, Purpose.TRIAL)
+_NONE = Prompts("")
 SIDES = (Purpose.BASELINE, Purpose.CANDIDATE)
 """The two sides of a comparison."""
 
@@ -135,6 +137,18 @@ class Recheck(Struct, frozen=True):
     baseline_errors: list[str]
 
 
+class Shortening(Struct, frozen=True):
+    """The task of a job whose seed is longer than the user allows."""
+
+    max_chars: int
+    texts: list[str]
+    """Those that are too long, by their names in `Prompts.texts`."""
+
+    def left_in(self, prompts: Prompts) -> int:
+        """Count the texts that are still too long."""
+        return sum(len(prompts.texts.get(name, "")) > self.max_chars for name in self.texts)
+
+
 class Title(Struct, frozen=True):
     """What tells one job's report from another's."""
 
@@ -165,6 +179,13 @@ class JobRecord:
     """Whether a metric may give a case any score from 0 to 1."""
     chosen: Prompts | None = None
     """The winner that a custom optimizer named, or a comparison's candidate."""
+    prefers_shorter: bool = True
+    """Whether the shortest of the top scorers wins, and not the first."""
+    shortening: Shortening | None = None
+    examples: list[str] = field(default_factory=list)
+    """The training cases that the job quotes in a block."""
+    examples_won: bool | None = None
+    """Whether the seed scored higher with that block, once both have been validated."""
     case_digests: list[str] = field(default_factory=list)
     """The key of each case that the search, or one that its seed came from, has seen."""
     trained_on: list[str] = field(default_factory=list)
@@ -301,7 +322,11 @@ class JobRecord:
             return self
         asks_again = earlier.has_run_every_case and (self.repeats or 0) > earlier.finished_repeats
         looks = earlier.looks + asks_again
-        return replace(self, evaluations=earlier.evaluations, test=earlier.test, looks=looks)
+        kept = ("evaluations", "test", "prefers_shorter", "shortening", "examples_won")
+        return replace(self, looks=looks, **{name: getattr(earlier, name) for name in kept})
+
+    def fits(self, prompts: Prompts) -> bool:
+        return not (self.shortening and self.shortening.left_in(prompts))
 
     @property
     def unreached_targets(self) -> list[str]:
@@ -411,16 +436,20 @@ class JobRecord:
         self.best = others[0] if self.is_a_comparison else self._winner()
 
     def _winner(self) -> Candidate:
-        """Return the `chosen` one unless the seed beats it, or else the first top scorer."""
+        """Return the `chosen` one unless the seed beats it, or else the top scorer that fits.
+
+        The seed wins a tie, and then the shortest. Simple's scores are not on the same cases.
+        """
         if self.chosen is not None:
             chosen = self._candidates.get(self.chosen.candidate, Candidate(self.chosen))
             if chosen.compared.score is None or not _beats(self.seed, chosen):
                 return chosen
-        best = self.seed
-        for each in self.candidates:
-            if each.prompts is not None and _beats(each, best):
-                best = each
-        return best
+        ranked = [each for each in self.candidates if each.prompts and self.fits(each.prompts)]
+        if self.prefers_shorter and self.compares_on_validation:
+            ranked.sort(key=lambda each: (each is not self.seed, (each.prompts or _NONE).length))
+        return reduce(
+            lambda best, each: each if _beats(each, best) else best, ranked or [self.seed]
+        )
 
 
 def _pooled(evaluations: list[Evaluation], ids: list[str] | None) -> PooledScores:

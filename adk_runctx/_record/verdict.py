@@ -45,8 +45,8 @@ def judge(record: JobRecord) -> Judgement:
     unseen = [case for case in cases if case not in left_out]
     if None in (seed.score, best.score):
         return Judgement()
-    gain = _gain_on(unseen, record)
-    if record.is_a_comparison and (on_all := _gain_on(cases, record)) and on_all != gain:
+    gain = gain_on(unseen, record)
+    if record.is_a_comparison and (on_all := gain_on(cases, record)) and on_all != gain:
         if gain is None:
             return _doubted(on_all, Reason.ALL_CASES_SEEN)
         if on_all.verdict == "worse" and gain.verdict != "worse":
@@ -54,7 +54,7 @@ def judge(record: JobRecord) -> Judgement:
     if gain is None or gain.verdict != "better":
         return Judgement(gain)
     lost = cases_lost_to_an_outage(record)
-    without = _gain_on((case for case in unseen if case not in lost), record) if lost else gain
+    without = gain_on((case for case in unseen if case not in lost), record) if lost else gain
     if without is None or without.verdict != "better":
         return _doubted(gain, Reason.OUTAGE)
     held_out = _pairs_on(set(record.held_out).intersection(unseen), record)
@@ -107,7 +107,8 @@ def _pairs_on(cases: Iterable[str], record: JobRecord) -> list[tuple[float, floa
     ]
 
 
-def _gain_on(cases: Iterable[str], record: JobRecord) -> Gain | None:
+def gain_on(cases: Iterable[str], record: JobRecord) -> Gain | None:
+    """Return the gain on these cases, corrected for how often the job has looked."""
     evaluations = (*record.seed.compared.evaluations, *record.best.compared.evaluations)
     scores = [score for each in evaluations for score in each.scores.values()]
     chances = record.winners_tested * record.looks

@@ -1,5 +1,6 @@
 """Words the verdict that leads a result, with its interval and what to make of it."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import Literal
@@ -8,7 +9,8 @@ from msgspec import Struct, structs
 
 from .._record.findings import Findings
 from .._record.gain import Gain, gain_of
-from .._record.receipt import CaseRow
+from .._record.max_loss import most_lost
+from .._record.receipt import CaseRow, TokensPerCase
 from .._record.record import JobRecord
 from .._record.verdict import Reason, cases_lost_to_an_outage, judge
 from .._runtime.terminal import counted, score_text
@@ -84,6 +86,8 @@ def result_of(found: Findings, record: JobRecord | None, is_a_comparison: bool) 
     seed_is_best = record.best is record.seed if record else before is not None and after <= before
     if seed_is_best and not is_paired:
         reason = "no proposal was tried" if found.proposals == 0 else "no prompt beat the seed"
+        if record and record.examples_won is not None:
+            reason = "no prompt beat the seed"
         headline = f"No gain: {reason}. The seed {validated or scored}."
         return structs.replace(result, verdict="no_gain", headline=(headline,))
     verdict: Verdict = gain.verdict if is_paired and gain else "untested"
@@ -106,6 +110,28 @@ def result_of(found: Findings, record: JobRecord | None, is_a_comparison: bool) 
     if is_a_test and gain and gain.verdict == "worse":
         lines.append("So the seed stays the best prompt.")
     return structs.replace(result, verdict=verdict, headline=tuple(lines))
+
+
+def for_a_shortening(result: Result, record: JobRecord, tokens: TokensPerCase) -> Result:
+    """Lead with what the shorter prompt saves, and with the most that it may lose."""
+    if record.shortening is None or result.verdict in ("worse", "no_result"):
+        return result
+    old, new, test = record.seed_prompts.length, record.best_prompts.length, record.current_test
+    if not record.fits(record.best_prompts):
+        limit = f"{record.shortening.max_chars:,} characters"
+        line = f"Not shortened: there is no candidate of at most {limit}, so the seed stays."
+        return structs.replace(result, headline=(line,))
+    saving = f"{1 - new / old:.0%} of the characters"
+    if tokens.baseline and tokens.best and tokens.best < tokens.baseline:
+        saving += f" and {1 - tokens.best / tokens.baseline:.0%} of a case's tokens"
+    risk = "but what it may lose is not known yet"
+    if test and test.has_run_every_case and (loss := most_lost(test)) is not None:
+        most = counted(math.ceil(100 * loss), "point") if result.is_a_share else score_text(loss)
+        risk = f"and loses at most {most}" if loss > 0 else "and loses nothing"
+    lead = f"Shorter: the new prompt saves {saving}, {risk}."
+    # The advice that follows an unclear verdict is about proving a gain, which is not the aim.
+    kept = result.headline[:2] if result.verdict == "unclear" else result.headline
+    return structs.replace(result, headline=(lead, *kept))
 
 
 def _interval(result: Result, gain: Gain, size: int, seed_errors: int, is_unseen: bool) -> str:

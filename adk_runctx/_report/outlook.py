@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from .._core.candidates import Prompts, Purpose
+from .._core.candidates import Purpose
 from .._core.values import RunStatus
 from .._record.findings import Findings
 from .._record.receipt import Cost
@@ -16,7 +16,7 @@ def outlook_of(
     found: Findings, lead: Findings, record: JobRecord, totals: Totals
 ) -> Iterator[tuple[str, str]]:
     if record.best is not record.seed:
-        old, new = _length_of(record.seed_prompts), _length_of(record.best_prompts)
+        old, new = record.seed_prompts.length, record.best_prompts.length
         if old != new:
             yield "Prompt length", f"{old:,} -> {new:,} characters"
         before, after = lead.agent_tokens_per_case.baseline, lead.agent_tokens_per_case.best
@@ -29,8 +29,15 @@ def outlook_of(
         return
     scores = record.best.validated.cases.values()
     is_perfect = found.validation_score == 1 and all(score == 1 for score in scores)
+    if record.examples_won is not None:
+        quoted = counted(len(record.examples), "training case")
+        outcome = (
+            "quoted in the prompt" if record.examples_won else "left out, as they gave no gain"
+        )
+        yield "Examples", f"{quoted}, {outcome}"
     if search := "; ".join(_on_the_search(found, record)):
         yield "Search", search
+    is_perfect &= record.fits(record.best_prompts)
     if is_perfect or 0 < len(record.unreached_targets) == len(record.target_spec.targets):
         return  # More budget cannot help.
     if record.ended_by in ("rounds", "max_metric_calls", "num_iterations"):
@@ -52,7 +59,7 @@ def _on_the_search(found: Findings, record: JobRecord) -> Iterator[str]:
         up_to_the_best = next((n for n, each in enumerate(trials, 1) if each.candidate == best), 0)
         since = len(trials) - up_to_the_best
         outcome = f"{since} since the last gain" if since else "the last was the best"
-        outcome = "none won" if record.best is record.seed else outcome
+        outcome = outcome if up_to_the_best and record.best is not record.seed else "none won"
         yield f"{counted(found.proposals, 'proposal')}, {outcome}"
     if record.was_cut_short:
         yield "the stop cut a proposal short"
@@ -68,7 +75,3 @@ def _on_the_search(found: Findings, record: JobRecord) -> Iterator[str]:
 
 def cost_text(cost: Cost) -> str:
     return f"{counted(cost.calls, 'call')} and {counted(cost.tokens, 'token')}"
-
-
-def _length_of(prompts: Prompts) -> int:
-    return sum(map(len, [prompts.prompt, *prompts.skills.values(), *prompts.agents.values()]))

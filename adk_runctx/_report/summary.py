@@ -22,7 +22,7 @@ from .._record.verdict import has_lost_its_test
 from .._runtime.terminal import counted, one_line, print_note
 from .case_groups import ListedCase, case_groups
 from .diffs import DiffLine, diff_of
-from .headline import Result, result_of
+from .headline import Result, for_a_shortening, result_of
 from .outlook import outlook_of
 from .totals import Totals, ending_of, spend_lines_of, totals_of
 
@@ -106,10 +106,11 @@ def summarize(
         lead, lead_record = findings_of(test, ()), test
     has_two_sides = lead_record is None or lead_record.best is not lead_record.seed
     groups = case_groups(lead.cases, lead_record)
+    result = result_of(lead, lead_record, totals.is_a_comparison)
     return structs.replace(
         summary,
         findings=found,
-        result=result_of(lead, lead_record, totals.is_a_comparison),
+        result=for_a_shortening(result, record, lead.agent_tokens_per_case) if record else result,
         notes=notes,
         case_groups=groups,
         changes=_changes(groups) if has_two_sides else "",

@@ -23,6 +23,7 @@ from ..seams.gepa import GepaParts, GepaSkillParts
 from ..seams.optimizers import init_with_model
 from .gepa_driver import GepaDriver
 from .governing import GovernedRun, govern, supervisor_of, unscored_result
+from .host import host_of
 from .simple_driver import SimpleDriver
 
 C = TypeVar("C")
@@ -70,8 +71,11 @@ class _TakesRunContext(Generic[C, R]):
 
         async def body(run: GovernedRun) -> R:
             run.keep(unscored)
+            host = host_of(supervisor_of(run).run)
+            await host.before_search(initial_agent, run.sampler(sampler))
             result: R = await self._search(run, initial_agent, sampler)
             run.keep(result)
+            host.after_search()
             return result
 
         try:

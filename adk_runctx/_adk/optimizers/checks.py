@@ -86,7 +86,7 @@ def decided(
         answer = text.embed(proposed)
     if rejection is None and Check.PLACEHOLDERS in checks:
         rejection = _check_placeholders(proposed, text)
-    if rejection is None and (broken := list(_broken(checks, proposed, text.seed, rules, copies))):
+    if rejection is None and (broken := list(_broken(checks, proposed, text, rules, copies))):
         rejection = Rejection(broken[0].reason, "; ".join(each.feedback for each in broken))
     return Proposal(answer, proposal.was_cut_off, [], rejection, restored)
 
@@ -116,15 +116,16 @@ def _check_placeholders(proposed: str, text: TextToRewrite) -> Rejection | None:
 
 
 def _broken(
-    checks: list[Check], proposed: str, seed: str, rules: RewriteRules, copies: CopyCheck
+    checks: list[Check], proposed: str, text: TextToRewrite, rules: RewriteRules, copies: CopyCheck
 ) -> Iterator[Rejection]:
     """Yield each rule that the text breaks, so that one more answer can put them all right."""
     length_check = Check.DEFAULT_LENGTH if rules.max_chars is None else Check.USERS_RULES
-    if length_check in checks and len(proposed) > (limit := max_chars_for(seed, rules)):
+    limit = max_chars_for(text.seed, rules) - text.reserved
+    if length_check in checks and len(proposed) > limit:
         feedback = f"it had {len(proposed)} characters, and the limit is {limit}"
         yield Rejection(RejectionReason.TOO_LONG, feedback)
     kept = passages_in(proposed, rules)
-    missing = [excerpt(each) for each in passages_in(seed, rules) if each not in kept]
+    missing = [excerpt(each) for each in passages_in(text.seed, rules) if each not in kept]
     if Check.USERS_RULES in checks and missing:
         feedback = f"it left out or changed the passage {' and '.join(missing)}"
         yield Rejection(RejectionReason.MISSING_PASSAGE, feedback)

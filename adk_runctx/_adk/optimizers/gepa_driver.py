@@ -111,6 +111,8 @@ class GepaDriver:
         train, validation = sampler.get_train_example_ids(), sampler.get_validation_example_ids()
         host.warn_of_shared_ids(set(train), set(validation))
         self._track_proposals(adapter)
+        if host.has_handicaps:
+            self._apply_handicaps(adapter)
         self._seed = parts.seed(self._agent)
         examples = {"trainset": train, "valset": validation}
         return partial(
@@ -142,6 +144,31 @@ class GepaDriver:
             return {name: with_short_records(examples) for name, examples in dataset.items()}
 
         adapter.make_reflective_dataset = start_proposal
+
+    def _apply_handicaps(self, adapter: Any) -> None:
+        """Patch the adapter to lower a minibatch's scores by the candidate's handicap.
+
+        GEPA skips a parent that is perfect, and drops a child that only equals its parent. With a
+        handicap it does neither. The reflection is still shown the true scores.
+        """
+        evaluate, make_dataset = adapter.evaluate, adapter.make_reflective_dataset
+
+        def lowered(evaluation: Any, by: float) -> Any:
+            scores = [round(each - by, 12) for each in evaluation.scores]
+            return dataclasses.replace(evaluation, scores=scores)
+
+        def handicap(candidate: Candidate) -> float:
+            return self._host.handicap(self._agent_for(candidate))
+
+        def with_handicap(batch: list[str], candidate: Candidate, *args: Any, **named: Any) -> Any:
+            evaluation = evaluate(batch, candidate, *args, **named)
+            is_validation = self._purpose is Purpose.VALIDATION
+            return evaluation if is_validation else lowered(evaluation, handicap(candidate))
+
+        adapter.evaluate = with_handicap
+        adapter.make_reflective_dataset = lambda candidate, evaluation, components: make_dataset(
+            candidate, lowered(evaluation, -handicap(candidate)), components
+        )
 
     def _keep_validated_candidates(self) -> None:
         """After a stop, build the partial result from GEPA's state.

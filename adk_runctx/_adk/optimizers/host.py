@@ -16,6 +16,7 @@ from google.adk.workflow import BaseNode
 from ..._core.candidates import Purpose
 from ..._runtime.inherited import inherited
 from ..._runtime.run import Run
+from ..metering.samplers import AnySampler
 from .run_dir import logger
 
 Ask = Callable[[BaseLlm], Awaitable[str]]
@@ -34,6 +35,8 @@ class TextToRewrite(NamedTuple):
     """The reverse: makes an answer from which the search will take exactly the given text."""
     has_placeholders: bool = True
     """Whether ADK fills in the names that this text has in braces."""
+    reserved: int = 0
+    """How many characters of its length limit go to a block of examples that follows it."""
 
 
 class EvaluationReason(NamedTuple):
@@ -59,6 +62,8 @@ class SearchHost:
     """Whether `propose` also gets answers that were truncated or arrived after a stop."""
     allows_checkpoint = True
     """Whether GEPA may write a checkpoint to its `run_dir`, and resume from it."""
+    has_handicaps = False
+    """Whether `handicap` can be above 0."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -67,6 +72,16 @@ class SearchHost:
     def should_end_search(self) -> bool:
         """Whether the search should finish early, as a success."""
         return False
+
+    async def before_search(self, agent: LlmAgent, sampler: AnySampler) -> None:
+        """Called first, with the seed and a sampler that the run governs."""
+
+    def after_search(self) -> None:
+        """Called when the search has finished. It may raise, to fail the run."""
+
+    def handicap(self, agent: LlmAgent) -> float:
+        """Return a trace to take off the agent's training scores, so that it loses any tie."""
+        return 0
 
     def whole_tree(self, agent: LlmAgent) -> BaseNode:
         """Return the full agent tree that cases run on when the search evaluates `agent`."""

@@ -120,7 +120,9 @@ class Proposals:
         if (found := self._saved.get(key)) is not None:
             return self._decide(convert(found, Proposal), text)
         attempt = Attempt(accepts_unfinished=True)
-        addition = "" if self._rules is None else statement_of(self._rules, text.seed)
+        addition = ""
+        if self._rules is not None:
+            addition = statement_of(self._rules, text.seed, text.current, text.reserved)
         if rejection is not None:
             addition += f"\n\nYour last answer could not be used: {rejection.feedback}."
 

@@ -75,7 +75,8 @@ class SimpleDriver:
         if self._reason is None:
             return -math.inf
         with self._host.evaluating(self._reason):
-            return await self._adk_steps.score(agent, _HostBatchSampler(sampler, self._host), ids)
+            score = await self._adk_steps.score(agent, _HostBatchSampler(sampler, self._host), ids)
+        return score - handicap if (handicap := self._host.handicap(agent)) else score
 
     async def _validate(self, best: LlmAgent, sampler: AnySampler) -> Any:
         self._run.keep(unscored_result(OptimizerResult, best))

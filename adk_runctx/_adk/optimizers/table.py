@@ -42,6 +42,7 @@ class BuiltIn(NamedTuple):
     """ADK's adapter and prompts, if the optimizer runs on the gepa engine."""
     rewrites_several_agents: bool = False
     """Whether one search can have more than one target."""
+    rewrites_skills: bool = False
     compares_on_training_batches: bool = False
     """Whether it scores each candidate on a random training batch, and validates only the best."""
 
@@ -79,6 +80,7 @@ BUILT_IN = (
         _plan_gepa,
         GepaSkillParts,
         rewrites_several_agents=True,
+        rewrites_skills=True,
     ),
     BuiltIn(
         "simple",

@@ -76,3 +76,10 @@ def placeholders_in(instruction: str) -> dict[str, bool]:
         if name.startswith("artifact.") or is_state_name(name):
             found[name] = found.get(name, False) or name == inside
     return found
+
+
+def without_placeholders(text: str) -> str:
+    """Put a backslash before each name in braces, so that ADK leaves it as it is."""
+    templates = adk_module("flows.llm_flows.prompt._instructions_utils")
+    pattern = require_attribute(templates, "_TEMPLATE_VAR_PATTERN")
+    return str(pattern.sub(lambda match: "\\" * bool(placeholders_in(match[0])) + match[0], text))

@@ -8,6 +8,7 @@ from google.adk.optimization.data_types import UnstructuredSamplingResult
 
 from ..._adk.evaluation.case_scope import CaseResult
 from ..._adk.metering.samplers import AnySampler, SamplerWrapper, ids_in
+from ..._adk.optimizers.examples import NO_EXAMPLES, Examples
 from ..._core.candidates import ExampleSet
 
 # Takes the arguments of `sample_and_score`, and returns each case's result by its id.
@@ -15,11 +16,23 @@ ScoreCases = Callable[[LlmAgent, ExampleSet, list[str], bool], Awaitable[dict[st
 
 
 class JobSampler(SamplerWrapper[UnstructuredSamplingResult]):
-    """Has the ids and attributes of the user's sampler, `inner`, but runs cases with `score`."""
+    """Has the ids and attributes of the user's sampler, `inner`, but runs cases with `score`.
 
-    def __init__(self, inner: AnySampler, score: ScoreCases) -> None:
+    It hides the cases that `examples` has withdrawn.
+    """
+
+    def __init__(
+        self, inner: AnySampler, score: ScoreCases, examples: Examples = NO_EXAMPLES
+    ) -> None:
         super().__init__(inner)
         self._score = score
+        self._examples = examples
+
+    def get_train_example_ids(self) -> list[str]:
+        return self._examples.without(self._inner.get_train_example_ids())
+
+    def get_validation_example_ids(self) -> list[str]:
+        return self._examples.without(self._inner.get_validation_example_ids())
 
     async def sample_and_score(
         self,
