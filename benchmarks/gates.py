@@ -5,6 +5,7 @@ import io
 import logging
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
@@ -15,16 +16,17 @@ from .noisy_desk import SEED, start_trial, world
 from .verdicts import share
 
 TRIALS, JOBS = 100, 60
+NOT_WORSE, MAX_LOSS = "--require=not-worse", "--max-loss=10"
 SPELLINGS = ("{} order {}", "{}, order {}!", " {} ORDER {}", "{}  Order {}?")
 
 
-def passes(command, *flags, gate="better", copies=1):
+def passes(command, *flags, gate="--require=better", copies=1):
     """Run the command on the trial's cases, and return whether its gate passed."""
     forms = enumerate(SPELLINGS[:copies], 1000)
     rows = [f'"{form.format(key, number)}",yes\n' for number, form in forms for key in world.ease]
     Path("cases.csv").write_text("".join(["input,expected\n", *rows]))
     words = [command, "desk", "--cases", "cases.csv", "--metric", "exact_match", "--resume"]
-    words += ["--output-dir", command, "--concurrency", "1", "--require", gate, *map(str, flags)]
+    words += ["--output-dir", command, "--concurrency", "1", gate, *map(str, flags)]
     with (
         mock.patch.object(sys, "argv", ["adk-runctx", *words]),
         mock.patch.object(signal, "signal"),
@@ -32,11 +34,8 @@ def passes(command, *flags, gate="better", copies=1):
         contextlib.redirect_stderr(output),
     ):
         status = run()
-    is_an_outage = status == 1 and "worked before fail now" in output.getvalue()
-    assert status in (0, 5) or is_an_outage or "no test cases" in output.getvalue(), (
-        status,
-        output.getvalue(),
-    )
+    expected = ("worked before fail now", "no test cases", "Not shortened")
+    assert status in (0, 5) or any(map(output.getvalue().count, expected)), output.getvalue()
     return status == 0
 
 
@@ -59,7 +58,7 @@ def rate(name, trial, cases, trials=TRIALS, truth=(), **threshold):
 
 
 def compared_on_its_own_cases():
-    passes("optimize", "--split", "60/0/40")
+    passes("optimize", "--split", "40/0/60")
     return compared("", Path("optimize/best_prompt.txt").read_text())
 
 
@@ -74,13 +73,14 @@ def fails_a_break():
         if ease / 2 < left:
             world.broken.add(key)
             left -= ease
-    return not compared("", "BREAKS", gate="not-worse")
+    return not compared("", "BREAKS", gate=NOT_WORSE)
 
 
 def false_gains():
     for name, trial, cases, trials in (
         ("a tool raises for one side", lambda: compared("LOOK OUTAGE RAISES", "LOOK"), 30, TRIALS),
         ("a tool gives errors to one side", lambda: compared("LOOK OUTAGE", "LOOK"), 30, TRIALS),
+        ("no gain, 30 cases", lambda: passes("optimize"), 30, JOBS),
         ("near-copies, memorized", lambda: passes("optimize", copies=4), 30, JOBS),
         ("compared on its own 30 cases", compared_on_its_own_cases, 30, TRIALS),
         ("compared on its own 60 cases", compared_on_its_own_cases, 60, JOBS),
@@ -91,9 +91,10 @@ def false_gains():
 
 def true_gains():
     gain = {"rewrite": "GAIN"}
-    for cases in (30, 60, 120):
+    job = partial(passes, "optimize")
+    for cases, least in ((30, 40), (60, 75), (120, None)):
         name = f"30 points on {cases} cases"
-        yield rate(f"{name}: optimize says better", lambda: passes("optimize"), cases, JOBS, gain)
+        yield rate(f"{name}: optimize says better", job, cases, JOBS, gain, at_least=least)
         yield rate(f"{name}: compare says better", lambda: compared("", "GAIN"), cases, JOBS)
     name, easy = "a tool called rightly: better", {"ease": lambda _: 0.9}
     yield rate(name, lambda: compared("LOOK SLOPPY", "LOOK"), 30, JOBS, easy, at_least=80)
@@ -103,7 +104,7 @@ def not_worse():
     """In both kinds of noise, a tenth of the cases flip each way between two runs."""
 
     def fails_unchanged():
-        return not compared("", "", gate="not-worse")
+        return not compared("", "", gate=NOT_WORSE)
 
     for name, ease in (
         ("all cases a little noisy", lambda _: 0.887),
@@ -114,8 +115,30 @@ def not_worse():
         yield rate(f"{name}: no change fails", fails_unchanged, 30, 2 * TRIALS, noise, at_most=5)
 
 
+def shortening():
+    """The agent passes nine cases in ten. A noisy one draws its luck again for each run."""
+
+    def shortened():
+        Path("seed.txt").write_text(f"{SEED} {'Be kind and thorough. ' * 20}")
+        flags = "--prompts", "seed.txt", "--max-prompt-chars", 112
+        return passes("optimize", *flags, gate=MAX_LOSS)
+
+    def settled(chance):
+        return chance.random() < 0.9
+
+    for name, ease, least in (("steady", settled, 95), ("noisy", lambda _: 0.9, None)):
+        truth = {"ease": ease, "rewrite": "Briefly."}
+        yield rate(
+            f"a quarter of the seed, {name}: passes", shortened, 150, 20, truth, at_least=least
+        )
+    for name, ease in (("at 100%", lambda _: 1), ("at 90%", lambda _: 0.9)):
+        name = f"a loss of 10 points {name}: passes"
+        trial = partial(compared, "", "LOSS", gate=MAX_LOSS)
+        yield rate(name, trial, 90, TRIALS, {"ease": ease}, at_most=5)
+
+
 def measure():
     logging.disable(logging.ERROR)
-    for part in (false_gains, true_gains, not_worse):
+    for part in (false_gains, true_gains, not_worse, shortening):
         yield from part()
     logging.disable(logging.NOTSET)

@@ -51,9 +51,8 @@ class Simulated(BaseLlm):
             answer.content.parts = [call]
             yield answer
         else:
-            ease = (
-                1 if keys[0] in prompt.split() else world.ease[keys[0]] + 0.3 * ("GAIN" in prompt)
-            )
+            change = 0.3 * ("GAIN" in prompt) - 0.1 * ("LOSS" in prompt)
+            ease = 1 if keys[0] in prompt.split() else world.ease[keys[0]] + change
             has_failed = last.function_response and "error" in last.function_response.response
             is_broken = has_failed or ("BREAKS" in prompt and keys[0] in world.broken)
             yield reply("yes" if not is_broken and world.chance.random() < ease else "no")

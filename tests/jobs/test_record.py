@@ -15,6 +15,9 @@ from google.adk.optimization.sampler import Sampler
 from msgspec import structs
 
 from adk_runctx import Job, OptimizerCapabilities, govern, metered_model
+from adk_runctx._core.candidates import Prompts, Purpose
+from adk_runctx._folder.scores_file import record_as_data, record_from_data
+from adk_runctx._record.record import Evaluation, JobRecord
 from adk_runctx.testing import ScriptedModel, ScriptedSampler, reply
 from support.command import json_report, report
 from support.jobs import World, simple_and_gepa
@@ -386,3 +389,24 @@ async def test_an_older_folders_errors_lose_their_advantage(tmp_path):
     found = json_report(tmp_path)["findings"]
     assert [each["score"] for each in found["candidates"]] == [-2, -2.5]
     assert found["best_score"] == -2
+
+
+@pytest.mark.parametrize(
+    ("scores", "winner"),
+    [
+        ({"the seed": 0, "a long one": 1, "short": 1, "other": 1, "x": 0.5}, "short"),
+        ({"the seed": 1, "short": 1}, "the seed"),
+    ],
+)
+def test_the_seed_wins_a_tie_and_then_the_shortest(scores, winner):
+    evaluations = [
+        Evaluation(prompts=Prompts(text), purpose=Purpose.VALIDATION, scores={"v": score})
+        for text, score in scores.items()
+    ]
+    fields = {"score_basis": "validation", "validation_ids": ["v"], "evaluations": evaluations}
+    record = JobRecord(seed_prompts=Prompts("the seed"), **fields)
+    assert record.best_prompts.prompt == winner
+    # A stored record that knows nothing of lengths keeps the winner that it may have tested.
+    stored = {key: each for key, each in record_as_data(record).items() if key != "prefers_shorter"}
+    resumed = record.continuing(record_from_data(stored, "a folder"))
+    assert resumed.best_prompts.prompt == max(scores, key=scores.get)
