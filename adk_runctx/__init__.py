@@ -17,7 +17,14 @@ from ._core.errors import (
     UnsupportedOptimizationContextError,
 )
 from ._core.handles import ModelCallHandle
-from ._core.observer_events import BatchScored, CallSettled, CallStarted, RunEnded, RunStarted
+from ._core.observer_events import (
+    BatchScored,
+    CallSettled,
+    CallStarted,
+    JobProgress,
+    RunEnded,
+    RunStarted,
+)
 from ._core.rewrite_rules import RewriteRules
 from ._core.values import (
     BoundedCallResult,
@@ -41,6 +48,7 @@ from ._runtime.context import OptimizationRunContext, capabilities_of, run_optim
 _NEEDS_ADK = {
     "Comparison": "_job.comparison",
     "ComparisonResult": "_job.results",
+    "EvaluationResult": "_job.results",
     "GEPARootAgentOptimizer": "_adk.optimizers.built_in",
     "GEPARootAgentPromptOptimizer": "_adk.optimizers.built_in",
     "GovernedRun": "_adk.optimizers.governing",
@@ -50,10 +58,13 @@ _NEEDS_ADK = {
     "RootBudgetPlugin": "_adk.metering.plugin",
     "SimplePromptOptimizer": "_adk.optimizers.built_in",
     "bounded_call": "_adk.metering.bounded",
+    "compare": "_api.functions",
+    "evaluate": "_api.functions",
     "govern": "_adk.optimizers.governing",
     "load_project": "_cases.loading",
     "metered_model": "_adk.metering.models",
     "metered_sampler": "_adk.metering.samplers",
+    "optimize": "_api.functions",
     "with_prompts": "_job.prompt_files",
 }
 
@@ -68,11 +79,12 @@ if _typing.TYPE_CHECKING:
         SimplePromptOptimizer,
     )
     from ._adk.optimizers.governing import GovernedRun, govern
+    from ._api.functions import compare, evaluate, optimize
     from ._cases.loading import Project, load_project
     from ._job.comparison import Comparison
     from ._job.job import Job
     from ._job.prompt_files import with_prompts
-    from ._job.results import ComparisonResult, JobResult
+    from ._job.results import ComparisonResult, EvaluationResult, JobResult
 else:
 
     def __getattr__(name: str) -> object:
@@ -97,11 +109,13 @@ __all__ = [
     "ComparisonResult",
     "ContextAlreadyAttachedError",
     "Estimate",
+    "EvaluationResult",
     "GEPARootAgentOptimizer",
     "GEPARootAgentPromptOptimizer",
     "Gain",
     "GovernedRun",
     "Job",
+    "JobProgress",
     "JobResult",
     "ModelCallEvent",
     "ModelCallHandle",
@@ -134,11 +148,14 @@ __all__ = [
     "UsageCoverage",
     "bounded_call",
     "capabilities_of",
+    "compare",
     "current_root",
+    "evaluate",
     "govern",
     "load_project",
     "metered_model",
     "metered_sampler",
+    "optimize",
     "run_optimizer",
     "with_prompts",
 ]

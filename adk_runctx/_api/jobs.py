@@ -1,7 +1,9 @@
-"""Builds the `Job` or the `Comparison` that the options describe, with its plan."""
+"""Builds the `Job`, `Comparison` or `Evaluation` that the options describe, with its plan."""
 
 import dataclasses
+from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from google.adk.models.registry import LLMRegistry
@@ -18,6 +20,7 @@ from .._cases.loading import Project
 from .._cases.origin import samplers_for
 from .._cases.validation import as_bad_input
 from .._core.errors import BadInput
+from .._core.observer_events import Observer
 from .._core.rewrite_rules import NO_RULES, RewriteRules, prohibitions_to_keep
 from .._folder.read_only import job_in
 from .._folder.setup import Setup
@@ -45,27 +48,44 @@ class _Common(NamedTuple):
     note_on_limits: str
 
 
+def job_for(
+    options: Options, loaded: Project, optimizer_config: object, observers: list[Observer]
+) -> tuple[Any, RunPlan]:
+    """`observers` are added to those of the options."""
+    common = _common(options, loaded)
+    common.settings["observers"] = [*observers, *common.settings.get("observers", ())]
+    if options.command == "optimize":
+        return _search_for(options, loaded, common, optimizer_config)
+    return _comparison_for(options, loaded, common)
+
+
 def _common(options: Options, project: Project) -> _Common:
-    folder, setup = options.output_dir and options.started_in / options.output_dir, Setup()
+    folder, setup = options.folder, Setup()
     with suppress(BadInput):  # The run says what is wrong with the folder, once it has the lock.
         setup = setup_of(folder, *job_in(folder), project.sampler) if folder else setup
     sampler, test, _ = samplers_for(setup, project.sampler, project.test_sampler, project.agent)
     limits, note = limits_for(options, setup, folder)
     parallelism = local_eval_config(project.sampler).parallelism
     settings = options.job_settings | limits
-    settings["concurrency"] = settings["concurrency"] or parallelism or _CONCURRENCY
-    settings |= {"folder": folder, "app": project.app}
-    settings["rechecks_a_loss"] = options.require == "not-worse"
+    settings.setdefault("concurrency", parallelism or _CONCURRENCY)
+    settings |= {"folder": folder, "app": project.app, "gates": options.gates}
     fitted: dict[str, Any] = {"sampler": sampler, "test_sampler": test}
     return _Common(setup, dataclasses.replace(project, **fitted), settings, note)
 
 
-def job_for(options: Options, loaded: Project, optimizer_config: object) -> tuple[job.Job, RunPlan]:
-    setup, project, settings, note = _common(options, loaded)
+def _with_prompts(agent: BaseNode, given: Path | Mapping[str, str] | None, here: Path) -> BaseNode:
+    return with_prompts(agent, here / given if isinstance(given, Path) else given or {})
+
+
+def _search_for(
+    options: Options, loaded: Project, common: _Common, optimizer_config: object
+) -> tuple[job.Job, RunPlan]:
+    setup, project, settings, note = common
+    has_cases = options.cases is not None
     seed = project.agent
     if options.prompts is not None:
-        seed = with_prompts(seed, options.started_in / options.prompts)
-    if options.has_a_gate and project.test_sampler is None:
+        seed = _with_prompts(seed, options.prompts, options.started_in)
+    if options.gates and project.test_sampler is None:
         raise BadInput(
             "a gate needs a test, and this search has no test cases: "
             "give more cases, a --split with a test share, or --test-set NAME"
@@ -75,9 +95,9 @@ def job_for(options: Options, loaded: Project, optimizer_config: object) -> tupl
     targets = Targets(seed, options.target or None, rewrites_several_agents=several)
     targets.require_text_instruction()
     rounds, rules = options.rounds, _rewrite_rules(options)
-    if rounds is None and options.cases and not options.optimizer_config_file_path:
+    if rounds is None and has_cases and not options.optimizer_config_file_path:
         rounds = _ROUNDS_WITH_CASES
-    borrows = bool(options.cases) or setup.borrows_models
+    borrows = has_cases or setup.borrows_models
     optimizer = optimizer_for(options, optimizer_config, project.sampler, targets, borrows=borrows)
     search = job.Job(
         optimizer,
@@ -96,7 +116,7 @@ def job_for(options: Options, loaded: Project, optimizer_config: object) -> tupl
     if kept := sum(len(prohibitions_to_keep(text, rules or NO_RULES)) for text in targets.texts):
         rows["Kept"] = f"{counted(kept, 'prohibition')} of the seed (--keep none lets them go)"
     of_the_search = SearchPlan(targets, rules or NO_RULES, built_in, setup.test_ids)
-    return search, RunPlan(project, seed, targets.names, rows, note, options.gates, of_the_search)
+    return search, RunPlan(project, seed, targets.names, rows, note, options, of_the_search)
 
 
 def _rewrite_rules(options: Options) -> RewriteRules | None:
@@ -105,8 +125,9 @@ def _rewrite_rules(options: Options) -> RewriteRules | None:
     has_a_rule = (
         options.guidance or files or options.examples or options.max_prompt_chars is not None
     )
-    feedback = bool(options.cases or has_a_rule) if options.feedback is None else options.feedback
-    if not (options.cases or has_a_rule or feedback or options.keep):
+    is_stated = options.cases is not None or bool(has_a_rule)
+    feedback = is_stated if options.feedback is None else options.feedback
+    if not (is_stated or feedback or options.keep):
         return None
     passages = tuple(read_text(options.started_in / path) for path in files)
     with as_bad_input("--max-prompt-chars or --keep"):
@@ -120,27 +141,27 @@ def _rewrite_rules(options: Options) -> RewriteRules | None:
         )
 
 
-def comparison_for(options: Options, loaded: Project) -> tuple[comparison.Comparison, RunPlan]:
-    _, project, settings, note = _common(options, loaded)
-    baseline, candidate = (
-        with_prompts(project.agent, {} if path is None else options.started_in / path)
-        for path in (options.baseline_prompts, options.prompts)
-    )
-    targets = [] if options.model is None else _set_model(options.model, candidate, options.target)
+def _comparison_for(
+    options: Options, loaded: Project, common: _Common
+) -> tuple[comparison.Comparison | comparison.Evaluation, RunPlan]:
+    _, project, settings, note = common
+    given = {"Baseline": options.baseline_prompts, "Candidate": options.prompts}
+    given = {"Scored": options.prompts} if options.command == "eval" else given
+    sides = [_with_prompts(project.agent, each, options.started_in) for each in given.values()]
+    targets = [] if options.model is None else _set_model(options.model, sides[-1], options.target)
     if options.target and options.model is None:
         input_log.warning("--target only says who gets --model, so without that it does nothing")
-    both = comparison.Comparison(
-        baseline, candidate, loaded.sampler, repeats=options.repeats, **settings
-    )
+    kind: Any = comparison.Evaluation if options.command == "eval" else comparison.Comparison
+    run = kind(*sides, loaded.sampler, repeats=options.repeats, **settings)
     if options.dry_run:
-        comparison.check_input_of(both)
+        comparison.check_input_of(run)
+    own = options.agent if isinstance(options.agent, str) else "the agent"
     rows = {
-        "Baseline": f"the prompts in {options.baseline_prompts or options.agent_dir_as_given}",
-        "Candidate": f"the prompts in {options.prompts or options.agent_dir_as_given}",
-        "Its model": options.model or "",
-        "Repeats": f"{options.repeats:,}",
+        label: "the prompts given" if isinstance(each, Mapping) else f"the prompts in {each or own}"
+        for label, each in given.items()
     }
-    return both, RunPlan(project, project.agent, targets, rows, note, options.gates)
+    rows |= {"Its model": options.model or "", "Repeats": f"{options.repeats:,}"}
+    return run, RunPlan(project, project.agent, targets, rows, note, options)
 
 
 def _set_model(model: str, candidate: BaseNode, targets: tuple[str, ...]) -> list[str]:

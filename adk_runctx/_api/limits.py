@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import structs
 
+from .._budgets.root import bound_chain
 from .._core.errors import BadInput
 from .._folder import formats
 from .._folder.history import History
@@ -21,13 +22,15 @@ _NO_LIMITS = RootLimits(max_total_calls=None, max_total_tokens=None)
 
 def limits_for(options: Options, setup: Setup, folder: Path | None) -> tuple[dict[str, Any], str]:
     """Return the `Job` keywords to add to the flags' own, and a sentence that tells of them."""
-    if any(options.job_settings[f"max_total_{unit}"] is not None for unit in ("calls", "tokens")):
+    if any(
+        options.job_settings.get(f"max_total_{unit}") is not None for unit in ("calls", "tokens")
+    ):
         return {}, ""
     if (last := setup.limits or _NO_LIMITS) != _NO_LIMITS:
         figures = {"calls": last.max_total_calls, "tokens": last.max_total_tokens}
         kept = " and ".join(f"{n:,} {unit}" for unit, n in figures.items() if n is not None)
         return structs.asdict(last), f"The job keeps its {'hard ' * last.hard}limit of {kept}."
-    if options.budget:
+    if bound_chain():
         return {}, ""
     spent = 0
     with suppress(BadInput):  # A job that had no limit so far may have spent more than the default.

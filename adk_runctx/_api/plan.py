@@ -19,8 +19,8 @@ from .._core.rewrite_rules import RewriteRules
 from .._job.search_work import shortening_for
 from .._record.gain import gain_of
 from .._record.max_loss import cases_needed
-from .._report.gates import Gates
 from .._runtime.terminal import counted, one_line, table
+from .options import Options
 
 _SHARE_THAT_GETS_WORSE = 0.05  # about the least that a real agent's noise brings
 _FEWEST_EXAMPLES_TO_SUGGEST, _EXAMPLES_TO_SUGGEST = 3, 15
@@ -45,7 +45,7 @@ class RunPlan(NamedTuple):
     targets: Collection[str]
     other_rows: dict[str, str]
     note_on_limits: str
-    gates: Gates
+    options: Options
     search: SearchPlan | None = None
 
     def lines(self) -> list[str]:
@@ -87,8 +87,11 @@ def _lines_of(run: RunPlan) -> list[str]:
     shown = [(label, one_line(text)) for label, text in rows.items() if text]
     lines = [line.rstrip() for line in table(shown, "<<")]
     distinct = plan.distinct_test if search else plan.distinct_validation
-    lines += [*plan.notes, _what_can_be_shown(distinct, "distinct " * bool(plan.near_copies))]
-    return [*lines, *_on_max_loss(run.gates.max_loss, distinct), *hints]
+    lines += plan.notes
+    if run.options.command != "eval":
+        lines.append(_what_can_be_shown(distinct, "distinct " * bool(plan.near_copies)))
+    max_loss = run.options.max_loss
+    return [*lines, *_on_max_loss(max_loss, distinct), *hints, *filter(None, [run.note_on_limits])]
 
 
 def _task(search: SearchPlan) -> str:

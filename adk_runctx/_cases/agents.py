@@ -99,8 +99,8 @@ def _imports_itself_as(name: str, folder: Path) -> bool:
     return any(map(reference.search, sources))
 
 
-async def load_agent(folder: Path, name: str) -> tuple[BaseNode, App | None]:
-    """Import the folder as package `name`. Return its root agent, and its `App` if it has one."""
+async def load_agent(folder: Path, name: str) -> object:
+    """Import the folder as package `name`. Return its `App`, or else its root agent."""
     with as_bad_input(f"cannot load the agent in {folder}"):
         package = _import_package(folder, name)
         found = await _find_as_adk_optimize_does(package) or find_as_adk_run_does(folder, name)
@@ -108,12 +108,18 @@ async def load_agent(folder: Path, name: str) -> tuple[BaseNode, App | None]:
     if sys.modules.setdefault(_ALIAS, package) is package:
         for module in [each for each in sys.modules if each.startswith(f"{name}.")]:
             sys.modules.setdefault(_ALIAS + module.removeprefix(name), sys.modules[module])
-    agent, app = (found.root_agent, found) if isinstance(found, App) else (found, None)
-    if not isinstance(agent, BaseNode):
+    if not isinstance(found.root_agent if isinstance(found, App) else found, BaseNode):
         raise BadInput(
             f"{folder} is not an agent folder: it has no root_agent.yaml, and neither agent.py "
             "nor __init__.py defines an App named app, or an agent named root_agent"
         )
+    return found
+
+
+def root_and_app(given: object) -> tuple[BaseNode, App | None]:
+    agent, app = (given.root_agent, given) if isinstance(given, App) else (given, None)
+    if not isinstance(agent, BaseNode):
+        raise TypeError(f"agent must be a folder, an agent or an App; got {type(given).__name__}")
     return agent, app
 
 

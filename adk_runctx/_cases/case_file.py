@@ -51,6 +51,13 @@ class CaseFile:
             parts[part] = with_ids_apart_from(taken, runnable(other.cases, other.name), other.name)
         return parts
 
+    def unless_asked_to_split(self) -> Split:
+        """Return the split that the user asked for, or else one that validates on every case."""
+        if self._shares is not None:
+            return self.split
+        ids = list(self.index.exact)
+        return Split(self.split.source, ids, [] if "validation" in self._named else ids, [])
+
     def held_out(self) -> list[str]:
         """Return the cases that a search on this file would keep for its test."""
         try:

@@ -67,7 +67,7 @@ def evaluators_for(
 def _run(file: Path, agent_dir: Path, package_name: str) -> dict[str, Any]:
     """Run a file anew, and return its names. It may import the files beside it."""
     module = f"adk_runctx_metrics_{file.stem}"
-    if file.is_relative_to(agent_dir):
+    if package_name and file.is_relative_to(agent_dir):
         module = ".".join([package_name, *file.relative_to(agent_dir).with_suffix("").parts])
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))

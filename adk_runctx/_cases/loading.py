@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,13 @@ from typing import TYPE_CHECKING, Any
 from .._core.errors import BadInput
 from .columns import ROLES
 from .files import load_dotenv, read_sampler_config
-from .set_files import read_sets, refuse_configs_in_subfolders, refuse_unreadable_cells
+from .set_files import (
+    LIST_OF_ROWS,
+    read_rows,
+    read_sets,
+    refuse_configs_in_subfolders,
+    refuse_unreadable_cells,
+)
 from .split import NO_SPLIT, parse_shares
 
 if TYPE_CHECKING:
@@ -53,12 +59,12 @@ def metrics_file_of(project: Project) -> Path | None:
 
 
 async def load_project(
-    agent_dir: str | os.PathLike[str],
+    agent_dir: str | os.PathLike[str] | BaseNode | App,
     sampler_config: str | os.PathLike[str] | None = None,
     *,
     validation_eval_set: str | os.PathLike[str] | None = None,
     test_eval_set: str | os.PathLike[str] | None = None,
-    cases: str | os.PathLike[str] | None = None,
+    cases: str | os.PathLike[str] | Iterable[Mapping[str, Any]] | None = None,
     columns: Mapping[str, str | Sequence[str]] | None = None,
     metrics: Iterable[str | Callable[..., Any]] | Mapping[Any, float | None] | None = None,
     rubrics: Iterable[str] | None = None,
@@ -71,11 +77,11 @@ async def load_project(
     `metrics`, `rubrics`, `judge_model` and `split` go with `cases` only.
 
     Args:
-        agent_dir: A folder that `adk run` or `adk optimize` takes.
+        agent_dir: A folder that `adk run` or `adk optimize` takes, or else an agent or an `App`.
         sampler_config: A JSON file that holds ADK's `LocalEvalSamplerConfig`.
         validation_eval_set: A set to validate on, with all its cases, in place of any other.
         test_eval_set: A set to test on, with all its cases, in place of any other.
-        cases: A CSV, TSV, JSONL or JSON file, or an eval set, in place of `sampler_config`.
+        cases: A file of cases, an eval set or a list of rows, in place of `sampler_config`.
         columns: The column for a role, such as `{"input": "utterance"}`. "" means no column.
             `input` and `expected` may have a list of columns.
         metrics: Names of metrics, functions or "FILE.py:FUNCTION". A mapping gives each a
@@ -84,12 +90,14 @@ async def load_project(
         judge_model: The name of the judges' model. By default they borrow the agent's.
         split: The shares of training, validation and test. The default is "20/20/60".
     """
-    folder = Path(agent_dir).resolve()  # noqa: ASYNC240
+    given_folder = agent_dir if isinstance(agent_dir, str | os.PathLike) else None
+    folder = Path(given_folder or "").resolve()  # noqa: ASYNC240
+    file, rows = (cases, None) if isinstance(cases, str | os.PathLike) else (None, cases)
     if not folder.is_dir():
         raise BadInput(f"{agent_dir} is not a folder")
     given = {"validation": validation_eval_set, "test": test_eval_set}
     named_sets = {part: os.fspath(name) for part, name in given.items() if name is not None}
-    if cases is not None and not os.fspath(cases):
+    if file is not None and not os.fspath(file):
         raise BadInput("cases is empty: name a file")
     if empty := next((part for part, name in named_sets.items() if not name), None):
         raise BadInput(f"{empty}_eval_set is empty: name a set, or leave it out")
@@ -103,14 +111,19 @@ async def load_project(
     if unknown := [role for role in columns if role not in ROLES]:
         raise BadInput(f"a column cannot be {unknown[0]!r}; the roles are {', '.join(ROLES)}")
     shares: Any = split if split is None or split is NO_SPLIT else parse_shares(split)
-    load_dotenv(folder)  # Some libraries read the environment as they are imported.
-    path = Path(cases or sampler_config or "")
+    if given_folder is not None:
+        load_dotenv(folder)  # Some libraries read the environment as they are imported.
+    path = Path(file or sampler_config or LIST_OF_ROWS)
     with _collector_paused(), _naming_the_extra():
         if cases is None:
             data, names = read_sampler_config(path, folder)
             files = read_sets(names | named_sets, folder, path.parent, columns)
+        elif file is None:
+            files = {"train": read_rows(rows, columns)} | read_sets(
+                named_sets, folder, None, columns
+            )
         else:
-            files = read_sets({"train": os.fspath(cases)} | named_sets, folder, None, columns)
+            files = read_sets({"train": os.fspath(file)} | named_sets, folder, None, columns)
             if not metrics:
                 refuse_configs_in_subfolders(files["train"])
 
@@ -118,7 +131,7 @@ async def load_project(
         from .._adk.seams.libraries import defer_metric_libraries
 
         defer_metric_libraries()
-        from .agents import check_models, fresh_imports, load_agent, loaded_code
+        from .agents import check_models, fresh_imports, load_agent, loaded_code, root_and_app
         from .case_metrics import with_default_thresholds
         from .eval_sets import load_sets
         from .functions import InAFile, evaluators_for
@@ -140,8 +153,11 @@ async def load_project(
             source = source_of_config(sets, path, config)
         else:
             source = source_of_file(sets, path, metrics, rubrics, shares)
-    with fresh_imports(folder) as package_name:
-        agent, app = await load_agent(folder, package_name)
+    with nullcontext("") if given_folder is None else fresh_imports(folder) as package_name:
+        agent, app = root_and_app(
+            await load_agent(folder, package_name) if package_name else agent_dir
+        )
+        app_name = folder.name if package_name else (app or agent).name
         check_models(agent, app)
         name_the_agent_in(source.cases, agent)
         functions = source.config.functions
@@ -149,7 +165,7 @@ async def load_project(
         named_files = (each.file for each in functions.values() if isinstance(each, InAFile))
         code = code_in(named_files, loaded_code(package_name))
         with _naming_the_extra():
-            samplers = build_samplers(source, folder.name, agent, judge_model, code, evaluators)
+            samplers = build_samplers(source, app_name, agent, judge_model, code, evaluators)
         if source.config.reads_rows:
             refuse_unreadable_cells(files.values())
         return Project(agent, app, *samplers, _source=source)

@@ -1,9 +1,12 @@
 """Finds and reads the file or folder behind each set of cases that the user names."""
 
+import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import msgspec
 
 from .._core.errors import BadInput
 from .columns import Columns, chosen_columns
@@ -20,6 +23,8 @@ from .files import (
 from .rows import Table, table_of_rows
 from .tables import objects, read_json_lines, read_table
 
+LIST_OF_ROWS = "the list of cases"
+"""What messages call a set that is no file."""
 _OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
 
 
@@ -62,6 +67,20 @@ def read_sets(
     return {part: sets[name] for part, name in names.items()}
 
 
+def read_rows(rows: Any, columns: Mapping[str, str | Sequence[str]]) -> SetFile:
+    """Read a program's list of mappings as a JSON file of them would be read."""
+    if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
+        raise TypeError(f"cases must be a path or a list of mappings; got {type(rows).__name__}")
+    path, items = Path(LIST_OF_ROWS), [dict(r) if isinstance(r, Mapping) else r for r in rows]
+    try:
+        data = msgspec.to_builtins(items, str_keys=True)
+        data = json.loads(json.dumps(data))  # Tuples become lists, and nothing is the caller's.
+    except (TypeError, ValueError, RecursionError) as error:
+        raise BadInput(f"{path} holds a value that is no JSON data: {error}") from error
+    table = table_of_objects(objects(enumerate(data, 1), path), chosen_columns(columns), path)
+    return SetFile(LIST_OF_ROWS, None, table)
+
+
 def refuse_configs_in_subfolders(found: SetFile) -> None:
     """ADK scores a test file by the config in its own folder, but a job has one set of metrics."""
     if not (found.path and found.path.is_dir() and isinstance(found.content, list)):
@@ -92,7 +111,8 @@ def _has_eval_keys(data: dict[str, Any]) -> bool:
 
 
 def may_be_remote(name: str) -> bool:
-    return bool(os.environ.get("ADK_EVAL_STORAGE_URI")) and os.sep not in name
+    is_a_name = os.sep not in name and name != LIST_OF_ROWS
+    return is_a_name and bool(os.environ.get("ADK_EVAL_STORAGE_URI"))
 
 
 def not_found(name: str, agent_dir: Path, *, in_a_config: bool) -> BadInput:

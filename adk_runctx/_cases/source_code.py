@@ -38,6 +38,7 @@ _CALLS_WITH_LIMITS = {
     *("GEPARootAgentPromptOptimizerConfig", "GEPARootAgentOptimizerConfig"),
     "SimplePromptOptimizerConfig",
 }
+_FUNCTIONS_WITH_LIMITS = ("optimize", "compare", "evaluate")  # A user's own may have these names.
 
 
 class _Source(NamedTuple):
@@ -126,11 +127,12 @@ def _parsed(source: bytes) -> _Source:
     try:
         with warnings.catch_warnings(action="ignore"):  # Importing the file has given them.
             tree = ast.parse(source)
-        outline = _outline_of_module(tree)
+        nodes = list(ast.walk(tree))
+        outline = _outline_of_module(tree, nodes)
     except (SyntaxError, ValueError, RecursionError):
         return _Source(digest(source.hex()), [])
     imports = []
-    for node in ast.walk(tree):
+    for node in nodes:
         if isinstance(node, ast.Import):
             imports += [(0, alias.name) for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
@@ -141,13 +143,18 @@ def _parsed(source: bytes) -> _Source:
     return _Source(digest(outline) if outline else "", imports)
 
 
-def _outline_of_module(tree: ast.Module) -> list[str]:
+def _outline_of_module(tree: ast.Module, nodes: list[ast.AST]) -> list[str]:
     """Leave out the order of the imports, and the constants that only set a job's limits."""
-    nodes = list(ast.walk(tree))
-    calls = (n for n in nodes if isinstance(n, ast.Call) and _name_of(n) in _CALLS_WITH_LIMITS)
+    ours = {"adk_runctx." + name for name in _FUNCTIONS_WITH_LIMITS}
+    for node in (n for n in nodes if isinstance(n, ast.ImportFrom) and n.module == "adk_runctx"):
+        ours |= {n.asname or n.name for n in node.names if n.name in _FUNCTIONS_WITH_LIMITS}
+    calls = [n for n in nodes if isinstance(n, ast.Call)]
+    calls = [n for n in calls if _name_of(n) in _CALLS_WITH_LIMITS or _full_name_of(n) in ours]
     in_limits = {node for call in calls for keyword in call.keywords for node in ast.walk(keyword)}
     read = [n for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)]
     limits = {n.id for n in read if n in in_limits} - {n.id for n in read if n not in in_limits}
+    for call in calls:
+        call.keywords = []
     imports, others = [], []
     for statement in tree.body:
         match statement:
@@ -165,6 +172,13 @@ def _name_of(call: ast.Call) -> str | None:
     return getattr(call.func, "id", None) or getattr(call.func, "attr", None)
 
 
+def _full_name_of(call: ast.Call) -> str:
+    match call.func:
+        case ast.Attribute(value=ast.Name(id=module), attr=name):
+            return f"{module}.{name}"
+    return getattr(call.func, "id", "")
+
+
 def _outline(node: Any) -> object:
     """Return a syntax tree as JSON data, without the empty fields that a later Python may add."""
     match node:
@@ -172,8 +186,6 @@ def _outline(node: Any) -> object:
             return docstring.split()
         case ast.Constant(value=value):
             return repr(value)
-        case ast.Call() if _name_of(node) in _CALLS_WITH_LIMITS:
-            return [_name_of(node), _outline(node.args)]
         case ast.AST():
             fields = {name: _outline(value) for name, value in ast.iter_fields(node) if value}
             return [type(node).__name__, fields]

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 import msgspec
 
-from .._api.options import HARD_NEEDS_A_LIMIT
+from .._api.options import HARD_NEEDS_A_LIMIT, budget_name
+from .._api.shared_budgets import URL_VARIABLE, connected
 from .._budgets.terms import RootTerms
 from .._core.errors import BadInput, RootStoreError
 from .._runtime.terminal import escape_controls, table
 from .logs import set_up_logging
 from .options import JSON_FLAG, count, echo_json
-from .shared_budgets import URL_VARIABLE, checked_name, connected
 
 if TYPE_CHECKING:
     from .._budgets.redis.directory import Directory, Entry
+
+T = TypeVar("T")
 
 _HEADINGS = ("budget", "calls", "limit", "tokens", "limit", "reserved", "")
 
@@ -35,15 +37,14 @@ def budget(context: click.Context) -> None:
 
 
 @budget.command("set")
-@click.argument("name", type=checked_name)
+@click.argument("name", type=budget_name)
 @click.option("--max-total-calls", type=count, metavar="N", help="Limit the calls of all jobs.")
 @click.option("--max-total-tokens", type=count, metavar="N", help="Limit their tokens.")
 @click.option("--hard", is_flag=True, help="Make a new budget's token limit a ceiling.")
 def set_(name: str, max_total_calls: int | None, max_total_tokens: int | None, hard: bool) -> None:
     """Make the budget NAME, or change its limits. Its counts, and a limit left out, stay."""
     wanted = RootTerms(name, max_total_calls, max_total_tokens, hard)
-    with closing(asyncio.new_event_loop()) as loop, connected(loop) as directory:
-        entry = loop.run_until_complete(_make_or_change(directory, wanted))
+    entry = _in_redis(lambda directory: _make_or_change(directory, wanted))
     click.echo(_table([entry]))
 
 
@@ -52,14 +53,22 @@ def set_(name: str, max_total_calls: int | None, max_total_tokens: int | None, h
 @JSON_FLAG
 def show(prefix: str, as_json: bool) -> None:
     """List the budgets whose names start with PREFIX, with their limits and usage."""
-    with closing(asyncio.new_event_loop()) as loop, connected(loop) as directory:
-        entries = loop.run_until_complete(directory.entries(prefix))
+    entries = _in_redis(lambda directory: directory.entries(prefix))
     if as_json:
         echo_json([_for_scripts(entry) for entry in entries])
     elif entries:
         click.echo(_table(entries))
     else:
         click.echo(f"No budget's name starts with {prefix!r}." if prefix else "No budgets.")
+
+
+def _in_redis(action: Callable[[Directory], Awaitable[T]]) -> T:
+    async def act() -> T:
+        async with connected() as directory:
+            return await action(directory)
+
+    with closing(asyncio.new_event_loop()) as loop:
+        return loop.run_until_complete(act())
 
 
 async def _make_or_change(directory: Directory, wanted: RootTerms) -> Entry:

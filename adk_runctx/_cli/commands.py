@@ -1,15 +1,10 @@
-"""The commands. `flags` has the flags of the two that run cases."""
-
-from typing import Any
+"""The commands. `flags` has the flags of the three that run cases."""
 
 import click
 
-from .._api import compare as compare_prompts
-from .._api import optimize as optimize_prompts
 from .budget import budget
 from .flags import JobCommand
 from .report import report
-from .running import run_command
 from .show import show
 
 
@@ -28,24 +23,28 @@ def command(context: click.Context) -> None:
         click.echo(context.get_help())
 
 
-def optimize(**flags: Any) -> int:
-    """Find a better prompt for the agent in AGENT_DIR, and test it on unseen cases.
+_EVAL = """Score the agent in AGENT_DIR on all the cases, and list what fails.
 
-    \b
-    Example:
-      adk-runctx optimize support_agent --cases cases.csv --max-total-tokens 2M
-    """
-    return run_command(optimize_prompts, **flags)
+\b
+Example:
+  adk-runctx eval support_agent --cases cases.csv --min-score 80
+"""
+_OPTIMIZE = """Find a better prompt for the agent in AGENT_DIR, and test it on unseen cases.
 
+\b
+Example:
+  adk-runctx optimize support_agent --cases cases.csv --max-total-tokens 2M
+"""
+_COMPARE = """Run the agent in AGENT_DIR and a changed copy on the same cases, and give a verdict.
 
-def compare(**flags: Any) -> int:
-    """Run the agent in AGENT_DIR and a changed copy on the same cases, and give a verdict.
+With no change it compares the agent with itself, which shows the noise. The exit status depends on
+the verdict only if you set a gate.
+"""
 
-    With no change it compares the agent with itself, which shows the noise. The exit status
-    depends on the verdict only if you set a gate.
-    """
-    return run_command(compare_prompts, **flags)
-
-
-for each in (JobCommand(optimize), JobCommand(compare), report, show, budget):
+_JOBS = (
+    JobCommand("eval", _EVAL),
+    JobCommand("optimize", _OPTIMIZE),
+    JobCommand("compare", _COMPARE),
+)
+for each in (*_JOBS, report, show, budget):
     command.add_command(each)

@@ -40,26 +40,3 @@ def seconds(text: str) -> float | None:
         return arguments.seconds("it", float(text))
     except ValueError:
         raise ValueError(f"{text!r} is not a number of seconds from 0 up") from None
-
-
-def column(text: str) -> tuple[str, str]:
-    role, has_a_name, name = text.partition("=")
-    if not has_a_name:
-        raise ValueError(f"{text!r} is not of the form ROLE=NAME, such as input=utterance")
-    return role.strip().lower(), name
-
-
-def passage(text: str) -> Path | None:
-    if text.lower() == "none":
-        return None
-    if not Path(text).exists() or Path(text).is_dir():
-        raise ValueError(f"{text!r} does not exist as a file, and is not 'none'")
-    return Path(text)
-
-
-def metric(text: str) -> tuple[str, float | None]:
-    name, has_a_threshold, threshold = text.partition("=")
-    try:
-        return name.strip(), float(threshold) if has_a_threshold else None
-    except ValueError:
-        raise ValueError(f"the threshold in {text!r} is not a number such as 0.8") from None

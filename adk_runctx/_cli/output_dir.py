@@ -10,9 +10,7 @@ from pathlib import Path
 from .._api.options import Options
 from .._core.errors import BadInput
 from .._folder import formats
-from .._folder.history import History
-from .._folder.journal import read_journal
-from .._folder.storage import earlier_file_in, make_private_folder
+from .._folder.storage import make_private_folder
 
 
 @contextmanager
@@ -21,9 +19,7 @@ def chosen_folder(options: Options) -> Iterator[Path | None]:
 
     A new folder is made at once, to claim its name, and is removed if nothing is written to it.
     """
-    if (folder := options.output_dir) is not None:
-        _check_output_dir(options.started_in / folder, options)
-    elif not options.dry_run:
+    if (folder := options.output_dir) is None and not options.dry_run:
         folder = _new_folder(options.started_in)
     try:
         yield folder
@@ -37,24 +33,6 @@ def remove_if_unused(options: Options, folder: Path | None) -> None:
         if is_ours and os.listdir(path := options.started_in / str(folder)) == [formats.GITIGNORE]:
             (path / formats.GITIGNORE).unlink()
             path.rmdir()
-
-
-def _check_output_dir(path: Path, options: Options) -> None:
-    if path.exists() and not path.is_dir():
-        raise BadInput(f"{path} is not a folder: choose another --output-dir")
-    name = earlier_file_in(path)
-    if name and not (options.resume or options.estimate or _holds_only_estimates(path, name)):
-        can_resume = (path / formats.SAVED_WORK).exists()
-        remedy = "add --resume to continue it, or " if can_resume else ""
-        raise BadInput(
-            f"{path} already holds {name} from an earlier run: {remedy}choose another --output-dir"
-        )
-
-
-def _holds_only_estimates(path: Path, earlier_file: str) -> bool:
-    if earlier_file != formats.JOURNAL or not (path / formats.SAVED_WORK).exists():
-        return False
-    return History(read_journal(path / formats.JOURNAL)).runs == 0
 
 
 def _new_folder(base: Path) -> Path:

@@ -1,4 +1,4 @@
-"""What `optimize` and `compare` print at the end of a run, with the commands that they suggest."""
+"""What a job's command prints at the end of a run, with the commands that it suggests."""
 
 import json
 import os
@@ -7,11 +7,17 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
-from .._api import Outcome
 from .._api.options import Options
+from .._api.running import Outcome
 from .._cases.loading import metrics_file_of, plan_of
 from .._core.candidates import normalized
-from .._core.errors import OptimizationStopped, RootBudgetExceeded, causes, refusal_in
+from .._core.errors import (
+    OptimizationBudgetExceeded,
+    OptimizationStopped,
+    RootBudgetExceeded,
+    causes,
+    refusal_in,
+)
 from .._core.metric_failed import MetricFailed
 from .._core.values import RunStatus
 from .._folder import formats
@@ -21,17 +27,28 @@ from .._record.verdict import has_lost_its_test
 from .._report import diffs
 from .._report.outlook import cost_text
 from .._report.summary import Summary
-from .._report.text import as_text, overview
+from .._report.text import as_text, case_lines, overview
 from .._runtime.terminal import escape_controls, one_line, table
 
 _ROOM_FOR_A_RESERVATION = 40_000
 _FLAGS_OF_CASES = ("--metric", "--rubric", "--column", "--judge-model")
 
 
+def is_judged(outcome: Outcome) -> bool:
+    """Whether the gates decide how the command ends."""
+    has_ended_well = isinstance(outcome.stop, OptimizationBudgetExceeded | None)
+    done = outcome.result
+    return has_ended_well and bool(
+        getattr(done, "passed", None) or getattr(done, "failed_gates", ())
+    )
+
+
 def outcome_lines(outcome: Outcome, options: Options, folder: str) -> list[str]:
-    plan, done, stop, summary, failed_gates = outcome
+    from .._job.results import summary_of
+
+    plan, done, stop = outcome
     if options.dry_run:
-        return [*plan.lines(), *filter(None, [plan.note_on_limits])]
+        return plan.lines()
     errors = causes(stop) if isinstance(stop, OptimizationStopped) else ()
     failed_metrics = [error for error in errors if isinstance(error, MetricFailed)]
     for error in failed_metrics:
@@ -50,7 +67,7 @@ def outcome_lines(outcome: Outcome, options: Options, folder: str) -> list[str]:
         ]
     refusal = refusal_in(stop) if isinstance(stop, OptimizationStopped) else None
     config = metrics_file_of(plan.project)
-    assert summary is not None
+    summary = summary_of(done)
     resume = _how_to_resume(
         done.receipt, options, folder, refusal, needs_a_fix=bool(failed_metrics)
     )
@@ -58,9 +75,7 @@ def outcome_lines(outcome: Outcome, options: Options, folder: str) -> list[str]:
     if options.print_detailed_results:
         details = getattr(getattr(done, "result", None), "gepa_result", None)
         lines += ["", json.dumps(details, indent=2, default=repr)]
-    if failed_gates is not None:
-        lines += [f"Gate failed: {each}" for each in failed_gates] or ["Gate passed."]
-    return lines
+    return lines + summary.gate_lines * is_judged(outcome)
 
 
 def _result_lines(
@@ -88,12 +103,14 @@ def _result_lines(
         beside = f", and must be beside {metrics_file}" if metrics_file else ""
         steps[""] = escape_controls(f"(NEW_CASES stands for a file of new cases{beside})")
     steps |= resume
-    return [as_text([*overview(summary), diff, table(list(steps.items()), "<<")])]
+    failing = case_lines(summary) if summary.totals.is_an_eval else []
+    failing = failing and ["Cases", *failing]
+    return [as_text([*overview(summary), failing, diff, table(list(steps.items()), "<<")])]
 
 
 def _how_to_test(options: Options, folder: str) -> str:
     """Return the comparison that would test the winner on new cases."""
-    words = ["compare", options.agent_dir_as_given]
+    words = ["compare", options.agent]
     if options.cases is None:
         words += ["--sampler-config-file-path", str(options.sampler_config_file_path)]
     words += ["--eval-set" if options.cases is None else "--cases", "NEW_CASES"]

@@ -1,15 +1,15 @@
-"""Runs `optimize` or `compare` in a terminal: signals, the event loop and the exit status."""
+"""Runs a job in a terminal: signals, the event loop and the exit status."""
 
 import asyncio
 import dataclasses
 import sys
-from collections.abc import Awaitable, Callable
-from contextlib import closing, redirect_stdout, suppress
+from contextlib import AsyncExitStack, closing, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
-from .._api import Outcome
 from .._api.options import Options
+from .._api.running import Outcome, run_job
+from .._api.shared_budgets import budgets_named
 from .._cases.files import load_dotenv
 from .._core.errors import (
     BadInput,
@@ -18,34 +18,29 @@ from .._core.errors import (
     SafeToQuoteError,
     causes,
 )
-from .._core.observer_events import RunStarted
 from .._core.values import RunStatus
 from .._folder.storage import CannotWrite
 from .._report.summary import read_summary
 from .._report.text import report_text
 from .._runtime.context import OptimizationRunContext, run_of
 from .._runtime.files import FolderInUse
-from .._runtime.terminal import escape_controls, one_line, print_note
+from .._runtime.terminal import one_line, print_note
 from . import signals
 from .logs import set_up_logging
 from .output_dir import chosen_folder, remove_if_unused
-from .result import outcome_lines
-from .shared_budgets import charging
-
-Function = Callable[[Options, OptimizationRunContext, Callable[[Any], object]], Awaitable[Outcome]]
+from .result import is_judged, outcome_lines
 
 _EXIT_STATUS = {RunStatus.BUDGET_EXCEEDED: 3, RunStatus.CANCELLED: 4}
 _GATE_FAILED = 5
 _LEFTOVER_WAIT_SECONDS = 5
 
 
-def run_command(function: Function, agent_dir: str, **flags: Any) -> int:
-    """Call `function` with the flags, print what came of it, and return the exit status."""
-    folder = Path(agent_dir).resolve()
-    options = Options.from_flags(agent_dir=folder, agent_dir_as_given=agent_dir, **flags)
+def run_command(**flags: Any) -> int:
+    """Run the job that the flags describe, print what came of it, and return the exit status."""
+    options = Options.from_flags(**flags, progress=True)
     set_up_logging(options.log_level)
     if options.budget:  # The address of Redis may be in there.
-        load_dotenv(folder)
+        load_dotenv(options.agent_dir)
     stdout, context = sys.stdout, options.new_context()
     # The agent's code and some model clients print, and their text is not the result.
     # `asyncio.Runner` would end by waiting for threads that may be stuck.
@@ -55,12 +50,19 @@ def run_command(function: Function, agent_dir: str, **flags: Any) -> int:
         chosen_folder(options) as output_dir,
     ):
         signals.exit_on_signal(lambda: remove_if_unused(options, output_dir))
-        with charging(options.budget, loop) as shared:
-            task = loop.create_task(_lines_and_status(function, options, output_dir, context))
+        redis = AsyncExitStack()
+        try:  # Unlike a function's caller, we can end the agent's tasks before the last charges.
+            shared = loop.run_until_complete(
+                redis.enter_async_context(budgets_named(options.budget))
+            )
+            with shared.bind():
+                task = loop.create_task(_lines_and_status(options, output_dir, context))
             _run_to_its_end(task, context)
             is_delivered = loop.run_until_complete(shared.deliver_charges())
             loop.run_until_complete(_end_leftover_tasks())
             lines, status = task.result()
+        finally:
+            loop.run_until_complete(redis.aclose())
     with suppress(OSError):  # A closed pipe changes nothing about how the run ended.
         print("\n".join(lines), file=stdout, flush=True)
     return status or (0 if is_delivered else 1)
@@ -79,25 +81,17 @@ def _run_to_its_end(task: "asyncio.Task[Any]", context: OptimizationRunContext) 
 
 
 async def _lines_and_status(
-    function: Function, options: Options, output_dir: Path | None, context: OptimizationRunContext
+    options: Options, output_dir: Path | None, context: OptimizationRunContext
 ) -> tuple[list[str], int]:
     """Turn every way of ending, but for bad input, into what to print and how to exit."""
-    notes: list[str] = []
 
-    def on_start(plan: Any) -> None:
-        notes.extend([*plan.lines(), plan.note_on_limits, f"writing to {output_dir}"])
+    def on_start() -> None:
         if not options.estimate:
             signals.cancel_on_signal(context)
 
-    def print_notes(event: object) -> None:
-        if isinstance(event, RunStarted):  # By now the folder has been accepted too.
-            with suppress(OSError):
-                print(*map(escape_controls, filter(None, notes)), sep="\n", file=sys.stderr)
-
-    settings = options.job_settings | {"progress": True, "observers": [print_notes]}
-    in_a_terminal = dataclasses.replace(options, output_dir=output_dir, job_settings=settings)
     try:
-        outcome = await function(in_a_terminal, context, on_start)
+        in_the_folder = dataclasses.replace(options, output_dir=output_dir)
+        outcome = await run_job(in_the_folder, context, on_start)
     except FolderInUse as error:
         raise BadInput(str(error)) from error
     except BaseException as error:
@@ -116,8 +110,8 @@ async def _lines_and_status(
 def _exit_status(outcome: Outcome) -> int:
     """Also print a stop's cause to stderr. A gate that could judge decides."""
     stop = outcome.stop
-    if outcome.failed_gates is not None:
-        return _GATE_FAILED if outcome.failed_gates else 0
+    if is_judged(outcome):
+        return 0 if outcome.result.passed else _GATE_FAILED
     if not isinstance(stop, OptimizationStopped):
         return 0 if stop is None else _EXIT_STATUS[RunStatus.CANCELLED]
     for cause in causes(stop):

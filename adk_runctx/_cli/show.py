@@ -144,11 +144,15 @@ def _side(side: Side, *, is_numbered: bool) -> Iterator[str]:
         which = f", run {number}" if len(side.runs) > 1 else ""
         why = run.why or run.error
         yield f"{name}{which}: {score_text(run.score)}" + (f" ({one_line(why)})" if why else "")
-        lines = ["Its answer was not saved."] if run.answers is None else _answers(run.answers)
+        lines = (
+            ["Its answer was not saved."]
+            if run.answers is None
+            else _answers(run.answers, bool(run.error))
+        )
         yield from (textwrap.indent(escape_controls(line), "  ") for line in lines)
 
 
-def _answers(answers: Answers) -> Iterator[str]:
+def _answers(answers: Answers, has_errored: bool) -> Iterator[str]:
     for turn in answers.turns:
         yield from (_labelled("earlier", each) for each in turn.earlier_messages)
         yield _labelled("input", turn.input)
@@ -157,7 +161,7 @@ def _answers(answers: Answers) -> Iterator[str]:
             yield _labelled("expected", turn.expected_answer)
         yield from (_labelled("also right", each) for each in turn.other_right_answers)
         yield from (_labelled(f"call{_by(each.agent)}", _call(each)) for each in turn.tool_calls)
-        if turn.answer is not None:
+        if turn.answer or (turn.answer is not None and not has_errored):
             yield _labelled(f"answer{_by(turn.answered_by)}", turn.answer or "(an empty answer)")
     if answers.left_out:
         yield f"{answers.left_out:,} more turns and tool calls were not saved."

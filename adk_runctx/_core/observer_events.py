@@ -61,12 +61,28 @@ class BatchScored(Struct, frozen=True, kw_only=True, tag="batch_scored"):
     """`None` if there were no scores, or their mean is not finite."""
 
 
+class JobProgress(Struct, frozen=True, kw_only=True, tag="job_progress"):
+    """How far a job has come. It is sent after each case, proposal and change of phase."""
+
+    phase: str
+    """`search`, `test`, `comparison`, `eval` or `estimate`."""
+    cases_done: int
+    """How many runs of a case have ended, those that a resume has replayed included."""
+    calls: int
+    """With `tokens`, what the job has spent on every model, over all of its runs."""
+    tokens: int
+    proposals: int
+    """How many rounds have asked for a proposal."""
+    best_score: float | None
+    """The search's best score so far, or that of a comparison's candidate."""
+
+
 class RunEnded(Struct, frozen=True, kw_only=True, tag="run_ended"):
     """A run is over, and this is its final snapshot."""
 
     snapshot: OptimizationRunSnapshot
 
 
-Record = RunStarted | CallStarted | CallSettled | BatchScored | RunEnded
+Record = RunStarted | CallStarted | CallSettled | BatchScored | JobProgress | RunEnded
 Observer = Callable[[Any], object]
 """Takes `Any`, so that a new kind of record breaks no caller's type check."""

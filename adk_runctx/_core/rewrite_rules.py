@@ -1,7 +1,7 @@
 """`RewriteRules`: what a user asks of each rewritten text."""
 
 import reprlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from msgspec import Struct, structs
 
@@ -111,6 +111,16 @@ def statement_of(rules: RewriteRules, seed: str, current: str, reserved: int) ->
         for each in passages_in(seed, rules)
     ]
     return "".join(f"\n\n{part}" for part in parts)
+
+
+def described(rules: RewriteRules, seeds: Collection[str]) -> Iterator[str]:
+    """Tell a reviewer what each rewrite of these texts had to keep to."""
+    yield f"At most {max(max_chars_for(seed, rules) for seed in seeds):,} characters."
+    yield "No email address, long number or wording from a case, outside any block of examples."
+    if guidance := normalized(rules.guidance):
+        yield f"Guidance: {guidance}"
+    kept = [each for seed in seeds for each in prohibitions_to_keep(seed, rules)]
+    yield from (f"Kept: {each}" for each in dict.fromkeys([*kept, *_passages(rules)]))
 
 
 def require_feasible(rules: RewriteRules, seeds: Collection[str]) -> None:

@@ -8,7 +8,8 @@ refused and the run fails.
 
 import threading
 from collections.abc import Callable
-from typing import ClassVar
+from contextlib import suppress
+from typing import ClassVar, NamedTuple
 
 from msgspec import structs
 
@@ -16,9 +17,10 @@ from .._budgets.look_ahead import LookAhead
 from .._budgets.root import Root, bound_chain, budget_of, memory_store_under
 from .._budgets.terms import RootTerms, Tally
 from .._core import endings
-from .._core.errors import RootBudgetExceeded, SafeToQuoteError
+from .._core.endings import Ending
+from .._core.errors import RootBudgetExceeded, RootStoreError, SafeToQuoteError, refusal_in
 from .._core.observer_events import CallSettled, CallStarted, Observer, TokensHeld
-from .._core.values import RootUsage
+from .._core.values import RootUsage, RunStatus
 from .._folder.history import History
 from .._folder.journal import CallSettledLine, CallStartedLine, JournalLine, TokensHeldLine
 from .._record.receipt import Cost, RootLimits
@@ -27,9 +29,18 @@ from .._runtime.run import Run
 _IS_JOB_REFUSAL = "_is_job_refusal"
 
 
-def is_job_refusal(error: BaseException) -> bool:
-    """Whether the running job's own budget refused a call, and not a budget above it."""
-    return bool(vars(error).get(_IS_JOB_REFUSAL))
+def is_an_own_limit(stop: Ending) -> bool:
+    """Whether the job's or the optimizer's limit ended a run, and not a budget above them."""
+    refusal = refusal_in(stop.cause) if stop.cause else None
+    is_own = refusal is None or bool(vars(refusal).get(_IS_JOB_REFUSAL))
+    return stop.status is RunStatus.BUDGET_EXCEEDED and is_own
+
+
+class _Limit(NamedTuple):
+    """How far the job's own count of calls or tokens can go, and whose limit says so."""
+
+    most: int
+    ancestor: RootTerms | None = None
 
 
 class _JobTerms(RootTerms, frozen=True):
@@ -37,6 +48,8 @@ class _JobTerms(RootTerms, frozen=True):
 
     held_back: Cost = Cost()
     """How far the limits are lowered for now, to leave enough for the test."""
+    ancestors: tuple[RootTerms | None, ...] = (None, None)
+    """For calls and for tokens, the ancestor whose limit is the nearest, if one's is."""
 
     CALL_LIMIT: ClassVar[str] = "max_total_calls"
 
@@ -50,7 +63,11 @@ class _JobTerms(RootTerms, frozen=True):
         if held and limit is not None:
             unit = name.removeprefix("max_total_")
             message = f"the search stopped to leave {held:,} {unit} for the test"
-            message += f"; {name} is {limit + held:,}"
+            if ancestor := self.ancestors[unit == "tokens"]:
+                message += f", which is all that {ancestor} has left"
+                error.root_name = ancestor.name
+            else:
+                message += f"; {name} is {limit + held:,}"
             if self.is_hard and unit == "tokens":
                 message += f". Its next call must reserve {tokens:,} tokens. {advice}"
             error.args = (message,)
@@ -85,7 +102,9 @@ class JobBudget:
         self.unwritten: list[JournalLine] = []
         """Settlements that could not be written. The run tries again when it ends."""
 
-        parent = next(iter(bound_chain()), None)
+        self._ancestors = bound_chain()
+        self._of_ancestors: tuple[list[_Limit], list[_Limit]] = [], []
+        parent = next(iter(self._ancestors), None)
         store = memory_store_under(parent)
         self._counter = counter = store.open(_JobTerms(None, *structs.astuple(limits)))
         counter.reserved = history.reserved_tokens if limits.hard else history.estimated_tokens
@@ -99,16 +118,48 @@ class JobBudget:
         self.root = budget_of(root)
         self._check_tokens()
 
+    async def read_ancestors(self) -> None:
+        """Learn what the budgets above the job's have left. Other jobs may spend it meanwhile."""
+        calls, tokens, own = [], [], self._counter
+        for counter in (each.counter for each in self._ancestors):
+            with suppress(RootStoreError):  # The next call will find that out too.
+                usage, terms = await counter.usage(), counter.terms
+                if terms.max_calls is not None:
+                    left = terms.max_calls - usage.started_calls
+                    calls.append(_Limit(own.started + left, terms))
+                if terms.max_tokens is not None:
+                    left = terms.max_tokens - usage.charged_tokens - usage.reserved_tokens
+                    tokens.append(_Limit(own.charged + own.reserved + left, terms))
+        self._of_ancestors = calls, tokens
+
+    def _nearest_limits(self) -> list[_Limit | None]:
+        """Return the one on calls, and the one on tokens."""
+        own = self._limits.max_total_calls, self._limits.max_total_tokens
+        return [
+            min(
+                others if most is None else [_Limit(most), *others],
+                key=lambda x: x.most,
+                default=None,
+            )
+            for most, others in zip(own, self._of_ancestors, strict=True)
+        ]
+
+    @property
+    def limits_in_sight(self) -> RootLimits:
+        """The job's limits, lowered to what its ancestors had left when they were last read."""
+        calls, tokens = (None if each is None else each.most for each in self._nearest_limits())
+        return structs.replace(self._limits, max_total_calls=calls, max_total_tokens=tokens)
+
     def hold_back(self, cost: Cost) -> None:
-        """Lower the limits by `cost`, in place of whatever was held back before."""
-        calls, tokens = self._limits.max_total_calls, self._limits.max_total_tokens
-        self._counter.terms = _JobTerms(
-            name=None,
-            max_calls=None if calls is None else calls - cost.calls,
-            max_tokens=None if tokens is None else tokens - cost.tokens,
-            is_hard=self._limits.hard,
-            held_back=cost,
+        """Stop `cost` short of the limits in sight, in place of whatever was held back before."""
+        own = self._limits.max_total_calls, self._limits.max_total_tokens
+        nearest = self._nearest_limits()
+        calls, tokens = (
+            limit.most - held if limit and held else most
+            for limit, held, most in zip(nearest, structs.astuple(cost), own, strict=True)
         )
+        ancestors = tuple(each.ancestor if each else None for each in nearest)
+        self._counter.terms = _JobTerms(None, calls, tokens, self._limits.hard, cost, ancestors)
 
     def close(self) -> None:
         with self._lock:

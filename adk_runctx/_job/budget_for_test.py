@@ -52,9 +52,7 @@ class _Sums:
 class _Forecast:
     """Predicts a test's cost in one unit: calls or tokens."""
 
-    def __init__(self, limit: int | None, seed: str) -> None:
-        self.limit = math.inf if limit is None else limit
-        self.allowance = self.limit * MAX_SHARE_OF_A_LIMIT
+    def __init__(self, seed: str) -> None:
         self.sums: defaultdict[str, _Sums] = defaultdict(_Sums)  # by candidate
         self._seed = self.sums[seed]
 
@@ -72,9 +70,9 @@ class _Forecast:
 class TestBudget:
     """Sizes a test of at most `cases` cases, each of which runs for the seed and the winner."""
 
-    def __init__(self, limits: RootLimits, cases: int, seed: str) -> None:
-        self._calls = _Forecast(limits.max_total_calls, seed)
-        self._tokens = _Forecast(limits.max_total_tokens, seed)
+    def __init__(self, cases: int, seed: str) -> None:
+        self._calls = _Forecast(seed)
+        self._tokens = _Forecast(seed)
         self._cases = cases
         self._candidates: dict[str, str] = {}  # by `Case.batch_key`
         self._seed = self._latest = seed
@@ -97,19 +95,19 @@ class TestBudget:
         if isinstance(event, CallStarted) and not event.in_ledger:
             self._largest_reservation = max(self._largest_reservation, event.reserved_tokens)
 
-    def reserve(self, record: JobRecord) -> Cost:
+    def reserve(self, record: JobRecord, limits: RootLimits) -> Cost:
         """Return what the search must leave. The candidate that it is scoring may still win."""
 
-        def needed(forecast: _Forecast) -> int:
+        def needed(forecast: _Forecast, limit: float) -> int:
             of_best, of_latest = (
-                min(forecast.cost(each, self._cases) * _SLACK, forecast.allowance)
+                min(forecast.cost(each, self._cases) * _SLACK, limit * MAX_SHARE_OF_A_LIMIT)
                 for each in (record.best_prompts.candidate, self._latest)
             )
             return math.ceil(max(of_best, of_latest * _SHARE_KEPT_FOR_A_PROPOSAL))
 
-        return Cost(needed(self._calls), needed(self._tokens))
+        return Cost(*(needed(forecast, limit) for forecast, limit in self._under(limits)))
 
-    def affordable_cases(self, record: JobRecord, usage: RootUsage) -> int:
+    def affordable_cases(self, record: JobRecord, usage: RootUsage, limits: RootLimits) -> int:
         """Return on how many cases to test the best candidate, or 0 to wait for a higher limit.
 
         A test keeps its size for good. So it waits if what is left would more than halve it, as
@@ -117,7 +115,12 @@ class TestBudget:
         """
         winner, allowed, affordable = record.best_prompts.candidate, self._cases, self._cases
         tokens = usage.charged_tokens + usage.reserved_tokens + self._largest_reservation
-        for forecast, used in ((self._calls, usage.started_calls), (self._tokens, tokens)):
-            allowed = forecast.cases_within(forecast.allowance, winner, allowed)
-            affordable = forecast.cases_within(forecast.limit - used, winner, affordable)
+        spent = usage.started_calls, tokens
+        for (forecast, limit), used in zip(self._under(limits), spent, strict=True):
+            allowed = forecast.cases_within(limit * MAX_SHARE_OF_A_LIMIT, winner, allowed)
+            affordable = forecast.cases_within(limit - used, winner, affordable)
         return min(allowed, affordable) if affordable >= allowed / 2 else 0
+
+    def _under(self, limits: RootLimits) -> list[tuple[_Forecast, float]]:
+        pairs = (self._calls, limits.max_total_calls), (self._tokens, limits.max_total_tokens)
+        return [(each, math.inf if limit is None else max(limit, 0)) for each, limit in pairs]

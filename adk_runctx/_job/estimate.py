@@ -22,7 +22,6 @@ async def run_first_cases(
 ) -> None:
     targets = work.arguments.targets
     phase = Phase(session, work.sampler, work.record, session.run, lambda _, r: estimator.add(r))
-    session.progress.planned_cases = None
 
     async def score(
         agent: LlmAgent, example_set: ExampleSet, ids: list[str], captures_data: bool
@@ -42,7 +41,7 @@ async def run_first_cases(
             targets.agent_for_optimizer(), example_set, ids[:CASES_FOR_AN_ESTIMATE]
         )
 
-    async with phase.running():
+    async with phase.running("estimate"):
         await govern(context, body)
 
 

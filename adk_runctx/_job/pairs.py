@@ -1,4 +1,4 @@
-"""Runs two agents on the same cases, for a comparison or a search's test.
+"""Runs two agents on the same cases, for a comparison or a search's test, or one for an eval.
 
 Each repeat is one batch, in which every case runs for the baseline and then for the candidate. A
 provider that drifts, or a stop, therefore affects both alike. A case counts once both sides have
@@ -17,33 +17,34 @@ from google.adk.workflow import BaseNode
 from .._adk.evaluation.case_scope import CaseResult
 from .._adk.evaluation.copies import CaseIndex
 from .._adk.evaluation.metrics import EXACT_MATCH
-from .._adk.evaluation.scorability import gives_partial_credit
 from .._adk.metering.samplers import AnySampler, local_evals_in, scores_by_lowest_metric
 from .._adk.optimizers.governing import GovernedRun, govern
 from .._adk.prompts import prompts_of
 from .._adk.seams.evaluation import local_eval_config, local_eval_set
-from .._adk.tree import llm_agents_in
 from .._cases.origin import origin_of
 from .._cases.seen_cases import searches_behind, seen_among
 from .._folder.scores_file import scores_file
 from .._record.not_worse import RECHECKS, cases_to_recheck
-from .._record.receipt import COMPARE
-from .._record.record import SIDES, JobRecord, Recheck, Title
+from .._record.receipt import COMPARE, EVAL
+from .._record.record import JobRecord, Recheck, Title
 from .._runtime.context import OptimizationRunContext, run_of
 from .batches.case_runner import CaptureOptions, Case
 from .batches.job_sampler import JobSampler
+from .mistakes import commonest_mistakes
 from .phase import Phase
 from .session import Session
+from .work import facts_of_the_scoring, models_of_agents
 
-Sides = tuple[BaseNode, BaseNode]
-"""The baseline and the candidate."""
+Sides = tuple[BaseNode, ...]
+"""The baseline and the candidate, or else the one agent of an eval."""
 
 
 def comparison_record(
     agents: Sides, sampler: AnySampler, ids: list[str], repeats: int = 1
 ) -> JobRecord:
     """Return the empty record of a comparison on these validation cases."""
-    of_baseline, of_candidate = map(searches_behind, agents)
+    of_baseline, of_candidate = searches_behind(agents[0]), searches_behind(agents[-1])
+    is_an_eval = len(agents) == 1
     index = CaseIndex.of(sampler, "validation")
     seen = {
         name: seen_among(sampler, index, keys).intersection(ids)
@@ -53,24 +54,20 @@ def comparison_record(
     sets = (local_eval_set(each, "validation") for each in local_evals_in(sampler))
     return JobRecord(
         set_name=next((each.eval_set_id for each in sets), None),
-        models=[_models_in(each) for each in agents],
+        models=[models_of_agents(each) for each in agents],
         seed_prompts=prompts_of(agents[0]),
         score_basis="validation",
         validation_ids=ids,
-        chosen=prompts_of(agents[1]),
+        chosen=prompts_of(agents[-1]),
+        is_an_eval=is_an_eval,
         is_a_comparison=True,
-        has_partial_credit=gives_partial_credit(sampler),
-        title=Title(agents[0].name, COMPARE, time.time()),
+        **facts_of_the_scoring(sampler),
+        title=Title(agents[0].name, EVAL if is_an_eval else COMPARE, time.time()),
         repeats=repeats,
         duplicates=index.duplicates(ids),
         seen_cases=[each for each in ids if each in by_candidate],
         seen_by_search={name: len(cases) for name, cases in seen.items() if cases},
     )
-
-
-def _models_in(root: BaseNode) -> dict[str, str]:
-    models = {each.name: each.model for each in llm_agents_in(root) if each.model}
-    return {name: each if isinstance(each, str) else each.model for name, each in models.items()}
 
 
 def _uses_our_exact_match(sampler: AnySampler) -> bool:
@@ -105,7 +102,10 @@ class Pairs:
         self._results_when_last_saved = 0
 
     async def run(self) -> None:
-        async with self._phase.running():
+        record = self._record
+        name = "test" if record.is_a_test else "eval" if record.is_an_eval else "comparison"
+        cases = len(self._agents) * len(record.validation_ids) * (record.repeats or 1)
+        async with self._phase.running(name, cases):
             try:
                 await self._session.storage.write(scores_file(self._session.record))
                 await govern(self._context, self._run_batches)
@@ -117,12 +117,13 @@ class Pairs:
         its errors, and tells the observers of the candidate's scores.
         """
         run.keep(self)  # `govern` returns after a budget stop only if something was kept.
-        record, candidate = self._record, cast(LlmAgent, self._agents[1])
+        record, candidate = self._record, cast(LlmAgent, self._agents[-1])
         name: Any = "test" if record.is_a_test else "validation"
         sampler = run.sampler(JobSampler(self._phase.sampler, self._run_one_repeat))
         for _ in range(record.repeats or 1):
             await sampler.sample_and_score(candidate, name, record.validation_ids)
-        if self._session.settings.rechecks_a_loss and (ids := cases_to_recheck(record)):
+        gates = self._session.settings.gates
+        if gates and gates.require == "not-worse" and (ids := cases_to_recheck(record)):
             sampler = run.sampler(JobSampler(self._phase.sampler, partial(self._recheck, ids)))
             await sampler.sample_and_score(candidate, name, ids)
 
@@ -132,8 +133,14 @@ class Pairs:
         self._results, self._results_when_last_saved = {}, 0
         results = await self._phase.evaluate([case for pair in self._pairs for case in pair])
         self._record_finished_pairs()
+        if self._record.is_an_eval:
+            saved = self._session.storage.saved
+            self._record.mistakes = await commonest_mistakes(
+                self._record, self._phase.sampler, saved
+            )
         await self._phase.save_record()
-        return dict(zip(self._record.validation_ids, results[1::2], strict=True))
+        sides = len(self._agents)
+        return dict(zip(self._record.validation_ids, results[sides - 1 :: sides], strict=True))
 
     async def _recheck(self, ids: list[str], *_: object) -> dict[str, CaseResult]:
         """Run these cases again on both sides, for the gate. They count towards no score."""
@@ -164,6 +171,6 @@ class Pairs:
         scored = self._phase.evaluator.with_error_scores(list(self._results.values()))
         results = dict(zip(self._results, scored, strict=True))
         finished = list(takewhile(lambda pair: all(id(c) in results for c in pair), self._pairs))
-        for side, purpose in enumerate(SIDES if finished else ()):
+        for side, purpose in enumerate(self._record.sides if finished else ()):
             by_id = {pair[side].id: results[id(pair[side])] for pair in finished}
             self._phase.add_to_record(self._agents[side], purpose, by_id, repeat=self._repeat)

@@ -63,9 +63,13 @@ class Phase:
         session.unfinished_cases.append(runner.unfinished)
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        """In this block a stop of this phase, and not of another, ends the waits of the calls."""
+    async def running(self, name: str, cases: int | None = None) -> AsyncIterator[None]:
+        """In this block a stop of this phase, and not of another, ends the waits of the calls.
+
+        `cases` is how many the phase will run, if that is known.
+        """
         self.session.retries.run = self.run
+        self.session.progress.phase_started(name, cases)
         try:
             yield
         finally:
@@ -85,6 +89,8 @@ class Phase:
         if cases:
             name = "test" if self.record.is_a_test else cases[0].example_set
             self.session.progress.batch_started(name, len(cases))
+        if self.record.test_ids:  # The search has to leave enough for the test.
+            await self.session.budget.read_ancestors()
         return await self.evaluator.evaluate(cases)
 
     def add_to_record(

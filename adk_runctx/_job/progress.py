@@ -1,39 +1,62 @@
-"""Shows how far a job has come, on stderr: live on a terminal, and elsewhere a line at a time."""
+"""Tells how far a job has come: to its observers, and on stderr, where a terminal shows it live."""
 
 import importlib.util
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 
 from .._calls.retries import RetryPolicy, Wait
-from .._core.observer_events import BatchScored, CallSettled, CallStarted
+from .._core.observer_events import (
+    BatchScored,
+    CallSettled,
+    CallStarted,
+    JobProgress,
+    Observer,
+    RunEnded,
+)
 from .._folder.history import History
 from .._record.receipt import RootLimits
 from .._record.record import JobRecord
-from .._record.spend import Spend, total
+from .._record.spend import Cost, Spend, cost_of, total
+from .._runtime.observers import notify
 from .._runtime.terminal import counted, one_line, print_note, score_text
 
 _BAR_WIDTH = 24
 _SECONDS_BETWEEN_LINES = 30
+_CASES_TO_TELL_THE_PACE = 10
+
+
+@dataclass
+class _Phase:
+    """A search has no `size`: how many of its proposals get validated is not known beforehand."""
+
+    name: str
+    size: int | None
+    done: int = 0
+    ends: list[tuple[float, Cost]] = field(default_factory=list)
+    """For each case that was really run, when it ended and what the job had spent by then."""
 
 
 @dataclass(eq=False, kw_only=True)
 class Progress:
-    """Counts cases and spend, and prints them. `planned_cases` is the whole search's, if known."""
+    """Counts cases and spend, and reports them."""
 
     retries: RetryPolicy
     history: History
     limits: RootLimits
+    concurrency: int
     record: JobRecord
-    planned_cases: int | None
+    observers: tuple[Observer, ...]
 
     def __post_init__(self) -> None:
         self._optimizer_spend = Spend()
         self._batch_name, self._batch_size, self._batch_done = "first", 0, 0
-        self._cases = self._cases_run = 0
-        self._started_at = self._last_line_at = monotonic()
+        self._cases = self._proposals = 0
+        self._phase = _Phase("", None)
+        self._last_sent: JobProgress | None = None
+        self._last_line_at = monotonic()
         self._writes_lines = False
         self._slow_case = ""
 
@@ -49,6 +72,30 @@ class Progress:
             self._writes_lines = True
             yield
 
+    def phase_started(self, name: str, cases: int | None) -> None:
+        self._phase = _Phase(name, cases)
+        self._send()
+
+    def proposal_made(self) -> None:
+        self._proposals += 1
+        self._send()
+
+    def _send(self) -> None:
+        if not (self.observers and self._phase.name):
+            return
+        spent = cost_of(self.history.spend.rows())
+        progress = JobProgress(
+            phase=self._phase.name,
+            cases_done=self._cases,
+            calls=spent.calls,
+            tokens=spent.tokens,
+            proposals=self._proposals,
+            best_score=self.record.best.compared.score,
+        )
+        if progress != self._last_sent:
+            self._last_sent = progress
+            notify(self.observers, progress)
+
     def batch_started(self, example_set: str, size: int) -> None:
         self._batch_name, self._batch_size, self._batch_done = example_set, size, 0
         self._slow_case = ""
@@ -56,7 +103,10 @@ class Progress:
     def case_ended(self, *, was_replayed: bool) -> None:
         self._batch_done += 1
         self._cases += 1
-        self._cases_run += not was_replayed
+        self._phase.done += 1
+        if not was_replayed:
+            self._phase.ends.append((monotonic(), cost_of(self.history.spend.rows())))
+        self._send()
         if monotonic() - self._last_line_at >= _SECONDS_BETWEEN_LINES:
             self._write_line(self._batch_text())
 
@@ -70,8 +120,10 @@ class Progress:
             print_note(self._retry_text(wait))
 
     def observe(self, record: object) -> None:
-        if isinstance(record, BatchScored):
-            if self._cases_run:  # A replay would fill the screen.
+        if isinstance(record, RunEnded):  # The last score and any calls that a stop cut off.
+            self._send()
+        elif isinstance(record, BatchScored):
+            if self._phase.ends:  # A replay would fill the screen.
                 score = score_text(record.mean_score)
                 self._write_line(f"{record.example_set} batch scored {score}")
         elif isinstance(record, CallStarted | CallSettled) and record.in_ledger:
@@ -87,8 +139,8 @@ class Progress:
     def _panel(self) -> list[str]:
         """Return the lines of the live display. Its own thread calls this."""
         bar = ""
-        if self.planned_cases:
-            filled = min(_BAR_WIDTH * self._cases // self.planned_cases, _BAR_WIDTH)
+        if size := self._phase.size:
+            filled = min(_BAR_WIDTH * self._phase.done // size, _BAR_WIDTH)
             bar = f"[{'#' * filled:-<{_BAR_WIDTH}}] {self._share_done()}"
         lines = [bar, self._batch_text(), *self._figures(), self._slow_case]
         if waits := tuple(self.retries.waits):
@@ -102,14 +154,30 @@ class Progress:
         return f"{self._batch_name} batch: {self._batch_done}/{self._batch_size} cases"
 
     def _share_done(self) -> str:
-        if not self.planned_cases:
+        if not (size := self._phase.size):
             return ""
-        share = f"{min(self._cases / self.planned_cases, 1):.0%}"
-        if not self._cases_run:
+        share = f"{min(self._phase.done / size, 1):.0%} of the {self._phase.name}"
+        if (seconds := self._seconds_left(size - self._phase.done)) is None:
             return share
-        left = max(self.planned_cases - self._cases, 0)
-        seconds = round(left * (monotonic() - self._started_at) / self._cases_run)
         return f"{share}, about {seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02} left"
+
+    def _seconds_left(self, cases: int) -> int | None:
+        """Go by the later half of the cases so far. Return `None` if that may be far off.
+
+        Cases end in waves, so a few of them tell nothing. A limit may end the run long before them.
+        """
+        ends, run = self._phase.ends, self.retries.run
+        if min(len(ends) // 2, cases) < max(_CASES_TO_TELL_THE_PACE, 2 * self.concurrency):
+            return None
+        (then, before), (now, spent) = ends[-1 - (recent := len(ends) // 2)], ends[-1]
+        scale = cases / recent
+        by_the_end = (
+            (now + scale * (now - then), run.deadline),
+            (spent.calls + scale * (spent.calls - before.calls), self.limits.max_total_calls),
+            (spent.tokens + scale * (spent.tokens - before.tokens), self.limits.max_total_tokens),
+        )
+        is_cut_short = any(limit is not None and need > limit for need, limit in by_the_end)
+        return None if is_cut_short else round(scale * (now - then)) or None
 
     def _retry_text(self, wait: Wait) -> str:
         retry = f"retry {wait.retry} of {self.retries.limit}"

@@ -1,4 +1,4 @@
-"""What `Job.run` and `Comparison.run` return."""
+"""What a job returns."""
 
 from pathlib import Path
 from typing import Any, Self
@@ -20,6 +20,10 @@ class _Result(Struct, frozen=True, kw_only=True):
 
     receipt: Receipt
     """What all the runs spent and found."""
+    passed: bool | None = None
+    """Whether every gate passed, or `None` without a gate. An unfinished job has not passed."""
+    failed_gates: tuple[str, ...] = ()
+    """Why each gate failed. It is empty if the job stopped before they could judge it."""
     _record: JobRecord | None = None
     _answers: Path | dict[str, Answers] = {}
     """The job's folder or, if it has none, the answers by their keys."""
@@ -47,7 +51,7 @@ class _Result(Struct, frozen=True, kw_only=True):
             fields["_record"] = record_from_data(fields["_record"], "the pickle")
         if isinstance(fields["_answers"], dict):
             fields["_answers"] = convert(fields["_answers"], dict[str, Answers])
-        return cls(**{name: fields[name] for name in cls.__struct_fields__})
+        return cls(**{name: fields[name] for name in cls.__struct_fields__ if name in fields})
 
 
 class JobResult(_Result, frozen=True, kw_only=True):
@@ -67,8 +71,16 @@ class ComparisonResult(_Result, frozen=True, kw_only=True):
     """
 
 
+class EvaluationResult(_Result, frozen=True, kw_only=True):
+    """An agent's score, and what that cost. A notebook shows it as the HTML report.
+
+    The receipt has the score as `best_score`, with its `score_interval`.
+    """
+
+
 def summary_of(result: _Result) -> Summary:
     return summarize(result.receipt, result._record)
 
 
-JobResult.__module__ = ComparisonResult.__module__ = "adk_runctx"  # for pickles
+# Pickles name a class by its module.
+JobResult.__module__ = ComparisonResult.__module__ = EvaluationResult.__module__ = "adk_runctx"

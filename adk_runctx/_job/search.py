@@ -41,7 +41,7 @@ class Search:
         host = self._host
         sampler = JobSampler(self._phase.sampler, host.score, self._work.examples)
         optimize, agent = self._work.optimizer.optimize, self._targets.agent_for_optimizer()
-        async with self._phase.running():
+        async with self._phase.running("search"):
             try:
                 with inheriting(host=host, reason=None):
                     host.keep(await optimize(agent, sampler, run_context=self.context))

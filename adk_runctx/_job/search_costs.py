@@ -21,7 +21,7 @@ class SearchCosts:
         self._limits = session.settings.limits
         self._has_warned = False
         self._estimator = CostEstimator(work.size, record)
-        self.test = TestBudget(self._limits, len(record.test_ids), record.seed_prompts.candidate)
+        self.test = TestBudget(len(record.test_ids), record.seed_prompts.candidate)
         session.observers += (self.test.observe,)
 
     def add(self, case: Case, result: CaseResult) -> None:
@@ -55,7 +55,8 @@ class SearchCosts:
         )
 
     def _of_the_test(self) -> Cost:
-        return self.test.reserve(self._record) if self._record.test_ids else Cost()
+        limits = self._session.budget.limits_in_sight
+        return self.test.reserve(self._record, limits) if self._record.test_ids else Cost()
 
     def _warn_if_a_limit_is_too_low(self) -> None:
         """Warn, once, if a limit cannot pay for the seed, one validated candidate and the test."""

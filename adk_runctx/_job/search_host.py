@@ -156,7 +156,9 @@ class JobHost(SearchHost):
         self.rounds_left -= 1
         is_followed = text.seed == self._targets.texts[0]  # as opposed to a skill
         text = text._replace(reserved=len(self._block) * is_followed)
-        return await self.proposals.propose(llm, ask, text)
+        answer = await self.proposals.propose(llm, ask, text)
+        self._phase.session.progress.proposal_made()
+        return answer
 
     def resume_from(self, checkpoint: Iterable[CheckpointEntry]) -> None:
         for agent, parent, scores in checkpoint:

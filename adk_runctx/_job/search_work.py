@@ -14,7 +14,6 @@ from msgspec import structs
 from .._adk.evaluation.borrowing import borrowed_model
 from .._adk.evaluation.copies import CaseIndex
 from .._adk.evaluation.fingerprint import settings_of
-from .._adk.evaluation.scorability import gives_partial_credit
 from .._adk.metering.samplers import AnySampler
 from .._adk.optimizers.examples import NO_EXAMPLES, Examples, choose_examples
 from .._adk.optimizers.table import BuiltIn, Plan, built_in_of
@@ -25,14 +24,14 @@ from .._cases.origin import samplers_for
 from .._cases.seen_cases import searches_behind, unseen_ids
 from .._core.candidates import ExampleSet, join_names
 from .._core.errors import BadInput
-from .._core.rewrite_rules import NO_RULES, RewriteRules, identity_of
+from .._core.rewrite_rules import NO_RULES, RewriteRules, described, identity_of
 from .._folder.setup import Setup
 from .._record.receipt import ScoreBasis
 from .._record.record import SIDES, JobRecord, Shortening, TargetSpec, Title
 from .estimator import adjusted
 from .identity import Identity
 from .settings import Settings
-from .work import Work
+from .work import Work, facts_of_the_scoring, models_of_agents
 
 # These config fields set the search's length, its log and its transport. They do not affect what
 # it finds, so they may change between runs.
@@ -117,7 +116,6 @@ def prepare_search(arguments: SearchArguments, settings: Settings, setup: Setup)
         setup=setup,
         identity=Identity(targets.root, sampler, settings.app, parts, _SETS, test),
         record=record,
-        planned_cases=size.whole if size else None,
         arguments=arguments,
         optimizer=optimizer,
         built_in=built_in,
@@ -194,7 +192,9 @@ def _new_record(
         duplicates=validation.duplicates(ids),
         title=Title(seed.name, name, time.time()),
         is_built_in=built_in is not None,
-        has_partial_credit=gives_partial_credit(sampler),
+        models=[models_of_agents(seed)],
+        rules=list(described(arguments.rewrite or NO_RULES, targets.texts)) if built_in else [],
+        **facts_of_the_scoring(sampler),
     )
 
 

@@ -37,13 +37,14 @@ from .._folder.scores_file import files_of
 from .._folder.setup import Setup
 from .._folder.storage import CannotWrite, JobStorage
 from .._record.findings import findings_of
+from .._record.gates import failed_gates
 from .._record.receipt import Receipt, Savings, UnfitProposals, Versions
 from .._runtime.context import OptimizationRunContext
 from .._runtime.inherited import inheriting
 from .._runtime.log import logger
 from .._runtime.observers import notify
 from .._runtime.run import Run
-from .budget import JobBudget
+from .budget import JobBudget, is_an_own_limit
 from .progress import Progress
 from .settings import Settings
 from .work import Work, check_cases, setup_of, setup_to_store
@@ -83,7 +84,7 @@ async def open_session(
                 f"this job has run before, and {work.record.title.optimizer} cannot resume, as "
                 "only the built-in optimizers can: use a new Job and folder"
             )
-        work.record.changed_code = setup.changed_code
+        work.record.changed_code, work.record.gates = setup.changed_code, settings.gates
         storage.record = work.record = work.record.continuing(storage.record)
         session = Session(settings, storage, run, work)
     except BaseException:
@@ -120,10 +121,11 @@ class Session:
             retries=self.retries,
             history=storage.history,
             limits=settings.limits,
+            concurrency=settings.concurrency,
             record=self.record,
-            planned_cases=work.planned_cases,
+            observers=tuple(settings.observers),
         )
-        self.observers: tuple[Observer, ...] = (*settings.observers, self.progress.observe)
+        self.observers: tuple[Observer, ...] = (self.progress.observe, *settings.observers)
         self.budget = JobBudget(
             run, settings.limits, storage.history, storage.write_line, (self._notify,)
         )
@@ -178,6 +180,8 @@ class Session:
             unfinished = (case for cases in self.unfinished_cases for case in cases)
             record.cancelled_cases = list(dict.fromkeys(unfinished))
         is_complete = snapshot.run_status is RunStatus.COMPLETED
+        is_judged = is_complete or (self.run.ending and is_an_own_limit(self.run.ending))
+        record.failed_gates = failed_gates(record) if is_judged else None
         receipt = Receipt(
             format_version=formats.FORMAT_VERSION,
             optimizer=record.title.optimizer or "",
@@ -192,7 +196,13 @@ class Session:
             **structs.asdict(findings_of(record, history.spend.rows())),
         )
         self._files = files_of(record) | {formats.RECEIPT: formats.as_json(receipt)}
-        result = result_with(receipt=receipt, _record=record, _answers=self.storage.answers)
+        result = result_with(
+            receipt=receipt,
+            passed=None if record.gates is None else record.failed_gates == [],
+            failed_gates=tuple(record.failed_gates or ()),
+            _record=record,
+            _answers=self.storage.answers,
+        )
         self._result = result
         return result
 

@@ -13,6 +13,7 @@ from .._core import arguments
 from .._core.observer_events import Observer
 from .._folder.storage import Folder, JobStorage
 from .._record.receipt import RootLimits
+from .._record.record import Gates
 from .._runtime.observers import checked_observers
 
 
@@ -44,7 +45,7 @@ class Keywords(TypedDict, total=False):
     progress: bool
     """Whether to show progress on stderr."""
     observers: Iterable[Observer]
-    """Callables that hear of every call, and of the run's start, batches and end."""
+    """Callables that hear of every call, and of the run's start, batches, progress and end."""
 
 
 @dataclasses.dataclass
@@ -66,8 +67,8 @@ class Settings:
     app: App | None = None
     progress: bool = False
     observers: Iterable[Observer] = ()
-    rechecks_a_loss: bool = False
-    """Only the command sets this, for `--require not-worse`."""
+    gates: Gates | None = None
+    """Only `optimize`, `compare` and `evaluate` set this."""
 
     def __post_init__(self) -> None:
         if self.app is not None and not isinstance(self.app, App):

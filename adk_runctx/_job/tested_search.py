@@ -21,10 +21,10 @@ from .._core.candidates import Prompts, digest
 from .._core.endings import Ending
 from .._core.errors import OptimizationStopped
 from .._core.values import RunStatus
-from .._record.spend import Cost
+from .._record.spend import Cost, cost_of
 from .._runtime.context import OptimizationRunContext, phase_of, run_of
 from .._runtime.run import Run
-from .budget import is_job_refusal
+from .budget import is_an_own_limit
 from .pairs import Pairs, comparison_record
 from .search import Search
 from .search_work import SearchWork
@@ -51,13 +51,13 @@ async def search_and_test(
     for prompts in tests.unfinished():
         stop = await tests.run(search.agent_with(prompts))
         # A spent limit refuses the search too, after a free replay that restores its result.
-        if stop is not None and not _is_an_own_limit(stop):
+        if stop is not None and not is_an_own_limit(stop):
             _end_as(stop, run)
     try:  # After a stop the optimizer still starts, and gives its partial result.
         search_stop = await _ending_of(search.run(), run_of(search.context))
     finally:
         session.budget.hold_back(Cost())
-    if not run.is_stopping and (search_stop is None or _is_an_own_limit(search_stop)):
+    if not run.is_stopping and (search_stop is None or is_an_own_limit(search_stop)):
         winner = search.decide_winner()
         if work.record.best is not work.record.seed:
             _end_as(await tests.run(winner), run)
@@ -88,14 +88,18 @@ class _Tests:
         session, tests, prompts = self._session, self._saved, prompts_of(winner)
         number = next((n for n, each in enumerate(tests) if each.winner == prompts), len(tests))
         if number == len(tests):
-            usage = await session.budget.root.usage()
-            if not (size := self._budget.affordable_cases(session.record, usage)):
+            await session.budget.read_ancestors()
+            usage, limits = await session.budget.root.usage(), session.budget.limits_in_sight
+            if not (size := self._budget.affordable_cases(session.record, usage, limits)):
                 return endings.no_budget_for_a_test()
             tests.append(_SavedTest(prompts, size))
             await session.storage.saved.put(_TESTS_KEY, to_builtins(tests))
         context = phase_of(self._context, keeps_the_ledger=False)
         pairs = self._pairs_for(winner, tests[number].cases, context)
+        spent_before = cost_of(session.storage.history.spend.rows())
         stop = await _ending_of(pairs.run(), run_of(context))
+        if (spent := cost_of(session.storage.history.spend.rows())) != spent_before:
+            session.record.spans_of_tests.append((spent_before, spent))
         if stop is None and not tests[number].is_complete:
             tests[number] = structs.replace(tests[number], is_complete=True)
             await session.storage.saved.put(_TESTS_KEY, to_builtins(tests))
@@ -136,10 +140,3 @@ async def _ending_of(phase: Awaitable[None], run: Run) -> Ending | None:
         run.attach()
     ending = run.seal()
     return None if ending.status is RunStatus.COMPLETED else ending
-
-
-def _is_an_own_limit(stop: Ending) -> bool:
-    """Whether the job's or the optimizer's limit ended a phase, and not a shared budget."""
-    if stop.status is not RunStatus.BUDGET_EXCEEDED:
-        return False
-    return stop.cause is None or is_job_refusal(stop.cause)

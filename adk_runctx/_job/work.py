@@ -4,13 +4,20 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from google.adk.workflow import BaseNode
 from msgspec import structs
 
 from .._adk.evaluation.media import refuse_cases_with_media
-from .._adk.evaluation.scorability import metrics_that_cannot_fail, refuse_unscorable_sets
-from .._adk.metering.samplers import AnySampler, local_evals_in
+from .._adk.evaluation.scorability import (
+    gives_partial_credit,
+    metrics_that_cannot_fail,
+    refuse_unscorable_sets,
+)
+from .._adk.metering.samplers import AnySampler, local_evals_in, scores_by_lowest_metric
+from .._adk.seams.evaluation import local_eval_config
+from .._adk.tree import llm_agents_in
 from .._budgets.root import has_hard_limit
 from .._cases.origin import origin_of
 from .._cases.source_code import code_behind
@@ -39,8 +46,21 @@ class Work:
     identity: Identity
     record: JobRecord
     """It has no evaluations yet."""
-    planned_cases: int | None
-    """How many cases it will have run by its end, if that is known."""
+
+
+def models_of_agents(root: BaseNode) -> dict[str, str]:
+    models = {each.name: each.model for each in llm_agents_in(root) if each.model}
+    return {name: each if isinstance(each, str) else each.model for name, each in models.items()}
+
+
+def facts_of_the_scoring(sampler: AnySampler) -> dict[str, Any]:
+    """Return the fields of a `JobRecord` that describe its metrics."""
+    criteria = (local_eval_config(each).criteria for each in local_evals_in(sampler))
+    return {
+        "metrics": list(dict.fromkeys(name for each in criteria for name in each)),
+        "has_partial_credit": gives_partial_credit(sampler),
+        "has_a_known_scale": scores_by_lowest_metric(sampler),
+    }
 
 
 def setup_of(

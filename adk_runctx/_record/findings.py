@@ -10,7 +10,7 @@ from .notes import notes_on
 from .receipt import CandidateRow, CaseCounts, CaseRow, HeldOutTest, ScoreBasis, TokensPerCase
 from .record import JobRecord, PooledScores, mean
 from .spend import SpendRow
-from .verdict import judge
+from .verdict import judge, score_interval
 
 
 class Findings(Struct, frozen=True, kw_only=True):
@@ -30,10 +30,12 @@ class Findings(Struct, frozen=True, kw_only=True):
     agent_tokens_per_case: TokensPerCase
     notes: tuple[str, ...]
     test: HeldOutTest | None
+    score_interval: tuple[float, float] | None
 
 
 def findings_of(record: JobRecord, spend: tuple[SpendRow, ...]) -> Findings:
-    seed, validated = record.seed.compared, record.best.validated
+    seed = PooledScores() if record.is_an_eval else record.seed.compared
+    validated = record.best.validated
     best = validated if validated.cases else record.best.compared
     # Simple's seed has a score, but not on the validation cases.
     baseline = seed if record.compares_on_validation else PooledScores()
@@ -53,6 +55,7 @@ def findings_of(record: JobRecord, spend: tuple[SpendRow, ...]) -> Findings:
         agent_tokens_per_case=_agent_tokens(baseline, validated),
         notes=tuple(note.text for note in notes_on(record, gain, spend)),
         test=held_out_test_in(record),
+        score_interval=score_interval(record),
     )
 
 

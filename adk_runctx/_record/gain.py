@@ -71,6 +71,18 @@ def gain_of(
     )
 
 
+def interval_of(scores: Sequence[float]) -> tuple[float, float]:
+    """Return a 95% interval for the mean of one side's scores, which lie from 0 to 1.
+
+    On scores that pass or fail, it is Clopper and Pearson's.
+    """
+    low, flipped = (
+        _lower_bound(_counts_of([sign * (2 * each - 1) for each in scores]), _EACH_TAIL)
+        for sign in (1, -1)
+    )
+    return (1 + low) / 2, (1 - flipped) / 2
+
+
 def span_of(scores: Sequence[float]) -> float:
     """Return the size of the scores' range, which is 0 to 1, widened to the scores seen."""
     return max([1, *scores]) - min([0, *scores])

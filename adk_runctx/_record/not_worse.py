@@ -41,7 +41,7 @@ def _verdict_of(comparison: JobRecord) -> str:
     return gain.verdict if (gain := judge(comparison).gain) else "unclear"
 
 
-def _sets_of_cases(comparison: JobRecord) -> Iterator[tuple[list[str], str]]:
+def sets_of_cases(comparison: JobRecord) -> Iterator[tuple[list[str], str]]:
     """Yield all the cases, and then the unseen ones, each with the words that name them."""
     cases, seen = comparison.paired_cases, set(comparison.seen_cases)
     yield cases, "cases"
@@ -51,7 +51,7 @@ def _sets_of_cases(comparison: JobRecord) -> Iterator[tuple[list[str], str]]:
 
 def _breakages(comparison: JobRecord) -> Iterator[str]:
     best = comparison.best.compared
-    for cases, name in _sets_of_cases(comparison):
+    for cases, name in sets_of_cases(comparison):
         if (errors := len(best.errors.keys() & cases)) > _MOST_ERRORS * len(cases):
             yield f"{errors:,} of the {len(cases):,} {name} errored, which is over a fifth"
         if not any(best.cases[case] for case in cases):
@@ -66,7 +66,7 @@ def _losses(comparison: JobRecord) -> Iterator[str]:
         changes, errored = changes | recheck.changes, errored.union(recheck.baseline_errors)
     span = span_of([*seed.cases.values(), *best.cases.values()])
     runs = f", going by {RECHECKS} more runs of those that differed" * (recheck is not None)
-    for cases, name in _sets_of_cases(comparison):
+    for cases, name in sets_of_cases(comparison):
         without = [case for case in cases if case not in errored]
         for counted, which in ((cases, name), (without, f"{name} with no error of the baseline's")):
             loss = -mean([changes[case] for case in counted]) / span if counted else 0

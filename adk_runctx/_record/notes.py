@@ -21,6 +21,17 @@ _REJECTIONS = {
     "missing_passage": "that dropped a passage which must be kept",
     "copied_case": "that copied from a case",
 }
+_RULES = {
+    "too_long": "the length limit",
+    "missing_passage": "the passages to keep",
+    "copied_case": "the check for copies",
+}
+REMEDIES = {
+    "too_long": "raise max_chars (--max-prompt-chars)",
+    "missing_passage": "keep fewer or shorter passages (--keep)",
+    "copied_case": "put any text that may be copied in --guidance",
+}
+"""What to do about each reason for a rejection that a user can change."""
 
 
 class Note(NamedTuple):
@@ -30,7 +41,9 @@ class Note(NamedTuple):
 
 
 def notes_on(record: JobRecord, gain: Gain | None, spend: tuple[SpendRow, ...]) -> Iterator[Note]:
-    if record.is_a_comparison:
+    if record.is_an_eval:
+        yield from _on_an_eval(record)
+    elif record.is_a_comparison:
         yield from _on_a_comparison(record)
         yield from _on_errors(record, "the baseline", "the candidate")
     elif test := record.current_test:  # The test's result stands, whatever flaws validation had.
@@ -79,6 +92,24 @@ def _on_duplicates(record: JobRecord) -> Iterator[Note]:
             f"{len(record.duplicates):,} of the cases are copies or near-copies of another, so the "
             "gain counts each once",
         )
+
+
+def _on_an_eval(record: JobRecord) -> Iterator[Note]:
+    scores, cases = record.best.compared, len(record.validation_ids)
+    if seen := len(record.seen_cases):
+        yield Note(
+            f"the search behind this prompt has seen {seen:,} of these {cases:,} cases, so the "
+            "score is too high"
+        )
+    if copies := len(record.duplicates):
+        yield Note(f"{copies:,} of the cases repeat another, so the interval counts each once")
+    for count, what in (
+        (len(scores.errors), "errored, and count as failed"),
+        (len(scores.tool_errors), "had a tool that answered with an error"),
+        (scores.lacking_a_verdict, "had a metric that gave no verdict"),
+    ):
+        if count:
+            yield Note(f"{count:,} of the cases {what}")
 
 
 def _on_a_comparison(record: JobRecord) -> Iterator[Note]:
@@ -182,7 +213,8 @@ def _on_errors(record: JobRecord, seed_name: str, best_name: str) -> Iterator[No
     if seed.errors or best.errors:
         worth = "the lowest score so far" if score_of_an_error(scores) else "0"
         counts = f"{seed_name} has {len(seed.errors)}, and {best_name} {len(best.errors)}"
-        yield Note(f"cases that errored count as {worth} ({counts})")
+        total = len(seed.errors | best.errors)
+        yield Note(f"{total:,} of the cases errored, and count as {worth} ({counts})")
     if "agent_raised" in (*seed.errors.values(), *best.errors.values()):
         yield Note(
             "a resume keeps the agent's errors: once they are fixed, use a new folder",
@@ -244,21 +276,21 @@ def _on_the_spend(record: JobRecord, spend: tuple[SpendRow, ...]) -> Iterator[No
 
 def _on_the_rewrite_rules(record: JobRecord) -> Iterator[Note]:
     """If the rules rejected most proposals, name the rule that rejected the most."""
-    remedies = {
-        "too_long": ("the length limit", "raise max_chars (--max-prompt-chars)"),
-        "missing_passage": ("the passages to keep", "keep fewer or shorter passages (--keep)"),
-        "copied_case": ("the check for copies", "put any text that may be copied in --guidance"),
-    }
-    counts = {reason: record.rejected_proposals.get(reason, 0) for reason in remedies}
+    counts = {reason: record.rejected_proposals.get(reason, 0) for reason in REMEDIES}
     accepted = sum(each.purpose is Purpose.TRIAL for each in record.evaluations)
     proposals = accepted + sum(record.rejected_proposals.values())
-    if 2 * sum(counts.values()) > proposals:
+    if accepted and 2 * sum(counts.values()) > proposals:
         reason = max(counts, key=counts.__getitem__)
-        rule, remedy = remedies[reason]
+        rule, remedy = _RULES[reason], REMEDIES[reason]
         yield Note(
             f"{rule} rejected {counts[reason]:,} of {proposals:,} proposals: in a new folder, "
             f"{remedy}, or use a stronger model for the optimizer",
         )
+
+
+def rejections_in(record: JobRecord) -> str:
+    rejected = record.rejected_proposals
+    return ", ".join(f"{n} {_REJECTIONS.get(why, why)}" for why, n in rejected.items())
 
 
 def _on_the_latest_run(record: JobRecord) -> Iterator[Note]:
@@ -278,9 +310,8 @@ def _on_the_latest_run(record: JobRecord) -> Iterator[Note]:
             f"the cancel cut off these cases, which a resume runs again: {join_names(ids)}. "
             "To get past a case that hangs, set a case_timeout",
         )
-    if rejected := record.rejected_proposals:
-        counts = ", ".join(f"{n} {_REJECTIONS.get(why, why)}" for why, n in rejected.items())
-        yield Note(f"rejected proposals, never evaluated: {counts}")
+    if record.rejected_proposals:
+        yield Note(f"rejected proposals, never evaluated: {rejections_in(record)}")
     if record.skipped_rounds:
         yield Note(
             f"rounds lost, as the provider kept rejecting their request: {record.skipped_rounds}",

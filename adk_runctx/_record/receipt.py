@@ -10,8 +10,8 @@ from .spend import Cost as Cost
 from .spend import SpendRow
 
 ScoreBasis = Literal["validation", "training", "training_batch"]
-COMPARE = "compare"
-"""What a comparison's receipt has as its `optimizer`."""
+COMPARE, EVAL = "compare", "eval"
+"""What the receipt of a job with no search has as its `optimizer`."""
 
 
 class Estimate(Struct, frozen=True, kw_only=True):
@@ -178,6 +178,8 @@ class Receipt(Struct, frozen=True, kw_only=True):
     """What the agent and its advisors spend on a validation case, on average."""
     test: HeldOutTest | None = None
     """The best prompt's test, once it has started. The fields above describe the search."""
+    score_interval: tuple[float, float] | None = None
+    """An eval's 95% interval for `best_score`, over all possible cases."""
 
 
 def _name_publicly(owner: type, *parts: type) -> None:

@@ -149,6 +149,15 @@ class Shortening(Struct, frozen=True):
         return sum(len(prompts.texts.get(name, "")) > self.max_chars for name in self.texts)
 
 
+class Gates(Struct, frozen=True):
+    """The conditions that a result must meet. Each is the flag of that name."""
+
+    require: str | None = None
+    max_worse_cases: int | None = None
+    max_loss: float | None = None
+    min_score: float | None = None
+
+
 class Title(Struct, frozen=True):
     """What tells one job's report from another's."""
 
@@ -175,6 +184,15 @@ class JobRecord:
     is_built_in: bool = True
     """False for a custom optimizer, which reports no proposals and is never replayed."""
     is_a_comparison: bool = False
+    is_an_eval: bool = False
+    """Whether it is a comparison with one side, which is both its seed and its best."""
+    metrics: list[str] = field(default_factory=list)
+    has_a_known_scale: bool = True
+    """Whether a score of 1 is known to be the highest."""
+    rules: list[str] = field(default_factory=list)
+    """What each rewrite had to keep to, in sentences."""
+    mistakes: dict[str, int] = field(default_factory=dict)
+    """How often an eval's agent made each of its commonest mistakes."""
     has_partial_credit: bool = False
     """Whether a metric may give a case any score from 0 to 1."""
     chosen: Prompts | None = None
@@ -207,7 +225,7 @@ class JobRecord:
     set_name: str | None = None
     """The eval set that a comparison runs, if its sampler names one."""
     models: list[dict[str, str]] = field(default_factory=list)
-    """For each side of a comparison, the model of each agent that names one."""
+    """For the seed or each side of a comparison, the model of each agent that names one."""
 
     test_ids: list[str] = field(default_factory=list)
     """The cases of a search's test, whether or not it has run."""
@@ -220,7 +238,13 @@ class JobRecord:
     winners_tested: int = 1
     """In a test's record, how many winners the job has tested, counting this one."""
 
+    spans_of_tests: list[tuple[Cost, Cost]] = field(default_factory=list)
+    """What the job had spent before and after each stretch of testing."""
+
     # Facts about the latest run
+    gates: Gates | None = None
+    failed_gates: list[str] | None = None
+    """Why each failed, or `None` if there was nothing for them to judge."""
     ended_by: str | None = None
     """The setting that ended its search, if one did."""
     was_cut_short: bool = False
@@ -282,7 +306,13 @@ class JobRecord:
         return self.test if tested and tested.candidate == self.best_prompts.candidate else None
 
     @property
+    def sides(self) -> tuple[Purpose, ...]:
+        return SIDES[:1] if self.is_an_eval else SIDES
+
+    @property
     def side_names(self) -> tuple[str, str]:
+        if self.is_an_eval:
+            return "agent", "best"
         is_standalone = self.is_a_comparison and not self.is_a_test
         return ("baseline", "candidate") if is_standalone else ("seed", "best")
 
@@ -300,7 +330,8 @@ class JobRecord:
     def is_pass_or_fail(self) -> bool:
         """Whether each run of a case scored 0 or 1, so that a mean is a share of passes."""
         scores = {score for each in self.evaluations for score in each.scores.values()}
-        return bool(scores) and scores <= {0, 1} and not self.has_partial_credit
+        tops_at_1 = self.has_a_known_scale or 0 in scores  # On a scale of 1 to 5, all may score 1.
+        return bool(scores) and scores <= {0, 1} and tops_at_1 and not self.has_partial_credit
 
     @property
     def best_prompts(self) -> Prompts:
@@ -322,7 +353,14 @@ class JobRecord:
             return self
         asks_again = earlier.has_run_every_case and (self.repeats or 0) > earlier.finished_repeats
         looks = earlier.looks + asks_again
-        kept = ("evaluations", "test", "prefers_shorter", "shortening", "examples_won")
+        kept = (
+            "evaluations",
+            "test",
+            "prefers_shorter",
+            "shortening",
+            "examples_won",
+            "spans_of_tests",
+        )
         return replace(self, looks=looks, **{name: getattr(earlier, name) for name in kept})
 
     def fits(self, prompts: Prompts) -> bool:
@@ -379,7 +417,7 @@ class JobRecord:
         """Build the indexes and the candidates from all the evaluations."""
         self._positions: dict[Hashable, int] = {}
         self._legacy_positions: list[int] = []
-        first_keys = SIDES if self.is_a_comparison else [self.seed_prompts.candidate]
+        first_keys = self.sides if self.is_a_comparison else [self.seed_prompts.candidate]
         self._groups: dict[str, list[Evaluation]] = {key: [] for key in first_keys}
         self._candidates: dict[str, Candidate] = {}
         for position in range(len(self.evaluations)):
@@ -433,7 +471,7 @@ class JobRecord:
         self.seed = seed
         self.candidates = [seed, *(each for each in others if each.compared.score is not None)]
         """The seed, then each other candidate that has a score. The index is its number."""
-        self.best = others[0] if self.is_a_comparison else self._winner()
+        self.best = [seed, *others][-1] if self.is_a_comparison else self._winner()
 
     def _winner(self) -> Candidate:
         """Return the `chosen` one unless the seed beats it, or else the top scorer that fits.

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from .._core.candidates import OUTAGE, Prompts
-from .gain import Gain, gain_of
+from .gain import Gain, gain_of, interval_of
 from .record import JobRecord, mean
 
 _HELD_OUT_STANDARD_ERRORS = 1.8
@@ -36,7 +36,7 @@ class Judgement(NamedTuple):
 def judge(record: JobRecord) -> Judgement:
     """Return the best candidate's gain over the seed, on independent cases that are new to it."""
     seed, best, cases = record.seed.compared, record.best.compared, record.paired_cases
-    if record.is_a_comparison:
+    if record.is_a_comparison and not record.is_an_eval:
         left_out = set(record.seen_cases)
     elif record.best is record.seed or record.score_basis != "validation":
         return Judgement()
@@ -114,6 +114,14 @@ def gain_on(cases: Iterable[str], record: JobRecord) -> Gain | None:
     chances = record.winners_tested * record.looks
     picked_from = chances if record.is_a_comparison else len(record.candidates) - 1
     return gain_of(_pairs_on(cases, record), picked_from=picked_from, scores_seen=scores)
+
+
+def score_interval(record: JobRecord) -> tuple[float, float] | None:
+    """Return an eval's interval. Copies count as one in it, so it is widened to hold the score."""
+    if not record.is_an_eval or (score := record.best.compared.score) is None:
+        return None
+    low, high = interval_of([each for each, _ in _pairs_on(record.paired_cases, record)])
+    return min(low, score), max(high, score)
 
 
 def has_lost_its_test(record: JobRecord) -> bool:

@@ -8,8 +8,17 @@ from .._record.receipt import CaseRow
 from .._record.record import JobRecord, PooledScores
 from .._runtime.terminal import score_text
 
-LABELS = ("worse", "errored", "better", "still failing", "failing", "unchanged", "not compared")
-"""Bad news comes first. A case is `failing` if the seed was never run on it."""
+LABELS = (
+    "worse",
+    "errored",
+    "better",
+    "still failing",
+    "failing",
+    "unchanged",
+    "passing",
+    "not compared",
+)
+"""Bad news comes first. A case is `failing` or `passing` if the seed was never run on it."""
 NOTABLE = LABELS[:5]
 """The groups that the text lists, and whose answers the page includes first."""
 
@@ -27,7 +36,10 @@ class ListedCase(Struct, frozen=True):
 
 
 def case_groups(rows: tuple[CaseRow, ...], record: JobRecord | None) -> dict[str, list[ListedCase]]:
-    """Return the groups that have cases. Within a group, the largest change comes first."""
+    """Return the groups that have cases. Within a group, the largest change comes first.
+
+    `errored` has every case that errored on either side. One that got worse by that is in both.
+    """
     seed = record.seed.validated if record else PooledScores()
     best = record.best.validated if record else PooledScores()
     names = record.side_names if record else ("seed", "best")
@@ -43,7 +55,8 @@ def case_groups(rows: tuple[CaseRow, ...], record: JobRecord | None) -> dict[str
         why: str | None
         if row.error:
             errors = [(n, s.failure_of(row.id)) for n, s in sides.items() if row.id in s.errors]
-            why = "; ".join(f"for the {name}: {error}" for name, error in errors) or row.error
+            whose = "" if record and record.is_an_eval else "for the {}: "
+            why = "; ".join(whose.format(name) + str(error) for name, error in errors) or row.error
         elif label == "better":
             why = (before := seed.failure_of(row.id)) and _attributed(before, names[0])
         else:
@@ -51,7 +64,8 @@ def case_groups(rows: tuple[CaseRow, ...], record: JobRecord | None) -> dict[str
         outcomes = score_text(row.baseline), score_text(row.best)
         if is_pass_or_fail:
             outcomes = _passes(seed, row.id, row.baseline), _passes(best, row.id, row.best)
-        groups[label].append(ListedCase(row.id, row.baseline, row.best, why, outcomes))
+        for each in {label, "errored"} if row.error else [label]:
+            groups[each].append(ListedCase(row.id, row.baseline, row.best, why, outcomes))
     return {label: cases for label, cases in groups.items() if cases}
 
 
@@ -72,7 +86,7 @@ def _label_of(row: CaseRow, top_is_1: bool) -> str:
     if row.error and _change_in(row) >= 0:  # A pass that became an error is worse.
         return "errored"
     if row.baseline is None or row.best is None:
-        return "failing" if fails else "not compared"
+        return "failing" if fails else "passing" if top_is_1 and row.best else "not compared"
     if change := _change_in(row):
         return "better" if change > 0 else "worse"
     return "still failing" if fails else "unchanged"

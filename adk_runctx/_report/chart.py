@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .._record.receipt import Cost
-from .._record.spend import SpendRow
+from .._record.record import JobRecord
 
 
 class Dot(NamedTuple):
@@ -26,14 +26,21 @@ class Line(NamedTuple):
 
 
 class Chart:
-    """A step chart of `milestones`: at least one score, each with what was spent by then."""
+    """A step chart of a record's milestones, against what the search alone had spent."""
 
-    def __init__(self, milestones: list[tuple[float, Cost]], total: SpendRow) -> None:
-        has_tokens = total.charged_tokens > 0
-        self.unit = "tokens" if has_tokens else "calls"
-        spends = [spent.tokens if has_tokens else spent.calls for _, spent in milestones]
-        scores = [score for score, _ in milestones]
-        self.spent = max(total.charged_tokens if has_tokens else total.started_calls, *spends)
+    def __init__(self, record: JobRecord, total: Cost) -> None:
+        self.unit = "tokens" if total.tokens else "calls"
+
+        def on_the_search(spent: Cost) -> int:
+            amount: int = getattr(spent, self.unit)
+            spans = ([getattr(each, self.unit) for each in span] for span in record.spans_of_tests)
+            return amount - sum(min(end, amount) - start for start, end in spans if start < amount)
+
+        spends = [on_the_search(spent) for _, spent in record.milestones]
+        scores = [score for score, _ in record.milestones]
+        # A test that was killed has no span, so the end is then that of the search's last batch.
+        ends = [each.spent for each in record.evaluations if each.spent] if record.test else [total]
+        self.spent = max(*map(on_the_search, ends), *spends)
         # From 0 to 1, unless that would leave scores out or flatten tiny ones.
         is_tiny = 0 < max(map(abs, scores)) < 0.001
         self._lowest, self._highest = min(0, *scores), max(0 if is_tiny else 1, *scores)
@@ -67,7 +74,7 @@ class Chart:
             return "Only the seed has a score."
         if not self.has_a_gain:
             return "Nothing has beaten the seed."
-        return f"The last gain came after {best.x:.0f}% of the spend."
+        return f"The last gain came after {best.x:.0f}% of the search's spend."
 
     def _x(self, spent: int) -> float:
         return round(100 * spent / max(self.spent, 1), 2)

@@ -5,9 +5,9 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from .._core.candidates import Prompts
+from .._core.candidates import Prompts, join_names
 from .._record.record import TargetSpec
 
 _CONTEXT = 3
@@ -16,24 +16,22 @@ _MOST_LINES_TO_COMPARE, _MOST_PAIRS_OF_EQUAL_LINES = 5000, 2_000_000
 _FEWEST_WORDS_TO_MARK, _MOST_WORDS_TO_MARK = 3, 2000
 _LONG_LINE = 100
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
-_WORD = re.compile(r"[\u3000-\u9fff]|[^\s\u3000-\u9fff]+")
+_WORD = re.compile(r"\s*+(?:[\u3000-\u9fff]|[^\s\u3000-\u9fff]+)|\s+")
+_MARKS = {"same": "{}", "removed": "[-{}-]", "added": "{{+{}+}}"}
 
-Spans = tuple[tuple[int, int], ...]
+Piece = tuple[Literal["same", "removed", "added"], str]
 
 
 class DiffLine(NamedTuple):
-    """One line of a diff, with its leading `+`, `-` or space."""
+    """One line of a diff, with its leading `+`, `-` or space.
 
-    kind: Literal["heading", "same", "removed", "added"]
+    A long line of which little has changed stands only once, after a `~`.
+    """
+
+    kind: Literal["heading", "same", "removed", "added", "changed"]
     text: str
-    changed: Spans = ()
-    """Where `text` differs from the similar line that it replaces or is replaced by."""
-
-    def pieces(self) -> Iterator[tuple[str, bool]]:
-        """Yield the text bit by bit, each with whether it is changed."""
-        edges = [0, *(edge for span in self.changed for edge in span), len(self.text)]
-        for number, (start, end) in enumerate(itertools.pairwise(edges)):
-            yield self.text[start:end], number % 2 == 1
+    marked: tuple[Piece, ...] = ()
+    """The line bit by bit, if it is known which of its words have changed."""
 
 
 def diff_of(seed: Prompts, best: Prompts, spec: TargetSpec) -> dict[str, list[DiffLine]]:
@@ -78,38 +76,57 @@ def _hunks(before: list[str], after: list[str]) -> Iterator[DiffLine]:
 
 
 def _replacement(old: list[str], new: list[str]) -> Iterator[DiffLine]:
-    spans = [_changed_words(f"-{a}", f"+{b}") for a, b in zip(old, new, strict=False)]
-    for number, line in enumerate(old):
-        yield DiffLine("removed", f"-{line}", spans[number][0] if number < len(spans) else ())
-    for number, line in enumerate(new):
-        yield DiffLine("added", f"+{line}", spans[number][1] if number < len(spans) else ())
+    removed, added = list[DiffLine](), list[DiffLine]()
+    for before, after in itertools.zip_longest(old, new):
+        pieces = () if None in (before, after) else _word_by_word(before, after)
+        if pieces and len(before) > _LONG_LINE:
+            text = "".join(_MARKS[kind].format(piece) for kind, piece in pieces)
+            yield from (*removed, *added, DiffLine("changed", f"~{text}", (("same", "~"), *pieces)))
+            removed, added = [], []
+            continue
+        if before is not None:
+            removed.append(_one_side("removed", "-", before, pieces))
+        if after is not None:
+            added.append(_one_side("added", "+", after, pieces))
+    yield from (*removed, *added)
 
 
-def _changed_words(old: str, new: str) -> tuple[Spans, Spans]:
-    """Find the words that differ, unless the lines are short, very long or hardly alike."""
-    words = [list(_WORD.finditer(line, 1)) for line in (old, new)]  # after the - or +
-    if not all(_FEWEST_WORDS_TO_MARK <= len(each) <= _MOST_WORDS_TO_MARK for each in words):
-        return (), ()
-    before, after = ([word[0] for word in each] for each in words)
+def _one_side(kind: Any, sign: str, line: str, pieces: tuple[Piece, ...]) -> DiffLine:
+    own = tuple(each for each in pieces if each[0] in ("same", kind))
+    return DiffLine(kind, sign + line, own and (("same", sign), *own))
+
+
+def _word_by_word(old: str, new: str) -> tuple[Piece, ...]:
+    """Merge two lines, unless they are short, very long or hardly alike."""
+    before, after = _WORD.findall(old), _WORD.findall(new)
+    if not all(
+        _FEWEST_WORDS_TO_MARK <= len(each) <= _MOST_WORDS_TO_MARK for each in (before, after)
+    ):
+        return ()
     matcher = difflib.SequenceMatcher(None, before, after)
     if matcher.ratio() < 0.5:
-        return (), ()
-    changes = [each for each in matcher.get_opcodes() if each[0] != "equal"]
-    return (
-        tuple((words[0][a].start(), words[0][b - 1].end()) for _, a, b, _, _ in changes if a < b),
-        tuple((words[1][a].start(), words[1][b - 1].end()) for _, _, _, a, b in changes if a < b),
-    )
+        return ()
+    pieces: list[Piece] = []
+    for change, old_from, old_to, new_from, new_to in matcher.get_opcodes():
+        gone, come = "".join(before[old_from:old_to]), "".join(after[new_from:new_to])
+        # The space before a word is part of it, and is marked only if it changes.
+        space = come.removesuffix(come.lstrip())
+        same = gone if change == "equal" else space * gone.startswith(space)
+        pieces += [("same", same), ("removed", gone[len(same) :]), ("added", come[len(same) :])]
+    return tuple(each for each in pieces if each[1])
 
 
 def as_text(diff: dict[str, list[DiffLine]], old: str, new: str) -> Iterator[str]:
-    """Lay the diff out for a terminal, where a long line is followed by its changed words."""
     for name, lines in diff.items():
-        yield f"--- {old} {name}\n+++ {new} {name}" if lines else f"=== {name}: unchanged"
-        for line in lines:
-            yield line.text
-            if line.changed and len(line.text) > _LONG_LINE:
-                words = (piece for piece, is_changed in line.pieces() if is_changed)
-                yield f"? {line.kind}: {' | '.join(words)}"
+        if lines:
+            yield f"--- {old} {name}\n+++ {new} {name}"
+            yield from (line.text for line in lines)
+    if unchanged := unchanged_in(diff):
+        yield f"=== unchanged: {unchanged}"
+
+
+def unchanged_in(diff: dict[str, list[DiffLine]]) -> str:
+    return join_names([name.removeprefix("prompt of ") for name in diff if not diff[name]])
 
 
 def _common_prefix_length(one: list[str], other: list[str]) -> int:

@@ -7,18 +7,23 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
+from .._core.values import RunStatus
 from .._record.findings import Findings
 from .._record.gain import Gain, gain_of
 from .._record.max_loss import most_lost
+from .._record.notes import rejections_in
 from .._record.receipt import CaseRow, TokensPerCase
-from .._record.record import JobRecord
+from .._record.record import Candidate, JobRecord
 from .._record.verdict import Reason, cases_lost_to_an_outage, judge
 from .._runtime.terminal import counted, score_text
+from .totals import Totals
 
 BASES = {"test": "test case", "validation": "validation case", "training": "training case"}
 _FEW_CASES = 30
 _MOST_CASES_TO_SUGGEST = 10_000
-Verdict = Literal["better", "worse", "unclear", "untested", "unfinished", "no_gain", "no_result"]
+Verdict = Literal[
+    "better", "worse", "unclear", "untested", "unfinished", "no_gain", "no_result", "scored"
+]
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -28,7 +33,7 @@ class Result(Struct, frozen=True, kw_only=True):
     headline: tuple[str, ...] = ("No result: no score is recorded.",)
     """The verdict with the two scores, then the interval, and then what to make of it."""
     basis: str = "validation"
-    """`test`, `comparison`, or the search's `score_basis`."""
+    """`test`, `comparison`, `eval`, or the search's `score_basis`."""
     baseline_score: float | None = None
     best_score: float | None = None
     gain: Gain | None = None
@@ -42,7 +47,29 @@ class Result(Struct, frozen=True, kw_only=True):
     def score(self, score: float | None) -> str:
         if score is None or not self.is_a_share:
             return score_text(score)
-        return f"{score:.1%}" if 0 < min(score, 1 - score) < 0.01 else f"{score:.0%}"
+        return f"{100 * score:.{self._decimals(score)}f}%"
+
+    def _decimals(self, *scores: float) -> int:
+        """Give both scores one if that keeps either from 0% or 100%, or tells the two apart."""
+        both = [each for each in (self.baseline_score, self.best_score) if each is not None]
+        gaps = [min(each, 1 - each) for each in (*scores, *both)]
+        return int(
+            any(0 < gap < 0.01 for gap in (*gaps, max(both, default=0) - min(both, default=0)))
+        )
+
+    @property
+    def gained(self) -> str:
+        """The gain. If it is the scores' difference, it is that of their printed forms."""
+        assert self.gain is not None
+        before, after, difference = (
+            self.baseline_score or 0,
+            self.best_score or 0,
+            self.gain.difference,
+        )
+        if not (self.is_a_share and math.isclose(after - before, difference, abs_tol=1e-9)):
+            return self.difference(difference)
+        first, second = (float(self.score(each)[:-1]) for each in (before, after))
+        return f"{second - first:+z.{self._decimals()}f}"
 
     def difference(self, value: float) -> str:
         """Format a difference of scores. One of shares is in percentage points."""
@@ -51,8 +78,9 @@ class Result(Struct, frozen=True, kw_only=True):
         return text if (text := score_text(value)).startswith("-") else f"+{text}"
 
 
-def result_of(found: Findings, record: JobRecord | None, is_a_comparison: bool) -> Result:
-    """Word the verdict on a test, a comparison, or a search that has no test."""
+def result_of(found: Findings, record: JobRecord | None, totals: Totals) -> Result:
+    """Word the verdict on a test, a comparison, an eval, or a search that has no test."""
+    is_a_comparison = totals.is_a_comparison
     is_a_test = record is not None and record.is_a_test
     is_paired = is_a_test or is_a_comparison
     result = Result(
@@ -64,6 +92,8 @@ def result_of(found: Findings, record: JobRecord | None, is_a_comparison: bool) 
         has_partial_credit=record is not None and record.has_partial_credit,
     )
     before, after, gain = found.baseline_score, found.best_score, found.gain
+    if totals.is_an_eval:
+        return _of_an_eval(result, found, record)
     is_unfinished = is_paired and record is not None and not record.has_run_every_case
     if is_unfinished and after is None:
         headline = f"Unfinished: both sides have yet to finish a case of the {result.basis}."
@@ -74,7 +104,7 @@ def result_of(found: Findings, record: JobRecord | None, is_a_comparison: bool) 
     noun = BASES.get(result.basis, "case")
     cases = counted(size, noun) if size else "the cases"
     if result.basis == "training_batch":
-        cases = "the cases in its training batches"
+        cases = _in_training_batches(record.best if record else None)
     elif size < len(found.cases) and is_unfinished:
         cases = f"the {noun}s finished so far ({size:,} of {len(found.cases):,})"
     verb, preposition = ("passed", "of") if result.is_pass_or_fail else ("scored", "on")
@@ -85,17 +115,15 @@ def result_of(found: Findings, record: JobRecord | None, is_a_comparison: bool) 
         validated = f"{verb} {result.score(found.validation_score)} {preposition} {cases}"
     seed_is_best = record.best is record.seed if record else before is not None and after <= before
     if seed_is_best and not is_paired:
-        reason = "no proposal was tried" if found.proposals == 0 else "no prompt beat the seed"
-        if record and record.examples_won is not None:
-            reason = "no prompt beat the seed"
-        headline = f"No gain: {reason}. The seed {validated or scored}."
-        return structs.replace(result, verdict="no_gain", headline=(headline,))
+        return _with_no_gain(result, found, record, totals, f"The seed {validated or scored}.")
     verdict: Verdict = gain.verdict if is_paired and gain else "untested"
     verdict = "unfinished" if is_unfinished else verdict
     new, old = (
         ("the candidate", "the baseline") if is_a_comparison else ("the new prompt", "the seed")
     )
     other = f"{old} has no score" if before is None else f"{old} {result.score(before)}"
+    if result.basis == "training_batch" and before is not None:
+        other += f" {preposition} {_in_training_batches(record.seed if record else None)}"
     lines = [f"{verdict.capitalize()}: {new} {scored}, and {other}."]
     if validated:
         lines = [f"Untested: {new} {validated}.", f"It {scored}, and {other}."]
@@ -110,6 +138,55 @@ def result_of(found: Findings, record: JobRecord | None, is_a_comparison: bool) 
     if is_a_test and gain and gain.verdict == "worse":
         lines.append("So the seed stays the best prompt.")
     return structs.replace(result, verdict=verdict, headline=tuple(lines))
+
+
+def _in_training_batches(candidate: Candidate | None) -> str:
+    runs = sum(len(each.scores) for each in candidate.compared.evaluations) if candidate else 0
+    return f"{counted(runs, 'case') if runs else 'the cases'} in its training batches"
+
+
+def _with_no_gain(
+    result: Result, found: Findings, record: JobRecord | None, totals: Totals, of_the_seed: str
+) -> Result:
+    """Say why the seed is still the best. A search that compared nothing has shown nothing."""
+    has_compared = len(found.candidates) > 1
+    if (
+        not has_compared
+        and totals.run_status is not RunStatus.COMPLETED
+        and not _all_rejected(found, record)
+    ):
+        line = f"Unfinished: the search stopped before it had validated a new prompt. {of_the_seed}"
+        return structs.replace(result, verdict="unfinished", headline=(line,))
+    reason = "no prompt beat the seed"
+    if found.proposals == 0 and not has_compared:
+        reason = "no proposal was tried"
+    if record and _all_rejected(found, record):
+        reason = f"every proposal was rejected ({rejections_in(record)})"
+    return structs.replace(
+        result, verdict="no_gain", headline=(f"No gain: {reason}. {of_the_seed}",)
+    )
+
+
+def _all_rejected(found: Findings, record: JobRecord | None) -> bool:
+    return found.proposals == 0 and record is not None and bool(record.rejected_proposals)
+
+
+def _of_an_eval(result: Result, found: Findings, record: JobRecord | None) -> Result:
+    result = structs.replace(result, basis="eval", verdict="unfinished")
+    if found.best_score is None or found.score_interval is None:
+        return structs.replace(
+            result, headline=("Unfinished: the agent has yet to finish a case.",)
+        )
+    size, score = sum(row.best is not None for row in found.cases), result.score(found.best_score)
+    scored = f"passed {score} of" if result.is_pass_or_fail else f"scored {score} on"
+    low, high = found.score_interval
+    interval = f"95% interval: {math.floor(100 * low + 1e-6)}% to {math.ceil(100 * high - 1e-6)}%"
+    if record is None or record.has_run_every_case:
+        line = f"The agent {scored} {counted(size, 'case')} ({interval})."
+        return structs.replace(result, verdict="scored", headline=(line,))
+    so_far = f"the cases finished so far ({size:,} of {len(found.cases):,})"
+    line = f"Unfinished: the agent {scored} {so_far}."
+    return structs.replace(result, headline=(line, "Resume the run to get its score."))
 
 
 def for_a_shortening(result: Result, record: JobRecord, tokens: TokensPerCase) -> Result:
@@ -135,7 +212,7 @@ def for_a_shortening(result: Result, record: JobRecord, tokens: TokensPerCase) -
 
 
 def _interval(result: Result, gain: Gain, size: int, seed_errors: int, is_unseen: bool) -> str:
-    difference, low, high = map(result.difference, (gain.difference, gain.low, gain.high))
+    difference, low, high = result.gained, result.difference(gain.low), result.difference(gain.high)
     unit = (" point" if difference[1:] == "1" else " points") * result.is_a_share
     text = f"{difference}{unit} (95% interval: {low} to {high})"
     if gain.cases < size:  # The notes explain what else is left out.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from .._core.candidates import Purpose
 from .._core.values import RunStatus
 from .._record.findings import Findings
+from .._record.notes import REMEDIES
 from .._record.receipt import Cost
 from .._record.record import JobRecord
 from .._runtime.terminal import counted
@@ -15,6 +16,8 @@ from .totals import Totals
 def outlook_of(
     found: Findings, lead: Findings, record: JobRecord, totals: Totals
 ) -> Iterator[tuple[str, str]]:
+    if record.is_an_eval and (tokens := found.agent_tokens_per_case.best):
+        yield "Cost per case", f"{tokens:,.0f} tokens"
     if record.best is not record.seed:
         old, new = record.seed_prompts.length, record.best_prompts.length
         if old != new:
@@ -40,15 +43,22 @@ def outlook_of(
     is_perfect &= record.fits(record.best_prompts)
     if is_perfect or 0 < len(record.unreached_targets) == len(record.target_spec.targets):
         return  # More budget cannot help.
-    if record.ended_by in ("rounds", "max_metric_calls", "num_iterations"):
+    if found.proposals == 0 and (rejected := record.rejected_proposals):
+        remedy = REMEDIES.get(max(rejected, key=rejected.__getitem__), "")
+        yield (
+            "To get a proposal",
+            f"{remedy and f'in a new folder, {remedy}, or '}use a stronger --optimizer-model",
+        )
+    elif record.ended_by in ("rounds", "max_metric_calls", "num_iterations"):
         setting = f"{record.ended_by} in the optimizer's config (if it has none, --rounds)"
         setting = "rounds (--rounds)" if record.ended_by == "rounds" else setting
         yield "To search more", f"raise {setting}, and resume"
     elif record.next_candidate and totals.run_status is not RunStatus.COMPLETED:
         need = "and its test need" if record.test_ids else "needs"
+        more = f"the next candidate {need} about {cost_text(record.next_candidate)} more"
         yield (
             "To search more",
-            f"the next candidate {need} about {cost_text(record.next_candidate)} more",
+            f"{more}: resume with room in --max-total-tokens and --max-total-calls",
         )
 
 

@@ -5,6 +5,7 @@ import json
 import time
 import unicodedata
 from collections import Counter
+from collections.abc import Iterator
 
 import jinja2
 import msgspec
@@ -12,11 +13,13 @@ import msgspec
 from .._core.answers import MAX_CHARACTERS
 from .._folder.read_only import FindAnswers
 from .._record.record import JobRecord
+from .._record.spend import cost_of
 from .._runtime.terminal import counted, escape_controls, score_text
 from .case_groups import NOTABLE, ListedCase
 from .case_view import Side, error_line, metric_line, sides_of
 from .chart import Chart
-from .summary import Summary
+from .diffs import unchanged_in
+from .summary import Summary, model_names
 
 # So that a page of thousands of cases opens at once.
 _CASES_LISTED_IN_A_GROUP = 300
@@ -70,7 +73,7 @@ def notebook_fragment(summary: Summary, find: FindAnswers) -> str:
 
 def _render(template: str, summary: Summary, find: FindAnswers | None) -> str:
     totals, record = summary.totals, summary.record
-    milestones = record.milestones if record and not totals.is_a_comparison else []
+    has_a_chart = record and not record.is_a_comparison and record.milestones
     groups = summary.case_groups
     listed = {label: cases[:_CASES_LISTED_IN_A_GROUP] for label, cases in groups.items()}
     # The groups take turns, so that a long one cannot use up the room for answers.
@@ -85,13 +88,26 @@ def _render(template: str, summary: Summary, find: FindAnswers | None) -> str:
         found=summary.findings,
         result=summary.result,
         has_asked_for_answers=find is not None,
-        chart=Chart(milestones, totals.total) if milestones else None,
+        chart=Chart(record, cost_of(totals.spend)) if record and has_a_chart else None,
         best_number=record and record.number_of(record.best),
         listed=listed,
+        what_was_run=dict(_what_was_run(summary)),
+        unchanged=unchanged_in(summary.diff or {}),
         answers=answers,
         answers_left_out=left_out,
         most_characters=MAX_CHARACTERS,
     )
+
+
+def _what_was_run(summary: Summary) -> Iterator[tuple[str, str]]:
+    """A reviewer of the page has seen neither the command nor its plan."""
+    yield from summary.compared.items()
+    if (record := summary.record) is None:
+        return
+    if record.models and not record.is_a_comparison and record.models[0]:
+        yield "Model", ", ".join(model_names(record.models[0]))
+    if record.metrics:
+        yield "Scored by", ", ".join(record.metrics)
 
 
 def _answers_that_fit(

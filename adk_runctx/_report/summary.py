@@ -4,6 +4,7 @@ Each sentence is worded once: here, in `headline`, `outlook` or `totals`, or in 
 The three outputs only lay them out.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from .headline import Result, for_a_shortening, result_of
 from .outlook import outlook_of
 from .totals import Totals, ending_of, spend_lines_of, totals_of
 
+_MISTAKES_SHOWN = 5
 _NOTES_IN_THE_HEADLINE = ("untested", "unfinished_cases")
 
 
@@ -57,6 +59,16 @@ class Summary(Struct, frozen=True, kw_only=True):
     """How many of them got better and worse."""
     outlook: dict[str, str] = {}
     """By label: what the best prompt costs to run, and whether more budget would help."""
+    mistakes: dict[str, int] = {}
+    """In an eval, how often each of the commonest mistakes or causes of failure came up."""
+
+    @property
+    def gate_lines(self) -> list[str]:
+        if self.record is None or self.record.gates is None:
+            return []
+        if (failures := self.record.failed_gates) is None:
+            return ["Gate not passed: there is no complete result to judge."]
+        return [f"Gate failed: {each}" for each in failures] or ["Gate passed."]
 
     @property
     def shown_notes(self) -> list[str]:
@@ -93,7 +105,11 @@ def summarize(
         spend_lines=list(spend_lines_of(totals)),
         title=record.title if record and record.title != Title() else title,
         record=record,
-        side_names=("baseline", "candidate") if totals.is_a_comparison else ("seed", "best"),
+        side_names=record.side_names
+        if record
+        else ("baseline", "candidate")
+        if totals.is_a_comparison
+        else ("seed", "best"),
         compared=_compared(record, bool(diff)) if record and record.is_a_comparison else {},
         whole_prompts=_whole_prompts(record, folder, bool(diff)),
         diff=diff,
@@ -106,7 +122,7 @@ def summarize(
         lead, lead_record = findings_of(test, ()), test
     has_two_sides = lead_record is None or lead_record.best is not lead_record.seed
     groups = case_groups(lead.cases, lead_record)
-    result = result_of(lead, lead_record, totals.is_a_comparison)
+    result = result_of(lead, lead_record, totals)
     return structs.replace(
         summary,
         findings=found,
@@ -114,6 +130,7 @@ def summarize(
         notes=notes,
         case_groups=groups,
         changes=_changes(groups) if has_two_sides else "",
+        mistakes=_mistakes(record, groups) if record and record.is_an_eval else {},
         outlook=dict(outlook_of(found, lead, record, totals)) if record else {},
     )
 
@@ -183,10 +200,7 @@ def _compared(record: JobRecord, is_changed: bool) -> dict[str, str]:
     rows = {}
     prompts = "", "changed prompts" if is_changed else "the same prompts"
     for side, models, words in zip(record.side_names, record.models, prompts, strict=False):
-        names = [*dict.fromkeys(models.values())]
-        if len(names) > 1:
-            names = [f"{model} for {agent}" for agent, model in models.items()]
-        rows[side.capitalize()] = ", ".join(filter(None, [*names, words]))
+        rows[side.capitalize()] = ", ".join(filter(None, [*model_names(models), words]))
     cases = f"{len(record.validation_ids):,}"
     cases += f" from the set {record.set_name!r}" if record.set_name else ""
     if (repeats := record.repeats or 1) > 1:
@@ -195,14 +209,25 @@ def _compared(record: JobRecord, is_changed: bool) -> dict[str, str]:
     return {label: text for label, text in (rows | {"Cases": cases}).items() if text}
 
 
+def model_names(by_agent: dict[str, str]) -> list[str]:
+    names = [*dict.fromkeys(by_agent.values())]
+    return [f"{model} for {agent}" for agent, model in by_agent.items()] if names[1:] else names
+
+
+def _mistakes(record: JobRecord, groups: dict[str, list[ListedCase]]) -> dict[str, int]:
+    """Where the answers show no pattern, go by the metrics that failed."""
+    labels = ["errored"] if record.mistakes else ["errored", "failing"]
+    causes = Counter(case.why for label in labels for case in groups.get(label, ()) if case.why)
+    return dict((causes + Counter(record.mistakes)).most_common(_MISTAKES_SHOWN))
+
+
 def _changes(groups: dict[str, list[ListedCase]]) -> str:
     better, worse, errored = (groups.get(each, []) for each in ("better", "worse", "errored"))
     if not (better or worse or errored):
         return ""
-    text = f"{counted(len(better), 'case')} improved, " + f"{len(errored):,} errored, " * bool(
-        errored
-    )
-    return text + (f"{len(worse):,} got worse: {some_ids(worse, 5)}" if worse else "none got worse")
+    got_worse = f"{len(worse):,} got worse: {some_ids(worse, 5)}" if worse else "none got worse"
+    in_all = f". In all, {len(errored):,} errored" * bool(errored)
+    return f"{counted(len(better), 'case')} improved, {got_worse}{in_all}"
 
 
 def some_ids(cases: Sequence[ListedCase], most: int) -> str:

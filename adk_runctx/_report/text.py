@@ -12,13 +12,35 @@ _MAX_LISTED = 20
 
 def overview(summary: Summary) -> list[list[str]]:
     """Return the paragraphs that each result starts with: the verdict, the facts and the notes."""
-    facts = summary.compared | summary.outlook | summary.ending
-    rows = table([(label, one_line(text)) for label, text in facts.items()], "<<")
+    facts, notes = facts_and_notes(summary)
+    mistakes = [f"  {line}" for line in mistake_lines(summary)]
     return [
         list(summary.result.headline),
-        [f"  {line}" for line in (summary.changes, *rows) if line],
-        [f"Note: {one_line(note)}" for note in summary.shown_notes],
+        facts,
+        [f"Note: {note}" for note in notes],
+        mistakes and ["What fails most", *mistakes],
     ]
+
+
+def facts_and_notes(summary: Summary) -> tuple[list[str], list[str]]:
+    facts = summary.compared | summary.outlook | summary.ending
+    rows = table([(label, one_line(text)) for label, text in facts.items()], "<<")
+    lines = [f"  {line}" for line in (summary.changes, *rows) if line]
+    return lines, list(map(one_line, summary.shown_notes))
+
+
+def mistake_lines(summary: Summary) -> list[str]:
+    return (
+        table([(f"{n:,}", one_line(what)) for what, n in summary.mistakes.items()], "><")
+        if summary.mistakes
+        else []
+    )
+
+
+def case_lines(summary: Summary) -> list[str]:
+    """List the cases that a reviewer should look at, the worse ones first."""
+    groups = [(label, cases) for label, cases in summary.case_groups.items() if label in NOTABLE]
+    return [line for label, cases in groups for line in _group(label, cases)]
 
 
 def as_text(paragraphs: list[list[str]]) -> str:
@@ -36,8 +58,7 @@ def report_text(summary: Summary) -> str:
         )
         for row in (*totals.spend, totals.total)
     ]
-    groups = [(label, cases) for label, cases in summary.case_groups.items() if label in NOTABLE]
-    cases = [line for label, cases in groups for line in _group(label, cases)]
+    cases = case_lines(summary)
     return as_text(
         [
             *overview(summary),
@@ -45,6 +66,7 @@ def report_text(summary: Summary) -> str:
             [] if found is None or totals.is_a_comparison else _candidates(found),
             table([("stage", "model", "calls", "tokens"), *spend], "<<>>"),
             summary.spend_lines,
+            summary.gate_lines,
         ]
     )
 
@@ -55,7 +77,8 @@ def _group(label: str, cases: list[ListedCase]) -> Iterator[str]:
     for case in cases:
         shows_scores = label == "worse" or " of " in case.outcomes[1]
         shows_scores &= case.outcomes != ("passed", "failed") or not case.why
-        reason = "; ".join(filter(None, [" -> ".join(case.outcomes) * shows_scores, case.why]))
+        outcomes = case.outcomes[1:] if case.baseline is None else case.outcomes
+        reason = "; ".join(filter(None, [" -> ".join(outcomes) * shows_scores, case.why]))
         by_reason.setdefault(reason and f" ({one_line(reason)})", []).append(case)
     lines = [f"{some_ids(same, _MAX_LISTED)}{reason}" for reason, same in by_reason.items()]
     if len(lines) == 1:

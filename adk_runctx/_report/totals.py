@@ -7,7 +7,7 @@ from msgspec import convert, structs
 
 from .._core.values import RunStatus, UsageCoverage
 from .._folder.history import History, SpendTotals
-from .._record.receipt import COMPARE, Receipt, RootLimits
+from .._record.receipt import COMPARE, EVAL, Receipt, RootLimits
 from .._record.record import JobRecord
 from .._record.spend import SpendRow, total
 from .._runtime.terminal import counted
@@ -24,13 +24,14 @@ class Totals(SpendTotals, frozen=True, kw_only=True):
     why: str
     total: SpendRow
     is_a_comparison: bool
+    is_an_eval: bool
 
 
 def totals_of(outcome: Receipt | History, record: JobRecord | None) -> Totals:
     if isinstance(outcome, Receipt):
         spent = convert(outcome, SpendTotals, from_attributes=True)
         status, why = outcome.run.run_status, outcome.why
-        is_a_comparison = outcome.optimizer == COMPARE
+        kind: str | None = outcome.optimizer
     else:
         spent, ending = outcome.totals(), outcome.ending
         status, why = (ending.run_status, ending.why) if ending else (None, _NO_ENDING)
@@ -38,13 +39,16 @@ def totals_of(outcome: Receipt | History, record: JobRecord | None) -> Totals:
             status, why = None, f"{why}, so the search is unfinished"
         if not outcome.runs:
             spent = structs.replace(spent, tokens_at_most=None)
-        is_a_comparison = record is not None and record.is_a_comparison
+        kind = (
+            (EVAL if record.is_an_eval else COMPARE) if record and record.is_a_comparison else None
+        )
     return Totals(
         source="receipt" if isinstance(outcome, Receipt) else "journal",
         run_status=status,
         why=why,
         total=total(spent.spend),
-        is_a_comparison=is_a_comparison,
+        is_a_comparison=kind == COMPARE,
+        is_an_eval=kind == EVAL,
         **structs.asdict(spent),
     )
 

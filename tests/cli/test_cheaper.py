@@ -40,10 +40,8 @@ def test_a_long_seed_that_passes_every_case_is_shortened(shorten, optimizer):
     done = shorten("Say. ALL", "--max-loss", 10, "--optimizer", optimizer)
     assert done.status == 0, done.err
     assert "shorten the seed to at most 400 characters" in done.err
-    assert re.match(
-        r"Shorter: the new prompt saves 98% of the characters.*, and loses at most [45] points\.\nUnclear",
-        done.out,
-    )
+    lead = r"Shorter: the new prompt saves 98% of the characters.*, and loses at most [45] points"
+    assert re.match(rf"{lead}\.\nUnclear", done.out)
     assert done.out.endswith("Gate passed.\n")
     assert best_prompt() == "Say. ALL"
     assert receipt_in()["test"]["best_score"] == 1
@@ -102,7 +100,7 @@ def test_the_gate_goes_by_the_interval_and_the_plan_says_how_many_cases_it_takes
         write_cases(keys(cases))
         done = desk_commands.compare(["ALL"], ["ALL"], "--max-loss", 10, out=f"out{cases}")
         assert done.status == status
-        warning = "--max-loss 10 cannot pass on 35 cases, even with identical answers: that takes at least 36."
+        warning = "cannot pass on 35 cases, even with identical answers: that takes at least 36."
         assert (warning in done.err) == bool(status)
 
 

@@ -4,7 +4,6 @@ import csv
 import random
 import re
 from collections import Counter
-from pathlib import Path
 
 import pytest
 from google.adk.optimization.gepa_root_agent_prompt_optimizer import (
@@ -124,7 +123,10 @@ async def test_the_choice_does_not_depend_on_the_order_of_the_rows(tmp_path):
 
 async def test_the_search_goes_on_from_the_examples_and_never_sees_them(tmp_path):
     rows = rows_of(160, LABELS | {"topicz": "last"})
-    rows = [(*row, part) for row, part in zip(rows, ["train"] * 24 + ["val"] * 40 + ["test"] * 96)]
+    rows = [
+        (*row, part)
+        for row, part in zip(rows, ["train"] * 24 + ["val"] * 40 + ["test"] * 96, strict=True)
+    ]
     # An address keeps these from being quoted, so only a rule can teach their label.
     rows = [(text + " a@b.org" * (label == "last"), label, part) for text, label, part in rows]
     project = await project_of(tmp_path, rows)
@@ -185,19 +187,14 @@ async def test_only_plain_cases_with_no_personal_details_are_quoted(tmp_path, mo
         ("topicb", '{"a": {"b": 1}}'),
     ]
     rows = [(*row, "train") for row in unfit + fit]
-    rows += [(*row, part) for row, part in zip(rows_of(40), ["val", "test"] * 20)]
+    rows += [(*row, part) for row, part in zip(rows_of(40), ["val", "test"] * 20, strict=True)]
     project = await project_of(tmp_path, rows)
     done = await job_of(project, examples=20).run()
     (sent,) = {prompt for prompt, _ in model_of(project).asked if "->" in prompt}
-    assert [line for line in sent.splitlines() if " -> " in line] in (
-        order(
-            lines := [
-                r"topica fill \{name} and \{{x}} in on 2027-01-02 -> first",
-                'topicb -> {"a": {"b": 1}}',
-            ]
-        )
-        for order in (list, lambda each: each[::-1])
-    )
+    assert {line for line in sent.splitlines() if " -> " in line} == {
+        r"topica fill \{name} and \{{x}} in on 2027-01-02 -> first",
+        'topicb -> {"a": {"b": 1}}',
+    }
     assert done.receipt.errored_cases.best == 0
 
 
@@ -215,7 +212,10 @@ async def test_in_a_small_file_the_quoted_cases_leave_the_validation_too(tmp_pat
 
 
 async def test_a_near_copy_of_a_validation_case_is_not_quoted(tmp_path):
-    rows = [(*row, part) for row, part in zip(rows_of(60), ["train", "val", "val", "test"] * 15)]
+    rows = [
+        (*row, part)
+        for row, part in zip(rows_of(60), ["train", "val", "val", "test"] * 15, strict=True)
+    ]
     rows += [(f"{text}!", label, "val") for text, label, part in rows[4:] if part == "train"]
     done = await job_of(await project_of(tmp_path, rows)).run()
     assert quoted_in(done.best_agent.instruction) == [rows[0][:2]]
@@ -255,7 +255,7 @@ async def test_cases_that_cannot_be_quoted_are_refused_before_any_call(tmp_path)
     )
     with pytest.raises(ValueError, match="no training case can be quoted"):
         await job_of(project, folder=tmp_path / "out").run()
-    assert not Path(tmp_path, "out").exists()
+    assert not (tmp_path / "out").exists()
     config, sampler = GEPARootAgentPromptOptimizerConfig(), ScriptedSampler(lambda *_: 0)
     optimizer = adk_runctx.GEPARootAgentPromptOptimizer(config, model=model_of(project))
     with pytest.raises(ValueError, match="no training case can be quoted"):

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from typing import TYPE_CHECKING
 
+import anyio
 from msgspec import Struct
 
-from .._budgets.root import budget_of
+from .._budgets.root import RootBudget, bound_chain, budget_of
 from .._core.errors import BadInput, RootStoreError
-from .._runtime.terminal import print_note
+from .._runtime.log import logger
+from .._runtime.loops import on_asyncio
 
 if TYPE_CHECKING:
     from .._budgets.redis.directory import Directory, Entry
@@ -21,9 +22,11 @@ URL_VARIABLE = "ADK_RUNCTX_REDIS_URL"
 _SECONDS_TO_DELIVER = 5
 
 
-@contextmanager
-def connected(loop: asyncio.AbstractEventLoop) -> Iterator[Directory]:
+@asynccontextmanager
+async def connected() -> AsyncIterator[Directory]:
     """Yield the budgets of the Redis that the environment names, and close the client after."""
+    if not on_asyncio():
+        raise BadInput("a budget in Redis needs asyncio: on trio, bind a RootBudget in memory")
     try:
         from .._budgets.redis.directory import Directory, client_for
     except ImportError as error:
@@ -44,13 +47,8 @@ def connected(loop: asyncio.AbstractEventLoop) -> Iterator[Directory]:
     except RootStoreError as error:  # During a job, it ends the run instead.
         raise BadInput(f"{error} (the address is from {URL_VARIABLE})") from error
     finally:
-        loop.run_until_complete(directory.close())
-
-
-def checked_name(name: str) -> str:
-    if not name:
-        raise ValueError("a budget's name cannot be empty")
-    return name
+        with anyio.CancelScope(shield=True):
+            await directory.close()
 
 
 class SharedBudgets(Struct, frozen=True):
@@ -58,39 +56,53 @@ class SharedBudgets(Struct, frozen=True):
 
     directory: Directory | None = None
     entries: Sequence[Entry] = ()
+    chain: RootBudget | None = None
+
+    def bind(self) -> AbstractContextManager[object]:
+        """A job that starts in this block takes the budgets for the ancestors of its own."""
+        return self.chain.bind() if self.chain else nullcontext()
 
     async def deliver_charges(self) -> bool:
-        """Return whether Redis has them all. If not, say so, and leave tasks that go on trying."""
+        """Return whether Redis has them all. If not, say so."""
         if self.directory is None:
             return True
-        delivery = asyncio.create_task(self.directory.deliver_charges(self.entries[0]))
-        if (await asyncio.wait([delivery], timeout=_SECONDS_TO_DELIVER))[0]:
-            delivery.result()
+        with anyio.move_on_after(_SECONDS_TO_DELIVER):
+            await self.directory.deliver_charges(self.entries[0])
             return True
         names = ", ".join(repr(entry.name) for entry in self.entries)
-        print_note(
-            f"error: could not deliver every charge to Redis in {_SECONDS_TO_DELIVER} seconds, so "
+        logger.error(
+            f"could not deliver every charge to Redis in {_SECONDS_TO_DELIVER} seconds, so "
             f"the counts of {names} may be off by this run's last calls. The job's own are right"
         )
         return False
 
 
-@contextmanager
-def charging(names: Sequence[str], loop: asyncio.AbstractEventLoop) -> Iterator[SharedBudgets]:
-    """Bind these budgets as one chain, which a job takes for the ancestors of its own."""
+@asynccontextmanager
+async def budgets_named(names: Sequence[str]) -> AsyncIterator[SharedBudgets]:
+    """Find these budgets, and join them in one chain, under any budget that is bound."""
     if not names:
         yield SharedBudgets()
         return
-    with connected(loop) as directory:
-        entries, root = [], None
+    async with connected() as directory:
+        entries, root = [], next(iter(bound_chain()), None)
         for name in dict.fromkeys(names):
-            if (entry := loop.run_until_complete(directory.find(name))) is None:
+            if (entry := await directory.find(name)) is None:
                 raise BadInput(
                     f"there is no budget {name!r} in Redis: `adk-runctx budget show` lists "
                     "those that there are, and `adk-runctx budget set` makes one"
                 )
             entries.append(entry)
             root = directory.root(entry, parent=root)
-        assert root is not None
-        with budget_of(root).bind():
-            yield SharedBudgets(directory, entries)
+        yield SharedBudgets(directory, entries, budget_of(root) if root else None)
+
+
+@asynccontextmanager
+async def charging(names: Sequence[str]) -> AsyncIterator[None]:
+    """Charge these budgets in the block, and see that Redis has the charges after it."""
+    async with budgets_named(names) as shared:
+        try:
+            with shared.bind():
+                yield
+        finally:
+            with anyio.CancelScope(shield=True):
+                await shared.deliver_charges()

@@ -1,25 +1,20 @@
 """The gates: conditions on a comparison or a test, for CI."""
 
 import math
-from typing import NamedTuple
 
-from .._record.findings import findings_of
-from .._record.max_loss import allows, most_lost
-from .._record.not_worse import reason_to_fail
-from .._record.record import JobRecord
+from msgspec import structs
 
-
-class Gates(NamedTuple):
-    """Each is the flag of that name."""
-
-    require: str | None = None
-    max_worse_cases: int | None = None
-    max_loss: float | None = None
+from .findings import findings_of
+from .max_loss import allows, most_lost
+from .not_worse import reason_to_fail, sets_of_cases
+from .record import JobRecord, mean
 
 
-def failed_gates(record: JobRecord, gates: Gates) -> list[str] | None:
-    """Say why each gate fails. Return `None` if there is no complete result to judge yet."""
-    require, max_worse_cases, max_loss = gates
+def failed_gates(record: JobRecord) -> list[str] | None:
+    """Say why each gate fails. Return `None` with no gate, or no complete result to judge."""
+    if record.gates is None:
+        return None
+    require, max_worse_cases, max_loss, min_score = structs.astuple(record.gates)
     if not record.fits(record.best_prompts):
         return None
     comparison = record if record.is_a_comparison else record.current_test
@@ -39,7 +34,21 @@ def failed_gates(record: JobRecord, gates: Gates) -> list[str] | None:
         failures.append(f"--max-worse-cases {max_worse_cases}, but {worse:,} got worse")
     if max_loss is not None and (reason := _too_much_may_be_lost(comparison, max_loss)):
         failures.append(f"--max-loss {max_loss:g}, but {reason}")
+    if min_score is not None and (reason := _too_low_a_score(comparison, min_score)):
+        failures.append(f"--min-score {min_score:g}, but {reason}")
     return failures
+
+
+def _too_low_a_score(evaluation: JobRecord, percent: float) -> str | None:
+    scores = evaluation.best.compared.cases
+    for cases, name in sets_of_cases(evaluation):
+        if (score := 100 * mean([scores[case] for case in cases])) < percent - 1e-9:
+            return (
+                f"the score is {math.floor(10 * score + 1e-9) / 10:g}% on the {len(cases):,} {name}"
+            )
+    if scores.keys() <= set(evaluation.seen_cases):
+        return "the search behind the prompt saw every case. Score it on new ones"
+    return None
 
 
 def _too_much_may_be_lost(comparison: JobRecord, points: float) -> str | None:

@@ -1,0 +1,56 @@
+"""Counts the mistakes that an agent makes most often: labels that it confuses, and wrong fields.
+
+The counts go into the record, and from there into a pull request's comment. So they quote only
+labels and names of fields, which the cases share, and never an agent's own words.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from google.adk.evaluation.eval_case import Invocation
+
+from .._adk.evaluation.turns import cells_in, right_answers
+from .._adk.metering.samplers import AnySampler, local_eval_cases
+from .._core.matching import is_equal, labels_among, object_in, wrong_fields
+from .._record.record import JobRecord
+from .._runtime.saved import SavedWork
+
+_MOST_KEPT = 10
+
+
+async def commonest_mistakes(
+    record: JobRecord, sampler: AnySampler, saved: SavedWork
+) -> dict[str, int]:
+    """Return how often each was made in the runs that failed, by its description."""
+    cases = local_eval_cases(sampler, "validation", record.validation_ids)
+    turns: Mapping[str, list[Invocation]] = {c.eval_id: c.conversation or [] for c in cases}
+    labels = labels_among(
+        a for each in turns.values() for turn in each for a in right_answers(turn)
+    )
+    counts = Counter[str]()
+    for run in record.seed.compared.evaluations:
+        for case_id in turns:
+            has_failed = run.scores.get(case_id, 1) < 1 and case_id not in run.errors
+            if has_failed and (answers := await saved.answers_of(record.saved_key(run, case_id))):
+                for expected, turn in zip(turns[case_id], answers.turns, strict=False):
+                    counts.update(_mistakes_in(turn.answer or "", expected, labels))
+    return dict(counts.most_common(_MOST_KEPT))
+
+
+def _mistakes_in(answer: str, expected: Invocation, labels: list[str]) -> Iterator[str]:
+    right, cells = right_answers(expected), cells_in(expected)
+    if not right or any(is_equal(answer, each, cells) for each in right):
+        return
+    if (wanted := object_in(right[0])) is not None:
+        if (given := object_in(answer)) is None:
+            yield "the answer is not a JSON object"
+        else:
+            yield from (
+                f"the field {name!r} is wrong" for name in wrong_fields(given, wanted, cells)
+            )
+    elif labels:
+        label, other = (
+            next((repr(each) for each in labels if is_equal(text, each)), "something else")
+            for text in (right[0], answer)
+        )
+        yield f"expected {label}, and got {other}"

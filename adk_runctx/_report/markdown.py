@@ -1,0 +1,50 @@
+"""Lays a job's `Summary` out as Markdown, for a pull request's comment or a CI summary.
+
+No escape keeps GitHub from turning text into a mention or a link. So whatever may hold a user's or
+a model's words goes in a code block, and only sentences that are wholly ours stand outside one.
+"""
+
+import re
+from collections.abc import Iterable
+
+from .._runtime.terminal import escape_controls
+from . import diffs
+from .summary import Summary
+from .text import case_lines, facts_and_notes, mistake_lines
+
+# Five blocks of this size, with their fences, fit in the 65,536 characters of a comment.
+_BYTES_OF_A_BLOCK = 10_000
+_LONGEST_LINE = 1000
+
+
+def report_markdown(summary: Summary) -> str:
+    first, *rest = summary.result.headline
+    facts, notes = facts_and_notes(summary)
+    diff = diffs.as_text(summary.diff or {}, *summary.side_names)
+    paragraphs = [
+        f"### {first}",
+        " ".join(rest),
+        *(f"**{each}**" for each in summary.gate_lines),
+        _block("", (line.removeprefix("  ") for line in facts)),
+        _block("Notes", notes),
+        _block("What fails most", mistake_lines(summary)),
+        _block("Cases", (line.removeprefix("  ") for line in case_lines(summary))),
+        _block("Change to the prompt", diff, "diff"),
+    ]
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def _block(heading: str, texts: Iterable[str], language: str = "text") -> str:
+    """Return as many of the lines as fit, in a fence that none of them can close."""
+    lines = [line for text in texts for line in escape_controls(text).split("\n")]
+    kept, room = list[str](), _BYTES_OF_A_BLOCK
+    for line in lines:
+        line = line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}..."
+        if (room := room - len(line.encode()) - 1) < 0:
+            kept.append(f"({len(lines) - len(kept):,} more lines)")
+            break
+        kept.append(line)
+    text = "\n".join(kept)
+    fence = "`" + max(["``", *re.findall("`+", text)], key=len)
+    title = f"#### {heading}\n\n" if heading else ""
+    return text and f"{title}{fence}{language}\n{text}\n{fence}"
