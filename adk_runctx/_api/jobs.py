@@ -87,7 +87,7 @@ def _search_for(
         seed = _with_prompts(seed, options.prompts, options.started_in)
     if options.gates and project.test_sampler is None:
         raise BadInput(
-            "a gate needs a test, and this search has no test cases: "
+            "the gates need a test, and this search has no test cases: "
             "give more cases, a --split with a test share, or --test-set NAME"
         )
     built_in = built_in_named(options.optimizer)

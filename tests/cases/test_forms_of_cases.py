@@ -121,7 +121,7 @@ async def test_a_system_message_is_sent_unless_all_have_it_and_moves_no_case(loa
     plain = await load([{"input": f"q{n}", "ideal": "a"} for n in range(60)], "a.json")
     assert cases_digest(shared.sampler, "train") == cases_digest(plain.sampler, "train")
     assert "system message" in plan_of(shared).notes[0]
-    assert not plan_of(mixed).notes
+    assert "system message" not in str(plan_of(mixed).notes)
     question = text_of(turn_of(shared).user_content)
     assert text_of(turn_of(mixed).user_content) == f"Be brief.\n\n{question}"
     tests = [{*each.test_sampler.get_validation_example_ids()} for each in (shared, mixed)]

@@ -85,5 +85,5 @@ def test_a_file_of_only_test_cases_is_refused():
     "text", ["30/30", "30/30/30", "a/b/c", "0/0/100", "110/-10/0", 5, "nan/1/1"]
 )
 def test_bad_shares_are_refused(text):
-    with pytest.raises(ValueError, match="30/30/40"):
+    with pytest.raises(ValueError, match="20/20/60"):
         parse_shares(text)

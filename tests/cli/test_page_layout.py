@@ -35,8 +35,24 @@ onload = () => {
   const faults = [];
   for (const frame of document.querySelectorAll("iframe")) {
     const page = frame.contentDocument, width = page.documentElement.clientWidth;
+    // A phone's first screen is about 640 px high, and a laptop's 720.
+    const bottom = width < 500 ? 640 : 720;
+    for (const text of JSON.parse(frame.dataset.first)) {
+      const holders = [...page.querySelectorAll(".runctx :is(h1, h2, p, dt, td)")];
+      const holder = holders.find(each => each.textContent.includes(text));
+      if (!holder || holder.getBoundingClientRect().bottom > bottom)
+        faults.push(`${frame.title}: "${text}" is not on the first screen`);
+    }
     page.querySelectorAll("details").forEach(each => each.open = true);
     if (!page.querySelector("h1")) faults.push(`${frame.title}: not loaded`);
+    for (const header of page.querySelectorAll(".head .number + .number")) {
+      const [left, right] = [header.previousElementSibling, header].map(each => {
+        const range = page.createRange();
+        range.selectNodeContents(each);
+        return range.getBoundingClientRect();
+      });
+      if (right.left - left.right < 4) faults.push(`${frame.title}: the headers run together`);
+    }
     for (const each of page.querySelectorAll(".runctx *")) {
       const box = each.getBoundingClientRect();
       const isCut = box.width && (box.left < 0 || box.right > width);
@@ -50,10 +66,14 @@ onload = () => {
 </script>"""
 
 
-def faults_in(pages, scratch):
-    """Return the elements that are cut off by the screen, or that spill out of their box."""
+def faults_in(pages, scratch, first=None):
+    """Return the elements that are cut off by the screen, or that spill out of their box.
+
+    `first` has for each page the texts that must be in sight before any scrolling.
+    """
     frames = (
-        f'<iframe title="{name} at {width}" width="{width}" srcdoc="{html.escape(page)}"></iframe>'
+        f'<iframe title="{name} at {width}" width="{width}" srcdoc="{html.escape(page)}" '
+        f'data-first="{html.escape(json.dumps((first or {}).get(name, [])))}"></iframe>'
         for name, page in pages.items()
         for width in (360, 1280)
     )
@@ -89,3 +109,18 @@ async def test_long_ids_and_large_scores_fit_the_screen(tmp_path):
     await Comparison(*sides, sampler(IDS, 987_654.3), folder=tmp_path / "comparison").run()
     pages = {name: html_of(tmp_path / name) for name in ("gepa-prompt", "simple", "comparison")}
     assert faults_in(pages, tmp_path) == []
+
+
+def test_the_first_screen_says_what_was_run_whether_to_trust_it_and_what_it_costs(cli, tmp_path):
+    example = Path(__file__).parents[2] / "examples" / "support_agent"
+    common = example, "--cases", example / "cases.csv", "--output-dir"
+    cli("optimize", *common, "search", "--rounds", 4, "--require", "better")
+    cli("compare", *common, "comparison", "--prompts", "search")
+    cli("eval", *common, "eval", "--min-score", 80)
+    always = ["support_agent", "95% interval", "Scored by", "Cost per case"]
+    first = {
+        "search": [*always, "never saw", "Gate passed", "Model", "Prompt length"],
+        "comparison": [*always, "Baseline", "Candidate"],
+        "eval": [*always, "Gate failed", "What fails most", "expected 'repairs'"],
+    }
+    assert faults_in({name: html_of(name) for name in first}, tmp_path, first) == []

@@ -148,13 +148,13 @@ def test_a_copied_prompt_is_no_gain_on_the_cases_that_it_was_made_from(optimize,
 
 def test_held_out_rows_must_gain_more_than_their_noise(optimize, compare):
     write_cases(keys(60))
-    optimize("--split", "60/0/40", "--rounds", 0)
+    optimize("--split", "40/0/60", "--rounds", 0)
     seen = [f"q{int(each['id'][4:]) - 2}" for each in receipt_in()["cases"]]
     held_out = [each for each in keys(60) if each not in seen]
-    # The held-out rows gain 6 in all, which is over half of the mean gain.
-    compare(held_out[:6], [*seen[:14], *held_out[6:18]])
+    # The held-out rows gain 7 in all, which is over half of the mean gain.
+    compare(held_out[:6], [*seen[:13], *held_out[6:19]])
     assert gain()["low"] > 0
-    assert 6 / len(held_out) > gain()["difference"] / 2
+    assert 7 / len(held_out) > gain()["difference"] / 2
     assert gain()["verdict"] == "unclear"
 
 

@@ -62,11 +62,11 @@ def test_only_the_skills_that_changed_are_listed():
     assert lines == ["--- seed skill b\n+++ best skill b", "@@ -1,1 +1,1 @@", "-2", "+3"]
 
 
-def test_each_of_several_targets_is_named():
-    seed, best = (Prompts(text, agents={"billing": "b"}) for text in ("old", "new"))
-    lines = text_of(seed, best, TargetSpec(["front", "billing"], "front"))
+def test_the_targets_that_did_not_change_share_one_line():
+    seed, best = (Prompts(text, agents={"billing": "b", "sales": "s"}) for text in ("old", "new"))
+    lines = text_of(seed, best, TargetSpec(["front", "billing", "sales"], "front"))
     assert "best prompt of front" in lines[0]
-    assert "billing: unchanged" in lines[-1]
+    assert lines[4:] == ["=== unchanged: billing, sales"]
 
 
 def test_line_ends_are_no_difference():
@@ -76,5 +76,28 @@ def test_line_ends_are_no_difference():
 def test_the_word_that_changed_in_a_long_line_is_marked():
     line = "Always tell the customer that a refund takes {} days, and never promise more than that."
     seed, best = Prompts(line.format("three")), Prompts(line.format("ten"))
-    diff = diff_of(seed, best, TargetSpec())["prompt"]
-    assert [text for each in diff for text, changed in each.pieces() if changed] == ["three", "ten"]
+    marked = [
+        piece for each in diff_of(seed, best, TargetSpec())["prompt"] for piece in each.marked
+    ]
+    assert [each for each in marked if each[0] != "same"] == [
+        ("removed", "three"),
+        ("added", "ten"),
+    ]
+
+
+def test_a_long_paragraph_with_one_new_word_is_printed_once():
+    line = "Be kind. " * 40 + "A refund takes {} days. " + "Be brief and clear. " * 40
+    assert texts_of([line.format("three")], [line.format("ten")])[1:] == [
+        "~" + line.format("[-three-]{+ten+}")
+    ]
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    *[st.lists(st.sampled_from(["a", "bc", " ", "  ", "\t", "字"]), max_size=9).map("".join)] * 2
+)
+def test_a_merged_line_loses_nothing_of_either_side(old, new):
+    before, after = (" ".join(map(str, range(60))) + each for each in (old, new + "!"))
+    _, line = diff_of(Prompts(before), Prompts(after), TargetSpec())["prompt"]
+    for text, hidden in (before, "added"), (after, "removed"):
+        assert "".join(piece for kind, piece in line.marked if kind != hidden) == f"~{text}"
