@@ -56,8 +56,8 @@ def matrix(session, dependencies):
 
 @nox.session
 def wheel(session):
-    """The tutorial, the command and the service, from a built wheel, outside the checkout."""
-    session.install(".[cli,redis]", "pytest", "pytest-timeout", "trio")
+    """The manual's commands and the service, from a built wheel, outside the checkout."""
+    session.install(".[cli]", "pytest", "pytest-timeout", "trio")
     folder = Path(session.create_tmp()).resolve()
     for name in ("docs", "examples", "tests"):
         shutil.copytree(name, folder / name, dirs_exist_ok=True)
@@ -66,7 +66,7 @@ def wheel(session):
     session.run(
         *("pytest", "-q", "-c", os.devnull, "--rootdir", ".", "--import-mode=importlib"),
         *("--timeout=180", "-W", "ignore", "tests/cli/test_processes.py", "tests/test_examples.py"),
-        *("tests/test_tutorial.py", "-k", "tutorial_goes or terminal or (tenant and redis)"),
+        *("tests/test_tutorial.py", "-k", "pages_go or terminal or service"),
         env={"PYTHONPATH": "tests"},
     )
 
@@ -91,8 +91,8 @@ def free_threaded(session):
 
 @nox.session
 def real_models(session):
-    """nox -s real_models -- CASES PROMPT --agent ENDPOINT MODEL --optimizer ENDPOINT MODEL"""
-    session.install("-e", ".", "litellm")
+    """nox -s real_models -- CASES PROMPT ENDPOINT MODEL"""
+    session.install("-e", ".[cli]", "litellm")
     session.run("python", "-m", "benchmarks.real_models", *session.posargs, env=OFFLINE)
 
 

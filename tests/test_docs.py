@@ -4,7 +4,7 @@ import ast
 import csv
 import dataclasses
 import inspect
-import json
+import os
 import re
 import shlex
 import shutil
@@ -27,16 +27,37 @@ from adk_runctx._record.record import Evaluation, JobRecord
 from adk_runctx.testing import ScriptedModel, ScriptedSampler
 from support import asyncio_only
 from support.command import run_command
-from support.manual import PAGES, ROOT, blocks, commands, comparable, text_of
+from support.manual import EXAMPLE, PAGES, ROOT, blocks, commands, comparable, text_of
 from support.optimizers import config_for, seed_agent
 
-EXAMPLE = ROOT / "examples" / "support_agent"
 ROWS = (EXAMPLE / "cases.csv").read_text().splitlines(keepends=True)[1:31]
 RULES = " ".join(
     "Tickets about {} go to {}.".format(max(re.findall(r"\w+", ticket.lower()), key=len), team)
     for ticket, team in csv.reader(ROWS)
 )
 """A prompt with which the simulated agent knows every one of those rows."""
+WITH_A_TOOL = """
+from pathlib import Path
+
+from google.adk.models.llm_response import LlmResponse
+from google.genai import types
+
+
+def look_up_customer() -> dict:
+    return {"plan": "basic"}
+
+
+def call_the_tool_first(callback_context, llm_request):
+    if len(llm_request.contents) == 1:
+        call = types.Part.from_function_call(name="look_up_customer", args={})
+        return LlmResponse(content=types.ModelContent([call]))
+    del llm_request.contents[1:]
+
+
+root_agent.instruction = (Path(__file__).parent / "prompt.txt").read_text()
+root_agent.tools = [look_up_customer]
+root_agent.before_model_callback = call_the_tool_first
+"""
 
 
 @pytest.fixture
@@ -46,6 +67,8 @@ def project(tmp_path, monkeypatch):
     shutil.copytree(EXAMPLE, "support_agent")
     Path("cases.csv").write_text("".join(["input,expected\n", *ROWS]))
     Path("tickets.csv").write_text("".join(["ticket,team\n", *ROWS]))
+    Path("checks.py").write_text(blocks("score.md", "py")[0])
+    Path("examples").symlink_to(ROOT / "examples")
     Path("safety.txt").write_text("Name the team")
     Path("edited.txt").write_text("Name the team.")
 
@@ -59,8 +82,7 @@ def fragments(page):
 @pytest.mark.anyio
 @asyncio_only
 @pytest.mark.parametrize("page", [page for page in PAGES if fragments(page)])
-async def test_the_examples_run(page, provider, monkeypatch, request, tmp_path):
-    monkeypatch.chdir(tmp_path)
+async def test_the_examples_run(page, provider, monkeypatch, request, project):
     if "REDIS_URL" in text_of(page):
         monkeypatch.setenv("REDIS_URL", f"unix://{request.getfixturevalue('redis_server').socket}")
     names = {
@@ -74,17 +96,7 @@ async def test_the_examples_run(page, provider, monkeypatch, request, tmp_path):
         outcome = eval(compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
         if inspect.iscoroutine(outcome):
             await outcome
-    used = [
-        value
-        for name, value in names.items()
-        if name not in given and type(value).__module__.startswith("adk_runctx")
-    ]
-    assert used != []
-
-
-def test_the_whole_program_ends_in_a_verdict(project, warm):
-    done = warm.run("-c", blocks("service.md", "python")[0])
-    assert "verdict=" in done.stdout, done.stderr
+    assert any(type(names[name]).__module__.startswith("adk_runctx") for name in {*names} - given)
 
 
 def test_the_readme_shows_the_commands_real_output(tmp_path):
@@ -97,52 +109,66 @@ def test_the_readme_shows_the_commands_real_output(tmp_path):
     assert comparable(done.stdout) == comparable(blocks("README.md", "text")[0])
 
 
-@pytest.mark.parametrize("page", ["cases.md", "rewriting.md", "gain.md", "cost.md"])
-def test_a_guides_commands_pass_their_checks(page, project):
-    assert {run_command(*arguments, "--dry-run") for arguments, _ in commands(page)} == {0}
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_a_pages_other_commands_pass_their_checks(page, project):
+    assert {run_command(*arguments, "--dry-run") for arguments in commands(page)} == {0}
 
 
-def test_the_production_agent_reads_its_prompt_file(project, provider):
-    Path("support_agent/agent.py").write_text(blocks("production.md", "python")[0])
+def test_the_shipped_agent_reads_its_prompt_file(project, provider):
+    Path("support_agent/agent.py").write_text(blocks("improve.md", "python")[0])
     Path("runs/first").mkdir(parents=True)
     Path("runs/first/best_prompt.txt").write_text("The winning prompt.")
-    subprocess.run(blocks("production.md", "sh")[0], shell=True, check=True)
-    run_command("compare", "support_agent", "--cases", "cases.csv", "--max-total-calls", "1")
+    (copy,) = (each for each in blocks("improve.md", "sh") if each.startswith("cp "))
+    subprocess.run(copy, shell=True, check=True)
+    run_command("eval", "support_agent", "--cases", "cases.csv", "--max-total-calls", "1")
     assert "The winning prompt." in provider.exchanges[0].text
 
 
-@pytest.mark.parametrize(("proposed", "status"), [(RULES, 0), ("Name a team.", 5)])
-def test_the_pull_request_gate_fails_a_worse_prompt(project, proposed, status):
-    steps = yaml.safe_load(blocks("ci.md", "yaml")[0])["jobs"]["prompt"]["steps"]
-    *_, fetch_baseline, gate = (step["run"] for step in steps if "run" in step)
-    agent, prompt = Path("support_agent/agent.py"), Path("support_agent/prompt.txt")
-    agent.write_text(f"{agent.read_text()}root_agent.instruction = open('{prompt}').read()")
-    prompt.write_text(RULES)
+def commit_all():
     commit = "git -c user.name=a -c user.email=a@example.com commit -qm a"
-    script = f"git init -q; git add {prompt}; {commit}; git update-ref refs/remotes/origin/main @"
-    subprocess.run(["sh", "-ec", script], check=True)
-    prompt.write_text(proposed)
-    subprocess.run(fetch_baseline, shell=True, check=True)
-    assert run_command(*shlex.split(gate)[1:], "--metric", "exact_match") == status
+    subprocess.run(["sh", "-ec", f"git init -q; git add -A; {commit}"], check=True)
+
+
+def run_the_workflow():
+    """Run the steps after the install as GitHub does. Return their statuses, and the summary."""
+    steps = yaml.safe_load(blocks("ci.md", "yaml")[0])["jobs"]["agent"]["steps"]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "GITHUB_STEP_SUMMARY": "summary.md"}
+    statuses = []
+    for step in (each for each in steps if "name" in each):
+        if step.get("if") == "${{ !cancelled() }}" or not any(statuses):
+            done = subprocess.run(["bash", "-ec", step["run"]], env=environment)
+            statuses.append(done.returncode)
+    return statuses, Path("summary.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "statuses", "said"),
+    [
+        ("agent.py", 'return {"plan": "basic"}', "raise KeyError", [1, 0, 0], ["Gate not passed"]),
+        ("prompt.txt", RULES, "Name a team.", [5, 5, 0], ["failed: --min", "failed: --require"]),
+        ("prompt.txt", RULES, f"Be brief. {RULES}", [0, 0, 0], ["Gate passed", "+Be brief."]),
+    ],
+    ids=["a broken tool", "a worse prompt", "a harmless edit"],
+)
+def test_the_workflow_judges_a_pull_request(project, file, old, new, statuses, said):
+    with open("support_agent/agent.py", "a") as agent:
+        agent.write(WITH_A_TOOL)
+    Path("support_agent/prompt.txt").write_text(RULES)
+    commit_all()
+    changed = Path("support_agent", file)
+    changed.write_text(changed.read_text().replace(old, new))
+    commit_all()
+    ended, summary = run_the_workflow()
+    assert ended == statuses
+    assert all(each in summary for each in said), summary
+    assert Path("runs/ci/prompt").exists() == (file == "prompt.txt")
 
 
 def test_the_nightly_search_has_a_status_for_each_outcome(project):
-    nightly = [*commands("ci.md")[0][0], "--metric", "exact_match", "--rounds", "0"]
+    nightly = [*commands("ci.md")[0], "--metric", "exact_match", "--rounds", "0"]
     assert run_command(*nightly, "--timeout", "0") == 4
     assert run_command(*nightly) == 5
-
-
-def test_the_recipe_for_teams_charges_both_budgets(project, redis_server, monkeypatch, capfd):
-    monkeypatch.setenv("ADK_RUNCTX_REDIS_URL", f"unix://{redis_server.socket}")
-    for arguments, _ in commands("ci.md")[1:]:
-        short = ["--metric", "exact_match", "--rounds", "0"] if "optimize" in arguments else []
-        words = [word.replace("$month", "2027-01") for word in arguments]
-        assert run_command(*words, *short) == 0
-    spent = json.loads(Path("runs/support/receipt.json").read_bytes())["root"]["charged_tokens"]
-    capfd.readouterr()
-    run_command("budget", "show", "--json")
-    budgets = json.loads(capfd.readouterr().out)
-    assert [each["usage"]["charged_tokens"] for each in budgets] == [spent, spent]
 
 
 def code_words_of(page):

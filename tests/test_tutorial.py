@@ -1,41 +1,27 @@
-"""The tutorial's own files and commands, with ADK's real Gemini client and a simulated model."""
+"""The manual's task pages, followed in order: each output that they show is the real one."""
 
-import runpy
-import shutil
+from support.manual import EXAMPLE, blocks, comparable, copy_the_example, play, simulated_gemini
 
-from support.manual import ROOT, blocks, commands, comparable, text_of
-from support.provider import Answer
-
-EXAMPLE = ROOT / "examples" / "support_agent"
+TASKS = ["score.md", "improve.md", "cheaper.md", "ci.md", "embed.md"]
 
 
-def simulated_gemini():
-    """Answer as the example's simulated model does."""
-    rules = runpy.run_path(str(EXAMPLE / "simulated.py"))
-
-    def answer(exchange):
-        message = exchange.body["contents"][-1]["parts"][0]["text"]
-        if system := exchange.body.get("systemInstruction"):
-            return Answer(rules["route"](system["parts"][0]["text"], message))
-        return Answer(rules["rewrite"](message))
-
-    return answer
+def follow(page, folder, warm):
+    outputs = list(play(page, folder, warm))
+    assert outputs, page
+    for shown, real in outputs:
+        assert comparable(real) == comparable(shown), page
 
 
-def test_the_tutorial_goes_as_it_says(tmp_path, provider, warm):
+def test_the_pages_go_as_they_say(tmp_path, provider, warm):
     provider.answer = simulated_gemini()
-    (tmp_path / "support_agent").mkdir()
-    (tmp_path / "support_agent/agent.py").write_text(blocks("tutorial.md", "python")[0])
-    shutil.copy(EXAMPLE / "cases.csv", tmp_path)
-    assert (tmp_path / "cases.csv").read_text().startswith(blocks("tutorial.md", "csv")[0])
-    for arguments, shown in commands("tutorial.md"):
-        done = warm.run("-m", "adk_runctx", *arguments, cwd=tmp_path)
-        assert done.returncode == 0, done.stderr
-        if shown:
-            assert comparable(done.stdout) == comparable(shown)
-    assert "Tickets about" in (tmp_path / "runs/first/best_prompt.txt").read_text()
+    copy_the_example(tmp_path)
+    for page in TASKS:
+        follow(page, tmp_path, warm)
     assert (tmp_path / "report.html").exists()
+    assert (EXAMPLE / "cases.csv").read_text().startswith(blocks("score.md", "csv")[0])
 
 
-def test_the_tutorial_is_short():
-    assert len(text_of("tutorial.md").split()) <= 1000
+def test_the_page_on_budgets_goes_as_it_says(tmp_path, redis_server, monkeypatch, warm):
+    monkeypatch.setenv("ADK_RUNCTX_REDIS_URL", f"unix://{redis_server.socket}")
+    copy_the_example(tmp_path)
+    follow("budgets.md", tmp_path, warm)
