@@ -88,6 +88,25 @@ def identity_of(rules: RewriteRules) -> object:
     return stated if any(stated) else None
 
 
+def request_template(*, is_shortening: bool) -> str:
+    """Return GEPA's request for a new instruction, with GEPA's placeholders.
+
+    GEPA's own asks for every niche fact. That gives long prompts, which each later request pays
+    for, and a small model then drops what the instruction said about the form of the answer.
+    """
+    task = (
+        ": the current one, followed by one short general rule for each case that failed. A rule "
+        "says what kind of input gets what answer or action. Change a current sentence only if it "
+        "is wrong"
+    )
+    return (
+        "An assistant works with this instruction:\n```\n<curr_param>\n```\n\n"
+        "This is how it did on some cases:\n```\n<side_info>\n```\n\n"
+        f"Write its next instruction{'' if is_shortening else task}. "
+        "Give only the new instruction, within ``` blocks."
+    )
+
+
 def statement_of(rules: RewriteRules, seed: str, current: str, reserved: int) -> str:
     """Return what to add to a request for a new version of `current`, which began as `seed`."""
     parts = []

@@ -27,7 +27,7 @@ from .._core.answers import Answers
 from .._core.candidates import ExampleSet, Purpose, case_key
 from .._core.copies import CaseText, CopyCheck
 from .._core.errors import SafeToQuoteError
-from .._core.rewrite_rules import NO_RULES
+from .._core.rewrite_rules import NO_RULES, request_template
 from .._record.record import mean
 from .._runtime.inherited import inherited, inheriting
 from .._runtime.log import logger
@@ -66,6 +66,8 @@ class JobHost(SearchHost):
         self.proposals = Proposals(saved, arguments.rewrite, self._copies)
         self._gives_feedback = rules.feedback and bool(local_evals_in(phase.sampler))
         self.has_handicaps = phase.record.shortening is not None
+        if arguments.rewrite is not None:
+            self.request_template = request_template(is_shortening=self.has_handicaps)
         self._examples = work.examples
         self._block = ""
         """What follows the target's instruction in each case. The optimizer never sees it."""

@@ -1,7 +1,7 @@
 """Reads ADK's source for the places that build or call a model. A new one fails this test.
 
 When it does, find out whether the place can run in an evaluation or an invocation. If so, count
-its calls or warn about them, and add a test. Then list it here, and in docs/root-budgets.md.
+its calls or warn about them, and add a test. Then list it here, and in docs/budgets.md.
 """
 
 import ast

@@ -225,7 +225,7 @@ def test_a_function_gets_what_it_names():
 
 
 def test_the_tutorials_function_scores_and_its_file_is_checked_on_a_resume(cli):
-    (source,) = blocks("tutorial.md", "py")
+    (source,) = blocks("score.md", "py")
     Path("checks.py").write_text(source)
     write_rows(("billing", "billing"), ("billing or repairs", "billing"))
     command = *COMPARE, "--metric", "checks.py:names_one_team", "--resume"

@@ -61,7 +61,7 @@ def add_to_agent(desk, code):
 
 
 def test_the_guides_command_improves_the_specialist(cli, desk):
-    ((command, _),) = commands("targets.md")
+    (command,) = (each for each in commands("improve.md") if "--target" in each)
     assert cli(*command).status == 0
     assert "Refunds take five days" in Path("runs/desk/best_prompts/billing.txt").read_text()
     cli("report", "runs/desk", "--html", "page.html")

@@ -131,7 +131,7 @@ async def test_one_tenants_broken_key_fails_nobody_else_in_the_round_trip(redis_
 
 
 async def test_the_commands_that_the_docs_list_are_enough(redis_server, redis_client):
-    page = (Path(__file__).parents[2] / "docs" / "redis.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "budgets.md").read_text(encoding="utf-8")
     rules = re.search(r"^ACL SETUSER adk on >PASSWORD (.*)", page, re.MULTILINE)[1].split()
     await redis_client.execute_command("ACL", "SETUSER", "adk", "on", ">secret", *rules)
     async with redis_server.client(username="adk", password="secret") as client:

@@ -114,10 +114,10 @@ class GepaDriver:
         if host.has_handicaps:
             self._apply_handicaps(adapter)
         self._seed = parts.seed(self._agent)
-        examples = {"trainset": train, "valset": validation}
-        return partial(
-            self._run_engine, sampler, adapter=adapter, reflection_lm=reflect, **examples
-        )
+        others: dict[str, Any] = {"trainset": train, "valset": validation}
+        if adapter.propose_new_texts is None:  # Otherwise ADK's adapter has its own request.
+            others["reflection_prompt_template"] = host.request_template
+        return partial(self._run_engine, sampler, adapter=adapter, reflection_lm=reflect, **others)
 
     def _track_proposals(self, adapter: Any) -> None:
         """Patch the adapter to tell us when a proposal starts, and which texts it rewrites.

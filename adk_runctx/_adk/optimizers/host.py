@@ -62,6 +62,8 @@ class SearchHost:
     """Whether `propose` also gets answers that were truncated or arrived after a stop."""
     allows_checkpoint = True
     """Whether GEPA may write a checkpoint to its `run_dir`, and resume from it."""
+    request_template: str | None = None
+    """What GEPA is to ask for a proposal with, if not its own words."""
     has_handicaps = False
     """Whether `handicap` can be above 0."""
 
