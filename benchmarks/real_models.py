@@ -61,6 +61,7 @@ def parse_arguments():
     parser.add_argument("prompt", help="the seed's text")
     parser.add_argument("endpoint", help="such as http://127.0.0.1:8080/v1")
     parser.add_argument("model", help="the agent, and the model that rewrites")
+    parser.add_argument("--expected", help="the column of expected answers, if it is not found")
     parser.add_argument("--metric", default="exact_match")
     parser.add_argument("--examples", type=int, default=15)
     parser.add_argument("--max-answer-tokens", type=int, default=1024)
@@ -122,7 +123,10 @@ def row(setting, result, seed):
 async def main(arguments, folder):
     meter.slots = asyncio.Semaphore(arguments.concurrency)
     (folder / "agent.py").write_text(AGENT.format(**vars(arguments)))
-    project = await load_project(folder, cases=arguments.cases, metrics=[arguments.metric])
+    columns = {"expected": arguments.expected} if arguments.expected else {}
+    project = await load_project(
+        folder, cases=arguments.cases, columns=columns, metrics=[arguments.metric]
+    )
     kept = arguments.json or folder / "results.json"
     results = json.loads(kept.read_bytes()) if kept.exists() else {}
     print("| Setting | Test score | Gain (95% interval) | Search tokens | With a test ", end="")

@@ -119,9 +119,8 @@ class JobHost(SearchHost):
         record = self._phase.record
         if record.shortening and not record.fits(record.best_prompts):
             raise NothingFits(
-                f"no prompt of at most {record.shortening.max_chars:,} characters did as well as "
-                "the seed on training cases: raise rounds (--rounds) and resume, or raise "
-                "max_chars (--max-prompt-chars) in a new folder"
+                f"no proposal both fitted in {record.shortening.max_chars:,} characters and did as "
+                "well as the seed on training cases. For more proposals, raise rounds (--rounds)"
             )
 
     def handicap(self, agent: LlmAgent) -> float:

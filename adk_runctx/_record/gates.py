@@ -8,6 +8,7 @@ from .findings import findings_of
 from .max_loss import allows, most_lost
 from .not_worse import reason_to_fail, sets_of_cases
 from .record import JobRecord, mean
+from .verdict import judge
 
 
 def failed_gates(record: JobRecord) -> list[str] | None:
@@ -56,5 +57,6 @@ def _too_much_may_be_lost(comparison: JobRecord, points: float) -> str | None:
         return "no case can show that: a search saw each one, or the baseline lost it to an outage"
     if allows(points, loss):
         return None
-    advice = "More cases would narrow the interval"
-    return f"the loss may be as much as {math.ceil(1000 * loss) / 10:g} points. {advice}"
+    gain = judge(comparison).gain
+    advice = ". More cases would narrow that" if gain and allows(points, -gain.difference) else ""
+    return f"the loss may be as much as {math.ceil(1000 * loss) / 10:g} points{advice}"

@@ -206,8 +206,9 @@ def for_a_shortening(result: Result, record: JobRecord, tokens: TokensPerCase) -
         most = counted(math.ceil(100 * loss), "point") if result.is_a_share else score_text(loss)
         risk = f"and loses at most {most}" if loss > 0 else "and loses nothing"
     lead = f"Shorter: the new prompt saves {saving}, {risk}."
-    # The advice that follows an unclear verdict is about proving a gain, which is not the aim.
-    kept = result.headline[:2] if result.verdict == "unclear" else result.headline
+    kept = result.headline
+    if result.verdict == "unclear":  # That word, and the advice after it, are about proving a gain.
+        kept = kept[0].replace("Unclear: the", "The", 1), kept[1]
     return structs.replace(result, headline=(lead, *kept))
 
 

@@ -200,7 +200,8 @@ def _compared(record: JobRecord, is_changed: bool) -> dict[str, str]:
     rows = {}
     prompts = "", "changed prompts" if is_changed else "the same prompts"
     for side, models, words in zip(record.side_names, record.models, prompts, strict=False):
-        rows[side.capitalize()] = ", ".join(filter(None, [*model_names(models), words]))
+        label = "Model" if record.is_an_eval else side.capitalize()
+        rows[label] = ", ".join(filter(None, [*model_names(models), words]))
     cases = f"{len(record.validation_ids):,}"
     cases += f" from the set {record.set_name!r}" if record.set_name else ""
     if (repeats := record.repeats or 1) > 1:

@@ -1,8 +1,8 @@
 """A simulated model, so that the example runs with no key. It is a few rules, and not an LLM.
 
-As the agent, it knows the team for a few topics, follows the rules in its instruction, and guesses
-otherwise. It also slips on about one ticket in twelve. As the judge, it compares two answers.
-As the optimizer, it adds a rule for each failed ticket that it is shown.
+As the agent, it knows the team for a few topics, follows the rules and examples in its instruction,
+and guesses otherwise. It also slips on about one ticket in twelve. As the judge, it compares two
+answers. As the optimizer, it adds a rule for each failed ticket, and drops repeated lines.
 
 Its luck depends only on the request, like a real model's at temperature 0. Any change to the prompt
 therefore changes which tickets it slips on, but each run of the example gives the same result.
@@ -23,6 +23,7 @@ OBVIOUS = {"invoice": "billing", "courier": "shipping", "password": "accounts"}
 SLIPS = 0.08
 
 RULE = re.compile(r"Tickets about (\w+) go to (\w+)\.")
+EXAMPLE = re.compile(r"^(.*) -> (\w+)$", re.MULTILINE)
 JUDGED = re.compile(r'"(?:Agent|Reference) response": (.*),')
 CURRENT_PROMPT = re.compile(r"(?:```|<current_prompt>)\n(.*?)\n(?:```|</)", re.DOTALL)
 FAILED_CASE = re.compile(r'Input: "(.*)"\nAnswer: .*\nExpected answer: "(\w+)"')
@@ -55,7 +56,8 @@ def topic_of(ticket: str) -> str:
 
 def route(instruction: str, ticket: str) -> str:
     luck = random.Random(instruction + ticket)
-    team = (OBVIOUS | dict(RULE.findall(instruction))).get(topic_of(ticket))
+    examples = {topic_of(text): team for text, team in EXAMPLE.findall(instruction)}
+    team = (OBVIOUS | examples | dict(RULE.findall(instruction))).get(topic_of(ticket))
     return team if team and luck.random() > SLIPS else luck.choice(TEAMS)
 
 

@@ -41,7 +41,7 @@ def test_a_long_seed_that_passes_every_case_is_shortened(shorten, optimizer):
     assert done.status == 0, done.err
     assert "shorten the seed to at most 400 characters" in done.err
     lead = r"Shorter: the new prompt saves 98% of the characters.*, and loses at most [45] points"
-    assert re.match(rf"{lead}\.\nUnclear", done.out)
+    assert re.match(rf"{lead}\.\nThe new prompt passed 100%", done.out)
     assert done.out.endswith("Gate passed.\n")
     assert best_prompt() == "Say. ALL"
     assert receipt_in()["test"]["best_score"] == 1
@@ -78,7 +78,7 @@ def test_with_no_candidate_that_fits_the_run_fails_and_can_resume(shorten, monke
     done = shorten("Say.", "--rounds", 2, "--max-loss", 10)
     assert done.status == 1
     assert done.out.startswith("Not shortened: there is no candidate of at most 400 characters")
-    assert "no prompt of at most 400 characters did as well as the seed" in done.out
+    assert "no proposal both fitted in 400 characters and did as well" in done.out
     assert "Gate" not in done.out
     assert receipt_in()["run"]["terminal_error_type"] == "NothingFits"
     assert shorten("ALL", "--rounds", 3, "--max-loss", 10, "--resume").status == 0
