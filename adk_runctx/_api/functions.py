@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
-from .._cases.files import load_dotenv, suggestion
+from .._cases.files import suggestion, using_folder
 from .._core.errors import OptimizationBudgetExceeded
 from .._record.receipt import Estimate
 from .keywords import AnyPath, CompareKeywords, EvaluateKeywords, OptimizeKeywords
@@ -83,13 +86,28 @@ async def _call(command: Command, agent: Agent, flags: dict[str, Any], known: se
         raise TypeError(f"unexpected keyword argument {name!r}; {suggestion(name, known)}")
     options = Options.from_keywords(command=command, agent=agent, **flags)
     context = flags.get("run_context") or options.new_context()
-    # ADK warns of each class that we build for the job, which is no news to the caller.
-    warnings.filterwarnings("ignore", r".*\[EXPERIMENTAL\]", module=r"adk_runctx|google\.adk")
-    if options.budget and isinstance(options.agent, str):  # The address of Redis may be in there.
-        load_dotenv(options.agent_dir)
-    async with charging(options.budget):
-        plan, result, stop = await run_job(options, context)
+    folder = using_folder(options.agent_dir) if isinstance(options.agent, str) else nullcontext()
+    with folder, _quiet(bool(flags.get("progress"))):
+        async with charging(options.budget):
+            plan, result, stop = await run_job(options, context)
     is_a_limit = isinstance(stop, OptimizationBudgetExceeded) and result is not None
     if stop is not None and not (is_a_limit and flags.get("run_context") is None):
         raise stop
     return "\n".join(plan.lines()) if options.dry_run else result
+
+
+@contextmanager
+def _quiet(shows_progress: bool) -> Iterator[None]:
+    """Keep Python from printing logs for want of a handler. A program's own handlers get them all.
+
+    ADK logs a traceback for each case that errors, and warns of each class that a job builds.
+    """
+    warnings.filterwarnings("ignore", r".*\[EXPERIMENTAL\]", module=r"adk_runctx|google\.adk")
+    handler, names = logging.NullHandler(), ["google_adk"] + ["adk_runctx"] * (not shows_progress)
+    for name in names:
+        logging.getLogger(name).addHandler(handler)
+    try:
+        yield
+    finally:
+        for name in names:
+            logging.getLogger(name).removeHandler(handler)

@@ -23,9 +23,11 @@ from .._core.errors import BadInput
 from .._core.observer_events import Observer
 from .._core.rewrite_rules import NO_RULES, RewriteRules, prohibitions_to_keep
 from .._folder.read_only import job_in
+from .._folder.scores_file import read_record
 from .._folder.setup import Setup
 from .._job import comparison, job
 from .._job.prompt_files import with_prompts
+from .._job.search_work import shortening_for
 from .._job.work import setup_of
 from .._runtime.terminal import counted
 from .._runtime.text_files import read_text
@@ -115,7 +117,12 @@ def _search_for(
     rows["Search"] += "" if rounds is None else f", up to {counted(rounds, 'round')}"
     if kept := sum(len(prohibitions_to_keep(text, rules or NO_RULES)) for text in targets.texts):
         rows["Kept"] = f"{counted(kept, 'prohibition')} of the seed (--keep none lets them go)"
-    of_the_search = SearchPlan(targets, rules or NO_RULES, built_in, setup.test_ids)
+    if task := shortening_for(targets, rules or NO_RULES, built_in):
+        with suppress(BadInput):  # A folder keeps the task that it began with.
+            earlier = read_record(options.folder) if options.folder else None
+            if earlier is None or earlier.shortening:
+                rows["Task"] = f"shorten the seed to at most {task.max_chars:,} characters"
+    of_the_search = SearchPlan(targets, rules or NO_RULES, setup.test_ids)
     return search, RunPlan(project, seed, targets.names, rows, note, options, of_the_search)
 
 
@@ -161,7 +168,7 @@ def _comparison_for(
         for label, each in given.items()
     }
     rows |= {"Its model": options.model or "", "Repeats": f"{options.repeats:,}"}
-    return run, RunPlan(project, project.agent, targets, rows, note, options)
+    return run, RunPlan(project, sides[-1], targets, rows, note, options)
 
 
 def _set_model(model: str, candidate: BaseNode, targets: tuple[str, ...]) -> list[str]:

@@ -116,7 +116,12 @@ class Options:
             if isinstance(value, str | os.PathLike):
                 if not (text := os.fspath(value)) and name in _PATHS:
                     raise BadInput(f"{name} is empty: name a path, or leave it out")
+                if name.endswith("prompts") and not os.path.exists(text):
+                    advice = "For a text, give a mapping from the agent's name to it"
+                    raise BadInput(f"{name} {reprlib.repr(text)} is no file or folder. {advice}")
                 flags[name] = Path(text) if name in _PATHS else text
+            elif name in _PATHS and not (name.endswith("prompts") and isinstance(value, Mapping)):
+                raise TypeError(f"{name} must be a path; got {type(value).__name__}")
         flags["observers"] = checked_observers(flags.get("observers", ()))
         return cls.from_flags(**flags)
 

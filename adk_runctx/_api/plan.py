@@ -9,20 +9,20 @@ from google.adk.workflow import BaseNode
 from msgspec import structs
 
 from .._adk.evaluation.copies import CaseIndex
-from .._adk.metering.samplers import AnySampler
+from .._adk.metering.samplers import AnySampler, ids_in
 from .._adk.optimizers.examples import NO_EXAMPLES, Examples, choose_examples
-from .._adk.optimizers.table import BuiltIn
 from .._adk.targets import Targets
 from .._adk.tree import llm_agents_in
 from .._cases.loading import Project, plan_of
-from .._core.rewrite_rules import RewriteRules
-from .._job.search_work import shortening_for
+from .._cases.seen_cases import searches_behind, seen_among
+from .._core.rewrite_rules import RewriteRules, has_a_block
 from .._record.gain import gain_of
 from .._record.max_loss import cases_needed
 from .._runtime.terminal import counted, one_line, table
 from .options import Options
 
 _SHARE_THAT_GETS_WORSE = 0.05  # about the least that a real agent's noise brings
+_SETS = "train", "validation"
 _FEWEST_EXAMPLES_TO_SUGGEST, _EXAMPLES_TO_SUGGEST = 3, 15
 _FEWEST_FOR_A_VERDICT = 6  # all of which must go from the lowest score to the highest
 
@@ -32,7 +32,6 @@ class SearchPlan(NamedTuple):
 
     targets: Targets
     rules: RewriteRules
-    built_in: BuiltIn
     test_ids: list[str] | None
     """The cases that the folder keeps for its test."""
 
@@ -53,11 +52,14 @@ class RunPlan(NamedTuple):
 
 
 def _lines_of(run: RunPlan) -> list[str]:
-    search, hints = run.search, []
+    search, hints, sampler = run.search, [], run.project.sampler
     plan = plan_of(run.project, search.test_ids if search else None)
-    cases = f"{plan.validation:,}"
+    cases, examples = f"{plan.validation:,}", NO_EXAMPLES
     if search:
-        cases = f"{plan.train:,} training, {plan.validation:,} validation, {plan.test:,} test"
+        examples = _examples(search, sampler)
+        quoted = examples if search.rules.examples else NO_EXAMPLES
+        train, validation = (len(quoted.without(ids_in(sampler, each))) for each in _SETS)
+        cases = f"{train:,} training, {validation:,} validation, {plan.test:,} test"
     rows = {
         "Cases": cases,
         "Near-copies": f"{plan.near_copies:,}, each counted as one with the case that it repeats"
@@ -74,11 +76,10 @@ def _lines_of(run: RunPlan) -> list[str]:
         **run.other_rows,
     }
     if search:
-        rows["Task"] = _task(search)
-        examples = _examples(search, run.project.sampler)
         if search.rules.examples:
-            quoted = counted(len(examples.ids), "training case")
-            rows["Examples"] = f"{quoted}, in {len(examples.block):,} characters"
+            rows["Examples"] = (
+                f"{counted(len(examples.ids), 'more case')}, in {len(examples.block):,} characters"
+            )
         elif len(examples.ids) >= _FEWEST_EXAMPLES_TO_SUGGEST:
             hints.append(
                 f"--examples {len(examples.ids)} would quote cases in the prompt, which can gain "
@@ -91,27 +92,28 @@ def _lines_of(run: RunPlan) -> list[str]:
     if run.options.command != "eval":
         lines.append(_what_can_be_shown(distinct, "distinct " * bool(plan.near_copies)))
     max_loss = run.options.max_loss
+    if max_loss is not None and (keys := set().union(*searches_behind(run.root).values())):
+        counting = run.project.test_sampler if search else sampler
+        assert counting is not None
+        index = CaseIndex.of(counting, "validation")
+        unseen = index.exact.keys() - seen_among(counting, index, keys)
+        distinct = min(distinct, len(unseen) - len(index.duplicates(unseen)))
     return [*lines, *_on_max_loss(max_loss, distinct), *hints, *filter(None, [run.note_on_limits])]
-
-
-def _task(search: SearchPlan) -> str:
-    task = shortening_for(search.targets, search.rules, search.built_in)
-    return f"shorten the seed to at most {task.max_chars:,} characters" if task else ""
 
 
 def _examples(search: SearchPlan, sampler: AnySampler) -> Examples:
     """Return those that the job will quote or, if it was asked for none, those that it could."""
-    if len(search.targets.names) > 1:
+    if len(search.targets.names) > 1 or has_a_block(search.targets.texts[0]):
         return NO_EXAMPLES
     rules = structs.replace(search.rules, examples=search.rules.examples or _EXAMPLES_TO_SUGGEST)
-    train, validation = (CaseIndex.of(sampler, each) for each in ("train", "validation"))
+    train, validation = (CaseIndex.of(sampler, each) for each in _SETS)
     return choose_examples(sampler, train, validation, search.targets.texts[0], rules)
 
 
 def _on_max_loss(points: float | None, cases: int) -> Iterator[str]:
     if points is not None and cases < ((needed := cases_needed(points)) or math.inf):
         remedy = f"that takes at least {needed:,}" if needed else "it needs a gain"
-        subject = f"--max-loss {points:g} cannot pass on {counted(cases, 'case')}"
+        subject = f"--max-loss {points:g} cannot pass on {counted(cases, 'unseen case')}"
         yield f"{subject}, even with identical answers: {remedy}."
 
 

@@ -11,8 +11,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import anyio
-
 from .._cases.files import read_config
 from .._cases.loading import Project, load_project
 from .._cases.split import NO_SPLIT
@@ -36,7 +34,7 @@ class Outcome(NamedTuple):
     plan: RunPlan
     result: Any = None
     """The job's result, also after a stop, or else its `Estimate`."""
-    stop: OptimizationStopped | TimeoutError | None = None
+    stop: OptimizationStopped | None = None
     """What ended the run early, if anything did."""
 
 
@@ -65,13 +63,9 @@ async def run_job(
         notes += plan.lines() + [f"writing to {options.output_dir}"] * bool(options.output_dir)
     on_start()
     try:
-        if not options.estimate:
-            return Outcome(plan, await job.run(context))
-        with anyio.move_on_after(options.timeout):
-            return Outcome(plan, await job.estimate())
+        return Outcome(plan, await (job.estimate if options.estimate else job.run)(context))
     except OptimizationStopped as stop:
         return Outcome(plan, stop.partial_result, stop)
-    return Outcome(plan, stop=TimeoutError())
 
 
 async def _load(options: Options) -> Project:

@@ -25,6 +25,7 @@ from .._core.errors import BadInput
 from .._runtime.asyncio_host import AsyncioHost
 from . import input_log
 from .api_keys import check_key
+from .files import folders_in_use
 from .source_code import Code, code_in
 from .validation import as_bad_input
 
@@ -56,7 +57,8 @@ def _unload_earlier_modules(name: str, search_path: list[str]) -> None:
     """Remove from `sys.modules` whatever earlier loads imported and this one may import."""
     # A folder that was loaded earlier may be a neighbour that this one imports.
     neighbours = (n for n in _package_names if n == _ALIAS or PathFinder.find_spec(n, search_path))
-    stale = {name, *neighbours, *_sibling_modules}
+    # A running job's tools may yet import from its package.
+    stale = {name, *{*neighbours, *_sibling_modules} - {each.name for each in folders_in_use()}}
     for module in [each for each in sys.modules if each.partition(".")[0] in stale]:
         del sys.modules[module]
     _sibling_modules.clear()
@@ -80,7 +82,10 @@ def _package_name(folder: Path) -> str:
     name, and never from a standard module that is already loaded.
     """
     name = folder.name
-    if "." not in name:
+    is_taken = any(each.name == name and each != folder for each in folders_in_use())
+    if is_taken and _imports_itself_as(name, folder):
+        raise BadInput(f"a job on another folder named {name!r} is running: wait for it to end")
+    if "." not in name and not is_taken:
         other = None if name in _package_names else importlib.util.find_spec(name)
         if other is None or str(folder) in (other.submodule_search_locations or ()):
             return name

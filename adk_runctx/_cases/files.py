@@ -7,7 +7,8 @@ import io
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,22 @@ TEST_CONFIG = "test_config.json"
 _DEFAULT_CRITERIA = {"tool_trajectory_avg_score": 1.0, "response_match_score": 0.8}
 _USUAL_EVAL_FOLDERS = ("eval", "evals", "test", "tests")
 _set_by_dotenv: dict[str, str] = {}
+_in_use: list[tuple[Path, dict[str, str]]] = []  # for each job that is running
+
+
+@contextmanager
+def using_folder(agent_dir: Path) -> Iterator[None]:
+    """Load the folder's `.env`. In the block, no other load replaces its variables or modules."""
+    load_dotenv(agent_dir)
+    _in_use.append(held := (agent_dir, dict(_set_by_dotenv)))
+    try:
+        yield
+    finally:
+        _in_use.remove(held)
+
+
+def folders_in_use() -> list[Path]:
+    return [folder for folder, _ in _in_use]
 
 
 def load_dotenv(agent_dir: Path) -> None:
@@ -35,12 +52,21 @@ def load_dotenv(agent_dir: Path) -> None:
     candidates = (folder / ".env" for folder in (agent_dir, *agent_dir.parents))
     if path := next(filter(Path.is_file, candidates), None):
         set_by_user = os.environ.items() - _set_by_dotenv.items()
+        before = dict(os.environ)
         try:
             # As in ADK, `${NAME}` within the file means the file's own value.
             dotenv.load_dotenv(stream=io.StringIO(read_text(path)), override=True)
         except ValueError as error:
             raise BadInput(f"{path}: {error}") from error
         os.environ.update(set_by_user)
+        if taken := [n for _, held in _in_use for n in held if os.environ.get(n) != before.get(n)]:
+            for name in os.environ.keys() - before.keys():
+                del os.environ[name]
+            os.environ.update(before)
+            raise BadInput(
+                f"{path} would change {taken[0]}, which a running job has from another .env: wait "
+                "for that job, or pass agents as objects that hold their own keys"
+            )
         _set_by_dotenv.update(os.environ.items() - set_by_user)
 
 

@@ -26,6 +26,8 @@ class Origin(NamedTuple):
     is_a_test: bool = False
     as_written: AnySampler | None = None
     """The same with ADK's metrics as ADK scores them, and a sampler config as ADK reads it."""
+    unchecked: int = 0
+    """How many cases were left out, because they have nothing to check."""
 
 
 def set_origin(sampler: AnySampler, origin: Origin) -> None:

@@ -95,7 +95,7 @@ def build_samplers(
         else:
             written = lending(plain, agent, config.model_copy(update={"labels": None}), skip_turns)
         set_origin(written, Origin(*origin))
-        set_origin(plain, Origin(*origin, as_written=written))
+        set_origin(plain, Origin(*origin, as_written=written, unchecked=source.unchecked))
         return with_borrowed_models(lending(plain, agent, config, prepare), agent)
 
     def both(parts: CasesByPart) -> tuple[Any, Any]:

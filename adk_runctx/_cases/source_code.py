@@ -39,6 +39,7 @@ _CALLS_WITH_LIMITS = {
     "SimplePromptOptimizerConfig",
 }
 _FUNCTIONS_WITH_LIMITS = ("optimize", "compare", "evaluate")  # A user's own may have these names.
+_MAY_HOLD_CODE = ("agent", "baseline", "candidate", "sampler", "app", "metric", "metrics")
 
 
 class _Source(NamedTuple):
@@ -145,16 +146,19 @@ def _parsed(source: bytes) -> _Source:
 
 def _outline_of_module(tree: ast.Module, nodes: list[ast.AST]) -> list[str]:
     """Leave out the order of the imports, and the constants that only set a job's limits."""
-    ours = {"adk_runctx." + name for name in _FUNCTIONS_WITH_LIMITS}
+    aliases = (name for n in nodes if isinstance(n, ast.Import) for name in n.names)
+    modules = {each.asname or each.name for each in aliases if each.name == "adk_runctx"}
+    ours = {f"{module}.{name}" for module in modules for name in _FUNCTIONS_WITH_LIMITS}
     for node in (n for n in nodes if isinstance(n, ast.ImportFrom) and n.module == "adk_runctx"):
         ours |= {n.asname or n.name for n in node.names if n.name in _FUNCTIONS_WITH_LIMITS}
     calls = [n for n in nodes if isinstance(n, ast.Call)]
     calls = [n for n in calls if _name_of(n) in _CALLS_WITH_LIMITS or _full_name_of(n) in ours]
-    in_limits = {node for call in calls for keyword in call.keywords for node in ast.walk(keyword)}
+    dropped = [each for call in calls for each in call.keywords if each.arg not in _MAY_HOLD_CODE]
+    in_limits = {node for keyword in dropped for node in ast.walk(keyword)}
     read = [n for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)]
     limits = {n.id for n in read if n in in_limits} - {n.id for n in read if n not in in_limits}
     for call in calls:
-        call.keywords = []
+        call.keywords = [each for each in call.keywords if each not in dropped]
     imports, others = [], []
     for statement in tree.body:
         match statement:

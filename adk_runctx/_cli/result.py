@@ -13,7 +13,6 @@ from .._cases.loading import metrics_file_of, plan_of
 from .._core.candidates import normalized
 from .._core.errors import (
     OptimizationBudgetExceeded,
-    OptimizationStopped,
     RootBudgetExceeded,
     causes,
     refusal_in,
@@ -49,12 +48,12 @@ def outcome_lines(outcome: Outcome, options: Options, folder: str) -> list[str]:
     plan, done, stop = outcome
     if options.dry_run:
         return plan.lines()
-    errors = causes(stop) if isinstance(stop, OptimizationStopped) else ()
+    errors = causes(stop) if stop else ()
     failed_metrics = [error for error in errors if isinstance(error, MetricFailed)]
     for error in failed_metrics:
         print(escape_controls(error.traceback), file=sys.stderr)
     if done is None:
-        return [f"No estimate: {str(stop) or 'the deadline came first'}"]
+        return [f"No estimate: {stop}"]
     if isinstance(done, Estimate):
         has_a_judge = bool(plan_of(plan.project).judge_models)
         with_the_test = ", with its test" if plan.project.test_sampler else ""
@@ -65,7 +64,7 @@ def outcome_lines(outcome: Outcome, options: Options, folder: str) -> list[str]:
             f"  for the whole search:   {cost_text(done.whole)}{with_the_test}",
             f"Files: {one_line(folder)}",
         ]
-    refusal = refusal_in(stop) if isinstance(stop, OptimizationStopped) else None
+    refusal = refusal_in(stop) if stop else None
     config = metrics_file_of(plan.project)
     summary = summary_of(done)
     resume = _how_to_resume(

@@ -84,14 +84,9 @@ async def _lines_and_status(
     options: Options, output_dir: Path | None, context: OptimizationRunContext
 ) -> tuple[list[str], int]:
     """Turn every way of ending, but for bad input, into what to print and how to exit."""
-
-    def on_start() -> None:
-        if not options.estimate:
-            signals.cancel_on_signal(context)
-
     try:
         in_the_folder = dataclasses.replace(options, output_dir=output_dir)
-        outcome = await run_job(in_the_folder, context, on_start)
+        outcome = await run_job(in_the_folder, context, lambda: signals.cancel_on_signal(context))
     except FolderInUse as error:
         raise BadInput(str(error)) from error
     except BaseException as error:
@@ -112,8 +107,8 @@ def _exit_status(outcome: Outcome) -> int:
     stop = outcome.stop
     if is_judged(outcome):
         return 0 if outcome.result.passed else _GATE_FAILED
-    if not isinstance(stop, OptimizationStopped):
-        return 0 if stop is None else _EXIT_STATUS[RunStatus.CANCELLED]
+    if stop is None:
+        return 0
     for cause in causes(stop):
         if not isinstance(cause, OptimizationStopped | SafeToQuoteError | RootBudgetExceeded):
             # Its text may quote a prompt, so the receipt does not have it.

@@ -1,5 +1,6 @@
 """`RewriteRules`: what a user asks of each rewritten text."""
 
+import re
 import reprlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
@@ -11,6 +12,11 @@ from .errors import BadInput
 from .prohibitions import prohibitions_in, with_prohibitions
 
 _DEFAULT_MAX_CHARS = 8000
+# A label before each answer, such as "Answer:", makes a small model write that label too. Without
+# the closing line, it answers some messages in sentences.
+_HEADING = "Examples, each a message and then the exact reply to it:\n"
+_CLOSING = "\nReply to the next message in the same way, with only what follows the arrow."
+_BLOCK = re.compile(f"{re.escape(_HEADING)}.*{re.escape(_CLOSING)}", re.DOTALL)
 
 
 class RewriteRules(Struct, frozen=True, kw_only=True):
@@ -63,7 +69,18 @@ def max_chars_for(seed: str, rules: RewriteRules) -> int:
     return rules.max_chars or max(_DEFAULT_MAX_CHARS, 2 * len(seed))
 
 
+def block_of(examples: Collection[str]) -> str:
+    """Return what follows an instruction to quote these examples, each of which starts a line."""
+    return f"\n\n{_HEADING}{''.join(examples)}\n{_CLOSING}" if examples else ""
+
+
+def has_a_block(text: str) -> bool:
+    return bool(_BLOCK.search(normalized(text)))
+
+
 def prohibitions_to_keep(seed: str, rules: RewriteRules) -> list[str]:
+    """A quoted message such as "Never got my card" is no rule."""
+    seed = _BLOCK.sub("", normalized(seed)) if has_a_block(seed) else seed
     return prohibitions_in(seed) if rules.keep_prohibitions else []
 
 

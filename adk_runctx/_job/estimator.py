@@ -28,8 +28,10 @@ def adjusted(plan: Plan, rounds: int | None, cases_in_a_round: int, other_cases:
 class CostEstimator:
     """Scales the cost of the first cases up to a search. A custom optimizer has no `plan`."""
 
-    def __init__(self, plan: Plan | None, record: JobRecord) -> None:
+    def __init__(self, plan: Plan | None, record: JobRecord, block: str) -> None:
         self._plan = plan
+        self._tokens_of_the_block = len(block) / _CHARACTERS_IN_A_TOKEN
+        self._test_cases = len(record.test_ids)
         self._prompt = max(
             record.target_spec.instructions_in(record.seed_prompts).values(), key=len
         )
@@ -49,9 +51,10 @@ class CostEstimator:
 
     def estimate(self) -> Estimate | None:
         """Return the estimate, for which no verdict is reused, or `None` if there is none yet."""
-        return self._scaled_from(self._cases or self._partly_judged)
+        return self._scaled_from(self._cases or self._partly_judged, self._tokens_of_the_block)
 
-    def _scaled_from(self, cases: Collection[CaseResult]) -> Estimate | None:
+    def _scaled_from(self, cases: Collection[CaseResult], added: float = 0) -> Estimate | None:
+        """Any prompt but the seed may cost `added` more tokens on a case than these did."""
         plan = self._plan
         if plan is None or not cases:
             return None
@@ -61,14 +64,14 @@ class CostEstimator:
         # The prompt goes in, and about as much comes out.
         proposal = _TOKENS_OF_ADKS_REQUEST + shown + 2 * len(self._prompt) / _CHARACTERS_IN_A_TOKEN
 
-        def cost(count: int, proposals: int) -> Cost:
-            in_all = count * tokens + proposals * proposal
+        def cost(count: int, of_the_seed: int, proposals: int) -> Cost:
+            in_all = count * tokens + (count - of_the_seed) * added + proposals * proposal
             return Cost(round(count * calls) + proposals, round(in_all))
 
         return Estimate(
-            seed=cost(plan.seed, 0),
-            candidate=cost(plan.candidate, 1),
-            whole=cost(plan.whole, plan.proposals),
+            seed=cost(plan.seed, plan.seed, 0),
+            candidate=cost(plan.candidate, 0, 1),
+            whole=cost(plan.whole, plan.seed + self._test_cases, plan.proposals),
         )
 
     def next_candidate(self, record: JobRecord) -> Cost | None:

@@ -99,16 +99,17 @@ class Job:
             result_with = partial(JobResult, best_agent=best, result=search.result())
             return await session.conclude(search.record_ending(), result_with)
 
-    async def estimate(self) -> Estimate:
+    async def estimate(self, run_context: OptimizationRunContext | None = None) -> Estimate:
         """Run at most five of the seed's cases, and work out from them what the job will cost.
 
         The job keeps those cases, and counts them against its limits. It needs a built-in
         optimizer. Whatever stops it is raised as it is from `run`, a budget too.
         """
         _require_built_in(self._optimizer, "only a built-in optimizer's cost can be estimated")
-        context = OptimizationRunContext()
+        context = OptimizationRunContext() if run_context is None else run_context
+        run_of(context).require_unused(self)
         async with open_session(self._settings, run_of(context), self._prepare) as (session, work):
-            estimator = CostEstimator(work.size, work.record)
+            estimator = CostEstimator(work.size, work.record, work.examples.block)
             first_cases = partial(run_first_cases, session, work, context, estimator)
             await session.attempt(first_cases, is_estimate=True)
             session.end("only an estimate was made")

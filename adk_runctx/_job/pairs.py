@@ -64,6 +64,7 @@ def comparison_record(
         **facts_of_the_scoring(sampler),
         title=Title(agents[0].name, EVAL if is_an_eval else COMPARE, time.time()),
         repeats=repeats,
+        unchecked_cases=origin_of(sampler).unchecked,
         duplicates=index.duplicates(ids),
         seen_cases=[each for each in ids if each in by_candidate],
         seen_by_search={name: len(cases) for name, cases in seen.items() if cases},

@@ -89,8 +89,10 @@ class Phase:
         if cases:
             name = "test" if self.record.is_a_test else cases[0].example_set
             self.session.progress.batch_started(name, len(cases))
-        if self.record.test_ids:  # The search has to leave enough for the test.
+        # A search has to leave enough for its test, and the time left depends on the limits too.
+        if self.record.test_ids or (self.record.is_a_comparison and self.session.settings.progress):
             await self.session.budget.read_ancestors()
+            self.session.progress.limits_in_sight = self.session.budget.limits_in_sight
         return await self.evaluator.evaluate(cases)
 
     def add_to_record(

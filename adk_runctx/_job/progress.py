@@ -51,6 +51,7 @@ class Progress:
     observers: tuple[Observer, ...]
 
     def __post_init__(self) -> None:
+        self.limits_in_sight = self.limits
         self._optimizer_spend = Spend()
         self._batch_name, self._batch_size, self._batch_done = "first", 0, 0
         self._cases = self._proposals = 0
@@ -166,15 +167,15 @@ class Progress:
 
         Cases end in waves, so a few of them tell nothing. A limit may end the run long before them.
         """
-        ends, run = self._phase.ends, self.retries.run
+        ends, run, limits = self._phase.ends, self.retries.run, self.limits_in_sight
         if min(len(ends) // 2, cases) < max(_CASES_TO_TELL_THE_PACE, 2 * self.concurrency):
             return None
         (then, before), (now, spent) = ends[-1 - (recent := len(ends) // 2)], ends[-1]
         scale = cases / recent
         by_the_end = (
             (now + scale * (now - then), run.deadline),
-            (spent.calls + scale * (spent.calls - before.calls), self.limits.max_total_calls),
-            (spent.tokens + scale * (spent.tokens - before.tokens), self.limits.max_total_tokens),
+            (spent.calls + scale * (spent.calls - before.calls), limits.max_total_calls),
+            (spent.tokens + scale * (spent.tokens - before.tokens), limits.max_total_tokens),
         )
         is_cut_short = any(limit is not None and need > limit for need, limit in by_the_end)
         return None if is_cut_short else round(scale * (now - then)) or None

@@ -20,7 +20,7 @@ class SearchCosts:
         self._record = record = work.record
         self._limits = session.settings.limits
         self._has_warned = False
-        self._estimator = CostEstimator(work.size, record)
+        self._estimator = CostEstimator(work.size, record, work.examples.block)
         self.test = TestBudget(len(record.test_ids), record.seed_prompts.candidate)
         session.observers += (self.test.observe,)
 

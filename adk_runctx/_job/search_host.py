@@ -65,9 +65,9 @@ class JobHost(SearchHost):
         self._copies = CopyCheck(allowed, partial(sample_of_cases, phase.sampler))
         self.proposals = Proposals(saved, arguments.rewrite, self._copies)
         self._gives_feedback = rules.feedback and bool(local_evals_in(phase.sampler))
-        self.has_handicaps = phase.record.shortening is not None
+        self.is_shortening = phase.record.shortening is not None
         if arguments.rewrite is not None:
-            self.request_template = request_template(is_shortening=self.has_handicaps)
+            self.request_template = request_template(is_shortening=self.is_shortening)
         self._examples = work.examples
         self._block = ""
         """What follows the target's instruction in each case. The optimizer never sees it."""
@@ -113,7 +113,7 @@ class JobHost(SearchHost):
         self._is_trying_examples = False
         self._phase.record.examples_won = scores[-1] > scores[0] + 1e-12
         if self._phase.record.examples_won:
-            self._block = block
+            self._block, self.proposals.has_a_candidate = block, True
 
     def after_search(self) -> None:
         record = self._phase.record

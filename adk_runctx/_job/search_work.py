@@ -24,7 +24,14 @@ from .._cases.origin import samplers_for
 from .._cases.seen_cases import searches_behind, unseen_ids
 from .._core.candidates import ExampleSet, join_names
 from .._core.errors import BadInput
-from .._core.rewrite_rules import NO_RULES, RewriteRules, described, identity_of
+from .._core.rewrite_rules import (
+    NO_RULES,
+    RewriteRules,
+    described,
+    has_a_block,
+    identity_of,
+    max_chars_for,
+)
 from .._folder.setup import Setup
 from .._record.receipt import ScoreBasis
 from .._record.record import SIDES, JobRecord, Shortening, TargetSpec, Title
@@ -144,7 +151,14 @@ def _examples_for(
             "examples follow one agent's instruction: name the target that writes the answer, "
             f"of these: {join_names(targets.names)}"
         )
-    examples = choose_examples(sampler, train, validation, targets.texts[0], rules)
+    if has_a_block(seed := targets.texts[0]):
+        raise BadInput("the seed already quotes examples: delete them, or leave out --examples")
+    if len(seed) > max_chars_for(seed, rules):
+        raise BadInput(
+            "the seed is longer than max_chars (--max-prompt-chars), which leaves no room for "
+            "examples: shorten it in one job, and add them in another"
+        )
+    examples = choose_examples(sampler, train, validation, seed, rules)
     if not examples.ids:
         raise BadInput(
             "no training case can be quoted as an example. That takes a case of one turn of text, "

@@ -180,7 +180,10 @@ class Session:
             unfinished = (case for cases in self.unfinished_cases for case in cases)
             record.cancelled_cases = list(dict.fromkeys(unfinished))
         is_complete = snapshot.run_status is RunStatus.COMPLETED
-        is_judged = is_complete or (self.run.ending and is_an_own_limit(self.run.ending))
+        # A search that a limit stopped before it had compared any prompt has shown nothing.
+        has_compared = record.is_a_comparison or len(record.candidates) > 1
+        ending = self.run.ending
+        is_judged = is_complete or (has_compared and ending and is_an_own_limit(ending))
         record.failed_gates = failed_gates(record) if is_judged else None
         receipt = Receipt(
             format_version=formats.FORMAT_VERSION,

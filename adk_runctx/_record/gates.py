@@ -54,7 +54,7 @@ def _too_low_a_score(evaluation: JobRecord, percent: float) -> str | None:
 
 def _too_much_may_be_lost(comparison: JobRecord, points: float) -> str | None:
     if (loss := most_lost(comparison)) is None:
-        return "no case can show that: a search saw each one, or the baseline lost it to an outage"
+        return "no case can show that: each was seen by a search, spoiled by an error, or failed"
     if allows(points, loss):
         return None
     gain = judge(comparison).gain

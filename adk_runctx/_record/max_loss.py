@@ -8,24 +8,28 @@ from bisect import bisect_left
 
 from .gain import gain_of
 from .record import JobRecord
-from .verdict import cases_lost_to_an_outage, gain_on
+from .verdict import cases_lost_to_an_outage, gain_on, is_above_noise
 
 _MOST_CASES = 1_000_000
 
 
 def most_lost(comparison: JobRecord) -> float | None:
     """Return the largest loss that the intervals allow, or `None` if no case can tell."""
-    cases, lost = comparison.paired_cases, cases_lost_to_an_outage(comparison)
-    seen = set(comparison.seen_cases)
+    seed, best = comparison.seed.compared, comparison.best.compared
+    cases, seen = comparison.paired_cases, set(comparison.seen_cases)
     unseen = [case for case in cases if case not in seen]
-    sets = cases, unseen, [case for case in unseen if case not in lost]
-    gains = [gain_on(each, comparison) for each in sets]
-    if None in gains:
+    # A case that an error cost the baseline cannot show a loss, whatever the candidate did.
+    spoiled = {*seed.errors, *seed.tool_errors, *cases_lost_to_an_outage(comparison)}
+    sound = [case for case in unseen if case not in spoiled or seed.cases[case] >= 1]
+    gains = [gain_on(each, comparison) for each in (cases, unseen, sound)]
+    if None in gains or not any(best.cases[case] for case in sound):
         return None
     losses = [-gain.low for gain in gains if gain]
     # A prompt of unknown origin may have memorized the other rows, which would hide a loss.
-    if held_out := gain_on(set(comparison.held_out).intersection(unseen), comparison):
-        losses.append(-held_out.difference)
+    held_out = set(comparison.held_out).intersection(sound)
+    if gain := gain_on(held_out, comparison):
+        others = [best.cases[case] - seed.cases[case] for case in sound if case not in held_out]
+        losses.append(-(gain.low if is_above_noise(others) else gain.difference))
     return max(losses)
 
 

@@ -61,6 +61,8 @@ def notes_on(record: JobRecord, gain: Gain | None, spend: tuple[SpendRow, ...]) 
         yield from _on_the_targets(record)
         yield from _on_errors(record, "the seed", "the best prompt")
         yield from _on_the_gain(record, gain)
+    if left_out := (record.current_test or record).unchecked_cases:
+        yield Note(f"{left_out:,} of the cases given have nothing to check, and were left out")
     yield from _on_the_spend(record, spend)
     yield from _on_the_latest_run(record)
     yield from _on_the_rewrite_rules(record)

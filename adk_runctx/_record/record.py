@@ -222,6 +222,8 @@ class JobRecord:
     """Whether only the receipt has the facts about the latest run."""
     changed_code: list[str] = field(default_factory=list)
     """The source files that changed between runs."""
+    unchecked_cases: int = 0
+    """How many cases of the user's were left out, because they have nothing to check."""
     set_name: str | None = None
     """The eval set that a comparison runs, if its sampler names one."""
     models: list[dict[str, str]] = field(default_factory=list)

@@ -68,8 +68,13 @@ def _bears_out(gain: Gain, changes: list[float]) -> bool:
 
     Half alone is not enough: on a noisy agent, luck gives that to one memorized prompt in seven.
     """
-    noise = _HELD_OUT_STANDARD_ERRORS * math.hypot(*changes) if min(changes) < 0 else 0
-    return mean(changes) >= gain.difference / 2 - 1e-12 and sum(changes) >= noise
+    return mean(changes) >= gain.difference / 2 - 1e-12 and is_above_noise(changes)
+
+
+def is_above_noise(changes: list[float]) -> bool:
+    """Whether these changes add up to a gain that the losses among them do not put in doubt."""
+    noise = _HELD_OUT_STANDARD_ERRORS * math.hypot(*changes) if min(changes, default=0) < 0 else 0
+    return sum(changes) > 0 and sum(changes) >= noise
 
 
 def _doubted(gain: Gain, reason: Reason) -> Judgement:

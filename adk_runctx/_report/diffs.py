@@ -80,7 +80,7 @@ def _replacement(old: list[str], new: list[str]) -> Iterator[DiffLine]:
     for before, after in itertools.zip_longest(old, new):
         pieces = () if None in (before, after) else _word_by_word(before, after)
         if pieces and len(before) > _LONG_LINE:
-            text = "".join(_MARKS[kind].format(piece) for kind, piece in pieces)
+            text = "".join(_MARKS[kind].format(_elided(kind, piece)) for kind, piece in pieces)
             yield from (*removed, *added, DiffLine("changed", f"~{text}", (("same", "~"), *pieces)))
             removed, added = [], []
             continue
@@ -89,6 +89,13 @@ def _replacement(old: list[str], new: list[str]) -> Iterator[DiffLine]:
         if after is not None:
             added.append(_one_side("added", "+", after, pieces))
     yield from (*removed, *added)
+
+
+def _elided(kind: str, piece: str) -> str:
+    """Leave out the middle of a long stretch that has not changed."""
+    if kind != "same" or len(piece) <= 2 * _LONG_LINE:
+        return piece
+    return f"{piece[: _LONG_LINE // 2]} [...] {piece[-_LONG_LINE // 2 :]}"
 
 
 def _one_side(kind: Any, sign: str, line: str, pieces: tuple[Piece, ...]) -> DiffLine:

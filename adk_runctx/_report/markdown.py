@@ -5,15 +5,15 @@ a model's words goes in a code block, and only sentences that are wholly ours st
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from .._runtime.terminal import escape_controls
 from . import diffs
 from .summary import Summary
 from .text import case_lines, facts_and_notes, mistake_lines
 
-# Five blocks of this size, with their fences, fit in the 65,536 characters of a comment.
-_BYTES_OF_A_BLOCK = 10_000
+# Four blocks and the diff, with their fences, fit in the 65,536 characters of a comment.
+_BYTES_OF_A_BLOCK, _BYTES_OF_THE_DIFF = 6_000, 26_000
 _LONGEST_LINE = 1000
 
 
@@ -29,17 +29,19 @@ def report_markdown(summary: Summary) -> str:
         _block("Notes", notes),
         _block("What fails most", mistake_lines(summary)),
         _block("Cases", (line.removeprefix("  ") for line in case_lines(summary))),
-        _block("Change to the prompt", diff, "diff"),
+        _block("Change to the prompt", diff, "diff", _BYTES_OF_THE_DIFF),
     ]
     return "\n\n".join(filter(None, paragraphs))
 
 
-def _block(heading: str, texts: Iterable[str], language: str = "text") -> str:
+def _block(
+    heading: str, texts: Iterable[str], language: str = "text", room: int = _BYTES_OF_A_BLOCK
+) -> str:
     """Return as many of the lines as fit, in a fence that none of them can close."""
     lines = [line for text in texts for line in escape_controls(text).split("\n")]
-    kept, room = list[str](), _BYTES_OF_A_BLOCK
+    lines = [part for line in lines for part in _wrapped(line)]
+    kept = list[str]()
     for line in lines:
-        line = line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}..."
         if (room := room - len(line.encode()) - 1) < 0:
             kept.append(f"({len(lines) - len(kept):,} more lines)")
             break
@@ -48,3 +50,9 @@ def _block(heading: str, texts: Iterable[str], language: str = "text") -> str:
     fence = "`" + max(["``", *re.findall("`+", text)], key=len)
     title = f"#### {heading}\n\n" if heading else ""
     return text and f"{title}{fence}{language}\n{text}\n{fence}"
+
+
+def _wrapped(line: str) -> Iterator[str]:
+    """Break a long line. Each part starts as the line does, so that a diff keeps its colours."""
+    for start in range(1, max(len(line), 2), _LONGEST_LINE):
+        yield line[:1] + line[start : start + _LONGEST_LINE]

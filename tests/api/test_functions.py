@@ -9,6 +9,7 @@ import runpy
 import shutil
 import threading
 from pathlib import Path
+from unittest import mock
 
 import anyio
 import msgspec
@@ -32,6 +33,7 @@ from adk_runctx._api import keywords
 from adk_runctx._cli.flags import SECTIONS
 from adk_runctx.testing import reply
 from support import asyncio_only
+from support.desk import write_desk
 
 pytestmark = pytest.mark.anyio
 
@@ -180,6 +182,8 @@ async def test_keywords_take_values_as_a_program_has_them():
         ({"max_loss": "5"}, ValueError, "from 0 to 100"),
         ({"concurrency": 0}, ValueError, "concurrency"),
         ({"output_dir": ""}, ValueError, "output_dir is empty"),
+        ({"output_dir": 3}, TypeError, "must be a path"),
+        ({"prompts": "Be kind. " * 50}, ValueError, "give a mapping"),
         ({"resume": True}, ValueError, "needs --output-dir"),
         ({"budget": RootBudget()}, TypeError, "bind it"),
         ({"timeout": 5, "run_context": OptimizationRunContext()}, ValueError, "to the run_context"),
@@ -329,3 +333,84 @@ async def test_twenty_at_once_leak_nothing_and_a_cancel_reaches_only_its_own():
     # Each backend keeps its idle worker threads for ten seconds.
     pooled = ("AnyIO worker", "Trio thread", "asyncio_")
     assert [t for t in set(threading.enumerate()) - threads if not t.name.startswith(pooled)] == []
+
+
+def test_a_resume_is_refused_after_a_metric_in_the_call_has_changed(warm):
+    script = """
+import asyncio, adk_runctx as ar
+given = dict(cases="cases.csv", output_dir="out", resume=True)
+asyncio.run(ar.evaluate("support_agent", metric=lambda: {}, max_total_calls={}, **given))
+"""
+    write_project(9)
+    for passes, calls, status in (True, 3, 0), (True, 9, 0), (False, 9, 1):
+        Path("script.py").write_text(script.format(passes, calls))
+        assert warm.run(Path("script.py").resolve()).returncode == status
+
+
+def test_cases_that_error_print_nothing(warm):
+    write_desk()
+    script = """
+import asyncio, adk_runctx
+given = dict(prompts={"desk": "CRASHq1"}, target="desk", metric="exact_match")
+run = adk_runctx.evaluate("desk", cases="cases.csv", **given)
+print(asyncio.run(run).receipt.errored_cases.best)
+"""
+    done = warm.run("-c", script)
+    assert (done.stdout, done.stderr) == ("1\n", "")
+
+
+async def test_rows_with_nothing_to_check_are_named_in_the_result():
+    done = await evaluate(agent(), cases=ROWS[:2] + [{"input": f"Why {n}?"} for n in range(28)])
+    assert done.receipt.notes == ("28 of the cases given have nothing to check, and were left out",)
+
+
+async def test_a_cancelled_context_stops_an_estimate():
+    (context := OptimizationRunContext()).request_cancel()
+    with pytest.raises(OptimizationCancelledError):
+        await optimize(agent(), cases=ROWS, estimate=True, run_context=context)
+
+
+def write_tenants():
+    source = """
+import os
+from google.adk.agents import LlmAgent
+from adk_runctx.testing import ScriptedModel, reply
+
+async def answer(callback_context, llm_request):
+    await meanwhile()
+    from .data import WHO
+    return reply(WHO + os.environ["TENANT"])
+
+async def meanwhile():
+    if action := os.meanwhile and os.meanwhile.pop():
+        await action()
+
+root_agent = LlmAgent(name="bot", model=ScriptedModel(), before_model_callback=answer)
+"""
+    for tenant, value in ("a", 1), ("b", 1), ("c", 2):
+        Path(tenant, "bot").mkdir(parents=True)
+        Path(tenant, "bot/agent.py").write_text(source)
+        Path(tenant, "bot/data.py").write_text(f"WHO = {tenant!r}")
+        Path(tenant, "bot/.env").write_text(f"TENANT={value}")
+
+
+@asyncio_only
+async def test_a_running_job_keeps_its_modules_and_its_variables(monkeypatch):
+    write_tenants()
+
+    async def score(tenant, value):
+        rows = [{"input": "Who?", "expected": f"{tenant}{value}"}]
+        return (
+            await evaluate(f"{tenant}/bot", cases=rows, metric="exact_match")
+        ).receipt.best_score
+
+    others = []
+
+    async def meanwhile():
+        others.append(await score("b", 1))
+        with pytest.raises(ValueError, match="would change TENANT"):
+            await score("c", 2)
+
+    with mock.patch.dict(os.environ):
+        monkeypatch.setattr(os, "meanwhile", [meanwhile], raising=False)
+        assert [await score("a", 1), *others, await score("c", 2)] == [1, 1, 1]

@@ -100,7 +100,9 @@ def test_the_gate_goes_by_the_interval_and_the_plan_says_how_many_cases_it_takes
         write_cases(keys(cases))
         done = desk_commands.compare(["ALL"], ["ALL"], "--max-loss", 10, out=f"out{cases}")
         assert done.status == status
-        warning = "cannot pass on 35 cases, even with identical answers: that takes at least 36."
+        warning = (
+            "cannot pass on 35 unseen cases, even with identical answers: that takes at least 36."
+        )
         assert (warning in done.err) == bool(status)
 
 
@@ -120,7 +122,7 @@ def test_cases_that_a_search_saw_cannot_pass_the_gate(desk_commands, monkeypatch
     assert desk_commands.optimize("--split", "50/50/0").status == 0
     done = desk_commands.compare(["ALL"], "out", "--max-loss", 10)
     assert done.status == 5
-    assert "no case can show that: a search saw each one" in done.out
+    assert "no case can show that: each was seen by a search" in done.out
 
 
 def test_memorized_rows_of_a_plain_file_do_not_hide_a_loss_on_the_others(desk_commands):
@@ -145,7 +147,7 @@ def test_the_plan_mentions_examples_only_where_cases_can_be_quoted(desk_commands
     write_cases(keys(150))
     assert "--examples 15 would quote cases" in desk_commands.optimize("--dry-run").out
     plan = desk_commands.optimize("--dry-run", "--examples", 4).out
-    assert re.search(r"Examples +4 training cases, in \d+ characters", plan)
+    assert re.search(r"Examples +4 more cases, in \d+ characters", plan)
     assert "would quote" not in plan
     write_cases(f"{key} a@b.org" for key in keys(150))
     assert "--examples" not in desk_commands.optimize("--dry-run").out
@@ -156,3 +158,35 @@ def test_the_result_says_what_came_of_the_examples(desk_commands):
     done = desk_commands.optimize("--examples", 4, "--rounds", 0)
     assert done.out.startswith("No gain: no prompt beat the seed")
     assert re.search("Examples +4 training cases, left out, as they gave no gain", done.out)
+
+
+def test_an_outage_on_both_sides_is_no_evidence(desk_commands):
+    write_cases(keys(60))
+    sides = ["ALL", "LOOK", "OUTAGE"], ["ALL", "LOOK", "OUTAGE", "Short."]
+    assert desk_commands.compare(*sides, "--max-loss", 10).status == 5
+    assert receipt_in("compared")["gain"]["low"] > -0.1
+    assert desk_commands.compare([], ["Short."], "--max-loss", 10, out="zeros").status == 5
+
+
+def test_a_gain_on_rows_that_may_be_memorized_leaves_the_bound_to_the_others(desk_commands):
+    write_cases(keys(200))
+    desk_commands.compare([], ["q0"], out="first")
+    held_out = json.loads(Path("first/scores.json").read_bytes())["held_out"]
+    held_out = ids_to_keys({"id": each} for each in held_out)
+    learned = [f"NOT{key}" for key in keys(200) if key not in held_out][:15]
+    lost = [f"NOT{key}" for key in held_out[: len(held_out) // 11]]
+    assert desk_commands.compare(["ALL", *learned], ["ALL", *lost], "--max-loss", 10).status == 5
+    assert receipt_in("compared")["gain"]["low"] > -0.1
+
+
+def test_the_plan_counts_only_unseen_cases_for_the_gate(desk_commands):
+    write_cases(keys(50))
+    desk_commands.optimize("--rounds", 0)
+    plan = desk_commands.compare([], "out", "--max-loss", 10, "--dry-run").out
+    assert int(re.search(r"cannot pass on (\d+) unseen cases", plan)[1]) < 36
+
+
+def test_a_search_that_compared_nothing_passes_no_gate(desk_commands):
+    done = desk_commands.optimize("--max-total-calls", 24, "--require", "not-worse")
+    assert (done.status, done.out[:10]) == (3, "Unfinished")
+    assert "Gate passed" not in done.out

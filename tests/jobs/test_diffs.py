@@ -87,9 +87,9 @@ def test_the_word_that_changed_in_a_long_line_is_marked():
 
 def test_a_long_paragraph_with_one_new_word_is_printed_once():
     line = "Be kind. " * 40 + "A refund takes {} days. " + "Be brief and clear. " * 40
-    assert texts_of([line.format("three")], [line.format("ten")])[1:] == [
-        "~" + line.format("[-three-]{+ten+}")
-    ]
+    _, text = texts_of([line.format("three")], [line.format("ten")])
+    assert "A refund takes [-three-]{+ten+} days." in text
+    assert text.count("[...]") == 2
 
 
 @settings(derandomize=True, deadline=None)

@@ -13,6 +13,7 @@ from google.adk.optimization.gepa_root_agent_prompt_optimizer import (
 import adk_runctx
 from adk_runctx import Job, RewriteRules, load_project
 from adk_runctx._adk.optimizers.table import built_in_named
+from adk_runctx._core.rewrite_rules import prohibitions_to_keep
 from adk_runctx.testing import ScriptedSampler
 
 pytestmark = pytest.mark.anyio
@@ -267,3 +268,26 @@ async def test_cases_that_cannot_be_quoted_are_refused_before_any_call(tmp_path)
 def test_the_number_of_examples_is_checked(value):
     with pytest.raises(ValueError, match="examples must be a whole number"):
         RewriteRules(examples=value)
+
+
+async def test_examples_that_fill_the_limit_are_still_tested(tmp_path):
+    project = await project_of(tmp_path, rows_of(150))
+    done = await job_of(project, examples=20, rounds=10, max_chars=300).run()
+    assert done.receipt.proposals == 0
+    assert done.receipt.test.gain.verdict == "better"
+
+
+async def test_an_earlier_jobs_block_holds_no_prohibition_and_is_not_doubled(tmp_path):
+    project = await project_of(tmp_path, rows_of(150))
+    prompt = (await job_of(project).run()).best_agent.instruction
+    project.agent.instruction = "Never guess. " + prompt.replace("topic", "Never topic")
+    assert prohibitions_to_keep(project.agent.instruction, RewriteRules()) == ["Never guess."]
+    with pytest.raises(ValueError, match="already quotes examples"):
+        await job_of(project).run()
+
+
+async def test_the_estimate_counts_the_block(tmp_path):
+    project = await project_of(tmp_path, rows_of(150))
+    few, many = [await job_of(project, examples=count).estimate() for count in (1, 20)]
+    assert (few.seed, few.whole.calls) == (many.seed, many.whole.calls)
+    assert many.whole.tokens - few.whole.tokens > 19 * 4 * few.whole.calls / 2

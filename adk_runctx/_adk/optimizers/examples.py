@@ -10,15 +10,12 @@ from google.adk.evaluation.eval_case import EvalCase
 from ..._core.copies import has_personal_details
 from ..._core.masking import mask
 from ..._core.matching import value_of
-from ..._core.rewrite_rules import RewriteRules, max_chars_for
+from ..._core.rewrite_rules import RewriteRules, block_of, max_chars_for
 from ..evaluation.copies import CaseIndex
 from ..evaluation.turns import right_answers, text_of
 from ..metering.samplers import AnySampler, local_eval_cases
 from ..seams.optimizers import placeholders_in, without_placeholders
 
-# A label before each answer, such as "Answer:", makes a small model write that label too.
-_HEADING = "\n\nExamples, each a message and then the exact reply to it:\n"
-_CLOSING = "\n\nReply to the next message in the same way, with only what follows the arrow."
 _LEFT_FOR_THE_SEARCH = 3
 
 
@@ -51,20 +48,19 @@ def choose_examples(
         alike[train.loose[each]].append(each)
     lines: dict[str, str] = {}
     withdrawn: set[str] = set()
-    room = max_chars_for(seed, rules) - len(seed + _HEADING + _CLOSING)
+    room = max_chars_for(seed, rules) - len(seed + block_of([""]))
     for case in _label_by_label(local_eval_cases(sampler, "train", ids), train):
         if len(lines) == rules.examples or len(withdrawn) == may_withdraw:
             break
         group = alike[train.loose[case.eval_id]]
         if case.eval_id in withdrawn or len(withdrawn) + len(group) > may_withdraw:
             continue
-        if len(line := _line_for(case)) > room or line in seed:
+        if len(line := _line_for(case)) > room:
             continue
         if is_one_set or validation.all_keys.isdisjoint(train.keys_of(case.eval_id)):
             lines[case.eval_id], room = line, room - len(line)
             withdrawn.update(group)
-    block = _HEADING + "".join(lines.values()) + _CLOSING if lines else ""
-    return Examples(block, tuple(lines), frozenset(withdrawn))
+    return Examples(block_of(lines.values()), tuple(lines), frozenset(withdrawn))
 
 
 def _label_by_label(cases: Collection[EvalCase], index: CaseIndex) -> Iterator[EvalCase]:

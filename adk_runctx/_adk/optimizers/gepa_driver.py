@@ -34,6 +34,7 @@ from .governed_sampler import GovernedSampler
 from .governing import GovernedRun, governed_model, supervisor_of
 from .host import CheckpointEntry, EvaluationReason, TextToRewrite, host_of
 from .run_dir import RunDir, logger
+from .shortening import NearestToFitting, apply_handicaps
 from .target_group import NoProposal, parts_for
 
 Sample = Callable[[], Awaitable[UnstructuredSamplingResult]]
@@ -111,10 +112,11 @@ class GepaDriver:
         train, validation = sampler.get_train_example_ids(), sampler.get_validation_example_ids()
         host.warn_of_shared_ids(set(train), set(validation))
         self._track_proposals(adapter)
-        if host.has_handicaps:
-            self._apply_handicaps(adapter)
         self._seed = parts.seed(self._agent)
         others: dict[str, Any] = {"trainset": train, "valset": validation}
+        if host.is_shortening:
+            apply_handicaps(adapter, self._handicap, lambda: self._purpose is Purpose.VALIDATION)
+            others["candidate_selection_strategy"] = NearestToFitting(self._handicap)
         if adapter.propose_new_texts is None:  # Otherwise ADK's adapter has its own request.
             others["reflection_prompt_template"] = host.request_template
         return partial(self._run_engine, sampler, adapter=adapter, reflection_lm=reflect, **others)
@@ -145,30 +147,8 @@ class GepaDriver:
 
         adapter.make_reflective_dataset = start_proposal
 
-    def _apply_handicaps(self, adapter: Any) -> None:
-        """Patch the adapter to lower a minibatch's scores by the candidate's handicap.
-
-        GEPA skips a parent that is perfect, and drops a child that only equals its parent. With a
-        handicap it does neither. The reflection is still shown the true scores.
-        """
-        evaluate, make_dataset = adapter.evaluate, adapter.make_reflective_dataset
-
-        def lowered(evaluation: Any, by: float) -> Any:
-            scores = [round(each - by, 12) for each in evaluation.scores]
-            return dataclasses.replace(evaluation, scores=scores)
-
-        def handicap(candidate: Candidate) -> float:
-            return self._host.handicap(self._agent_for(candidate))
-
-        def with_handicap(batch: list[str], candidate: Candidate, *args: Any, **named: Any) -> Any:
-            evaluation = evaluate(batch, candidate, *args, **named)
-            is_validation = self._purpose is Purpose.VALIDATION
-            return evaluation if is_validation else lowered(evaluation, handicap(candidate))
-
-        adapter.evaluate = with_handicap
-        adapter.make_reflective_dataset = lambda candidate, evaluation, components: make_dataset(
-            candidate, lowered(evaluation, -handicap(candidate)), components
-        )
+    def _handicap(self, candidate: Candidate) -> float:
+        return self._host.handicap(self._agent_for(candidate))
 
     def _keep_validated_candidates(self) -> None:
         """After a stop, build the partial result from GEPA's state.

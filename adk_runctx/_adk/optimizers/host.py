@@ -64,8 +64,8 @@ class SearchHost:
     """Whether GEPA may write a checkpoint to its `run_dir`, and resume from it."""
     request_template: str | None = None
     """What GEPA is to ask for a proposal with, if not its own words."""
-    has_handicaps = False
-    """Whether `handicap` can be above 0."""
+    is_shortening = False
+    """Whether the seed is too long, so that `handicap` can be above 0."""
 
     def __init__(self, run: Run) -> None:
         self.run = run

@@ -64,7 +64,8 @@ class Proposals:
         self._rules = rules
         self._decide = partial(decided, rules=rules or NO_RULES, copies=copies)
         self._occurrences = Occurrences()
-        self._any_accepted = False
+        self.has_a_candidate = False
+        """Whether the search has anything but its seed to offer."""
         self._rejected_rounds_in_a_row = 0
         self._rejected_keys: list[str] = []
         self._skipped_requests: list[list[types.Content]] = []  # Simple sends a request again.
@@ -85,7 +86,7 @@ class Proposals:
                 return None
             if (rejection := answer.rejection) is None:
                 self.restored += [each for each in answer.restored if each not in self.restored]
-                self._any_accepted, self._rejected_rounds_in_a_row = True, 0
+                self.has_a_candidate, self._rejected_rounds_in_a_row = True, 0
                 self._rejected_keys.clear()
                 return answer.text
             self.rejected[rejection.reason] += 1
@@ -98,7 +99,7 @@ class Proposals:
         self._rejected_rounds_in_a_row += 1
         if not self.is_stalled:
             return
-        if not self._any_accepted:
+        if not self.has_a_candidate:
             # Otherwise a resumed job would replay its way to the same failure.
             await self._saved.forget(self._rejected_keys)
             raise NoFitProposal(
