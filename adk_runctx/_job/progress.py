@@ -56,6 +56,7 @@ class Progress:
         self._batch_name, self._batch_size, self._batch_done = "first", 0, 0
         self._cases = self._proposals = 0
         self._phase = _Phase("", None)
+        self._has_started = False
         self._last_sent: JobProgress | None = None
         self._last_line_at = monotonic()
         self._writes_lines = False
@@ -73,6 +74,10 @@ class Progress:
             self._writes_lines = True
             yield
 
+    def run_started(self) -> None:
+        self._has_started = True
+        self._send()
+
     def phase_started(self, name: str, cases: int | None) -> None:
         self._phase = _Phase(name, cases)
         self._send()
@@ -82,7 +87,7 @@ class Progress:
         self._send()
 
     def _send(self) -> None:
-        if not (self.observers and self._phase.name):
+        if not (self.observers and self._phase.name and self._has_started):
             return
         spent = cost_of(self.history.spend.rows())
         progress = JobProgress(
@@ -121,7 +126,9 @@ class Progress:
             print_note(self._retry_text(wait))
 
     def observe(self, record: object) -> None:
-        if isinstance(record, RunEnded):  # The last score and any calls that a stop cut off.
+        # The first and the last record stay the run's own. At its end, the progress gets the last
+        # score and any calls that a stop has cut off.
+        if isinstance(record, RunEnded):
             self._send()
         elif isinstance(record, BatchScored):
             if self._phase.ends:  # A replay would fill the screen.

@@ -28,7 +28,7 @@ from .._core.errors import (
     OptimizationProviderError,
     OptimizationStopped,
 )
-from .._core.observer_events import CallSettled, CallStarted, Observer, Record
+from .._core.observer_events import CallSettled, CallStarted, Observer, Record, RunStarted
 from .._core.values import OptimizationBudgets, RunStatus
 from .._folder import formats
 from .._folder.best_files import Files, best_files
@@ -237,6 +237,8 @@ class Session:
         """Pass the run context's events on, except for calls, which the job's budget reports."""
         if not isinstance(event, CallStarted | CallSettled):
             self._notify(event)
+        if isinstance(event, RunStarted):
+            self.progress.run_started()
 
 
 def seal_after(error: BaseException, run: Run) -> None:

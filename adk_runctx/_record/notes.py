@@ -26,12 +26,11 @@ _RULES = {
     "missing_passage": "the passages to keep",
     "copied_case": "the check for copies",
 }
-REMEDIES = {
+_REMEDIES = {
     "too_long": "raise max_chars (--max-prompt-chars)",
     "missing_passage": "keep fewer or shorter passages (--keep)",
     "copied_case": "put any text that may be copied in --guidance",
 }
-"""What to do about each reason for a rejection that a user can change."""
 
 
 class Note(NamedTuple):
@@ -278,12 +277,12 @@ def _on_the_spend(record: JobRecord, spend: tuple[SpendRow, ...]) -> Iterator[No
 
 def _on_the_rewrite_rules(record: JobRecord) -> Iterator[Note]:
     """If the rules rejected most proposals, name the rule that rejected the most."""
-    counts = {reason: record.rejected_proposals.get(reason, 0) for reason in REMEDIES}
+    counts = {reason: record.rejected_proposals.get(reason, 0) for reason in _REMEDIES}
     accepted = sum(each.purpose is Purpose.TRIAL for each in record.evaluations)
     proposals = accepted + sum(record.rejected_proposals.values())
-    if accepted and 2 * sum(counts.values()) > proposals:
+    if 2 * sum(counts.values()) > proposals:
         reason = max(counts, key=counts.__getitem__)
-        rule, remedy = _RULES[reason], REMEDIES[reason]
+        rule, remedy = _RULES[reason], _REMEDIES[reason]
         yield Note(
             f"{rule} rejected {counts[reason]:,} of {proposals:,} proposals: in a new folder, "
             f"{remedy}, or use a stronger model for the optimizer",

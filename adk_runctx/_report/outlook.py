@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from .._core.candidates import Purpose
 from .._core.values import RunStatus
 from .._record.findings import Findings
-from .._record.notes import REMEDIES
 from .._record.receipt import Cost
 from .._record.record import JobRecord
 from .._runtime.terminal import counted
@@ -43,12 +42,8 @@ def outlook_of(
     is_perfect &= record.fits(record.best_prompts)
     if is_perfect or 0 < len(record.unreached_targets) == len(record.target_spec.targets):
         return  # More budget cannot help.
-    if found.proposals == 0 and (rejected := record.rejected_proposals):
-        remedy = REMEDIES.get(max(rejected, key=rejected.__getitem__), "")
-        yield (
-            "To get a proposal",
-            f"{remedy and f'in a new folder, {remedy}, or '}use a stronger --optimizer-model",
-        )
+    if found.proposals == 0 and record.rejected_proposals:
+        yield "To get a proposal", "see the notes on why they were rejected"
     elif record.ended_by in ("rounds", "max_metric_calls", "num_iterations"):
         setting = f"{record.ended_by} in the optimizer's config (if it has none, --rounds)"
         setting = "rounds (--rounds)" if record.ended_by == "rounds" else setting

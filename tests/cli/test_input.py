@@ -135,7 +135,7 @@ def test_a_missing_extra_is_named(refused, monkeypatch):
     async def load_project(*_, **__):
         raise ImportError(name="pandas")
 
-    monkeypatch.setattr("adk_runctx._api.load_project", load_project)
+    monkeypatch.setattr("adk_runctx._api.running.load_project", load_project)
     refused("'cli' extra", "pandas")
 
 

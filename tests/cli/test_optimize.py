@@ -103,7 +103,7 @@ def test_a_stop_has_its_own_status_and_still_leaves_the_files(
     assert receipt["root"]["started_calls"] == calls
     assert receipt["root"]["settled_calls"] == calls
     assert (project.out / "best_prompt.txt").read_text() == SEED
-    assert done.out.startswith(("No gain", "No result"))
+    assert done.out.startswith(("Unfinished", "No result"))
     assert receipt["why"] in done.out
     assert "error" not in done.err
 

@@ -16,7 +16,7 @@ import pytest
 import redis
 
 from adk_runctx import RootBudget, RootBudgetExceeded, bounded_call
-from adk_runctx._cli import shared_budgets
+from adk_runctx._api import shared_budgets
 from adk_runctx.redis import RedisStore
 from adk_runctx.testing import ScriptedModel
 from support.command import printed_arguments, resume_arguments

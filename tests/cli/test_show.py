@@ -86,8 +86,8 @@ def test_each_case_that_got_worse_says_why(cli, compared, page_of):
         "cut": "the answer was cut off",
         "refused": "for the candidate: a call of the agent failed with ClientError 400",
     }.items():
-        (line,) = (line for line in report.splitlines() if f" {case} (" in line)
-        assert why in line
+        lines = [line for line in report.splitlines() if f" {case} (" in line]
+        assert [why in line for line in lines] == [True] * (1 + (case == "refused"))
         assert why in page.text
         assert why.split(": ")[-1] in cli("show", "job", case).out
     assert "4 worse" in report  # A pass that became an error is one of them.

@@ -152,7 +152,7 @@ def test_held_out_rows_must_gain_more_than_their_noise(optimize, compare):
     seen = [f"q{int(each['id'][4:]) - 2}" for each in receipt_in()["cases"]]
     held_out = [each for each in keys(60) if each not in seen]
     # The held-out rows gain 7 in all, which is over half of the mean gain.
-    compare(held_out[:6], [*seen[:13], *held_out[6:19]])
+    compare(held_out[:6], [*seen[:12], *held_out[6:19]])
     assert gain()["low"] > 0
     assert 7 / len(held_out) > gain()["difference"] / 2
     assert gain()["verdict"] == "unclear"

@@ -177,7 +177,7 @@ async def test_simples_validation_score_leads_and_its_batches_are_said_to_differ
     done = await search("simple", score, train=[f"t{number}" for number in range(30)])
     page = done._repr_html_()
     assert "Untested: the new prompt scored 0.100 on" in page
-    assert "0.750 on the cases in its training batches" in page
+    assert re.search(r"0.750 on \d+ cases in its training batches", page)
     assert "different training batches" in done.receipt.notes[1]
 
 

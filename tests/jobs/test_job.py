@@ -236,6 +236,6 @@ async def test_progress_shows_the_search_the_spend_and_each_wait(provider, capsy
     await ticket_job(max_metric_calls=12, max_total_calls=500, progress=True).run()
     first, second, *_, last = capsys.readouterr().err.splitlines()
     assert re.search("agent.*503.*retry 1 of 8.* 0 s", first)
-    assert second.startswith("validation batch scored 0.000 | 33%, about 0:0")
+    assert second.startswith("validation batch scored 0.000 | 4 cases scored")
     assert "| 12 cases scored, best 0.250" in last
     assert f"in all: {len(provider.exchanges) - 1}/500 calls" in last

@@ -169,7 +169,12 @@ async def test_a_case_that_always_fails_beside_healthy_ones_is_errored(provider,
     assert failures(provider) == (4 if status == 500 else 2)
     (note,) = receipt.notes
     assert "errored" in note
-    assert re.findall(r"\d+", note) == ["0", "1", "1"]  # their score, and each side's count
+    assert re.findall(r"\d+", note) == [
+        "1",
+        "0",
+        "1",
+        "1",
+    ]  # in all, their score, and each side's count
 
 
 @asyncio_only

@@ -41,12 +41,18 @@ def note_on_the_rules(done):
     return next((note for note in done.receipt.notes if "in a new folder" in note), None)
 
 
-async def test_the_rules_follow_adks_own_request(kind):
+async def test_the_rules_follow_the_request(kind):
     (plain, plain_model), (job, model) = job_with(kind, [GOOD], None), job_with(kind, [GOOD])
     await plain.run()
     await job.run()
-    before, _, added = texts_sent(model)[0].partition(texts_sent(plain_model)[0])
-    assert before == ""
+    stock, (request, *_) = texts_sent(plain_model)[0], texts_sent(model)
+    if kind == "gepa-prompt":  # GEPA's own words ask for a long prompt.
+        assert "one short general rule" in request
+        assert "niche" in stock
+        assert "niche" not in request
+    else:
+        assert request.startswith(stock)
+    added = request.rpartition("Follow this guidance")[2]
     assert "Write in French." in added
     assert "60 characters" in added
     assert SAFETY in added

@@ -5,6 +5,7 @@ import pickle
 import shutil
 import time
 from pathlib import Path
+from unittest import mock
 
 import anyio
 import msgspec
@@ -55,6 +56,17 @@ class TestedWorld(World):
         await self.score(agent, case)
         self.tested.append((agent.instruction, case))
         return float(agent.instruction != "Draft 0")
+
+    async def run_until_others_leave(self, calls):
+        """Run under a shared budget that others use up as the test starts, but for `calls`."""
+        score, shared = self.score_a_test_case, RootBudget()
+
+        async def after_the_others(agent, case):
+            await shared.set_limits(max_model_calls=self.calls_needed + calls)
+            return await score(agent, case)
+
+        with shared.bind(), mock.patch.object(self, "score_a_test_case", after_the_others):
+            return await self.job().run()
 
     def job(self, **arguments):
         test = ScriptedSampler(self.score_a_test_case, validation=self.cases)
@@ -226,8 +238,15 @@ async def test_the_optimizers_limit_is_followed_by_the_test():
 
 
 async def test_after_a_shared_budgets_refusal_the_test_waits():
-    world = TestedWorld()
-    with RootBudget(max_model_calls=15).bind():
+    world, shared = TestedWorld(), RootBudget()
+    score = world.score
+
+    async def after_the_others(agent, case):
+        if agent.instruction == "Draft 2":  # Other jobs have used the budget up.
+            await shared.set_limits(max_model_calls=0)
+        return await score(agent, case)
+
+    with shared.bind(), mock.patch.object(world, "score", after_the_others):
         receipt = (await world.job(max_total_calls=1000).run()).receipt
     assert receipt.run.run_status == "budget_exceeded"
     assert receipt.test is None
@@ -346,8 +365,7 @@ async def test_a_test_added_to_a_releases_folder_pays_only_for_itself(kind, prov
 @pytest.mark.parametrize("calls_in_the_test", [5, 100])
 async def test_a_lost_record_is_rebuilt_with_its_test(kind, calls_in_the_test, tmp_path):
     world = TestedWorld(kind, tmp_path)
-    with RootBudget(max_model_calls=world.calls_needed + calls_in_the_test).bind():
-        await world.job().run()
+    await world.run_until_others_leave(calls_in_the_test)
     (tmp_path / "scores.json").unlink()
     receipt = (await world.job().run()).receipt
     whole = (await TestedWorld(kind).job().run()).receipt
@@ -360,8 +378,7 @@ async def test_a_lost_record_is_rebuilt_with_its_test(kind, calls_in_the_test, t
 async def test_a_limit_that_stops_a_resumed_test_keeps_the_searchs_result(kind, tmp_path):
     world = TestedWorld(kind, tmp_path)
     limit = world.calls_needed + 5
-    with RootBudget(max_model_calls=limit).bind():
-        first = await world.job().run()
+    first = await world.run_until_others_leave(5)
     (tmp_path / "scores.json").unlink()
     second = await world.job(max_total_calls=limit).run()
     assert second.receipt.run.run_status == "budget_exceeded"
