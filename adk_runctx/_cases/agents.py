@@ -144,6 +144,8 @@ def _import_package(folder: Path, name: str) -> ModuleType:
         spec = spec or ModuleSpec(name, None)
         spec.submodule_search_locations = [str(folder)]
     package = sys.modules[name] = importlib.util.module_from_spec(spec)
+    # That of a namespace package would follow `sys.path`, which the next load changes.
+    package.__path__ = list(package.__path__)
     if _imports_itself_as(_ALIAS, folder):
         sys.modules.setdefault(_ALIAS, package)
     if spec.loader:

@@ -404,13 +404,22 @@ async def test_a_running_job_keeps_its_modules_and_its_variables(monkeypatch):
             await evaluate(f"{tenant}/bot", cases=rows, metric="exact_match")
         ).receipt.best_score
 
-    others = []
+    scores, is_running, may_go_on = [], anyio.Event(), anyio.Event()
 
-    async def meanwhile():
-        others.append(await score("b", 1))
-        with pytest.raises(ValueError, match="would change TENANT"):
-            await score("c", 2)
+    async def wait():
+        is_running.set()
+        await may_go_on.wait()
 
+    async def first():
+        scores.append(await score("a", 1))
+
+    monkeypatch.setattr(os, "meanwhile", [wait], raising=False)
     with mock.patch.dict(os.environ):
-        monkeypatch.setattr(os, "meanwhile", [meanwhile], raising=False)
-        assert [await score("a", 1), *others, await score("c", 2)] == [1, 1, 1]
+        async with anyio.create_task_group() as group:
+            group.start_soon(first)
+            await is_running.wait()
+            scores.append(await score("b", 1))
+            with pytest.raises(ValueError, match="would change TENANT"):
+                await score("c", 2)
+            may_go_on.set()
+        assert [*scores, await score("c", 2)] == [1, 1, 1]
