@@ -33,6 +33,7 @@ GROUPS = (
     "case_files",
     "leaks",
     "start",
+    "one_call",
 )
 
 
