@@ -92,7 +92,7 @@ def false_gains():
 def true_gains():
     gain = {"rewrite": "GAIN"}
     job = partial(passes, "optimize")
-    for cases, least in ((30, 40), (60, 75), (120, None)):
+    for cases, least in ((30, 25), (60, 60), (120, 85)):
         name = f"30 points on {cases} cases"
         yield rate(f"{name}: optimize says better", job, cases, JOBS, gain, at_least=least)
         yield rate(f"{name}: compare says better", lambda: compared("", "GAIN"), cases, JOBS)

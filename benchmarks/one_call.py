@@ -1,4 +1,4 @@
-"""The CPU time of `eval`, `compare` and `optimize`, as commands and as functions, at three sizes."""
+"""The CPU time of `eval`, `compare` and `optimize`, as commands and as functions."""
 
 import resource
 import shutil

@@ -9,7 +9,8 @@ from google.adk.workflow import BaseNode
 from msgspec import structs
 
 from .._adk.evaluation.copies import CaseIndex
-from .._adk.metering.samplers import AnySampler, ids_in
+from .._adk.evaluation.turns import right_answers, text_of
+from .._adk.metering.samplers import AnySampler, ids_in, local_eval_cases
 from .._adk.optimizers.examples import NO_EXAMPLES, Examples, choose_examples
 from .._adk.targets import Targets
 from .._adk.tree import llm_agents_in
@@ -75,11 +76,12 @@ def _lines_of(run: RunPlan) -> list[str]:
         "Agents": ", ".join(_agents(run.root, run.targets)),
         **run.other_rows,
     }
+    if run.options.dry_run:  # A real run's log is no place for a case.
+        rows |= _first_case(sampler)
     if search:
         if search.rules.examples:
-            rows["Examples"] = (
-                f"{counted(len(examples.ids), 'more case')}, in {len(examples.block):,} characters"
-            )
+            size = f"{len(examples.block):,} characters"
+            rows["Examples"] = f"{len(examples.ids):,}, taken out of the training cases, in {size}"
         elif len(examples.ids) >= _FEWEST_EXAMPLES_TO_SUGGEST:
             hints.append(
                 f"--examples {len(examples.ids)} would quote cases in the prompt, which can gain "
@@ -99,6 +101,15 @@ def _lines_of(run: RunPlan) -> list[str]:
         unseen = index.exact.keys() - seen_among(counting, index, keys)
         distinct = min(distinct, len(unseen) - len(index.duplicates(unseen)))
     return [*lines, *_on_max_loss(max_loss, distinct), *hints, *filter(None, [run.note_on_limits])]
+
+
+def _first_case(sampler: AnySampler) -> dict[str, str]:
+    """Show how one case was read."""
+    for case in local_eval_cases(sampler, "train", ids_in(sampler, "train")[:1]):
+        for turn in (case.conversation or [])[:1]:
+            expected = one_line(" or ".join(right_answers(turn)), 200)
+            return {"A case": one_line(text_of(turn.user_content), 200), "It expects": expected}
+    return {}
 
 
 def _examples(search: SearchPlan, sampler: AnySampler) -> Examples:

@@ -98,6 +98,10 @@ class _RowReader:
     ) -> None:
         self._path, self._columns, self._in_a_table = path, columns, in_a_table
         self._unwanted = {role for role, each in chosen.items() if not each}
+        # A field is spelled as the user gave it, since a header is often in another letter case.
+        self._fields = dict(
+            zip(chosen.get("expected", ()), columns.get("expected", ()), strict=False)
+        )
         self._inputs = {name: plain(name) for name in columns["input"]}
         # With no such column to ignore, `history=` says that a text is never a conversation.
         self._texts_stay_texts = "history" in self._unwanted and "history" not in matches(names, {})
@@ -123,7 +127,7 @@ class _RowReader:
     def _read_expected(self, row: Row) -> None:
         value: Callable[[Any], Any] = parsed if self._in_a_table else lambda cell: cell
         if len(self._columns.get("expected", ())) > 1:
-            cells = {name: row.written.get(name, "") for name in self._columns["expected"]}
+            cells = {key: row.written.get(name, "") for key, name in self._fields.items()}
             if not all(map(is_blank, cells.values())):  # JSON's null is a value, unlike a blank.
                 row.cells = list(cells)
                 row.expected = {

@@ -118,6 +118,8 @@ def _text_of(cell: Any) -> str:
             return _number_as_shown(value, cell.number_format)
         case datetime() if value.time() == time() and is_datetime(cell.number_format) == "date":
             return value.date().isoformat()
+        case time(second=0, microsecond=0) if "s" not in cell.number_format.lower():
+            return value.isoformat("minutes")
         case date() | time():
             return value.isoformat()
     return str(value)

@@ -12,6 +12,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -40,6 +41,25 @@ def written_out(value: object) -> str | None:
 def object_in(text: str) -> dict[str, Any] | None:
     """Return the JSON object that the whole text is, if it is one."""
     return data if isinstance(data := _data_in(text), dict) else None
+
+
+def with_typed_cells(expected: str, cells: Collection[str]) -> str:
+    """Write an expected object as an agent would: a blank cell as null, and a number bare."""
+
+    def typed(cell: Any) -> Any:
+        if not isinstance(cell, str):
+            return cell
+        with suppress(ValueError, RecursionError):
+            value = json.loads(cell.lower() or "null", parse_constant=str.upper)
+            if isinstance(value, int | float | None) and json.dumps(value) == (
+                cell.lower() or "null"
+            ):
+                return value
+        return cell
+
+    if not cells:
+        return expected
+    return json.dumps({k: typed(v) for k, v in json.loads(expected).items()}, ensure_ascii=False)
 
 
 def wrong_fields(

@@ -1,7 +1,7 @@
-"""Counts the mistakes that an agent makes most often: labels that it confuses, and wrong fields.
+"""Counts the mistakes that an agent makes most often: labels, fields and metrics.
 
 The counts go into the record, and from there into a pull request's comment. So they quote only
-labels and names of fields, which the cases share, and never an agent's own words.
+labels and the names of fields and metrics, and never an agent's own words.
 """
 
 from collections import Counter
@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 
 from google.adk.evaluation.eval_case import Invocation
 
+from .._adk.evaluation.metrics import EXACT_MATCH, FIELD_MATCH, MATCH_JUDGE, WORD_MATCH
 from .._adk.evaluation.turns import cells_in, right_answers
 from .._adk.metering.samplers import AnySampler, local_eval_cases
 from .._core.matching import is_equal, labels_among, object_in, wrong_fields
@@ -16,6 +17,7 @@ from .._record.record import JobRecord
 from .._runtime.saved import SavedWork
 
 _MOST_KEPT = 10
+_COMPARING = {EXACT_MATCH, FIELD_MATCH, MATCH_JUDGE, WORD_MATCH}
 
 
 async def commonest_mistakes(
@@ -32,8 +34,22 @@ async def commonest_mistakes(
         for case_id in turns:
             has_failed = run.scores.get(case_id, 1) < 1 and case_id not in run.errors
             if has_failed and (answers := await saved.answers_of(record.saved_key(run, case_id))):
-                for expected, turn in zip(turns[case_id], answers.turns, strict=False):
-                    counts.update(_mistakes_in(turn.answer or "", expected, labels))
+                pairs = zip(turns[case_id], answers.turns, strict=False)
+                found = [
+                    m
+                    for wanted, turn in pairs
+                    for m in _mistakes_in(turn.answer or "", wanted, labels)
+                ]
+                failed = [
+                    m.name
+                    for m in answers.metrics
+                    if m.status == "failed" or (m.status == "scored" and m.score != 1)
+                ]
+                # What was found says more than the name of a metric that compares the answers.
+                counts.update(found if _COMPARING.intersection(failed) else ())
+                counts.update(
+                    f"failed {name}" for name in failed if not (found and name in _COMPARING)
+                )
     return dict(counts.most_common(_MOST_KEPT))
 
 

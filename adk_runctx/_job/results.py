@@ -77,6 +77,11 @@ class EvaluationResult(_Result, frozen=True, kw_only=True):
     The receipt has the score as `best_score`, with its `score_interval`.
     """
 
+    @property
+    def mistakes(self) -> dict[str, int]:
+        """What fails most: how often each came up, by its description."""
+        return summary_of(self).mistakes
+
 
 def summary_of(result: _Result) -> Summary:
     return summarize(result.receipt, result._record)

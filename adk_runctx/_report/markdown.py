@@ -7,6 +7,8 @@ a model's words goes in a code block, and only sentences that are wholly ours st
 import re
 from collections.abc import Iterable, Iterator
 
+from msgspec import structs
+
 from .._runtime.terminal import escape_controls
 from . import diffs
 from .summary import Summary
@@ -25,6 +27,7 @@ def report_markdown(summary: Summary) -> str:
         f"### {first}",
         " ".join(rest),
         *(f"**{each}**" for each in summary.gate_lines),
+        _gates_of(summary),
         _block("", (line.removeprefix("  ") for line in facts)),
         _block("Notes", notes),
         _block("What fails most", mistake_lines(summary)),
@@ -32,6 +35,12 @@ def report_markdown(summary: Summary) -> str:
         _block("Change to the prompt", diff, "diff", _BYTES_OF_THE_DIFF),
     ]
     return "\n\n".join(filter(None, paragraphs))
+
+
+def _gates_of(summary: Summary) -> str:
+    gates = structs.asdict(summary.record.gates) if summary.record and summary.record.gates else {}
+    flags = [f"`--{name.replace('_', '-')} {v}`" for name, v in gates.items() if v is not None]
+    return f"The gate: {' '.join(flags).replace('.0`', '`')}" if flags else ""
 
 
 def _block(

@@ -154,7 +154,7 @@ async def test_keywords_take_values_as_a_program_has_them():
     ]
     columns = {"input": "ask", "expected": ["team"]}
     done = await evaluate(agent(), cases=rows[:9], columns=columns, metric=is_short)
-    assert done.receipt.best_score == 1
+    assert (done.receipt.best_score, done.mistakes) == (1, {})
     plan = await compare(
         agent(),
         cases=rows,
@@ -362,6 +362,7 @@ print(asyncio.run(run).receipt.errored_cases.best)
 async def test_rows_with_nothing_to_check_are_named_in_the_result():
     done = await evaluate(agent(), cases=ROWS[:2] + [{"input": f"Why {n}?"} for n in range(28)])
     assert done.receipt.notes == ("28 of the cases given have nothing to check, and were left out",)
+    assert sum(done.mistakes.values()) == sum(each.best == 0 for each in done.receipt.cases) > 0
 
 
 async def test_a_cancelled_context_stops_an_estimate():

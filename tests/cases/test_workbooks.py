@@ -44,7 +44,8 @@ def with_cell(tmp_path):
         ((1234.5, "#,##0.00"), "1,234.50"),
         ((date(2026, 2, 1), "dd/mm/yyyy"), "2026-02-01"),
         ((datetime(2026, 2, 1, 9, 30), "m/d/yy h:mm"), "2026-02-01T09:30:00"),
-        ((time(9, 30), "h:mm"), "09:30:00"),
+        ((time(9, 30), "h:mm"), "09:30"),
+        ((time(9, 30), "h:mm:ss"), "09:30:00"),
     ],
 )
 def test_a_cell_is_read_as_it_is_shown(with_cell, cell, text):

@@ -147,7 +147,7 @@ def test_the_plan_mentions_examples_only_where_cases_can_be_quoted(desk_commands
     write_cases(keys(150))
     assert "--examples 15 would quote cases" in desk_commands.optimize("--dry-run").out
     plan = desk_commands.optimize("--dry-run", "--examples", 4).out
-    assert re.search(r"Examples +4 more cases, in \d+ characters", plan)
+    assert re.search(r"Examples +4, taken out of the training cases, in \d+ characters", plan)
     assert "would quote" not in plan
     write_cases(f"{key} a@b.org" for key in keys(150))
     assert "--examples" not in desk_commands.optimize("--dry-run").out

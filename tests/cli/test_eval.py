@@ -141,3 +141,19 @@ def test_text_stays_text_in_markdown_of_any_size(desk_commands, size):
     assert any(hostile in each.content for each in tokens if each.info == "diff")
     assert not any(re.search("someone|example", t.content) for t in tokens if t.type != "fence")
     assert ("more lines)" in text) == (size > 1)
+
+
+def test_columns_make_the_fields_that_the_user_spelled_and_a_check_is_counted(cli, desk_commands):
+    agent = Path("desk/agent.py")
+    answer = """reply('{"city": "Oslo", "people": 2}' if"""
+    agent.write_text(agent.read_text().replace('reply("yes" if', answer).replace("Say.", "ALL"))
+    Path("cases.csv").write_text("Input,City,People\nq1,Oslo,2\nq2,Oslo,3\nq3,Oslo,2\n")
+    Path("checks.py").write_text("def is_early(input):\n    return input < 'q3'")
+    flags = "eval", "desk", "--cases", "cases.csv", "--output-dir", "out", "--min-score", 5
+    flags += "--column", "expected=city", "--column", "expected=people"
+    flags += "--metric", "field_match", "--metric", "checks.py:is_early"
+    assert re.search(r'A case +q1\nIt expects +{"city": "Oslo"', cli(*flags, "--dry-run").out)
+    assert "Oslo" not in cli(*flags).err
+    mistakes = json_report("out")["findings"]["mistakes"]
+    assert mistakes == {"the field 'people' is wrong": 1, "failed is_early": 1}
+    assert "**Gate passed.**\n\nThe gate: `--min-score 5`" in report("out", "--markdown").out

@@ -14,7 +14,8 @@ import adk_runctx
 from adk_runctx import Job, RewriteRules, load_project
 from adk_runctx._adk.optimizers.table import built_in_named
 from adk_runctx._core.rewrite_rules import prohibitions_to_keep
-from adk_runctx.testing import ScriptedSampler
+from adk_runctx.testing import ScriptedModel, ScriptedSampler
+from support.optimizers import seed_agent
 
 pytestmark = pytest.mark.anyio
 
@@ -291,3 +292,13 @@ async def test_the_estimate_counts_the_block(tmp_path):
     few, many = [await job_of(project, examples=count).estimate() for count in (1, 20)]
     assert (few.seed, few.whole.calls) == (many.seed, many.whole.calls)
     assert many.whole.tokens - few.whole.tokens > 19 * 4 * few.whole.calls / 2
+
+
+async def test_cells_are_quoted_as_the_json_that_they_spell():
+    rows = [{"input": word, "size": "8", "code": "007", "note": "", "ok": "TRUE"} for word in WORDS]
+    agent = seed_agent(model=(model := ScriptedModel()))
+    columns = {"expected": ["size", "code", "note", "ok"]}
+    given = {"cases": rows[:20], "columns": columns, "metric": "field_match"}
+    await adk_runctx.optimize(agent, examples=1, rounds=0, **given)
+    sent = "".join(each.config.system_instruction for each in model.requests)
+    assert ' -> {"size": 8, "code": "007", "note": null, "ok": true}\n' in sent

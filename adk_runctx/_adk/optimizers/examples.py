@@ -9,10 +9,10 @@ from google.adk.evaluation.eval_case import EvalCase
 
 from ..._core.copies import has_personal_details
 from ..._core.masking import mask
-from ..._core.matching import value_of
+from ..._core.matching import value_of, with_typed_cells
 from ..._core.rewrite_rules import RewriteRules, block_of, max_chars_for
 from ..evaluation.copies import CaseIndex
-from ..evaluation.turns import right_answers, text_of
+from ..evaluation.turns import cells_in, right_answers, text_of
 from ..metering.samplers import AnySampler, local_eval_cases
 from ..seams.optimizers import placeholders_in, without_placeholders
 
@@ -79,7 +79,8 @@ def _line_for(case: EvalCase) -> str:
     """Return the case's lines in the block, or nothing if it cannot be quoted as it is."""
     assert case.conversation
     turn = case.conversation[0]
-    asked, answer = " ".join(text_of(turn.user_content).split()), right_answers(turn)[0].strip()
+    asked = " ".join(text_of(turn.user_content).split())
+    answer = with_typed_cells(right_answers(turn)[0], cells_in(turn)).strip()
     is_text = asked and all(part.text is not None for part in turn.user_content.parts or ())
     line = f"{asked} -> {answer}"
     # Escaping an answer's braces would teach the agent to write the escapes.
