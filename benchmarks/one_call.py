@@ -1,7 +1,10 @@
 """The CPU time of `eval`, `compare` and `optimize`, as commands and as functions."""
 
+import csv
+import itertools
 import resource
 import shutil
+import string
 import subprocess
 import sys
 from pathlib import Path
@@ -22,10 +25,11 @@ asyncio.run(adk_runctx.{}("support_agent", cases="cases.csv", output_dir="out"))
 
 def write_cases(folder, size):
     """Each row gets a short word of its own, so that none is a near-copy."""
-    header, *rows = (EXAMPLE / "cases.csv").read_text().splitlines()
-    lines = [f"{n:x} {rows[n % len(rows)]}" for n in range(size)]
-    lines = [line.translate(str.maketrans("0123456789", "ghijklmnop")) for line in lines]
-    (folder / "cases.csv").write_text("\n".join([header, *lines]))
+    header, *rows = csv.reader((EXAMPLE / "cases.csv").read_text().splitlines())
+    words = map("".join, itertools.product(string.ascii_lowercase, repeat=3))
+    cases = ((f"{next(words)} {text}", team) for text, team in itertools.cycle(rows))
+    with (folder / "cases.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([header, *itertools.islice(cases, size)])
 
 
 def cpu_and_calls(folder, arguments):
