@@ -13,9 +13,9 @@ from .prohibitions import prohibitions_in, with_prohibitions
 
 _DEFAULT_MAX_CHARS = 8000
 # A label before each answer, such as "Answer:", makes a small model write that label too. Without
-# the closing line, it answers some messages in sentences.
+# the closing line, it answers in sentences, or goes on after the answer.
 _HEADING = "Examples, each a message and then the exact reply to it:\n"
-_CLOSING = "\nReply to the next message in the same way, with only what follows the arrow."
+_CLOSING = "\nOutput only the part after the arrow for the next message. No other text."
 _BLOCK = re.compile(f"{re.escape(_HEADING)}.*{re.escape(_CLOSING)}", re.DOTALL)
 
 
