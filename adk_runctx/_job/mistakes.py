@@ -12,6 +12,7 @@ from google.adk.evaluation.eval_case import Invocation
 from .._adk.evaluation.metrics import EXACT_MATCH, FIELD_MATCH, MATCH_JUDGE, WORD_MATCH
 from .._adk.evaluation.turns import cells_in, right_answers
 from .._adk.metering.samplers import AnySampler, local_eval_cases
+from .._core.answers import Answers
 from .._core.matching import is_equal, labels_among, object_in, wrong_fields
 from .._record.record import JobRecord
 from .._runtime.saved import SavedWork
@@ -34,23 +35,24 @@ async def commonest_mistakes(
         for case_id in turns:
             has_failed = run.scores.get(case_id, 1) < 1 and case_id not in run.errors
             if has_failed and (answers := await saved.answers_of(record.saved_key(run, case_id))):
-                pairs = zip(turns[case_id], answers.turns, strict=False)
-                found = [
-                    m
-                    for wanted, turn in pairs
-                    for m in _mistakes_in(turn.answer or "", wanted, labels)
-                ]
-                failed = [
-                    m.name
-                    for m in answers.metrics
-                    if m.status == "failed" or (m.status == "scored" and m.score != 1)
-                ]
-                # What was found says more than the name of a metric that compares the answers.
-                counts.update(found if _COMPARING.intersection(failed) else ())
-                counts.update(
-                    f"failed {name}" for name in failed if not (found and name in _COMPARING)
-                )
+                counts.update(_mistakes_of_a_run(answers, turns[case_id], labels))
     return dict(counts.most_common(_MOST_KEPT))
+
+
+def _mistakes_of_a_run(
+    answers: Answers, expected: list[Invocation], labels: list[str]
+) -> list[str]:
+    """Name the metrics that failed, unless comparing the answers says more than that name."""
+    failed = [
+        each.name
+        for each in answers.metrics
+        if each.status == "failed" or (each.status == "scored" and each.score != 1)
+    ]
+    found: list[str] = []
+    if _COMPARING.intersection(failed):
+        for wanted, turn in zip(expected, answers.turns, strict=False):
+            found += _mistakes_in(turn.answer or "", wanted, labels)
+    return found + [f"failed {name}" for name in failed if not (found and name in _COMPARING)]
 
 
 def _mistakes_in(answer: str, expected: Invocation, labels: list[str]) -> Iterator[str]:

@@ -203,7 +203,9 @@ def for_a_shortening(result: Result, record: JobRecord, tokens: TokensPerCase) -
         saving += f" and {1 - tokens.best / tokens.baseline:.0%} of a case's tokens"
     risk = "but what it may lose is not known yet"
     if test and test.has_run_every_case and (loss := most_lost(test)) is not None:
-        most = counted(math.ceil(100 * loss), "point") if result.is_a_share else score_text(loss)
+        most = (
+            f"{math.ceil(1000 * loss) / 10:.1f} points" if result.is_a_share else score_text(loss)
+        )
         risk = f"and loses at most {most}" if loss > 0 else "and loses nothing"
     lead = f"Shorter: the new prompt saves {saving}, {risk}."
     kept = result.headline

@@ -40,7 +40,9 @@ def test_a_long_seed_that_passes_every_case_is_shortened(shorten, optimizer):
     done = shorten("Say. ALL", "--max-loss", 10, "--optimizer", optimizer)
     assert done.status == 0, done.err
     assert "shorten the seed to at most 400 characters" in done.err
-    lead = r"Shorter: the new prompt saves 98% of the characters.*, and loses at most [45] points"
+    lead = (
+        r"Shorter: the new prompt saves 98% of the characters.*, and loses at most [34]\.\d points"
+    )
     assert re.match(rf"{lead}\.\nThe new prompt passed 100%", done.out)
     assert done.out.endswith("Gate passed.\n")
     assert best_prompt() == "Say. ALL"
