@@ -17,7 +17,7 @@ from .._adk.tree import llm_agents_in
 from .._cases.loading import Project, plan_of
 from .._cases.seen_cases import searches_behind, seen_among
 from .._core.rewrite_rules import RewriteRules, has_a_block
-from .._record.gain import gain_of
+from .._record.gain import is_usually_clear
 from .._record.max_loss import cases_needed
 from .._runtime.terminal import counted, one_line, table
 from .options import Options
@@ -154,6 +154,5 @@ def _is_clear(points: int, cases: int) -> bool:
     """Whether 4 comparisons in 5 would call a gain of these percentage points better."""
     lost = round(_SHARE_THAT_GETS_WORSE * cases)
     won = min(lost + cases * points // 100, cases - lost)
-    gain = gain_of([(0, 1)] * won + [(1, 0)] * lost + [(1, 1)] * (cases - won - lost))
-    # The interval reaches 1.96 standard errors, and 4 results in 5 lie within 0.84 below.
-    return gain is not None and gain.low > (gain.difference - gain.low) * 0.84 / 1.96
+    pairs = [(0, 1)] * won + [(1, 0)] * lost + [(1, 1)] * (cases - won - lost)
+    return won > lost and is_usually_clear(pairs)

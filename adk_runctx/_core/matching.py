@@ -20,6 +20,8 @@ from typing import Any
 _NUMBER = re.compile(r"[-+]?(?=\.?\d)(0|[1-9]\d{0,2}(,\d{3})+|[1-9]\d*)?(\.\d+)?", re.ASCII)
 _FENCE = re.compile(r"(```+|~~~+)(?:[\w+-]*[ \t]*\r?\n|json\b)?(.+?)\1", re.DOTALL | re.IGNORECASE)
 _SPACE = re.compile(r"\r\n|\s")
+_WORD = re.compile(r"\w+(?:[-.,'/]\w+)*")
+_WORDS_OF_ANOTHER_ANSWER = 3
 _PAIRS = "\"\" '' `` ** __ “” ‘’ „“ „” ‚‘ ”” «» »« ‹› 「」 『』".split()  # noqa: RUF001, SIM905
 _STOP_NAMES = ("FULL STOP", "DANDA", "KHMER SIGN KHAN", "MYANMAR SIGN SECTION", "TIBETAN MARK SHAD")
 _MOST_LAYERS = 8
@@ -31,6 +33,13 @@ def is_equal(answer: str, expected: str, cells: Collection[str] = ()) -> bool:
     if (data := _data_in(expected)) is not None:
         return _is_same_data(_data_in(answer), data, cells)
     return value_of(expected) in map(value_of, _layers_of(answer))
+
+
+def has_other_words(answer: str, expected: str) -> bool:
+    """Whether the answer has the expected one among other words, or is a far longer text."""
+    given, wanted = (_WORD.findall(text.casefold()) for text in (answer, expected))
+    holds_it = bool(wanted) and f" {' '.join(wanted)} " in f" {' '.join(given)} "
+    return len(given) > (len(wanted) if holds_it else 2 * len(wanted) + _WORDS_OF_ANOTHER_ANSWER)
 
 
 def written_out(value: object) -> str | None:

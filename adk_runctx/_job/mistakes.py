@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from google.adk.evaluation.eval_case import Invocation
 
 from .._adk.evaluation.metrics import EXACT_MATCH, FIELD_MATCH, MATCH_JUDGE, WORD_MATCH
+from .._adk.evaluation.own_metrics import NOT_ALONE
 from .._adk.evaluation.turns import cells_in, right_answers
 from .._adk.metering.samplers import AnySampler, local_eval_cases
 from .._core.answers import Answers
@@ -24,15 +25,20 @@ _COMPARING = {EXACT_MATCH, FIELD_MATCH, MATCH_JUDGE, WORD_MATCH}
 async def commonest_mistakes(
     record: JobRecord, sampler: AnySampler, saved: SavedWork
 ) -> dict[str, int]:
-    """Return how often each was made in the runs that failed, by its description."""
+    """Return how often each was made in the runs that failed, by its description.
+
+    A comparison counts the candidate's, on the cases that got worse.
+    """
     cases = local_eval_cases(sampler, "validation", record.validation_ids)
     turns: Mapping[str, list[Invocation]] = {c.eval_id: c.conversation or [] for c in cases}
     labels = labels_among(
         a for each in turns.values() for turn in each for a in right_answers(turn)
     )
+    before, after = record.seed.compared.cases, record.best.compared.cases
+    ids = [each for each in after if record.is_an_eval or after[each] < before[each]]
     counts = Counter[str]()
-    for run in record.seed.compared.evaluations:
-        for case_id in turns:
+    for run in record.best.compared.evaluations:
+        for case_id in filter(turns.__contains__, ids):
             has_failed = run.scores.get(case_id, 1) < 1 and case_id not in run.errors
             if has_failed and (answers := await saved.answers_of(record.saved_key(run, case_id))):
                 counts.update(_mistakes_of_a_run(answers, turns[case_id], labels))
@@ -49,7 +55,9 @@ def _mistakes_of_a_run(
         if each.status == "failed" or (each.status == "scored" and each.score != 1)
     ]
     found: list[str] = []
-    if _COMPARING.intersection(failed):
+    if any(NOT_ALONE in reason for each in answers.metrics for reason in each.reasons):
+        found.append(NOT_ALONE)
+    elif _COMPARING.intersection(failed):
         for wanted, turn in zip(expected, answers.turns, strict=False):
             found += _mistakes_in(turn.answer or "", wanted, labels)
     return found + [f"failed {name}" for name in failed if not (found and name in _COMPARING)]

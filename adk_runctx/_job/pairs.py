@@ -46,11 +46,9 @@ def comparison_record(
     of_baseline, of_candidate = searches_behind(agents[0]), searches_behind(agents[-1])
     is_an_eval = len(agents) == 1
     index = CaseIndex.of(sampler, "validation")
-    seen = {
-        name: seen_among(sampler, index, keys).intersection(ids)
-        for name, keys in (of_baseline | of_candidate).items()
-    }
     by_candidate = seen_among(sampler, index, set().union(*of_candidate.values()))
+    searches = of_candidate if by_candidate.intersection(ids) else of_baseline
+    seen = {name: seen_among(sampler, index, searches[name]).intersection(ids) for name in searches}
     sets = (local_eval_set(each, "validation") for each in local_evals_in(sampler))
     return JobRecord(
         set_name=next((each.eval_set_id for each in sets), None),
@@ -134,7 +132,7 @@ class Pairs:
         self._results, self._results_when_last_saved = {}, 0
         results = await self._phase.evaluate([case for pair in self._pairs for case in pair])
         self._record_finished_pairs()
-        if self._record.is_an_eval:
+        if not self._record.is_a_test:
             saved = self._session.storage.saved
             self._record.mistakes = await commonest_mistakes(
                 self._record, self._phase.sampler, saved

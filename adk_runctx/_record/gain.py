@@ -71,6 +71,15 @@ def gain_of(
     )
 
 
+def is_usually_clear(pairs: Sequence[tuple[float, float]]) -> bool:
+    """Whether 4 in 5 comparisons of this size, with this true gain, would say better or worse."""
+    if (gain := gain_of(pairs)) is None:
+        return False
+    # The interval reaches 1.96 standard errors, and 4 results in 5 fall short by at most 0.84.
+    reach = abs(gain.difference - (gain.low if gain.difference > 0 else gain.high))
+    return abs(gain.difference) > reach * (1.96 + 0.84) / 1.96
+
+
 def interval_of(scores: Sequence[float]) -> tuple[float, float]:
     """Return a 95% interval for the mean of one side's scores, which lie from 0 to 1.
 

@@ -192,7 +192,7 @@ class JobRecord:
     rules: list[str] = field(default_factory=list)
     """What each rewrite had to keep to, in sentences."""
     mistakes: dict[str, int] = field(default_factory=dict)
-    """How often an eval's agent made each of its commonest mistakes."""
+    """How often an eval's agent, or a candidate in its worse cases, made each common mistake."""
     has_partial_credit: bool = False
     """Whether a metric may give a case any score from 0 to 1."""
     chosen: Prompts | None = None

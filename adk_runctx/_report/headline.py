@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from .._core.values import RunStatus
 from .._record.findings import Findings
-from .._record.gain import Gain, gain_of
+from .._record.gain import Gain, is_usually_clear
 from .._record.max_loss import most_lost
 from .._record.notes import rejections_in
 from .._record.receipt import CaseRow, TokensPerCase
@@ -258,12 +258,6 @@ def _advice(verdict: Verdict, gain: Gain | None, rows: Sequence[CaseRow]) -> Ite
 
 def _cases_to_settle(pairs: list[tuple[float, float]]) -> int | None:
     """Return about how many cases like these would give a clear verdict 4 times in 5."""
-
-    def is_clear(times: int) -> bool:
-        gain = gain_of(pairs * times)
-        # The interval reaches 1.96 standard errors, and 4 results in 5 lie within 0.84 more.
-        return gain is not None and abs(gain.difference) > 2.8 * (gain.high - gain.low) / (2 * 1.96)
-
     multiples = range(2, _MOST_CASES_TO_SUGGEST // len(pairs) + 1)
-    enough = multiples[bisect_left(multiples, True, key=is_clear) :]
+    enough = multiples[bisect_left(multiples, True, key=lambda n: is_usually_clear(pairs * n)) :]
     return int(float(f"{enough[0] * len(pairs):.2g}")) if enough else None

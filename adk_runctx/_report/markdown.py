@@ -30,7 +30,7 @@ def report_markdown(summary: Summary) -> str:
         _gates_of(summary),
         _block("", (line.removeprefix("  ") for line in facts)),
         _block("Notes", notes),
-        _block("What fails most", mistake_lines(summary)),
+        _block(summary.heading_of_mistakes, mistake_lines(summary)),
         _block("Cases", (line.removeprefix("  ") for line in case_lines(summary))),
         _block("Change to the prompt", diff, "diff", _BYTES_OF_THE_DIFF),
     ]

@@ -60,7 +60,11 @@ class Summary(Struct, frozen=True, kw_only=True):
     outlook: dict[str, str] = {}
     """By label: what the best prompt costs to run, and whether more budget would help."""
     mistakes: dict[str, int] = {}
-    """In an eval, how often each of the commonest mistakes or causes of failure came up."""
+    """How often each of the commonest mistakes came up, in an eval or in the worse cases."""
+
+    @property
+    def heading_of_mistakes(self) -> str:
+        return "What fails most" if self.totals.is_an_eval else "What fails in the worse cases"
 
     @property
     def gate_lines(self) -> list[str]:
@@ -130,7 +134,7 @@ def summarize(
         notes=notes,
         case_groups=groups,
         changes=_changes(groups) if has_two_sides else "",
-        mistakes=_mistakes(record, groups) if record and record.is_an_eval else {},
+        mistakes=_mistakes(record, groups) if record else {},
         outlook=dict(outlook_of(found, lead, record, totals)) if record else {},
     )
 
@@ -218,7 +222,8 @@ def model_names(by_agent: dict[str, str]) -> list[str]:
 def _mistakes(record: JobRecord, groups: dict[str, list[ListedCase]]) -> dict[str, int]:
     """Where the answers show no pattern, go by the metrics that failed."""
     labels = ["errored"] if record.mistakes else ["errored", "failing"]
-    causes = Counter(case.why for label in labels for case in groups.get(label, ()) if case.why)
+    cases = [case for label in labels for case in groups.get(label, ())] * record.is_an_eval
+    causes = Counter(case.why for case in cases if case.why)
     return dict((causes + Counter(record.mistakes)).most_common(_MISTAKES_SHOWN))
 
 

@@ -18,7 +18,7 @@ def overview(summary: Summary) -> list[list[str]]:
         list(summary.result.headline),
         facts,
         [f"Note: {note}" for note in notes],
-        mistakes and ["What fails most", *mistakes],
+        mistakes and [summary.heading_of_mistakes, *mistakes],
     ]
 
 

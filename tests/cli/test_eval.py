@@ -137,7 +137,7 @@ def test_text_stays_text_in_markdown_of_any_size(desk_commands, size):
     text = report("compared", "--markdown").out
     assert len(text.encode()) <= 65_536
     tokens = tokens_in(text)
-    assert [each.info for each in tokens if each.type == "fence"] == ["text", "text", "diff"]
+    assert [each.info for each in tokens if each.type == "fence"] == [*["text"] * 3, "diff"]
     assert any(hostile in each.content for each in tokens if each.info == "diff")
     assert not any(re.search("someone|example", t.content) for t in tokens if t.type != "fence")
     assert ("more lines)" in text) == (size > 1)
@@ -157,3 +157,26 @@ def test_columns_make_the_fields_that_the_user_spelled_and_a_check_is_counted(cl
     mistakes = json_report("out")["findings"]["mistakes"]
     assert mistakes == {"the field 'people' is wrong": 1, "failed is_early": 1}
     assert "**Gate passed.**\n\nThe gate: `--min-score 5`" in report("out", "--markdown").out
+
+
+def test_an_answer_in_a_sentence_is_a_mistake_of_form(evaluate, cli, desk_commands):
+    agent = Path("desk/agent.py")
+    source = agent.read_text().replace('else "no")', 'else "I would say yes.")')
+    agent.write_text(
+        source.replace("    keys = ", "    open('asked', 'a').write(request)\n    keys = ")
+    )
+    reason = "the reply must be the answer alone, with no other words"
+    assert f"What fails most\n  6  {reason}\n" in evaluate(keys(24)).out
+    assert f"reason: {reason}" in cli("show", "out", "row_26").out
+    desk_commands.optimize("--rounds", 1, out="search")
+    assert f'Reason: "{reason}"' in Path("asked").read_text()
+
+
+def test_a_comparison_names_what_fails_in_the_worse_cases(desk_commands):
+    rows = zip(keys(30), ["yes"] * 10 + ["no"] * 10 + ["maybe"] * 10, strict=True)
+    Path("cases.csv").write_text("input,expected\n" + "".join(f"{a},{b}\n" for a, b in rows))
+    done = desk_commands.compare(keys(8), [*keys(5), "q10"])
+    mistakes = "  3  expected 'yes', and got 'no'\n  1  expected 'no', and got 'yes'\n\n"
+    assert f"What fails in the worse cases\n{mistakes}" in done.out
+    assert "#### What fails in the worse cases" in report("compared", "--markdown").out
+    assert "What fails" not in desk_commands.compare(keys(5), keys(8), out="better").out

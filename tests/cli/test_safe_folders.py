@@ -109,6 +109,19 @@ def test_an_edited_best_prompt_is_kept_and_used(optimize, desk_commands):
     assert not Path("out/best_prompt.txt.new").exists()
 
 
+def test_an_edited_prompt_of_one_agent_among_several_is_kept_and_used(optimize, desk_commands):
+    with Path("desk/agent.py").open("a") as file:
+        file.write("from google.adk.agents import SequentialAgent\n")
+        file.write("root_agent = SequentialAgent(name='line', sub_agents=[root_agent])\n")
+    optimize("--rounds", 1)
+    (best := Path("out/best_prompts/desk.txt")).write_text("ALL")
+    assert "best_prompts/desk.txt keeps your edit" in optimize("--rounds", 3).out
+    assert best.read_text() == "ALL"
+    assert Path("out/best_prompts/desk.txt.new").read_text().startswith("Say. q")
+    desk_commands.compare("out", "out")
+    assert receipt_in("compared")["best_score"] == 1
+
+
 @pytest.mark.parametrize("is_named", [True, False])
 def test_a_new_folder_is_private_and_ignored_by_git(cli, desk_commands, is_named):
     flags = ["--output-dir", "runs/out"] * is_named

@@ -47,6 +47,36 @@ def test_an_error_that_tells_of_an_outage_needs_no_equal_call(compare, old, new)
     assert (gain()["verdict"], done.status) == ("unclear", 5)
 
 
+@pytest.mark.parametrize(
+    ("on_a_wrong_answer", "verdict"),
+    [
+        ("'is_the_agent_response_valid: invalid'", "better"),
+        ("'I cannot say.'", "unclear"),
+        ("1 / 0", "unclear"),
+    ],
+)
+def test_cases_that_a_judge_failed_to_judge_are_no_gain(cli, compare, on_a_wrong_answer, verdict):
+    judge = f"""
+def rewrite(request):
+    said = {on_a_wrong_answer} if "nonsense" in request else "is_the_agent_response_valid: valid"
+    return '"' + said.replace(": ", '": "') + '",'
+"""
+    agent = Path("desk/agent.py")
+    agent.write_text(agent.read_text().replace('"no")', '"nonsense")') + judge)
+    Path("old.txt").write_text(" ".join(keys(12)))
+    Path("new.txt").write_text("ALL")
+    flags = (
+        "--cases",
+        "cases.csv",
+        "--metric",
+        "final_response_match_v2",
+        "--output-dir",
+        "compared",
+    )
+    cli("compare", "desk", *flags, "--baseline-prompts", "old.txt", "--prompts", "new.txt")
+    assert (gain()["difference"], gain()["verdict"]) == (0.6, verdict)
+
+
 def test_a_prompt_that_teaches_the_agent_to_call_its_tool_wins(compare):
     done = compare(["ALL", "LOOK", "SHOUT"], ["ALL", "LOOK"], "--require", "better")
     assert receipt_in("compared")["errored_cases"]["baseline"] == 30
@@ -228,3 +258,9 @@ def test_not_worse_runs_a_tests_differing_cases_again(optimize, monkeypatch, how
     done = optimize("--prompts", "seed.txt", "--test-set", "new.csv", *NOT_WORSE)
     assert (receipt_in()["test"]["best_score"], done.status) == (0.9, status)
     assert "the 3 cases that differed ran 3 more times" in done.out
+
+
+def test_a_note_names_only_the_search_of_its_own_side(optimize, compare):
+    for name in ("first", "second"):
+        optimize("--rounds", 0, out=name)
+    assert "the candidate's search ('second') has seen" in compare("first", "second").out

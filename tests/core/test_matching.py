@@ -7,7 +7,7 @@ from decimal import Decimal
 
 import pytest
 
-from adk_runctx._core.matching import is_equal, labels_among, verdict_by_value
+from adk_runctx._core.matching import has_other_words, is_equal, labels_among, verdict_by_value
 
 WORDS = "café straße 東京 élan a id _id a* 6' 6\" 007 c++ 1,00 x.y".split()  # noqa: SIM905
 
@@ -134,3 +134,21 @@ def test_labels_are_few_short_and_repeated(answers, count):
 )
 def test_a_judge_is_left_only_what_the_values_do_not_decide(answer, expected, verdict):
     assert verdict_by_value(answer, expected, ["red", "blue"]) is verdict
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected", "has_them"),
+    [
+        ("Answer: **Cards**", "cards", True),
+        ("It is top_up_failed.", "top_up_failed", True),
+        ("Thank you for writing, I will look into it", "cards", True),
+        ("payments", "cards", False),
+        ("New York City", "Paris", False),
+        ("my postcards", "cards", False),
+        ("4.5", "4", False),
+        ("non-refundable", "refundable", False),
+        ("", "", False),
+    ],
+)
+def test_other_words_are_told_from_another_answer(answer, expected, has_them):
+    assert has_other_words(answer, expected) is has_them

@@ -13,7 +13,7 @@ from google.adk.evaluation.eval_metrics import EvalMetric, EvalStatus
 from google.adk.evaluation.eval_rubrics import RubricScore
 from google.adk.evaluation.evaluator import EvaluationResult, Evaluator, PerInvocationResult
 
-from ..._core.matching import is_equal, object_in, wrong_fields
+from ..._core.matching import has_other_words, is_equal, object_in, wrong_fields
 from ..._core.metric_failed import MetricFailed
 from ..._runtime.inherited import inherited
 from .turn_data import turn_data_of
@@ -23,6 +23,7 @@ ARGUMENTS = ("input", "answer", "expected", "tool_calls", "row")
 """Those that a user's function may name."""
 REASON = "adk_runctx_reason"
 """The id of the rubric score that carries a reason, for which ADK's results have no other place."""
+NOT_ALONE = "the reply must be the answer alone, with no other words"
 
 Scored = tuple[float, str | None]
 """A turn's score, and the reason for it."""
@@ -84,10 +85,12 @@ class TurnMetric(Evaluator):
 
 class ExactMatch(TurnMetric):
     async def score(self, actual: Invocation, expected: Invocation | None) -> Scored:
-        answer, cells = text_of(actual.final_response), cells_in(expected)
-        if any(is_equal(answer, each, cells) for each in right_answers(expected)):
+        answer, right = text_of(actual.final_response), right_answers(expected)
+        if any(is_equal(answer, each, cells_in(expected)) for each in right):
             return 1, None
-        return 0, _by_field(actual, expected, names_others=True)[1]
+        reason = _by_field(actual, expected, names_others=True)[1]
+        is_wordy = any(has_other_words(answer, each) for each in right)
+        return 0, reason or (NOT_ALONE if is_wordy else None)
 
 
 class FieldMatch(TurnMetric):

@@ -212,6 +212,5 @@ def _every_case_errored(batch: _BatchState) -> EvaluationOutage:
     """Build the error for a first batch in which no case got a score."""
     case, _, key = batch.tasks[-1]
     last = batch.errors.get(key) or CaseAttempt(case, batch.saved[key])
-    whose = "the seed's" if all(t.case.candidate is case.candidate for t in batch.tasks) else "the"
-    message = f"none of {whose} {len(batch.tasks)} cases could be evaluated"
+    message = f"none of the first {len(batch.tasks)} cases could be evaluated"
     return EvaluationOutage(f"{message}: {last.result.error_text}", last.failed_call)
