@@ -206,7 +206,7 @@ def test_a_seed_that_cannot_be_evaluated_fails_the_run(cli, project):
     done = cli(*project.arguments())
     assert done.status == 1
     assert project.receipt()["root"]["started_calls"] == 0
-    assert re.search("seed.* 12 cases", done.out)
+    assert "none of the first 12 cases" in done.out
     assert "a_missing_state_key" in done.err
 
 

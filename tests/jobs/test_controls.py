@@ -131,7 +131,7 @@ async def test_a_first_batch_that_begins_with_its_bad_cases_is_no_outage():
 async def test_a_first_batch_that_only_errors_fails_the_run_and_is_not_saved(ids):
     cases = Cases(ids, dict.fromkeys(ids, 400))
     for start in (cases.job.estimate, cases.job.run):
-        with pytest.raises(OptimizationFailedError, match=r"seed.* 400"):
+        with pytest.raises(OptimizationFailedError, match=r"none of the first.* 400"):
             await start()
     cases.faults.clear()
     assert await cases.errors() == {}
@@ -144,7 +144,7 @@ async def test_simple_draws_anew_if_its_seeds_batch_only_errors(monkeypatch):
     optimizer = optimizer_for("simple", ScriptedModel(), batch_size=1, num_iterations=1)
     sampler = ScriptedSampler(lambda agent, case: math.nan if case == "t1" else 0.5)
     job = Job(optimizer, seed_agent(), sampler)
-    with pytest.raises(OptimizationFailedError, match="seed"):
+    with pytest.raises(OptimizationFailedError, match="none of the first"):
         await job.run()
     assert (await job.run()).receipt.baseline_score == 0.5
 
