@@ -60,7 +60,7 @@ def test_simple_says_which_scores_it_compares(cli, project):
     assert "No gain" in done.out
 
 
-def test_rewritten_skills_are_shown_and_saved(cli, project, provider):
+def test_rewritten_skills_are_shown_and_saved_and_an_edit_is_kept(cli, project, provider):
     project.add_to_agent("""
 from google.adk.skills import Frontmatter, Skill
 from google.adk.tools.skill_toolset import SkillToolset
@@ -81,6 +81,18 @@ root_agent.model = "gemini-agent"
     done = cli(*project.arguments("--optimizer", "gepa-root"))
     assert json.loads((project.out / "best_skills.json").read_text()) == {"queues": "Say billing."}
     assert "-Guess.\n+Say billing." in done.out
+
+    (best := project.out / "best_skills.json").write_text('{"queues": "Edited."}')
+    done = cli(*project.arguments("--optimizer", "gepa-root", "--resume"))
+    assert "best_skills.json keeps your edit" in done.out
+    assert json.loads(best.read_text()) == {"queues": "Edited."}
+    assert json.loads(best.with_suffix(".json.new").read_text()) == {"queues": "Say billing."}
+    used = []
+    provider.answer = lambda exchange: used.append(exchange.text) or answer(exchange)
+    cli(
+        "eval", project.dir, "--sampler_config_file_path", project.sampler, "--prompts", project.out
+    )
+    assert any("Edited." in each for each in used)
 
 
 @pytest.mark.parametrize(

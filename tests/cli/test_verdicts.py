@@ -83,6 +83,36 @@ def test_a_prompt_that_teaches_the_agent_to_call_its_tool_wins(compare):
     assert (gain()["verdict"], done.status) == ("better", 0)
 
 
+def test_a_prompt_that_stops_a_loop_wins(compare, monkeypatch):
+    monkeypatch.setenv("ADK_MAX_LLM_CALLS", "4")
+    agent = Path("desk/agent.py")
+    calls = '"LOOK" in words and not'
+    agent.write_text(agent.read_text().replace(calls, f'"LOOP" in words or {calls}'))
+    write_cases(keys(10))
+    done = compare(["ALL", "LOOK", "LOOP"], ["ALL", "LOOK"], "--require", "better")
+    assert receipt_in("compared")["errored_cases"]["baseline"] == 10
+    assert (gain()["verdict"], done.status) == ("better", 0)
+
+
+@pytest.mark.parametrize(("reply", "verdict"), [("</finished>", "better"), ("", "unclear")])
+def test_cases_in_which_the_simulated_user_failed_are_no_gain(cli, desk_commands, reply, verdict):
+    with Path("desk/agent.py").open("a") as file:
+        file.write(f"""
+def rewrite(request):
+    return {reply!r} if "desk: no" in request else "</finished>"
+""")
+    Path("checks.py").write_text("def says_yes(answer):\n    return answer == 'yes'\n")
+    scenarios = {each: {"starting_prompt": each, "conversation_plan": "End."} for each in keys(30)}
+    cases = [{"eval_id": key, "conversation_scenario": each} for key, each in scenarios.items()]
+    Path("talks.evalset.json").write_text(json.dumps({"eval_set_id": "talks", "eval_cases": cases}))
+    Path("old.txt").write_text(" ".join(keys(12)))
+    Path("new.txt").write_text("ALL")
+    flags = "--cases", "talks.evalset.json", "--metric", "checks.py:says_yes"
+    sides = "--baseline-prompts", "old.txt", "--prompts", "new.txt"
+    cli("compare", "desk", *flags, *sides, "--output-dir", "compared")
+    assert (gain()["difference"], gain()["verdict"]) == (0.6, verdict)
+
+
 @pytest.mark.parametrize(
     ("cases", "baseline", "candidate", "rule"),
     [
