@@ -66,6 +66,14 @@ def test_cases_that_a_search_saw_do_not_pass_the_gate(evaluate, desk_commands):
     assert "cases that its search never saw" in done.out
 
 
+def test_a_score_on_seen_cases_alone_does_not_pass_the_gate(evaluate, desk_commands):
+    desk_commands.optimize("--split", "100/0/0", "--rounds", 20, out="search")
+    done = evaluate("search", "--min-score", 50)
+    assert receipt_in()["best_score"] > 0.5
+    assert done.status == 5
+    assert "saw every case" in done.out
+
+
 def test_it_names_the_commonest_confusions_and_no_free_text(evaluate):
     rows = zip(keys(30), ["yes"] * 10 + ["no"] * 10 + ["maybe"] * 10, strict=True)
     Path("cases.csv").write_text("input,expected\n" + "".join(f"{a},{b}\n" for a, b in rows))
