@@ -140,6 +140,9 @@ class Options:
         # A share, such as 0.8 for 80%, would pass nearly any agent.
         if self.min_score is not None and 0 < self.min_score <= 1:
             raise BadInput(f"--min-score is a percentage: write {100 * self.min_score:g}")
+        for name in ("model", "judge_model", "optimizer_model"):
+            if not isinstance(model := getattr(self, name), str | None):
+                raise TypeError(f"{name} must be a model's name; got {type(model).__name__}")
         arguments.limit("max_worse_cases", self.max_worse_cases)
         for name, choices in (("require", REQUIREMENTS), ("optimizer", get_args(OptimizerName))):
             if (choice := getattr(self, name)) not in (None, *choices):

@@ -15,7 +15,7 @@ from .._adk.optimizers.examples import NO_EXAMPLES, Examples, choose_examples
 from .._adk.targets import Targets
 from .._adk.tree import llm_agents_in
 from .._cases.loading import Project, plan_of
-from .._cases.seen_cases import searches_behind, seen_among
+from .._cases.seen_cases import seen_by
 from .._core.rewrite_rules import RewriteRules, has_a_block
 from .._record.gain import is_usually_clear
 from .._record.max_loss import cases_needed
@@ -94,11 +94,10 @@ def _lines_of(run: RunPlan) -> list[str]:
     if run.options.command != "eval":
         lines.append(_what_can_be_shown(distinct, "distinct " * bool(plan.near_copies)))
     max_loss = run.options.max_loss
-    if max_loss is not None and (keys := set().union(*searches_behind(run.root).values())):
-        counting = run.project.test_sampler if search else sampler
-        assert counting is not None
+    counting = run.project.test_sampler if search else sampler
+    if max_loss is not None and counting is not None:
         index = CaseIndex.of(counting, "validation")
-        unseen = index.exact.keys() - seen_among(counting, index, keys)
+        unseen = index.exact.keys() - seen_by(run.root, counting, index)
         distinct = min(distinct, len(unseen) - len(index.duplicates(unseen)))
     return [*lines, *_on_max_loss(max_loss, distinct), *hints, *filter(None, [run.note_on_limits])]
 

@@ -83,8 +83,7 @@ class CaseFile:
         )
 
     def _as_split(self, parts: Parts) -> Split:
-        ids, source = list(self.index.exact), ""
-        if self._shares is not NO_SPLIT:
-            marks = {case_id: cell for case_id, (_, cell) in self._own.split_cells.items()}
-            source = digest([[*self.index.exact.items()], marks, self._shares, sorted(self._named)])
+        ids, shares = list(self.index.exact), "none" if self._shares is NO_SPLIT else self._shares
+        marks = {case_id: cell for case_id, (_, cell) in self._own.split_cells.items()}
+        source = digest([[*self.index.exact.items()], marks, shares, sorted(self._named)])
         return Split(source, *([ids[index] for index in each] for each in parts[:3]))

@@ -9,9 +9,11 @@ from collections.abc import Set
 
 from google.adk.workflow import BaseNode
 
-from .._adk.evaluation.copies import CaseIndex
+from .._adk.evaluation.copies import CaseIndex, loose_text
 from .._adk.evaluation.fingerprint import content_digest, id_key
 from .._adk.metering.samplers import AnySampler, local_eval_cases
+from .._adk.prompts import prompts_of
+from .._core.rewrite_rules import messages_quoted_in
 from .._record.record import JobRecord
 
 _ATTRIBUTE = "_adk_runctx_searches"
@@ -30,6 +32,19 @@ def add_search(agent: BaseNode, name: str, record: JobRecord) -> None:
     keys = record.case_digests or [*map(id_key, record.validation_ids), _ALL_TRAINING_CASES]
     searches = searches_behind(agent)
     vars(agent)[_ATTRIBUTE] = searches | {name: searches.get(name, frozenset()).union(keys)}
+
+
+def seen_by(agent: BaseNode, sampler: AnySampler, index: CaseIndex) -> set[str]:
+    """Return the validation cases that its searches saw, or whose message its prompts quote.
+
+    A prompt in a plain file has lost its search's keys, but its examples still tell.
+    """
+    keys = set[str]().union(*searches_behind(agent).values())
+    prompts = prompts_of(agent)
+    texts = (prompts.prompt, *prompts.agents.values())
+    if quoted := {loose_text(each) for text in texts for each in messages_quoted_in(text)}:
+        keys.update(index.exact[each] for each, text in index.messages.items() if text in quoted)
+    return seen_among(sampler, index, keys)
 
 
 def unseen_ids(test: CaseIndex, train: CaseIndex, validation: CaseIndex) -> list[str]:

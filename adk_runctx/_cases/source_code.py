@@ -21,6 +21,7 @@ from google.adk.optimization.sampler import Sampler
 from google.adk.plugins.base_plugin import BasePlugin
 from google.adk.tools.base_toolset import BaseToolset
 
+from .._adk.declarations import declared
 from .._adk.metering.samplers import AnySampler, local_evals_in
 from .._adk.seams.evaluation import evaluator_class, is_local_eval, local_eval_config
 from .._adk.seams.scoring import registry_of
@@ -28,7 +29,10 @@ from .._adk.tree import children_of
 from .._core.candidates import digest
 
 Code = dict[Path, str]
-"""The digest of each file, which is empty for a file with no code."""
+"""The digest of each file, which is empty for a file with no code.
+
+The values that are bound to a metric's function count as a file, named `metrics/NAME`.
+"""
 
 _NOT_THE_USERS = (Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1])
 # A script often holds both its tools and its job, whose limits are raised in order to resume.
@@ -50,7 +54,7 @@ class _Source(NamedTuple):
 
 def code_behind(objects: Iterable[object], sampler: AnySampler, known: Code) -> Code:
     """Add to `known` the files of these agents and plugins, and of the sampler's metrics."""
-    held, files = [*objects, sampler], list[Path]()
+    held, files, known = [*objects, sampler], list[Path](), dict(known)
     for local in local_evals_in(sampler):
         config, registry = local_eval_config(local), registry_of(local)
         for metric in (config.custom_metrics or {}).values():
@@ -58,8 +62,21 @@ def code_behind(objects: Iterable[object], sampler: AnySampler, known: Code) -> 
         for name in config.criteria:
             with suppress(KeyError):
                 evaluator = evaluator_class(registry, name)
-                held += [evaluator, getattr(evaluator, "function", None)]
+                held += [evaluator, function := getattr(evaluator, "function", None)]
+                if bound := _values_bound_to(function):
+                    known[Path("metrics", name)] = digest([name, bound])
     return code_in([*files, *filter(_is_the_users, _files_defining(held, {}))], known)
+
+
+def _values_bound_to(function: Any) -> object:
+    """Describe what a metric was made with. A closure's lists and dicts may be logs or caches."""
+    if not inspect.isfunction(function):
+        return declared(function)
+    values = list(function.__defaults__ or ())
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # The cell is still empty.
+            values.append(cell.cell_contents)
+    return declared([v for v in values if isinstance(v, str | int | float | tuple | frozenset)])
 
 
 def code_in(files: Iterable[Path], known: Mapping[Path, str] = {}) -> Code:

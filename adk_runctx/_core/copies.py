@@ -1,7 +1,7 @@
 """Tells whether a proposal copies from a case: an email address, a long number or a run of words.
 
 Each text is reduced to a set of *pieces*, so a check takes as long as the proposal does to read,
-however many cases have been shown. A number's pieces are its digits without spaces and hyphens,
+however many cases have been shown. A number's pieces are its digits without their separators,
 each of its long groups, and each run of eight digits. A shorter run would take 500000 for a part
 of 1500000.
 """
@@ -22,6 +22,8 @@ _EMAIL = re.compile(
     rf"(?<![{_LETTER}_.+-])[_.+-]*+([{_LETTER}_.+-]++@[{_LETTER}-]++(?:\.[{_LETTER}]+(?:-+[{_LETTER}]+)*)+)"
 )
 _NUMBER = re.compile(rf"\d(?:[ -]{{0,3}}\d){{{_DIGITS - 1},}}")
+_MAY_BE_A_NUMBER = re.compile(rf"\d(?:[ ./-]{{0,3}}\d){{{_DIGITS - 1}}}")
+_IN_GROUPS = re.compile(r"(?<!\d)\d++(?:[./]\d++){2,}")  # Two are a decimal or a fraction.
 _YEAR, _MONTH, _DAY = r"(?:19|20)\d\d", r"(?:0?[1-9]|1[0-2])", r"(?:0?[1-9]|[12]\d|3[01])"
 _DATE_FORMS = (
     rf"{_YEAR}[-/.]{_MONTH}[-/.]{_DAY}",
@@ -32,8 +34,8 @@ _DATE_FORMS = (
     rf"\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.? (?:{_DAY},? )?{_YEAR}",
     r"\d\d?:\d\d(?::\d\d(?:\.\d+)?)?",
 )
-# Digits that a hyphen joins to further ones are part of an identifier.
-_DATE = re.compile(rf"(?<!\d)(?<!\d-)(?:{'|'.join(_DATE_FORMS)})(?!-?\d)")
+# Digits that a hyphen or a dot joins to further ones are part of an identifier.
+_DATE = re.compile(rf"(?<!\d)(?<!\d[-.])(?:{'|'.join(_DATE_FORMS)})(?![-.]?\d)")
 _UNSPACED = r"\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[^\W_{_UNSPACED}]+")
 _UNSPACED_CHARACTER = re.compile(f"[{_UNSPACED}]")
@@ -141,8 +143,9 @@ def _emails_in(text: str) -> list[str]:
 
 
 def _numbers_in(text: str) -> Iterator[str]:
-    if _NUMBER.search(text):  # It is far quicker than the search for dates.
-        for number in _NUMBER.findall(_DATE.sub("\n", text)):
+    if _MAY_BE_A_NUMBER.search(text):  # It is far quicker than the search for dates.
+        text = _IN_GROUPS.sub(lambda found: re.sub("[./]", "-", found[0]), _DATE.sub("\n", text))
+        for number in _NUMBER.findall(text):
             digits = number.replace(" ", "").replace("-", "")
             yield digits
             yield from (group for group in re.split("[ -]", number) if len(group) >= _DIGITS)

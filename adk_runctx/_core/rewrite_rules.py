@@ -78,6 +78,12 @@ def has_a_block(text: str) -> bool:
     return bool(_BLOCK.search(normalized(text)))
 
 
+def messages_quoted_in(text: str) -> Iterator[str]:
+    """Yield what stands before each arrow in a block of examples. A message may hold one too."""
+    for line in "".join(_BLOCK.findall(normalized(text))).splitlines():
+        yield from (line[: arrow.start()] for arrow in re.finditer(" -> ", line))
+
+
 def prohibitions_to_keep(seed: str, rules: RewriteRules) -> list[str]:
     """A quoted message such as "Never got my card" is no rule."""
     seed = _BLOCK.sub("", normalized(seed)) if has_a_block(seed) else seed

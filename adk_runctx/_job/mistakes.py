@@ -1,7 +1,8 @@
 """Counts the mistakes that an agent makes most often: labels, fields and metrics.
 
 The counts go into the record, and from there into a pull request's comment. So they quote only
-labels and the names of fields and metrics, and never an agent's own words.
+labels and the names of fields and metrics, and never an agent's own words. Nor do they quote
+a label that holds an email address, a long number or a secret.
 """
 
 from collections import Counter
@@ -14,6 +15,8 @@ from .._adk.evaluation.own_metrics import NOT_ALONE
 from .._adk.evaluation.turns import cells_in, right_answers
 from .._adk.metering.samplers import AnySampler, local_eval_cases
 from .._core.answers import Answers
+from .._core.copies import has_personal_details
+from .._core.masking import mask
 from .._core.matching import is_equal, labels_among, object_in, wrong_fields
 from .._record.record import JobRecord
 from .._runtime.saved import SavedWork
@@ -60,6 +63,7 @@ def _mistakes_of_a_run(
     elif _COMPARING.intersection(failed):
         for wanted, turn in zip(expected, answers.turns, strict=False):
             found += _mistakes_in(turn.answer or "", wanted, labels)
+    found = [each for each in found if not has_personal_details(each) and mask(each) == each]
     return found + [f"failed {name}" for name in failed if not (found and name in _COMPARING)]
 
 

@@ -22,7 +22,7 @@ from .._adk.optimizers.governing import GovernedRun, govern
 from .._adk.prompts import prompts_of
 from .._adk.seams.evaluation import local_eval_config, local_eval_set
 from .._cases.origin import origin_of
-from .._cases.seen_cases import searches_behind, seen_among
+from .._cases.seen_cases import searches_behind, seen_among, seen_by
 from .._folder.scores_file import scores_file
 from .._record.not_worse import RECHECKS, cases_to_recheck
 from .._record.receipt import COMPARE, EVAL
@@ -46,7 +46,7 @@ def comparison_record(
     of_baseline, of_candidate = searches_behind(agents[0]), searches_behind(agents[-1])
     is_an_eval = len(agents) == 1
     index = CaseIndex.of(sampler, "validation")
-    by_candidate = seen_among(sampler, index, set().union(*of_candidate.values()))
+    by_candidate = seen_by(agents[-1], sampler, index)
     searches = of_candidate if by_candidate.intersection(ids) else of_baseline
     seen = {name: seen_among(sampler, index, searches[name]).intersection(ids) for name in searches}
     sets = (local_eval_set(each, "validation") for each in local_evals_in(sampler))

@@ -39,7 +39,7 @@ class Search:
 
     async def run(self) -> None:
         host = self._host
-        sampler = JobSampler(self._phase.sampler, host.score, self._work.examples)
+        sampler = JobSampler(self._phase.sampler, host.score, self._work.examples, host.is_quoting)
         optimize, agent = self._work.optimizer.optimize, self._targets.agent_for_optimizer()
         async with self._phase.running("search"):
             try:

@@ -115,6 +115,10 @@ class JobHost(SearchHost):
         if self._phase.record.examples_won:
             self._block, self.proposals.has_a_candidate = block, True
 
+    def is_quoting(self) -> bool:
+        """Whether the examples are in the prompt, or may yet be."""
+        return self._is_trying_examples or bool(self._block)
+
     def after_search(self) -> None:
         record = self._phase.record
         if record.shortening and not record.fits(record.best_prompts):

@@ -162,8 +162,9 @@ def _examples_for(
     if not examples.ids:
         raise BadInput(
             "no training case can be quoted as an example. That takes a case of one turn of text, "
-            "from a file or an eval set, with an expected answer and no email address or long "
-            "number, which fits in max_chars (--max-prompt-chars) after the seed"
+            "from a file or an eval set, with an expected answer, a message of its own, and no "
+            "email address or long number. It must fit in three quarters of what max_chars "
+            "(--max-prompt-chars) leaves after the seed"
         )
     return examples
 

@@ -113,6 +113,7 @@ class _Tests:
         record = comparison_record(agents, self._sampler, [i for i in index.exact if i in chosen])
         # A test that its folder keeps may hold near-copies of the search's cases.
         seen = seen_among(self._sampler, index, set(of_the_job.case_digests))
+        seen.update(record.seen_cases)
         record.seen_cases = [each for each in record.validation_ids if each in seen]
         record.key_prefix = f"test {prompts_of(winner).exact_digest} "
         record.winners_tested = len(self._saved)

@@ -35,6 +35,10 @@ def failed_gates(record: JobRecord) -> list[str] | None:
         failures.append(f"--max-worse-cases {max_worse_cases}, but {worse:,} got worse")
     if max_loss is not None and (reason := _too_much_may_be_lost(comparison, max_loss)):
         failures.append(f"--max-loss {max_loss:g}, but {reason}")
+    elif max_loss is not None and record.shortening and verdict == "worse":
+        failures.append(
+            f"--max-loss {max_loss:g}, but the verdict is worse, so the long seed stays"
+        )
     if min_score is not None and (reason := _too_low_a_score(comparison, min_score)):
         failures.append(f"--min-score {min_score:g}, but {reason}")
     return failures

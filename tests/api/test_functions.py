@@ -2,6 +2,7 @@
 
 import csv
 import datetime
+import functools
 import json
 import os
 import pickle
@@ -184,6 +185,7 @@ async def test_keywords_take_values_as_a_program_has_them():
         ({"output_dir": ""}, ValueError, "output_dir is empty"),
         ({"output_dir": 3}, TypeError, "must be a path"),
         ({"prompts": "Be kind. " * 50}, ValueError, "give a mapping"),
+        ({"judge_model": Simulated()}, TypeError, "judge_model must be a model's name"),
         ({"resume": True}, ValueError, "needs --output-dir"),
         ({"budget": RootBudget()}, TypeError, "bind it"),
         ({"timeout": 5, "run_context": OptimizationRunContext()}, ValueError, "to the run_context"),
@@ -424,3 +426,27 @@ async def test_a_running_job_keeps_its_modules_and_its_variables(monkeypatch):
                 await score("c", 2)
             may_go_on.set()
         assert [*scores, await score("c", 2)] == [1, 1, 1]
+
+
+def is_short(answer, limit):
+    return len(answer) <= limit
+
+
+def is_short_for(limit):
+    log = []
+
+    def is_short(answer):
+        log.append(answer)
+        return len(answer) <= limit
+
+    return is_short
+
+
+@pytest.mark.parametrize("make", [is_short_for, lambda n: functools.partial(is_short, limit=n)])
+async def test_a_resume_is_refused_after_a_value_bound_to_a_metric_has_changed(make):
+    given = {"cases": ROWS[:6], "output_dir": "out", "resume": True, "min_score": 90}
+    metric = make(99)
+    for _ in range(2):
+        assert (await evaluate(agent(), metric=metric, **given)).passed
+    with pytest.raises(ValueError, match="metrics/is_short changed"):
+        await evaluate(agent(), metric=make(1), **given)

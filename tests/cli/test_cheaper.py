@@ -192,3 +192,11 @@ def test_a_search_that_compared_nothing_passes_no_gate(desk_commands):
     done = desk_commands.optimize("--max-total-calls", 24, "--require", "not-worse")
     assert (done.status, done.out[:10]) == (3, "Unfinished")
     assert "Gate passed" not in done.out
+
+
+def test_a_loss_that_is_allowed_but_keeps_the_long_seed_fails_the_gate(shorten):
+    shorten("Say. ALL", "--output-dir", "first")
+    loses = [f"NOT{key}" for key in ids_to_keys(receipt_in("first")["test"]["cases"])[:9]]
+    done = shorten(" ".join(["ALL", *loses]), "--max-loss", 30)
+    assert (done.status, best_prompt()) == (5, PADDED.strip())
+    assert "the verdict is worse, so the long seed stays" in done.out

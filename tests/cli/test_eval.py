@@ -188,3 +188,24 @@ def test_a_comparison_names_what_fails_in_the_worse_cases(desk_commands):
     assert f"What fails in the worse cases\n{mistakes}" in done.out
     assert "#### What fails in the worse cases" in report("compared", "--markdown").out
     assert "What fails" not in desk_commands.compare(keys(5), keys(8), out="better").out
+
+
+@pytest.mark.parametrize("command", ["eval", "compare"])
+@pytest.mark.parametrize("rows", [20, 40])
+def test_a_resume_is_refused_after_rows_are_added_or_removed(cli, desk_commands, command, rows):
+    words = command, "desk", "--cases", "cases.csv", "--output-dir", "out", "--resume"
+    words += "--metric", "exact_match"
+    assert cli(*words).status == 0
+    write_cases(keys(rows))
+    done = cli(*words)
+    assert done.status == 2
+    assert "the validation cases changed" in done.err
+
+
+@pytest.mark.parametrize("label", ["ann@example.org", "4111 1111 1111 1111", "sesame-open"])
+def test_a_label_with_personal_details_is_not_published(evaluate, page_of, monkeypatch, label):
+    monkeypatch.setenv("SHOP_TOKEN", "sesame-open")
+    rows = (f"{key},{label if n % 2 else 'yes'}\n" for n, key in enumerate(keys(10)))
+    Path("cases.csv").write_text("".join(["input,expected\n", *rows]))
+    texts = evaluate([]).out, report("out", "--markdown").out, page_of("out").text
+    assert all("expected 'yes'" in each and label not in each for each in texts)

@@ -30,6 +30,9 @@ def copied(proposal, *cases, allowed=()):
         ("Card 4111 2012 11 11 87", "See 41112012111187.", NUMBER),
         ("Card 5500 2019 1987 2004", "See 5500 2019 1987 2004.", NUMBER),
         ("Call 06 12 10 24 78", "See 06-12-10-24-78.", NUMBER),
+        ("Call 555.123.4567", "Call 555-123-4567.", NUMBER),
+        ("Call 01.23.45.67.89", "Call 01.23.45.67.89.", NUMBER),
+        ("File 123/45/6789", "See 123456789.", NUMBER),
         (STORY, 'If "my NEIGHBOURS dog, chewed through\nthe cable of", say so.', WORDING),
         (CHINESE, f"例如 {CHINESE[2:18]}。", WORDING),
     ],
@@ -60,6 +63,7 @@ def test_a_date_is_no_copy(date):
     [
         ("I am jo@example.com, order 123456", "Ask bojo@example.com about order 654321."),
         ("Order 12345", "Order 12345"),
+        ("Pay 1234.56 on 15.01.2024. Or 100/250", "1234.56, 100/250, 15.01.2024"),
         (STORY, "A dog chewed through the cable of my own."),
         (CaseText([], [STORY]), STORY),
     ],

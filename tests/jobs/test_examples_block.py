@@ -146,11 +146,12 @@ async def test_the_search_goes_on_from_the_examples_and_never_sees_them(tmp_path
 
 
 async def test_a_proposal_must_leave_room_for_the_block(tmp_path):
-    project = await project_of(tmp_path, rows_of(150, LABELS | {"topicd": "fourth"}))
-    room = len((await job_of(project, examples=2).run()).best_agent.instruction)
-    done = await job_of(project, examples=2, rounds=2, max_chars=room).run()
+    rows = rows_of(150, LABELS | {"topicd": "fourth"})
+    project = await project_of(tmp_path, rows, "RULE *= 10")
+    prompt = (await job_of(project, examples=2).run()).best_agent.instruction
+    done = await job_of(project, examples=2, rounds=2, max_chars=len(prompt) + 100).run()
     assert done.receipt.unfit_proposals.too_long == 4
-    assert len(done.best_agent.instruction) == room
+    assert done.best_agent.instruction == prompt
 
 
 async def test_examples_that_gain_nothing_are_left_out_of_the_search(tmp_path):
@@ -163,10 +164,10 @@ async def test_examples_that_gain_nothing_are_left_out_of_the_search(tmp_path):
     assert not any("first" in each for each in with_a_rule)
 
 
-async def test_the_block_fits_in_the_length_limit(tmp_path):
+async def test_the_block_leaves_a_quarter_of_the_room_to_the_search(tmp_path):
     project = await project_of(tmp_path, rows_of(150))
     prompt = (await job_of(project, examples=20, max_chars=300).run()).best_agent.instruction
-    assert 275 < len(prompt) <= 300
+    assert 205 < len(prompt) <= 300 - (300 - len("Sort it.")) / 4
     assert 3 < len(quoted_in(prompt)) < 20
 
 
@@ -177,7 +178,9 @@ async def test_only_plain_cases_with_no_personal_details_are_quoted(tmp_path, mo
         ("topica card 4111 1111 1111 1111", "first"),
         ("topica call", "555-010-9999"),
         ("topica say sesame-open", "first"),
+        ("topica call 555.010.9999", "first"),
         ("topica greet", "Hello {name}"),
+        ("topica why does {artifact.one fail", "first"),
         (
             '[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"},'
             ' {"role": "user", "content": "topica more"}]',
@@ -271,8 +274,8 @@ def test_the_number_of_examples_is_checked(value):
         RewriteRules(examples=value)
 
 
-async def test_examples_that_fill_the_limit_are_still_tested(tmp_path):
-    project = await project_of(tmp_path, rows_of(150))
+async def test_examples_are_tested_even_if_every_proposal_is_rejected(tmp_path):
+    project = await project_of(tmp_path, rows_of(150), "RULE *= 10")
     done = await job_of(project, examples=20, rounds=10, max_chars=300).run()
     assert done.receipt.proposals == 0
     assert done.receipt.test.gain.verdict == "better"
@@ -302,3 +305,48 @@ async def test_cells_are_quoted_as_the_json_that_they_spell():
     await adk_runctx.optimize(agent, examples=1, rounds=0, **given)
     sent = "".join(each.config.system_instruction for each in model.requests)
     assert ' -> {"size": 8, "code": "007", "note": null, "ok": true}\n' in sent
+
+
+@pytest.mark.parametrize("size", [30, 150])
+async def test_examples_that_lose_go_back_to_the_training_cases(tmp_path, size):
+    rows = [(f"other {text}", label) for text, label in rows_of(size)]
+    project = await project_of(tmp_path, rows)
+    await job_of(project, examples=20, rounds=10).run()
+    shown = "".join(model_of(project).rewrites)
+    training = inputs_of(project.sampler.get_train_example_ids(), rows)
+    assert {text for text in training if text in shown} == training
+
+
+def rows_with_a_state(*parts):
+    """Each message comes once in each of these parts, from another user."""
+    pairs = [(row, part) for row in rows_of(12) for part in parts]
+    return [
+        {"input": text, "expected": label, "split": part, "state": {"user": WORDS[n]}}
+        for n, ((text, label), part) in enumerate(pairs)
+    ]
+
+
+@pytest.mark.parametrize("parts", [("train", "train"), ("train", "val")])
+async def test_a_message_that_recurs_with_another_state_is_not_quoted(tmp_path, parts):
+    agent = (await project_of(tmp_path, rows_of(30))).agent
+    rows = [*rows_with_a_state(*parts), {"input": "topica", "expected": "first", "split": "val"}]
+    with pytest.raises(ValueError, match="no training case can be quoted"):
+        await adk_runctx.optimize(agent, cases=rows, metric="exact_match", examples=6, rounds=0)
+
+
+async def test_a_test_case_whose_message_is_quoted_is_no_evidence(tmp_path):
+    agent = (await project_of(tmp_path, rows_of(30))).agent
+    rows = [{"input": text, "expected": label, "split": "val"} for text, label in rows_of(30)[12:]]
+    rows += rows_with_a_state("train", "test")
+    done = await adk_runctx.optimize(
+        agent, cases=rows, metric="exact_match", examples=9, rounds=0, require="better"
+    )
+    assert done.receipt.test.best_score > 0.7
+    assert (done.receipt.test.gain.cases, done.passed) == (3, False)
+
+
+async def test_a_plain_prompts_examples_do_not_count_towards_its_gain(tmp_path):
+    project = await project_of(tmp_path, rows_of(150))
+    prompts = {"worker": (await job_of(project, examples=15).run()).best_agent.instruction}
+    given = {"cases": tmp_path / "cases.csv", "metric": "exact_match", "prompts": prompts}
+    assert (await adk_runctx.compare(project.agent, **given)).receipt.gain.cases == 135

@@ -17,6 +17,7 @@ from typing import Any, Self
 from ..._core.candidates import digest
 from ..metering.samplers import AnySampler, ids_in, local_eval_cases
 from .fingerprint import expectation_digest, id_key, input_of
+from .turns import text_of
 
 _LONG_NUMBER = re.compile(r"\d{4,}")
 
@@ -76,6 +77,13 @@ class CaseIndex:
         return {each: firsts.setdefault(key, self.exact[each]) for each, key in self.loose.items()}
 
     @cached_property
+    def messages(self) -> dict[str, str]:
+        """The `loose_text` of each case of one turn, whatever its state and history."""
+        turns = {each: case.conversation or [] for each, case in self._cases.items()}
+        texts = {each: text_of(one[0].user_content) for each, one in turns.items() if len(one) == 1}
+        return {each: loose_text(text) for each, text in texts.items()}
+
+    @cached_property
     def all_keys(self) -> set[str]:
         return {key for case_id in self.exact for key in self.keys_of(case_id)}
 
@@ -90,11 +98,15 @@ class CaseIndex:
         return {each: first for each, first in firsts.items() if each != first}
 
 
+def loose_text(text: str, *, hides_numbers: bool = False) -> str:
+    """Return what is left of a message without its letter case, white space and punctuation."""
+    text = unicodedata.normalize("NFKC", text).casefold()
+    return (_LONG_NUMBER.sub("\0", text) if hides_numbers else text).translate(_DROPPED)
+
+
 def _loose_digest(given: list[Any], *, hides_numbers: bool = False) -> str:
     def loose(part: dict[str, Any]) -> dict[str, Any]:
-        text = unicodedata.normalize("NFKC", part.get("text", "")).casefold()
-        text = _LONG_NUMBER.sub("\0", text) if hides_numbers else text
-        return part | {"text": text.translate(_DROPPED)}
+        return part | {"text": loose_text(part.get("text", ""), hides_numbers=hides_numbers)}
 
     turns, *rest = given
     return digest([[list(map(loose, turn)) for turn in turns], rest])[:16]

@@ -1,6 +1,6 @@
 """Chooses the training cases that a prompt quotes, and writes the block that quotes them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from itertools import zip_longest
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from ..metering.samplers import AnySampler, local_eval_cases
 from ..seams.optimizers import placeholders_in, without_placeholders
 
 _LEFT_FOR_THE_SEARCH = 3
+_SHARE_OF_THE_ROOM = 0.75  # of what the length limit leaves after the seed. The rest is for rules.
 
 
 class Examples(NamedTuple):
@@ -25,7 +26,7 @@ class Examples(NamedTuple):
     block: str = ""
     ids: tuple[str, ...] = ()
     withdrawn: frozenset[str] = frozenset()
-    """Those cases and their near-copies. The search neither learns from them nor scores on them."""
+    """Those cases and their near-copies. They never validate, nor train while they are quoted."""
 
     def without(self, ids: Iterable[str]) -> list[str]:
         return [each for each in ids if each not in self.withdrawn]
@@ -48,14 +49,17 @@ def choose_examples(
         alike[train.loose[each]].append(each)
     lines: dict[str, str] = {}
     withdrawn: set[str] = set()
-    room = max_chars_for(seed, rules) - len(seed + block_of([""]))
+    room = _SHARE_OF_THE_ROOM * (max_chars_for(seed, rules) - len(seed)) - len(block_of([""]))
+    # A line shows no state, so it would also answer for any other case with the same message.
+    senders = {(text, i.loose[c]) for i in (train, validation) for c, text in i.messages.items()}
+    cases_with = Counter(text for text, _ in senders)
     for case in _label_by_label(local_eval_cases(sampler, "train", ids), train):
         if len(lines) == rules.examples or len(withdrawn) == may_withdraw:
             break
         group = alike[train.loose[case.eval_id]]
         if case.eval_id in withdrawn or len(withdrawn) + len(group) > may_withdraw:
             continue
-        if len(line := _line_for(case)) > room:
+        if len(line := _line_for(case)) > room or cases_with[train.messages[case.eval_id]] > 1:
             continue
         if is_one_set or validation.all_keys.isdisjoint(train.keys_of(case.eval_id)):
             lines[case.eval_id], room = line, room - len(line)
@@ -83,7 +87,9 @@ def _line_for(case: EvalCase) -> str:
     answer = with_typed_cells(right_answers(turn)[0], cells_in(turn)).strip()
     is_text = asked and all(part.text is not None for part in turn.user_content.parts or ())
     line = f"{asked} -> {answer}"
-    # Escaping an answer's braces would teach the agent to write the escapes.
-    if not is_text or placeholders_in(answer) or has_personal_details(line) or mask(line) != line:
+    # Escaping an answer's braces would teach the agent to write the escapes. An open brace would
+    # pair with one in a later line.
+    has_bad_braces = placeholders_in(answer) or line.rfind("{") > line.rfind("}")
+    if not is_text or has_bad_braces or has_personal_details(line) or mask(line) != line:
         return ""
     return f"\n{without_placeholders(line)}" + "\n" * ("\n" in answer)

@@ -18,18 +18,24 @@ ScoreCases = Callable[[LlmAgent, ExampleSet, list[str], bool], Awaitable[dict[st
 class JobSampler(SamplerWrapper[UnstructuredSamplingResult]):
     """Has the ids and attributes of the user's sampler, `inner`, but runs cases with `score`.
 
-    It hides the cases that `examples` has withdrawn.
+    It hides the cases that `examples` has withdrawn, from training only while the job `is_quoting`.
     """
 
     def __init__(
-        self, inner: AnySampler, score: ScoreCases, examples: Examples = NO_EXAMPLES
+        self,
+        inner: AnySampler,
+        score: ScoreCases,
+        examples: Examples = NO_EXAMPLES,
+        is_quoting: Callable[[], bool] = bool,
     ) -> None:
         super().__init__(inner)
         self._score = score
         self._examples = examples
+        self._is_quoting = is_quoting
 
     def get_train_example_ids(self) -> list[str]:
-        return self._examples.without(self._inner.get_train_example_ids())
+        ids = self._inner.get_train_example_ids()
+        return self._examples.without(ids) if self._is_quoting() else ids
 
     def get_validation_example_ids(self) -> list[str]:
         return self._examples.without(self._inner.get_validation_example_ids())
