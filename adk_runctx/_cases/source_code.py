@@ -69,14 +69,22 @@ def code_behind(objects: Iterable[object], sampler: AnySampler, known: Code) -> 
 
 
 def _values_bound_to(function: Any) -> object:
-    """Describe what a metric was made with. A closure's lists and dicts may be logs or caches."""
+    """Describe what a metric was made with.
+
+    A value may be a log or a cache that scoring fills, so each keeps its first description. That is
+    stored on the function, in order to be freed with it.
+    """
     if not inspect.isfunction(function):
         return declared(function)
     values = list(function.__defaults__ or ())
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The cell is still empty.
             values.append(cell.cell_contents)
-    return declared([v for v in values if isinstance(v, str | int | float | tuple | frozenset)])
+    earlier = vars(function).get("_adk_runctx_bound", {})
+    # Holding a value keeps its id from being reused.
+    bound = {id(v): earlier.get(id(v)) or (v, declared(v)) for v in values}
+    vars(function)["_adk_runctx_bound"] = bound
+    return [bound[id(v)][1] for v in values]
 
 
 def code_in(files: Iterable[Path], known: Mapping[Path, str] = {}) -> Code:

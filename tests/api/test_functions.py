@@ -442,11 +442,22 @@ def is_short_for(limit):
     return is_short
 
 
-@pytest.mark.parametrize("make", [is_short_for, lambda n: functools.partial(is_short, limit=n)])
+def is_short_by_a_list(limit):
+    limits = [limit]
+
+    def is_short(answer):
+        return len(answer) <= limits[0]
+
+    return is_short
+
+
+@pytest.mark.parametrize(
+    "make", [is_short_for, is_short_by_a_list, lambda n: functools.partial(is_short, limit=n)]
+)
 async def test_a_resume_is_refused_after_a_value_bound_to_a_metric_has_changed(make):
     given = {"cases": ROWS[:6], "output_dir": "out", "resume": True, "min_score": 90}
     metric = make(99)
-    for _ in range(2):
-        assert (await evaluate(agent(), metric=metric, **given)).passed
+    for same in (metric, metric, make(99)):
+        assert (await evaluate(agent(), metric=same, **given)).passed
     with pytest.raises(ValueError, match="metrics/is_short changed"):
         await evaluate(agent(), metric=make(1), **given)
